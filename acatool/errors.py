@@ -1,0 +1,39 @@
+"""The one exception that acatool raises on purpose, and help with wording it."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """Something that the user can put right. The message names the cause and the cure."""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """Quote a user's value in a message without letting it flood the screen."""
+    text = repr(value)
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
+    """The error for a name that is not among `known`, suggesting the nearest one."""
+    choices = list(known)
+    nearest = get_close_matches(str(name)[:100].lower(), choices, n=1)
+    cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+    return UserError(f"unknown {kind} {brief(name)}. {cure}")
+
+
+def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
+    """Look a typed name up in a table whose keys are lower case."""
+    if name.lower() not in table:
+        raise unknown(kind, name, table)
+    return table[name.lower()]
+
+
+def require_whole(name: str, value: object, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise UserError(
+            f"{name} must be a whole number from {least:,} to {most:,}, not {brief(value)}."
+        )

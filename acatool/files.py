@@ -1,0 +1,46 @@
+"""Writing files so that a reader sees the old one or the new one, never a part."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from acatool.errors import UserError, brief
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: PathLike, content: bytes | str) -> Path:
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.part")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise UserError(f"cannot write {target}: {error.strerror}.") from error
+    finally:
+        draft.unlink(missing_ok=True)
+    return target
+
+
+def write_json(path: PathLike, value: object) -> Path:
+    return write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def check_format(header: Mapping[str, Any], name: str, newest: int) -> None:
+    """Refuse a stored value that is not of the format `name`, or is of a later version of it."""
+    if header.get("format") != name:
+        raise UserError(f'"format" must be "{name}", not {brief(header.get("format"))}.')
+    version = header.get("version")
+    if type(version) is not int or version < 1:
+        raise UserError(f'"version" must be a whole number from 1 up, not {brief(version)}.')
+    if version > newest:
+        raise UserError(
+            f"this is {name} version {version}, and this acatool reads up to version {newest}. "
+            "Upgrade acatool."
+        )

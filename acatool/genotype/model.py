@@ -1,0 +1,127 @@
+"""The genotype: a normal and a reduction cell, and how their channels are allocated."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from acatool.errors import UserError, brief
+
+INPUTS = 2  # states 0 and 1; `nodes[k]` is state k + INPUTS
+MAX_NODES = 64
+MAX_EDGES_PER_NODE = 64
+MAX_NAME_LENGTH = 200
+
+
+@dataclass(frozen=True)
+class Edge:
+    """An operation applied to the state `source`, with the strength that a search gave it."""
+
+    op: str
+    source: int
+    strength: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.op, str) or not 0 < len(self.op) <= MAX_NAME_LENGTH:
+            raise UserError(
+                f"an operation is a name of 1 to {MAX_NAME_LENGTH} characters, "
+                f"not {brief(self.op)}."
+            )
+        if not self.op.isprintable():
+            raise UserError(f"the operation {brief(self.op)} holds a control character.")
+        if type(self.source) is not int or self.source < 0:
+            raise UserError(f"a source is a state's number, 0 or more, not {brief(self.source)}.")
+        if self.strength is not None:
+            if isinstance(self.strength, bool) or not isinstance(self.strength, int | float):
+                raise UserError(f"a strength is a number in (0, 1], not {brief(self.strength)}.")
+            if not 0 < self.strength <= 1:
+                raise UserError(
+                    f"the strength {brief(self.strength)} is outside (0, 1]. "
+                    "Give the softmax of α, not α itself."
+                )
+            object.__setattr__(self, "strength", float(self.strength))
+
+
+Node = tuple[Edge, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`nodes[k]` lists the edges summed into state k + 2; the output joins the `concat` states."""
+
+    nodes: tuple[Node, ...]
+    concat: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nodes", tuple(map(tuple, self.nodes)))
+        object.__setattr__(self, "concat", tuple(self.concat))
+        if not 0 < len(self.nodes) <= MAX_NODES:
+            raise UserError(f"a cell has 1 to {MAX_NODES} nodes, not {len(self.nodes):,}.")
+        for state, node in enumerate(self.nodes, INPUTS):
+            if not 0 < len(node) <= MAX_EDGES_PER_NODE:
+                raise UserError(
+                    f"state {state} has {len(node):,} edges; a node has 1 to {MAX_EDGES_PER_NODE}."
+                )
+        for state, edge in self.edges():
+            if edge.source >= state:
+                raise UserError(
+                    f"state {state} has an edge from state {edge.source}, which is not earlier. "
+                    f"Its sources are 0 to {state - 1}."
+                )
+        for state in self.concat:
+            if type(state) is not int or state not in self.states:
+                raise UserError(
+                    f"concat names state {brief(state)}, which is not a node of this cell. "
+                    f"Its nodes are states {INPUTS} to {self.states[-1]}."
+                )
+        if not self.concat or len(set(self.concat)) < len(self.concat):
+            raise UserError("concat must name at least one state, and each only once.")
+
+    @property
+    def states(self) -> range:
+        """The numbers of the nodes."""
+        return range(INPUTS, INPUTS + len(self.nodes))
+
+    def edges(self) -> Iterator[tuple[int, Edge]]:
+        """Every edge, with the state that it feeds."""
+        for state, node in enumerate(self.nodes, INPUTS):
+            for edge in node:
+                yield state, edge
+
+
+@dataclass(frozen=True)
+class Genotype:
+    """An architecture.
+
+    `allocation` is `adaptive`, `none` or `fixed:N`. Left as `auto`, it becomes `adaptive` if every
+    edge has a strength and `none` otherwise. `provenance` is free-form and is ignored by `==`.
+    """
+
+    normal: Cell
+    reduce: Cell
+    allocation: str = "auto"
+    provenance: Any = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        allocation = str(self.allocation).lower().replace(" ", "")
+        if allocation == "auto":
+            allocation = "adaptive" if self.has_strengths else "none"
+        if not re.fullmatch(r"adaptive|none|fixed:[1-9][0-9]{0,5}", allocation):
+            raise UserError(
+                f"unknown allocation {brief(self.allocation)}. "
+                "Use adaptive, none, or fixed:N with N skip channels on each edge."
+            )
+        if allocation == "adaptive" and not self.has_strengths:
+            raise UserError(
+                "adaptive allocation needs a strength on every edge. "
+                "Add them, or use the allocation none or fixed:N."
+            )
+        object.__setattr__(self, "allocation", allocation)
+
+    @property
+    def cells(self) -> dict[str, Cell]:
+        return {"normal": self.normal, "reduce": self.reduce}
+
+    @property
+    def has_strengths(self) -> bool:
+        return all(e.strength is not None for cell in self.cells.values() for _, e in cell.edges())

@@ -1,0 +1,116 @@
+"""Our own JSON form of a genotype."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from acatool.errors import UserError, brief, unknown
+from acatool.files import PathLike, check_format, write_atomically
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
+from acatool.genotype.spaces import OPERATIONS
+
+FORMAT, VERSION = "acatool.genotype", 1
+MAX_PROVENANCE_DEPTH = 32
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Put `place` before the message of a UserError raised in the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
+
+
+def spelled(op: Any) -> Any:
+    """A known operation in its own spelling, whatever its case; anything else as it is."""
+    tidy = op.strip().lower() if isinstance(op, str) else None
+    return tidy if tidy in OPERATIONS else op
+
+
+def _fields(value: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"expected an object with {', '.join(required)}, not {brief(value)}.")
+    fields = {str(key).strip().lower(): item for key, item in value.items()}
+    for key in fields:
+        # A mistyped "strength" would silently change the allocation.
+        if key not in required + optional:
+            raise unknown("key", key, required + optional)
+    for key in required:
+        if key not in fields:
+            raise UserError(f'"{key}" is missing.')
+    return fields
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise UserError(f"{name} must be a list, not {brief(value)}.")
+    return value
+
+
+def _read_cell(value: Any) -> Cell:
+    fields, nodes = _fields(value, ("nodes",), ("concat",)), []
+    for state, node in enumerate(_list('"nodes"', fields["nodes"]), INPUTS):
+        with within(f"state {state}"):
+            edges = [_fields(e, ("op", "from"), ("strength",)) for e in _list("a node", node)]
+            nodes.append(tuple(Edge(spelled(e["op"]), e["from"], e.get("strength")) for e in edges))
+    concat = fields.get("concat", list(range(INPUTS, INPUTS + len(nodes))))
+    return Cell(tuple(nodes), tuple(_list('"concat"', concat)))
+
+
+def _check_depth(value: Any, room: int = MAX_PROVENANCE_DEPTH) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise UserError(f"provenance is nested more than {MAX_PROVENANCE_DEPTH} levels deep.")
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, room - 1)
+
+
+def from_dict(value: Any) -> Genotype:
+    if isinstance(value, dict):  # first, because a later version may have other keys
+        check_format({str(key).lower(): item for key, item in value.items()}, FORMAT, VERSION)
+    fields = _fields(value, ("format", "version", "normal", "reduce"), ("allocation", "provenance"))
+    with within("normal cell"):
+        normal = _read_cell(fields["normal"])
+    with within("reduction cell"):
+        reduce = _read_cell(fields["reduce"])
+    provenance = fields.get("provenance", {})
+    _check_depth(provenance)
+    return Genotype(normal, reduce, fields.get("allocation") or "auto", provenance)
+
+
+def edge_to_dict(edge: Edge) -> dict[str, Any]:
+    strength = {} if edge.strength is None else {"strength": edge.strength}
+    return {"op": edge.op, "from": edge.source, **strength}
+
+
+def to_dict(genotype: Genotype) -> dict[str, Any]:
+    cells = {
+        kind: {
+            "nodes": [list(map(edge_to_dict, node)) for node in cell.nodes],
+            "concat": list(cell.concat),
+        }
+        for kind, cell in genotype.cells.items()
+    }
+    header = {"format": FORMAT, "version": VERSION, "allocation": genotype.allocation}
+    return {**header, **cells, "provenance": genotype.provenance}
+
+
+def to_json(genotype: Genotype) -> str:
+    """The file's text, with a line for each node so that it reads and diffs well."""
+    entries = []
+    for key, value in to_dict(genotype).items():
+        if key in genotype.cells:
+            nodes = ",\n".join(f"    {json.dumps(node)}" for node in value["nodes"])
+            text = f'{{\n  "nodes": [\n{nodes}\n  ],\n  "concat": {value["concat"]}\n}}'
+        else:
+            text = json.dumps(value, indent=2)
+        entries.append(f'  "{key}": ' + text.replace("\n", "\n  "))
+    return "{\n" + ",\n".join(entries) + "\n}\n"
+
+
+def save(genotype: Genotype, path: PathLike) -> Path:
+    """Write a genotype as JSON."""
+    return write_atomically(path, to_json(genotype))

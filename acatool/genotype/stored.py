@@ -1,0 +1,51 @@
+"""The description that model files and ONNX files carry, so that each is enough by itself."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from acatool.errors import UserError
+from acatool.files import check_format
+
+FORMAT, VERSION = "acatool.model", 1
+
+
+def pack(description: Mapping[str, Any]) -> dict[str, str]:
+    """Both formats keep metadata as text, so each entry is stored as JSON."""
+    entries = {key: json.dumps(value) for key, value in description.items()}
+    return {"format": FORMAT, "version": str(VERSION), **entries}
+
+
+def _metadata(path: Path) -> Mapping[str, str]:
+    if path.suffix.lower() == ".onnx":
+        import onnx
+        from google.protobuf.message import DecodeError
+
+        try:
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        except DecodeError as error:
+            raise UserError("this is not an ONNX file, or it is cut short.") from error
+        return {entry.key: entry.value for entry in model.metadata_props}
+
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return file.metadata() or {}
+    except SafetensorError as error:
+        raise UserError("this is not a safetensors file, or it is cut short.") from error
+
+
+def read_description(path: Path) -> dict[str, Any]:
+    """The `genotype`, `shape` and `classes` in a model or ONNX file that acatool wrote."""
+    metadata = _metadata(path)
+    if metadata.get("format") != FORMAT:
+        raise UserError("acatool did not write this file, so it holds no genotype.")
+    try:
+        check_format({"format": FORMAT, "version": int(metadata["version"])}, FORMAT, VERSION)
+        return {key: json.loads(metadata[key]) for key in ("genotype", "shape", "classes")}
+    except UserError:
+        raise
+    except (KeyError, ValueError) as error:
+        raise UserError(f"its description of the network is damaged ({error}).") from error

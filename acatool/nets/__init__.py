@@ -1,0 +1,1 @@
+"""The torch modules: the target net and the super-net, both built from a plan."""

@@ -1,0 +1,38 @@
+"""What the target net and the super-net have in common: the input, the stems and the head."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from acatool.nets.layers import build_layers
+from acatool.plan.frame import Frame
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+class Stack(nn.Module):
+    """Takes pixels in [0, 1]. Normalisation is inside, so it is saved and exported with the net."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
+        super().__init__()
+        colours = frame.stems[0].input.channels
+        self.register_buffer("mean", torch.zeros(colours, 1, 1))
+        self.register_buffer("std", torch.ones(colours, 1, 1))
+        self.stems = nn.ModuleList(build_layers(s.layers, tracked=tracked) for s in frame.stems)
+        self.cells = nn.ModuleList(cells)
+        self.head = build_layers(frame.head.layers)
+
+    def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean.copy_(torch.tensor(mean).view(-1, 1, 1))
+        self.std.copy_(torch.tensor(std).view(-1, 1, 1))
+
+    def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        # Again after the stem, because a one-channel image has no layout to pass on.
+        older = channels_last(self.stems[0](channels_last((images - self.mean) / self.std)))
+        return older, self.stems[1](older)

@@ -1,0 +1,94 @@
+"""The super-net: every candidate operation on every edge, mixed by its strength."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acatool.genotype.model import INPUTS
+from acatool.genotype.spaces import Space, links
+from acatool.nets.fan import AUXILIARY_SKIP, make_fan
+from acatool.nets.layers import build_layers
+from acatool.nets.stack import Stack, channels_last
+from acatool.plan.frame import STEM_MULTIPLIER, Slot, make_frame
+from acatool.plan.shape import Shape
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a mixed edge is put together."""
+
+    partial: int = 1  # PC-DARTS's K: the first 1/K of the channels are searched, the rest bypass
+    shuffle: bool = False
+    auxiliary_skip: bool = False
+
+
+class SearchCell(nn.Module):
+    def __init__(self, slot: Slot, space: Space, wiring: Wiring) -> None:
+        super().__init__()
+        self.slot, self.wiring, self.links = slot, wiring, links(space.nodes)
+        self.searched = slot.width // wiring.partial
+        self.inputs = nn.ModuleList(
+            build_layers(adapter.layers, affine=False, tracked=False) for adapter in slot.inputs
+        )
+        extra = (AUXILIARY_SKIP,) if wiring.auxiliary_skip else ()
+        leaving: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
+        for edge, (source, _) in enumerate(self.links):
+            leaving[source][edge] = space.cells[slot.kind][edge] + extra
+        self.fans = nn.ModuleList(
+            nn.ModuleList(make_fan(edges, self.searched, slot.stride(source)))
+            for source, edges in leaving.items()
+        )
+
+    def _divide(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
+        if self.wiring.partial == 1:
+            return state, None
+        searched, bypass = torch.split(state, [self.searched, self.slot.width - self.searched], 1)
+        if self.slot.stride(source) == 2:
+            bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
+        return channels_last(searched), bypass
+
+    def _unite(self, mixed: Tensor, bypass: Tensor | None) -> Tensor:
+        """Joining and shuffling commute with the sum over edges, so a node does each just once."""
+        if bypass is None:
+            return mixed
+        state = torch.cat([mixed, bypass], 1)
+        return F.channel_shuffle(state, self.wiring.partial) if self.wiring.shuffle else state
+
+    def forward(self, older: Tensor, newer: Tensor, strengths: Tensor) -> Tensor:
+        states = [self.inputs[0](older), self.inputs[1](newer)]
+        arriving: dict[int, list[Tensor]] = defaultdict(list)
+        bypassed = None  # every node hears every earlier state, so this is a running sum
+        for source, fan in enumerate(self.fans):
+            searched, bypass = self._divide(states[source], source)
+            if bypass is not None:
+                bypassed = bypass if bypassed is None else bypassed + bypass
+            for bundle in fan.children():
+                for edge, output in bundle(searched, strengths).items():
+                    arriving[self.links[edge][1]].append(output)
+            if source + 1 >= INPUTS:  # the next state now has all its edges (ACA eq. 2)
+                states.append(self._unite(reduce(torch.add, arriving.pop(source + 1)), bypassed))
+        return torch.cat(states[INPUTS:], 1)
+
+
+class SuperNet(Stack):
+    """Holds the weights but not α. It only ever trains, so it keeps no running statistics."""
+
+    def __init__(self, shape: Shape, space: Space, wiring: Wiring) -> None:
+        frame = make_frame(shape, space.nodes, space.nodes, STEM_MULTIPLIER)
+        cells = (SearchCell(slot, space, wiring) for slot in frame.slots)
+        super().__init__(frame, cells, tracked=False)
+        self.slots, self.wiring = frame.slots, wiring
+
+    def forward(self, images: Tensor, strengths: Tensor, auxiliary_skip: Tensor) -> Tensor:
+        """`strengths` is 2 × edges × operations, the normal cell's first; the other is a scalar."""
+        if self.wiring.auxiliary_skip:
+            strengths = torch.cat([strengths, auxiliary_skip.expand(*strengths.shape[:2], 1)], 2)
+        older, newer = self.first_inputs(images)
+        for slot, cell in zip(self.slots, self.cells, strict=True):
+            older, newer = newer, cell(older, newer, strengths[int(slot.reduces)])
+        logits: Tensor = self.head(newer)
+        return logits

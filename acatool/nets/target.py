@@ -1,0 +1,91 @@
+"""The target net: a genotype's cells with their channels allocated, ready to train."""
+
+from functools import reduce
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from acatool.errors import UserError
+from acatool.genotype.sources import Source
+from acatool.nets.layers import build_layers
+from acatool.nets.stack import Stack
+from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
+from acatool.plan.shape import ShapeOptions
+
+MAX_PARAMETERS = 500_000_000
+
+
+def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
+    """One factor for each sample: 0 with the given probability, else 1 / (1 − probability)."""
+    kept = torch.rand(len(like), 1, 1, 1, device=like.device) >= probability
+    return (kept / (1 - probability)).to(like.dtype)
+
+
+class TargetEdge(nn.Module):
+    def __init__(self, plan: EdgePlan) -> None:
+        super().__init__()
+        self.source = plan.edge.source
+        self.widths = [plan.op_channels, plan.skip_channels]
+        self.op = build_layers(plan.op.layers)
+        self.refill = build_layers(plan.refill.layers) if plan.refill else None
+
+    def forward(self, x: Tensor, drop_path: Tensor | None = None) -> Tensor:
+        scales = None if drop_path is None else drop_path_scales(drop_path, x)
+
+        def through(layers: nn.Sequential, part: Tensor) -> Tensor:
+            result: Tensor = layers(part)
+            # Identity channels are never dropped; a stride-2 refill goes with its operation.
+            return result * scales if scales is not None and len(layers) else result
+
+        if self.refill is None:
+            return through(self.op, x)
+        given, rest = torch.split(x, self.widths, 1)
+        return torch.cat([through(self.op, given), through(self.refill, rest)], 1)
+
+
+class TargetCell(nn.Module):
+    def __init__(self, plan: CellPlan) -> None:
+        super().__init__()
+        self.concat = plan.concat
+        self.inputs = nn.ModuleList(build_layers(adapter.layers) for adapter in plan.slot.inputs)
+        self.nodes = nn.ModuleList(nn.ModuleList(map(TargetEdge, node)) for node in plan.nodes)
+
+    def forward(self, older: Tensor, newer: Tensor, drop_path: Tensor | None) -> Tensor:
+        states = [self.inputs[0](older), self.inputs[1](newer)]
+        for node in self.nodes:
+            outputs = [edge(states[edge.source], drop_path) for edge in node.children()]  # type: ignore[call-overload]
+            states.append(reduce(torch.add, outputs))
+        return torch.cat([states[state] for state in self.concat], 1)
+
+
+class TargetNet(Stack):
+    """Maps N×C×H×W pixels in [0, 1] to logits."""
+
+    def __init__(self, plan: Plan, *, auxiliary: bool = False) -> None:
+        if plan.cost.parameters > MAX_PARAMETERS:
+            raise UserError(
+                f"this net has {plan.cost.parameters:,} parameters, and the limit is "
+                f"{MAX_PARAMETERS:,}. Use fewer channels or cells."
+            )
+        super().__init__(plan.frame, map(TargetCell, plan.cells))
+        self.plan = plan
+        self.auxiliary = build_layers(plan.auxiliary.layers) if auxiliary else None
+
+    def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
+        """The logits, followed in training mode by the auxiliary head's if there is one."""
+        older, newer = self.first_inputs(images)
+        tapped, auxiliary = self.plan.frame.last_reduction, []
+        for index, cell in enumerate(self.cells):
+            older, newer = newer, cell(older, newer, drop_path if self.training else None)
+            if index == tapped and self.auxiliary is not None and self.training:
+                auxiliary.append(self.auxiliary(newer))
+        return [self.head(newer), *auxiliary]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.heads(images)[0]
+
+
+def build(genotype: Source, **shape: Unpack[ShapeOptions]) -> nn.Module:
+    """A genotype's network, with fresh weights and no auxiliary head."""
+    return TargetNet(plan_source(genotype, shape))

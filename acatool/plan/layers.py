@@ -1,0 +1,166 @@
+"""Layers as plain descriptions, each with the size that it makes and what it costs."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal, NamedTuple, assert_never
+
+Pair = tuple[int, int]
+
+
+class Size(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+    def strided(self, stride: Pair) -> "Size":
+        """Every reduction gives ⌈n / stride⌉."""
+        return Size(self.channels, -(-self.height // stride[0]), -(-self.width // stride[1]))
+
+    def with_channels(self, channels: int) -> "Size":
+        return self._replace(channels=channels)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """For one image. Multiply-adds count the convolutions and linear layers."""
+
+    parameters: int = 0
+    macs: int = 0
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.parameters + other.parameters, self.macs + other.macs)
+
+
+@dataclass(frozen=True)
+class Relu:
+    pass
+
+
+@dataclass(frozen=True)
+class Norm:
+    channels: int
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A dense convolution without bias. Padding keeps the size, apart from the stride."""
+
+    inputs: int
+    outputs: int
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    padded: bool = True
+
+    @property
+    def padding(self) -> Pair:
+        return (self.kernel[0] // 2, self.kernel[1] // 2) if self.padded else (0, 0)
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    channels: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+
+
+@dataclass(frozen=True)
+class OffsetConvs:
+    """Two pointwise stride-2 convolutions, on the even and on the odd pixels, concatenated."""
+
+    inputs: int
+    outputs: int
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """An odd width gives the first its extra channel, and a width of 1 has only the first."""
+        return tuple(n for n in (self.outputs - self.outputs // 2, self.outputs // 2) if n)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A padded 3×3 pool."""
+
+    kind: Literal["max", "average"]
+    stride: int
+
+
+@dataclass(frozen=True)
+class Windows:
+    """An unpadded average pool."""
+
+    kernel: Pair
+    stride: Pair
+
+
+@dataclass(frozen=True)
+class Filler:
+    """A tensor of the right size that ignores the input's values."""
+
+    kind: Literal["zeros", "noise"]
+    stride: int
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A global average pool and a linear layer with bias."""
+
+    inputs: int
+    classes: int
+
+
+Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Classifier
+Layers = tuple[Layer, ...]
+
+
+def _slide(size: Size, kernel: Pair, stride: Pair) -> Size:
+    inner = Size(size.channels, size.height - kernel[0] + 1, size.width - kernel[1] + 1)
+    return inner.strided(stride)
+
+
+def _convolution(result: Size, fan_in: int) -> tuple[Size, Cost]:
+    return result, Cost(result.channels * fan_in, prod(result) * fan_in)
+
+
+def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
+    match layer:
+        case Relu():
+            return size, Cost()
+        case Norm(channels):
+            return size, Cost(parameters=2 * channels)
+        case Conv(inputs, outputs, kernel, stride, padded):
+            result = size.strided(stride) if padded else _slide(size, kernel, stride)
+            return _convolution(result.with_channels(outputs), inputs * prod(kernel))
+        case Depthwise():
+            return _convolution(size.strided((layer.stride, layer.stride)), layer.kernel**2)
+        case OffsetConvs(inputs, outputs):
+            return _convolution(size.strided((2, 2)).with_channels(outputs), inputs)
+        case Pool() | Filler():
+            return size.strided((layer.stride, layer.stride)), Cost()
+        case Windows(kernel, stride):
+            return _slide(size, kernel, stride), Cost()
+        case Classifier(inputs, classes):
+            return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes)
+        case _:
+            assert_never(layer)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Layers in sequence at a known input size. With no layers it is the identity."""
+
+    layers: Layers
+    input: Size
+    output: Size
+    cost: Cost
+
+
+def block(layers: Layers, size: Size) -> Block:
+    output, total = size, Cost()
+    for layer in layers:
+        output, cost = _apply(layer, output)
+        total += cost
+    return Block(layers, size, output, total)

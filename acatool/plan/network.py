@@ -1,0 +1,109 @@
+"""The plan of a target net. Channels are allocated here, once, for everything downstream."""
+
+from dataclasses import dataclass, replace
+
+from acatool.genotype.model import Cell, Edge, Genotype
+from acatool.genotype.sources import Source, open_source
+from acatool.genotype.spaces import SKIP
+from acatool.plan.allocation import allocate
+from acatool.plan.frame import Frame, Slot, auxiliary_head, make_frame
+from acatool.plan.layers import Block, Cost, block
+from acatool.plan.operations import operation
+from acatool.plan.shape import Shape, ShapeOptions, make_shape
+
+
+@dataclass(frozen=True)
+class EdgePlan:
+    """The operation takes the source's first channels, and the refill the rest (ACA eq. 6)."""
+
+    edge: Edge
+    op: Block
+    refill: Block | None
+
+    @property
+    def op_channels(self) -> int:
+        return self.op.input.channels
+
+    @property
+    def skip_channels(self) -> int:
+        return self.refill.input.channels if self.refill else 0
+
+    @property
+    def cost(self) -> Cost:
+        return self.op.cost + (self.refill.cost if self.refill else Cost())
+
+
+@dataclass(frozen=True)
+class CellPlan:
+    slot: Slot
+    nodes: tuple[tuple[EdgePlan, ...], ...]
+    concat: tuple[int, ...]
+
+    @property
+    def cost(self) -> Cost:
+        edges = sum((edge.cost for node in self.nodes for edge in node), Cost())
+        return sum((adapter.cost for adapter in self.slot.inputs), edges)
+
+
+@dataclass(frozen=True)
+class Plan:
+    genotype: Genotype
+    shape: Shape
+    frame: Frame
+    cells: tuple[CellPlan, ...]
+    auxiliary: Block  # on the last reduction cell's output, in training only
+
+    @property
+    def cost(self) -> Cost:
+        """Without the auxiliary head."""
+        parts: list[Block | CellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
+        return sum((part.cost for part in parts), Cost())
+
+    def __str__(self) -> str:
+        return (
+            f"{self.shape}, allocation {self.genotype.allocation}: "
+            f"{self.cost.parameters:,} parameters, {self.cost.macs:,} multiply-adds"
+        )
+
+
+def _plan_edge(edge: Edge, given: int, slot: Slot) -> EdgePlan:
+    def part(op: str, width: int) -> Block:
+        layers = operation(op, width, slot.stride(edge.source))
+        return block(layers, slot.size(edge.source).with_channels(width))
+
+    rest = slot.width - given
+    return EdgePlan(edge, part(edge.op, given), part(SKIP, rest) if rest else None)
+
+
+def _plan_cell(cell: Cell, allocation: str, slot: Slot) -> CellPlan:
+    nodes = tuple(
+        tuple(
+            _plan_edge(edge, given, slot)
+            for edge, given in zip(node, allocate(node, allocation, slot.width), strict=True)
+        )
+        for node in cell.nodes
+    )
+    return CellPlan(slot, nodes, cell.concat)
+
+
+def make_plan(genotype: Genotype, shape: Shape) -> Plan:
+    for cell in genotype.cells.values():  # also a cell that a very short stack leaves out
+        for _, edge in cell.edges():
+            operation(edge.op, 1, 1)
+    frame = make_frame(shape, len(genotype.normal.concat), len(genotype.reduce.concat))
+    cells = tuple(
+        _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot) for slot in frame.slots
+    )
+    auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
+    return Plan(genotype, shape, frame, cells, auxiliary)
+
+
+def resolve(source: Source, options: ShapeOptions) -> tuple[Genotype, Shape]:
+    """A user's options win over the shape stored with the genotype, and that over the defaults."""
+    opened, given = open_source(source), dict(options)
+    allocation = str(given.pop("allocation", None) or opened.genotype.allocation)
+    return replace(opened.genotype, allocation=allocation), make_shape(opened.shape, given)
+
+
+def plan_source(source: Source, options: ShapeOptions) -> Plan:
+    return make_plan(*resolve(source, options))

@@ -1,0 +1,75 @@
+"""Everything about a network that its genotype leaves open."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, TypedDict
+
+from acatool.errors import UserError, brief, choose, require_whole, unknown
+from acatool.plan.layers import Size
+
+MAX_CHANNELS, MAX_CELLS, MAX_CLASSES, MAX_SIDE = 4096, 500, 1_000_000, 16_384
+
+
+class ShapeOptions(TypedDict, total=False):
+    """The keyword arguments that shape a network. `None` leaves the default."""
+
+    layout: str | None
+    channels: int | None
+    cells: int | None
+    classes: int | None
+    input: str | Sequence[int] | None
+    allocation: str | None
+
+
+@dataclass(frozen=True)
+class Shape:
+    layout: str
+    channels: int
+    cells: int
+    classes: int
+    input: Size
+
+    def __post_init__(self) -> None:
+        require_whole("channels", self.channels, 1, MAX_CHANNELS)
+        require_whole("cells", self.cells, 1, MAX_CELLS)
+        require_whole("classes", self.classes, 1, MAX_CLASSES)
+        object.__setattr__(self, "input", parse_size(self.input))
+        object.__setattr__(self, "layout", self.layout.lower())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "input": list(self.input)}
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cells} cells of {self.channels} channels, {self.layout} layout, "
+            f"{self.input} input, {self.classes} classes"
+        )
+
+
+def parse_size(value: str | Sequence[int]) -> Size:
+    parts: Sequence[Any] = value
+    if isinstance(value, str):
+        texts = re.split(r"\s*[xX×,]\s*", value.strip())
+        parts = [int(text) if re.fullmatch(r"[0-9]{1,9}", text) else text for text in texts]
+    if len(parts) != len(Size._fields):
+        raise UserError(f"an input is channels×height×width, as in 3x32x32, not {brief(value)}.")
+    for name, part in zip(Size._fields, parts, strict=True):
+        require_whole(f"the input's {name}", part, 1, MAX_SIDE)
+    return Size(*parts)
+
+
+LAYOUTS = {
+    "cifar": Shape("cifar", 36, 20, 10, Size(3, 32, 32)),
+    "imagenet": Shape("imagenet", 48, 14, 1000, Size(3, 224, 224)),
+}
+
+
+def make_shape(*choices: Mapping[str, Any]) -> Shape:
+    """A layout's defaults, overridden by each mapping in turn."""
+    given = {key: value for each in choices for key, value in each.items() if value is not None}
+    names = [field.name for field in fields(Shape)]
+    for key in given:
+        if key not in names:
+            raise unknown("shape option", key, names)
+    return replace(choose("layout", given.get("layout", "cifar"), LAYOUTS), **given)

@@ -1,0 +1,102 @@
+"""The one epoch loop. Search and training differ only in the step that they hand it."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from acatool.console import clock, progress, say
+from acatool.data.batches import Batch, Batches
+from acatool.errors import UserError
+from acatool.training.devices import seeded, synchronise, tuned_kernels
+from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
+
+
+class Step(Protocol):
+    def schedule(self, position: float) -> None:
+        """Set whatever changes over the run, `position` epochs in. This is the host's part."""
+
+    def __call__(self, *batches: Batch) -> dict[str, Tensor]:
+        """Learn from one batch of each stream and return measures of it. This is the device's
+        part: its shapes are fixed and it reads nothing back, so a CUDA graph can capture it."""
+
+    def summary(self) -> Record:
+        """What the history keeps of the epoch just ended, besides the measures."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def _run_epoch(
+    step: Step, streams: Sequence[Batches], epoch: int, advance: Callable[[], None]
+) -> Record:
+    steps, started = len(streams[0]), time.perf_counter()
+    measures: dict[str, list[Tensor]] = defaultdict(list)
+    draws = zip(streams[0], *map(_endless, streams[1:]), strict=False)
+    for index, batches in enumerate(draws):
+        step.schedule(epoch + index / steps)
+        for name, value in step(*batches).items():
+            measures[name].append(value)
+        advance()
+    synchronise(streams[0].device)
+    seconds = time.perf_counter() - started
+    means = {name: torch.stack(values).mean().item() for name, values in measures.items()}
+    images = steps * streams[0].batch_size
+    return {"epoch": epoch + 1, "seconds": seconds, "images": images, **means}
+
+
+def _endless(stream: Batches) -> Iterator[Batch]:
+    while True:
+        yield from stream
+
+
+def _all_finite(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_all_finite, value.values()))
+    if isinstance(value, Tensor):
+        return bool(value.isfinite().all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _report(record: Record, epochs: int) -> None:
+    left = (epochs - record["epoch"]) * record["seconds"]
+    figures = (
+        f"{name.replace('_', ' ')} {value:.3f}"
+        for name, value in record.items()
+        if name.endswith(("_loss", "_accuracy"))
+    )
+    say(f"epoch {record['epoch']}/{epochs}  {'  '.join(figures)}  {clock(left)} left")
+
+
+def fit(
+    title: str, step: Step, streams: Sequence[Batches], epochs: int, seed: int, run: RunFolder
+) -> list[Record]:
+    """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`."""
+    history: list[Record] = []
+    if restored := run.restore():
+        state, history = restored
+        step.load_state_dict(state)
+        say(f"Resuming after epoch {len(history)} of {epochs}.")
+    run.save(step.state_dict(), history)
+    steps = len(streams[0])
+    with progress(title, epochs * steps, len(history) * steps) as advance, tuned_kernels():
+        for epoch in range(len(history), epochs):
+            # Seeding each epoch anew makes a resumed run equal an unbroken one.
+            with seeded(streams[0].device, seed, epoch):
+                record = _run_epoch(step, streams, epoch, advance)
+            state = step.state_dict()
+            if not (_all_finite(record) and _all_finite(state)):
+                raise UserError(
+                    f"the loss or the weights turned NaN in epoch {epoch + 1}. "
+                    f"{run.path / CHECKPOINT_FILE} keeps the state from before it. "
+                    "Lower the rate with --set learning_rate=..."
+                )
+            history.append(record | step.summary())
+            run.save(state, history)
+            _report(record, epochs)
+    return history

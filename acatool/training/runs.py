@@ -1,0 +1,120 @@
+"""Run folders: settings, history and checkpoints."""
+
+import io
+import json
+import pickle
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from acatool import __version__
+from acatool.errors import UserError, brief
+from acatool.files import PathLike, check_format, write_atomically, write_json
+from acatool.genotype.native import within
+from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE
+
+RUN_FORMAT, CHECKPOINT_FORMAT, VERSION = "acatool.run", "acatool.checkpoint", 1
+SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
+HISTORY_FILE, RESULT_FILE = "history.jsonl", "result.json"
+DIAGRAM_FILE, ONNX_FILE = "cells.svg", "model.onnx"
+# If any of these is in a folder, starting a run there could overwrite something.
+RUN_FILES = (
+    *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
+    *(DIAGRAM_FILE, ONNX_FILE),
+)
+# Recorded, but free to change when a run resumes.
+CIRCUMSTANCES = ("versions", "device", "data_dir")
+
+Record = dict[str, Any]
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS_FILE
+    with within(path):
+        try:
+            settings = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"this is not a run's settings ({error}).") from error
+        check_format(settings, RUN_FORMAT, VERSION)
+    return settings
+
+
+def _fresh_folder(kind: str) -> Path:
+    for number in count(1):
+        folder = Path("runs", f"{kind}-{number}")
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        return folder
+    raise AssertionError
+
+
+def check_free(out: PathLike | None, *, resume: bool) -> None:
+    """Refuse a folder that cannot take a run, without touching it."""
+    if out is None:
+        if resume:
+            raise UserError("--resume needs --out, to name the folder of the run.")
+        return
+    folder = Path(out)
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give --out a folder.")
+    if resume and (folder / SETTINGS_FILE).exists():
+        return
+    if taken := [name for name in RUN_FILES if (folder / name).exists()]:
+        cure = ", or add --resume to continue it" if SETTINGS_FILE in taken else ""
+        raise UserError(f"{folder} already holds a run ({taken[0]}). Choose another --out{cure}.")
+
+
+class RunFolder:
+    def __init__(self, out: PathLike | None, settings: Mapping[str, Any], *, resume: bool) -> None:
+        """Start a run in `out`, or with `resume` take up the one that is there."""
+        check_free(out, resume=resume)
+        self.path = _fresh_folder(settings["kind"]) if out is None else Path(out)
+        if (self.path / SETTINGS_FILE).exists():
+            self._require_same(settings)
+            return
+        versions = {"acatool": __version__, "python": platform.python_version()}
+        versions |= {name: version(name) for name in ("torch", "numpy")}
+        header = {"format": RUN_FORMAT, "version": VERSION}
+        write_json(self.path / SETTINGS_FILE, {**header, **settings, "versions": versions})
+
+    def _require_same(self, settings: Mapping[str, Any]) -> None:
+        stored = read_settings(self.path)
+        for name, value in json.loads(json.dumps(settings)).items():
+            # A setting that the folder lacks came with a later release, and cannot be compared.
+            if name not in CIRCUMSTANCES and stored.get(name, value) != value:
+                raise UserError(
+                    f"cannot resume {self.path}: it ran with {name}={brief(stored[name])}, "
+                    f"not {brief(value)}. Repeat its settings, or choose another --out."
+                )
+
+    def save(self, state: Mapping[str, Any], history: list[Record]) -> None:
+        """The checkpoint holds the history too, so that the two cannot disagree after a crash."""
+        header = {"format": CHECKPOINT_FORMAT, "version": VERSION}
+        buffer = io.BytesIO()
+        torch.save({**header, "history": history, "state": dict(state)}, buffer)
+        write_atomically(self.path / CHECKPOINT_FILE, buffer.getvalue())
+        lines = "".join(f"{json.dumps(record)}\n" for record in history)
+        write_atomically(self.path / HISTORY_FILE, lines)
+
+    def restore(self) -> tuple[dict[str, Any], list[Record]] | None:
+        path = self.path / CHECKPOINT_FILE
+        if not path.exists():
+            return None
+        with within(path):
+            checkpoint = load_tensors(path)
+            check_format(checkpoint, CHECKPOINT_FORMAT, VERSION)
+        return checkpoint["state"], checkpoint["history"]
+
+
+def load_tensors(path: Path) -> dict[str, Any]:
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, TypeError, ValueError) as error:
+        raise UserError("this file is damaged, or holds more than tensors.") from error

@@ -1,0 +1,104 @@
+"""Training a genotype's network from scratch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acatool.console import say
+from acatool.data.batches import Batch
+from acatool.files import write_json
+from acatool.genotype.model import Genotype
+from acatool.genotype.native import save, to_dict
+from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE, Source
+from acatool.nets.target import TargetNet
+from acatool.plan.network import make_plan, resolve
+from acatool.training.descent import WeightDescent, accuracy
+from acatool.training.devices import autocast, seeded
+from acatool.training.loop import fit
+from acatool.training.models import Model, save_model
+from acatool.training.recipes import TRAINING_RECIPES, TrainingRecipe
+from acatool.training.runs import RESULT_FILE, VERSION, Record
+from acatool.training.scoring import score, torch_classifier
+from acatool.training.setup import Job, RunOptions, Setup, make_job, prepare
+
+
+class TrainingStep:
+    def __init__(self, net: TargetNet, recipe: TrainingRecipe, device: torch.device) -> None:
+        self.net, self.recipe, self.device = net.to(device), recipe, device
+        self.descent = WeightDescent(net, recipe)
+        self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
+
+    def schedule(self, position: float) -> None:
+        self.descent.schedule(position)
+        if self.drop_path is not None:
+            self.drop_path.fill_(self.recipe.drop_path * math.floor(position) / self.recipe.epochs)
+
+    def __call__(self, *batches: Batch) -> dict[str, Tensor]:
+        ((images, labels),) = batches
+        with autocast(self.device, self.recipe.precision):
+            heads = self.net.heads(images, self.drop_path)
+        smoothing = self.recipe.label_smoothing
+        loss, *others = (F.cross_entropy(h.float(), labels, label_smoothing=smoothing) for h in heads)
+        self.descent.minimise(loss + self.recipe.auxiliary_weight * sum(others))
+        return {"train_loss": loss.detach(), "train_accuracy": accuracy(heads[0], labels)}
+
+    def summary(self) -> Record:
+        return {"learning_rate": self.descent.rate.item()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.descent.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.descent.load_state_dict(state)
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    test_accuracy: float
+    test_loss: float
+    test_images: int
+    parameters: int
+    macs: int
+
+
+def training_job(setup: Setup) -> Job[TrainingRecipe]:
+    return make_job(setup, TRAINING_RECIPES, len(setup.data.train))
+
+
+def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
+    setup, recipe, data = job.setup, job.recipe, job.setup.data
+    plan, test = make_plan(genotype, job.shape), data.open_test()
+    with seeded(setup.device, setup.seed):
+        net = TargetNet(plan, auxiliary=recipe.auxiliary_weight > 0)
+    net.set_normalisation(*data.statistics)
+    step = TrainingStep(net, recipe, setup.device)
+    run = job.open_folder("train", genotype=to_dict(replace(genotype, provenance={})))
+    save(genotype, run.path / GENOTYPE_FILE)
+    say(f"Training on {data} into {run.path}", style="bold")
+    say(f"  {plan}\n  {job}")
+
+    fit("train", step, [job.batches(data.train, recipe.cutout)], recipe.epochs, setup.seed, run)
+
+    save_model(Model(net, data.classes), run.path / MODEL_FILE)
+    with seeded(setup.device, setup.seed):
+        tested = score(torch_classifier(net, setup.device), test)
+    cost = plan.cost
+    result = Trained(run.path, tested.accuracy, tested.loss, len(test), cost.parameters, cost.macs)
+    figures = {name: value for name, value in vars(result).items() if name != "folder"}
+    write_json(run.path / RESULT_FILE, {"format": "acatool.result", "version": VERSION, **figures})
+    return result
+
+
+def train(
+    genotype: Source, *, allocation: str | None = None, **options: Unpack[RunOptions]
+) -> Trained:
+    """Train a genotype's network, and test its last epoch."""
+    resolved, _ = resolve(genotype, {"allocation": allocation})
+    return train_job(training_job(prepare(options)), resolved)
