@@ -31,7 +31,23 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    pass
+    from acatool.deploy.bench import bench as bench
+    from acatool.deploy.evaluate import evaluate as evaluate
+    from acatool.deploy.export import export as export
+    from acatool.draw.render import render as render
+    from acatool.errors import UserError as UserError
+    from acatool.experiments.pipeline import run as run
+    from acatool.genotype.counts import diversity as diversity
+    from acatool.genotype.model import Cell as Cell
+    from acatool.genotype.model import Edge as Edge
+    from acatool.genotype.model import Genotype as Genotype
+    from acatool.genotype.native import save as save
+    from acatool.genotype.sources import load as load
+    from acatool.nets.target import build as build
+    from acatool.plan.inspection import inspect as inspect
+    from acatool.search.run import run_search as run_search
+    from acatool.training.models import load_model as load_model
+    from acatool.training.train import train as train
 else:
 
     def __getattr__(name: str) -> Any:

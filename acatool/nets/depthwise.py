@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 SMALL_MAP = 64  # pixels; up to here a weight gradient is quickest as a forward convolution
 
@@ -42,7 +43,7 @@ def _weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor, dilation: int)
         return slid.reshape(n, *weight.shape).sum(0)
     if dilation == 2:
         x, gradient = _subgrids(x), _subgrids(gradient)
-    result: Tensor = nn.grad.conv2d_weight(x, weight.shape, gradient, 1, reach, 1, c)  # type: ignore[no-untyped-call]
+    result: Tensor = conv2d_weight(x, weight.shape, gradient, 1, reach, 1, c)
     return result
 
 
@@ -77,6 +78,8 @@ class DepthwiseConv(nn.Conv2d):
         if stride == dilation == 2:  # only the even pixels are ever read
             input, stride, dilation = even_pixels(input), 1, 1
         if stride > 1 or (dilation == 1 and self.kernel_size[0] == 3):
-            return F.conv2d(input, self.weight, None, stride, self.kernel_size[0] // 2, 1, self.groups)
-        output: Tensor = _Unstrided.apply(input, self.weight, dilation)  # type: ignore[no-untyped-call]
+            return F.conv2d(
+                input, self.weight, None, stride, self.kernel_size[0] // 2, 1, self.groups
+            )
+        output: Tensor = _Unstrided.apply(input, self.weight, dilation)
         return output

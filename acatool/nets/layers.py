@@ -30,7 +30,7 @@ class DenseConv(nn.Conv2d):
         if not self.narrow:
             return super().forward(input)
         # One dense kernel with the copies on its diagonal does more sums in less time.
-        blocks = self.weight.unflatten(0, (self.groups, -1)).movedim(0, -1)  # type: ignore[no-untyped-call]
+        blocks = self.weight.unflatten(0, (self.groups, -1)).movedim(0, -1)
         dense = blocks.diag_embed(dim1=0, dim2=2).flatten(2, 3).flatten(0, 1)
         return F.conv2d(input, dense, None, self.stride, self.padding)
 

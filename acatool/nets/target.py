@@ -1,7 +1,8 @@
 """The target net: a genotype's cells with their channels allocated, ready to train."""
 
+from collections.abc import Iterable
 from functools import reduce
-from typing import Unpack
+from typing import Unpack, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +52,13 @@ class TargetCell(nn.Module):
         self.inputs = nn.ModuleList(build_layers(adapter.layers) for adapter in plan.slot.inputs)
         self.nodes = nn.ModuleList(nn.ModuleList(map(TargetEdge, node)) for node in plan.nodes)
 
+    def edges_by_node(self) -> Iterable[Iterable[TargetEdge]]:
+        return cast(Iterable[Iterable[TargetEdge]], self.nodes)
+
     def forward(self, older: Tensor, newer: Tensor, drop_path: Tensor | None) -> Tensor:
         states = [self.inputs[0](older), self.inputs[1](newer)]
-        for node in self.nodes:
-            outputs = [edge(states[edge.source], drop_path) for edge in node.children()]  # type: ignore[call-overload]
+        for node in self.edges_by_node():
+            outputs = [edge(states[edge.source], drop_path) for edge in node]
             states.append(reduce(torch.add, outputs))
         return torch.cat([states[state] for state in self.concat], 1)
 

@@ -21,14 +21,13 @@ def fixed_refill(allocation: str) -> int:
     return int(allocation.partition(":")[2] or 0)
 
 
-def allocate(node: Node, allocation: str, width: int) -> list[int]:
+def allocate(node: Node, allocation: str, width: int, align: int = 1) -> list[int]:
     """The channels that each edge's operation gets, out of `width` (ACA eq. 5)."""
-    if allocation == "adaptive":
-        return [ceil(share * width) for share in shares(node)]
     refill = fixed_refill(allocation)
     if refill >= width:
         raise UserError(
             f"{allocation} leaves the operations nothing in a cell of {width} channels. "
             f"Use more than {refill} channels, or fewer skip channels."
         )
-    return [width - refill] * len(node)
+    parts = shares(node) if allocation == "adaptive" else [Fraction(1)] * len(node)
+    return [min(ceil(part * (width - refill) / align) * align, width) for part in parts]

@@ -29,9 +29,14 @@ class Cost:
 
     parameters: int = 0
     macs: int = 0
+    activations: int = 0  # the values that the layers put out
 
     def __add__(self, other: "Cost") -> "Cost":
-        return Cost(self.parameters + other.parameters, self.macs + other.macs)
+        return Cost(
+            self.parameters + other.parameters,
+            self.macs + other.macs,
+            self.activations + other.activations,
+        )
 
 
 @dataclass(frozen=True)
@@ -162,5 +167,5 @@ def block(layers: Layers, size: Size) -> Block:
     output, total = size, Cost()
     for layer in layers:
         output, cost = _apply(layer, output)
-        total += cost
+        total += cost + Cost(activations=prod(output))
     return Block(layers, size, output, total)

@@ -75,15 +75,12 @@ def _plan_edge(edge: Edge, given: int, slot: Slot) -> EdgePlan:
     return EdgePlan(edge, part(edge.op, given), part(SKIP, rest) if rest else None)
 
 
-def _plan_cell(cell: Cell, allocation: str, slot: Slot) -> CellPlan:
-    nodes = tuple(
-        tuple(
-            _plan_edge(edge, given, slot)
-            for edge, given in zip(node, allocate(node, allocation, slot.width), strict=True)
-        )
-        for node in cell.nodes
-    )
-    return CellPlan(slot, nodes, cell.concat)
+def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPlan:
+    nodes = []
+    for node in cell.nodes:
+        widths = allocate(node, allocation, slot.width, shape.align)
+        nodes.append(tuple(_plan_edge(e, n, slot) for e, n in zip(node, widths, strict=True)))
+    return CellPlan(slot, tuple(nodes), cell.concat)
 
 
 def make_plan(genotype: Genotype, shape: Shape) -> Plan:
@@ -92,7 +89,8 @@ def make_plan(genotype: Genotype, shape: Shape) -> Plan:
             operation(edge.op, 1, 1)
     frame = make_frame(shape, len(genotype.normal.concat), len(genotype.reduce.concat))
     cells = tuple(
-        _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot) for slot in frame.slots
+        _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
+        for slot in frame.slots
     )
     auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
     return Plan(genotype, shape, frame, cells, auxiliary)

@@ -20,6 +20,7 @@ class ShapeOptions(TypedDict, total=False):
     classes: int | None
     input: str | Sequence[int] | None
     allocation: str | None
+    align: int | None
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,13 @@ class Shape:
     cells: int
     classes: int
     input: Size
+    align: int = 1  # allocated widths are rounded up to a multiple of this
 
     def __post_init__(self) -> None:
         require_whole("channels", self.channels, 1, MAX_CHANNELS)
         require_whole("cells", self.cells, 1, MAX_CELLS)
         require_whole("classes", self.classes, 1, MAX_CLASSES)
+        require_whole("align", self.align, 1, MAX_CHANNELS)
         object.__setattr__(self, "input", parse_size(self.input))
         object.__setattr__(self, "layout", self.layout.lower())
 

@@ -99,7 +99,11 @@ class BilevelStep:
 
     def state_dict(self) -> dict[str, Any]:
         moments = self.alpha_optimiser.state_dict()["state"]
-        return {**self.descent.state_dict(), "alpha": self.alpha.detach(), "alpha_optimiser": moments}
+        return {
+            **self.descent.state_dict(),
+            "alpha": self.alpha.detach(),
+            "alpha_optimiser": moments,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.descent.load_state_dict(state)

@@ -38,7 +38,9 @@ class SearchRecipe(Recipe):
     def stand_in(self) -> Genotype:
         """A genotype that this search could find, to try later stages on before it has run."""
         space = self.search_space
-        even = {kind: [[1 / len(ops)] * len(ops) for ops in rows] for kind, rows in space.cells.items()}
+        even = {
+            kind: [[1 / len(ops)] * len(ops) for ops in rows] for kind, rows in space.cells.items()
+        }
         return derive(even, space, self.allocation)
 
     @property

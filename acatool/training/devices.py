@@ -1,5 +1,6 @@
 """Choosing a device, its precision and its random numbers."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,27 +9,32 @@ import torch
 
 from acatool.errors import UserError, brief
 
+MAX_SEED = 2**63 - 1
+
+
+def parse_device(name: str) -> tuple[str, int]:
+    """`auto`, `cpu` or `cuda`, and the GPU's number."""
+    found = re.fullmatch(r"(auto|cpu|cuda)|(cuda):([0-9]{1,4})", name.strip().lower())
+    if not found:
+        raise UserError(f"unknown device {brief(name)}. Use auto, cpu, cuda or cuda:N.")
+    return found[1] or found[2], int(found[3] or 0)
+
 
 def choose_device(name: str) -> torch.device:
-    name = name.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    kind, _, number = name.partition(":")
-    if kind != "cuda" or not (number or "0").isdecimal():
-        raise UserError(f"unknown device {brief(name)}. Use auto, cpu, cuda or cuda:N.")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(number or 0) >= count:
+    kind, index = parse_device(name)
+    count = torch.cuda.device_count() if kind != "cpu" and torch.cuda.is_available() else 0
+    if kind != "cuda" and not count:
+        return torch.device("cpu")
+    if index >= count:
         seen = f"only {count} CUDA devices" if count else "no CUDA GPU on this machine"
         raise UserError(f"--device {name} was asked for, but torch sees {seen}. Use --device cpu.")
-    return torch.device("cuda", int(number or 0))
+    return torch.device("cuda", index)
 
 
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)"
+    return f"cpu (threads: {torch.get_num_threads()})"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -19,6 +19,7 @@ from acatool.genotype.native import within
 from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE
 
 RUN_FORMAT, CHECKPOINT_FORMAT, VERSION = "acatool.run", "acatool.checkpoint", 1
+RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
 SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
 HISTORY_FILE, RESULT_FILE = "history.jsonl", "result.json"
 DIAGRAM_FILE, ONNX_FILE = "cells.svg", "model.onnx"
@@ -77,20 +78,25 @@ class RunFolder:
         check_free(out, resume=resume)
         self.path = _fresh_folder(settings["kind"]) if out is None else Path(out)
         if (self.path / SETTINGS_FILE).exists():
-            self._require_same(settings)
+            self._require_same(read_settings(self.path), json.loads(json.dumps(settings)))
             return
         versions = {"acatool": __version__, "python": platform.python_version()}
         versions |= {name: version(name) for name in ("torch", "numpy")}
         header = {"format": RUN_FORMAT, "version": VERSION}
         write_json(self.path / SETTINGS_FILE, {**header, **settings, "versions": versions})
 
-    def _require_same(self, settings: Mapping[str, Any]) -> None:
-        stored = read_settings(self.path)
-        for name, value in json.loads(json.dumps(settings)).items():
+    def _require_same(self, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        for name, value in settings.items():
             # A setting that the folder lacks came with a later release, and cannot be compared.
-            if name not in CIRCUMSTANCES and stored.get(name, value) != value:
+            if name in CIRCUMSTANCES or (before := stored.get(name, value)) == value:
+                continue
+            if name == "genotype":
+                raise UserError(f"cannot resume {self.path}: it trains another genotype.")
+            if isinstance(before, dict) and isinstance(value, dict):
+                self._require_same(before, value)
+            else:
                 raise UserError(
-                    f"cannot resume {self.path}: it ran with {name}={brief(stored[name])}, "
+                    f"cannot resume {self.path}: it ran with {name}={brief(before)}, "
                     f"not {brief(value)}. Repeat its settings, or choose another --out."
                 )
 
@@ -116,5 +122,12 @@ class RunFolder:
 def load_tensors(path: Path) -> dict[str, Any]:
     try:
         return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, TypeError, ValueError) as error:
+    except (
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        OSError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise UserError("this file is damaged, or holds more than tensors.") from error

@@ -13,7 +13,7 @@ from acatool.data.splits import Data, Split, limited
 from acatool.errors import UserError, choose, require_whole, unknown
 from acatool.files import PathLike
 from acatool.plan.shape import Shape, make_shape
-from acatool.training.devices import choose_device, device_name
+from acatool.training.devices import MAX_SEED, choose_device, device_name
 from acatool.training.recipes import R, customised, read_changes, rescaled
 from acatool.training.runs import RunFolder, check_free
 
@@ -30,6 +30,7 @@ class RunOptions(TypedDict, total=False):
     batch_size: int | None
     channels: int | None
     cells: int | None
+    align: int | None
     settings: Mapping[str, object] | None
     limit: int | None
     seed: int | None
@@ -48,6 +49,21 @@ class Setup:
     seed: int
     recipe_name: str
 
+    def open_folder(self, kind: str, **details: Any) -> RunFolder:
+        folder = self.options.get("data_dir")
+        settings = {
+            "kind": kind,
+            "data": self.data.name,
+            "data_dir": str(Path(folder).expanduser().resolve()) if folder else None,
+            "limit": self.options.get("limit"),
+            "seed": self.seed,
+            "recipe": self.recipe_name,
+            **details,
+            "device": device_name(self.device),
+        }
+        resume = self.options.get("resume", False)
+        return RunFolder(self.options.get("out"), settings, resume=resume)
+
 
 def prepare(options: RunOptions) -> Setup:
     for key in options:
@@ -55,7 +71,7 @@ def prepare(options: RunOptions) -> Setup:
             raise unknown("option", key, RunOptions.__annotations__)
     device = choose_device(options.get("device") or "auto")
     seed, limit = options.get("seed") or 0, options.get("limit")
-    require_whole("--seed", seed, 0, 2**63 - 1)
+    require_whole("--seed", seed, 0, MAX_SEED)
     check_free(options.get("out"), resume=options.get("resume", False))
     data = open_data(options.get("data") or DIGITS, options.get("data_dir"))
     if limit is not None:
@@ -78,21 +94,12 @@ class Job(Generic[R]):
         return Batches(split.to(self.setup.device), self.recipe.batch_size, augmentation)
 
     def open_folder(self, kind: str, **details: Any) -> RunFolder:
-        setup, folder = self.setup, self.setup.options.get("data_dir")
-        settings = {
-            "kind": kind,
-            "data": setup.data.name,
-            "data_dir": str(Path(folder).expanduser().resolve()) if folder else None,
-            "limit": setup.options.get("limit"),
-            "seed": setup.seed,
-            "recipe": setup.recipe_name,
-            **details,
-            **asdict(self.recipe),
-            "shape": self.shape.to_dict(),
-            "device": device_name(setup.device),
-        }
-        resume = setup.options.get("resume", False)
-        return RunFolder(setup.options.get("out"), settings, resume=resume)
+        shape = self.shape.to_dict()
+        return self.setup.open_folder(kind, **details, **asdict(self.recipe), shape=shape)
+
+    def into(self, folder: Path) -> "Job[R]":
+        options = self.setup.options | {"out": folder}
+        return replace(self, setup=replace(self.setup, options=options))
 
     def __str__(self) -> str:
         recipe = self.recipe
@@ -115,6 +122,6 @@ def make_job(setup: Setup, recipes: Mapping[str, R], images: int) -> Job[R]:
         raise UserError(f"{data} is too small: batch norm needs two images in a batch.")
     changes["batch_size"] = min(changes.get("batch_size", recipe.batch_size), images)
     recipe = customised(recipe, changes)
-    size = {"channels": recipe.channels, "cells": recipe.cells}
+    size = {"channels": recipe.channels, "cells": recipe.cells, "align": options.get("align")}
     shape = make_shape(size, {"input": data.train.size, "classes": len(data.classes)})
     return Job(setup, recipe, shape)

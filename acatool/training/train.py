@@ -23,7 +23,7 @@ from acatool.training.devices import autocast, seeded
 from acatool.training.loop import fit
 from acatool.training.models import Model, save_model
 from acatool.training.recipes import TRAINING_RECIPES, TrainingRecipe
-from acatool.training.runs import RESULT_FILE, VERSION, Record
+from acatool.training.runs import RESULT_FILE, RESULT_HEADER, Record
 from acatool.training.scoring import score, torch_classifier
 from acatool.training.setup import Job, RunOptions, Setup, make_job, prepare
 
@@ -44,7 +44,9 @@ class TrainingStep:
         with autocast(self.device, self.recipe.precision):
             heads = self.net.heads(images, self.drop_path)
         smoothing = self.recipe.label_smoothing
-        loss, *others = (F.cross_entropy(h.float(), labels, label_smoothing=smoothing) for h in heads)
+        loss, *others = (
+            F.cross_entropy(h.float(), labels, label_smoothing=smoothing) for h in heads
+        )
         self.descent.minimise(loss + self.recipe.auxiliary_weight * sum(others))
         return {"train_loss": loss.detach(), "train_accuracy": accuracy(heads[0], labels)}
 
@@ -92,7 +94,7 @@ def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
     cost = plan.cost
     result = Trained(run.path, tested.accuracy, tested.loss, len(test), cost.parameters, cost.macs)
     figures = {name: value for name, value in vars(result).items() if name != "folder"}
-    write_json(run.path / RESULT_FILE, {"format": "acatool.result", "version": VERSION, **figures})
+    write_json(run.path / RESULT_FILE, RESULT_HEADER | figures)
     return result
 
 

@@ -1,0 +1,3 @@
+from acatool.cli import main
+
+main()

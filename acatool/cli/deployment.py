@@ -1,0 +1,104 @@
+"""The commands that put a network to use."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import acatool
+from acatool.cli.flags import DATA, SHAPE, AsJson, Device, GenotypeArgument, numbers, taking
+from acatool.cli.genotypes import open_argument
+from acatool.cli.output import print_json, show, show_table, suggest
+
+if TYPE_CHECKING:
+    from acatool.deploy.bench import Timing
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, a model file or an ONNX file.")
+]
+Weights = Annotated[Path | None, typer.Option(help="A training run, or its model.safetensors.")]
+
+
+@taking(DATA, SHAPE)
+def evaluate(
+    model: ModelArgument,
+    weights: Weights = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Measure test accuracy, by default on the data that the run trained on."""
+    result = acatool.evaluate(model, weights=weights, device=device, **options)
+    if as_json:
+        print_json(result)
+    else:
+        show(
+            f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4f} on {result.images:,} "
+            f"{result.split} images of {result.data}, with {result.provider}"
+        )
+
+
+@taking(SHAPE)
+def export(
+    genotype: GenotypeArgument,
+    out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
+    weights: Weights = None,
+    seed: Annotated[int, typer.Option(help="For random weights.")] = 0,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Write a network as ONNX, once onnxruntime agrees with torch on it."""
+    source = open_argument(genotype, options)
+    exported = acatool.export(source, out, weights=weights, seed=seed, **options)
+    if as_json:
+        print_json(exported)
+    else:
+        show(
+            f"Wrote {exported.path} ({exported.file_bytes / 1e6:.1f} MB). "
+            f"Its logits are within {exported.max_error:.1e} of torch's."
+        )
+    suggest("bench", exported.path)
+
+
+def show_timings(timings: Iterable["Timing"]) -> None:
+    show_table(
+        ("model", "provider", ">batch", ">median ms", ">p90", ">p99", ">images/s"),
+        (
+            (
+                *(each.model, each.provider, each.batch_size),
+                *(f"{ms:,.2f}" for ms in (each.median_ms, each.p90_ms, each.p99_ms)),
+                f"{each.images_per_second:,.0f}",
+            )
+            for each in timings
+        ),
+    )
+
+
+@taking(SHAPE)
+def bench(
+    models: Annotated[
+        list[str], typer.Argument(help="ONNX files for onnxruntime, or genotypes for torch.")
+    ],
+    batch_sizes: Annotated[
+        list[str] | None,
+        typer.Option("--batch-size", "--batch-sizes", help="One or several. By default 1,8,32."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to time each batch size.")] = 1.0,
+    device: Device = "auto",
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Measure latency and throughput, and name the provider that ran."""
+    if batch_sizes:
+        sizes = numbers("--batch-size", batch_sizes)
+        options["batch_sizes"] = [int(size) if size.is_integer() else size for size in sizes]
+    benchmark = acatool.bench(*models, device=device, seconds=seconds, **options)
+    if as_json:
+        print_json(benchmark)
+    else:
+        show_timings(benchmark.results)
+        show(f"CPU threads: {benchmark.threads}")
+
+
+PANEL, COMMANDS = "Deploy", {"eval": evaluate, "export": export, "bench": bench}

@@ -1,0 +1,111 @@
+"""Arguments and groups of flags that several commands share."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from acatool.errors import UserError, brief
+
+Command = TypeVar("Command", bound=Callable[..., None])
+Flags = Mapping[str, Any]  # a keyword argument's name to its annotation
+
+GenotypeArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="GENOTYPE",
+        help="A genotype file, a shipped name, a run folder, a model or ONNX file, or - for stdin.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+def _group(panel: str, **flags: tuple[Any, str]) -> Flags:
+    return {
+        name: Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel)]
+        for name, (kind, text) in flags.items()
+    }
+
+
+def only(flags: Flags, *names: str) -> Flags:
+    return {name: flags[name] for name in names}
+
+
+SHAPE = _group(
+    "Network",
+    layout=(str, "cifar or imagenet."),
+    channels=(int, "The width of the first cells."),
+    cells=(int, "How many cells are stacked."),
+    classes=(int, "How many logits come out."),
+    input=(str, "The image size, as in 3x32x32."),
+    allocation=(str, "adaptive, none or fixed:N. By default the genotype's own."),
+    align=(int, "Round allocated widths up to a multiple of this."),
+)
+TRAINED_SHAPE = only(SHAPE, "channels", "cells", "allocation", "align")
+DATA = _group(
+    "Data",
+    data=(str, "digits, cifar10, cifar100, fashion-mnist, or an .npz file."),
+    data_dir=(Path, "Where named data sets are found or downloaded to. By default ./data."),
+)
+RUN = {
+    **DATA,
+    **_group("Data", limit=(int, "Use at most this many training images, evenly over classes.")),
+    **_group(
+        "Run",
+        recipe=(str, "paper or quick. By default quick on the digits, else paper."),
+        epochs=(int, "For each stage. Warm-ups and schedules follow."),
+        batch_size=(int, "The learning rate follows, unless it is set too."),
+        seed=(int, "By default 0."),
+        device=(str, "auto, cpu, cuda or cuda:N."),
+        out=(Path, "The run's folder. By default a fresh one under ./runs."),
+    ),
+    "resume": Annotated[
+        bool | None, typer.Option("--resume", help="Continue in --out.", rich_help_panel="Run")
+    ],
+    "settings": Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change a recipe's setting.", rich_help_panel="Run"
+        ),
+    ],
+}
+
+
+def taking(*groups: Flags) -> Callable[[Command], Command]:
+    """Make groups of flags the `**options` of a command."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        flags = {name: annotation for group in groups for name, annotation in group.items()}
+        shared = (
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for name, kind in flags.items()
+        )
+        vars(command)["__signature__"] = signature.replace(parameters=[*own, *shared])
+        command.__annotations__.update(flags)
+        return command
+
+    return decorate
+
+
+def run_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The `RUN` flags as the API takes them."""
+    settings = {}
+    for pair in flags["settings"] or ():
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
+        settings[key] = value
+    return {**flags, "settings": settings, "resume": bool(flags["resume"])}
+
+
+def numbers(flag: str, texts: list[str]) -> list[float]:
+    """A flag's numbers, whether it was repeated or given a list."""
+    try:
+        return [float(part) for text in texts for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise UserError(f"{flag} takes numbers with commas between, not {brief(texts)}.") from None

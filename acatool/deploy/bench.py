@@ -1,0 +1,120 @@
+"""Latency and throughput, of an ONNX file in onnxruntime or of a genotype's net in torch."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import torch
+
+from acatool.console import progress, warn
+from acatool.deploy.runtime import Session, is_onnx
+from acatool.deploy.weights import any_model
+from acatool.errors import UserError, brief, require_whole
+from acatool.genotype.sources import Source
+from acatool.plan.shape import ShapeOptions
+from acatool.training.devices import choose_device, synchronise, tuned_kernels
+
+BATCH_SIZES, MAX_BATCH_SIZE, MAX_SECONDS = (1, 8, 32), 65_536, 3600
+WARM_UP_SHARE, LEAST_WARM_UPS, LEAST_RUNS = 0.2, 2, 5
+
+# The provider, the batch size, and a function that runs one batch to its end.
+Trial = tuple[str, int, Callable[[], None]]
+
+
+@dataclass(frozen=True)
+class Timing:
+    model: str
+    provider: str
+    batch_size: int
+    median_ms: float
+    p90_ms: float
+    p99_ms: float
+    images_per_second: float
+    runs: int
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    results: list[Timing]
+    threads: int
+
+
+def _onnx_trials(path: Path, batch_sizes: Sequence[int], device: str) -> Iterator[Trial]:
+    session = Session(path, device)
+    if [each.type for each in session.inputs] != ["tensor(float)"] or not session.inputs[0].shape:
+        raise UserError(f"{path} must have exactly one input, a batch of float32 values.")
+    batch, *size = session.inputs[0].shape
+    if not all(isinstance(side, int) for side in size):
+        raise UserError(f"{path} leaves its input's size open. Only the batch size may be.")
+    if isinstance(batch, int):
+        warn(f"{path} takes only batches of {batch}.")
+        batch_sizes = [batch]
+    for batch_size in batch_sizes:
+        yield session.provider, batch_size, session.bound(_pixels(batch_size, size))
+
+
+def _torch_trials(
+    source: Source, batch_sizes: Sequence[int], device: str, shape: ShapeOptions
+) -> Iterator[Trial]:
+    chosen = choose_device(device)
+    net = any_model(source, None, shape, seed=0)[0].net.to(chosen)
+    for batch_size in batch_sizes:
+        pixels = _pixels(batch_size, net.plan.shape.input).to(chosen)
+
+        def run(pixels: torch.Tensor = pixels) -> None:
+            with torch.inference_mode():
+                net(pixels)
+            synchronise(chosen)
+
+        yield f"torch {chosen.type}", batch_size, run
+
+
+def _pixels(batch_size: int, size: Sequence[int]) -> torch.Tensor:
+    return torch.rand(batch_size, *size, generator=torch.Generator().manual_seed(0))
+
+
+def _milliseconds(run: Callable[[], None], seconds: float, least: int) -> list[float]:
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while (started := time.perf_counter()) < end or len(times) < least:
+        run()
+        times.append(1000 * (time.perf_counter() - started))
+    return times
+
+
+def _time(name: str, trial: Trial, seconds: float) -> Timing:
+    provider, batch_size, run = trial
+    _milliseconds(run, WARM_UP_SHARE * seconds, LEAST_WARM_UPS)
+    times = _milliseconds(run, seconds, LEAST_RUNS)
+    median, p90, p99 = np.percentile(times, (50, 90, 99)).tolist()
+    rate = 1000 * batch_size * len(times) / sum(times)
+    return Timing(name, provider, batch_size, median, p90, p99, rate, len(times))
+
+
+def bench(
+    *models: Source,
+    batch_sizes: Sequence[int] = BATCH_SIZES,
+    device: str = "auto",
+    seconds: float = 1.0,
+    **shape: Unpack[ShapeOptions],
+) -> Benchmark:
+    """Time each model at each batch size for `seconds`, after a warm-up."""
+    for batch_size in batch_sizes:
+        require_whole("a batch size", batch_size, 1, MAX_BATCH_SIZE)
+    if not 0 <= seconds <= MAX_SECONDS:
+        raise UserError(f"--seconds must be from 0 to {MAX_SECONDS}, not {brief(seconds)}.")
+    results = []
+    with progress("bench", len(models) * len(batch_sizes)) as advance, tuned_kernels():
+        for model in models:
+            name = str(model) if isinstance(model, str | Path) else "genotype"
+            if is_onnx(model):
+                trials = _onnx_trials(Path(name), batch_sizes, device)
+            else:
+                trials = _torch_trials(model, batch_sizes, device, shape)
+            for trial in trials:
+                results.append(_time(name, trial, seconds))
+                advance()
+    return Benchmark(results, torch.get_num_threads())

@@ -1,0 +1,81 @@
+"""Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import onnx
+import torch
+
+from acatool.console import warn
+from acatool.deploy.emit import to_onnx
+from acatool.deploy.runtime import Session, is_onnx
+from acatool.deploy.weights import any_model
+from acatool.errors import UserError, require_whole
+from acatool.files import PathLike, write_atomically
+from acatool.genotype.sources import Source
+from acatool.nets.layers import Filler
+from acatool.plan.shape import ShapeOptions
+from acatool.training.devices import MAX_SEED
+from acatool.training.models import Model
+
+TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is more
+CHECKED_BATCH_SIZES = (1, 3)
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    trained: bool
+    file_bytes: int
+    parameters: int
+    macs: int
+    max_error: float  # the largest difference of a logit between onnxruntime and torch
+
+
+def _fillers(model: Model) -> list[Filler]:
+    return [module for module in model.net.modules() if isinstance(module, Filler)]
+
+
+@torch.no_grad()
+def _checked_error(model: Model, content: bytes) -> float:
+    if any(filler.noisy for filler in _fillers(model)):  # no two runs agree, so compare without
+        model = deepcopy(model)
+        for filler in _fillers(model):
+            filler.noisy = False
+        content = to_onnx(model).SerializeToString()
+    session, generator, errors = Session(content), torch.Generator().manual_seed(0), []
+    for batch_size in CHECKED_BATCH_SIZES:
+        pixels = torch.rand(batch_size, *model.net.plan.shape.input, generator=generator)
+        expected = model.net(pixels)
+        errors.append(float((session(pixels) - expected).abs().max()))
+        if not errors[-1] <= TOLERANCE * max(float(expected.abs().max()), 1):
+            raise UserError(
+                f"onnxruntime's logits differ from torch's by {errors[-1]:.3g}, so nothing was "
+                "written. Check that the weights are finite."
+            )
+    return max(errors)
+
+
+def export(
+    genotype: Source,
+    out: PathLike = "model.onnx",
+    *,
+    weights: PathLike | None = None,
+    seed: int = 0,
+    **shape: Unpack[ShapeOptions],
+) -> Exported:
+    """Write a network as ONNX. A training run brings its weights; else they are random."""
+    if not is_onnx(Path(out)):
+        raise UserError(f"cannot export into {out}. End its name in .onnx.")
+    require_whole("--seed", seed, 0, MAX_SEED)
+    model, trained = any_model(genotype, weights, shape, seed)
+    if not trained:
+        warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
+    proto = to_onnx(model)
+    onnx.checker.check_model(proto)
+    content, cost = proto.SerializeToString(), model.net.plan.cost
+    error = _checked_error(model, content)
+    path = write_atomically(out, content)
+    return Exported(path, trained, len(content), cost.parameters, cost.macs, error)

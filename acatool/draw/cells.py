@@ -1,0 +1,136 @@
+"""The diagram of a genotype's cells."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import cycle
+from typing import Any
+
+from acatool.draw.dot import PALE, escaped, legend, new_graph, rows, small
+from acatool.errors import UserError
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
+from acatool.plan.allocation import allocate, fixed_refill, shares
+
+MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket
+TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
+REFILL, BAR_POINTS = "refilled skip", 72
+
+# Okabe and Ito's colour-blind-safe palette, and Paul Tol's where that runs out.
+COLOURS = {
+    "sep_conv_3x3": "#0072b2",
+    "sep_conv_5x5": "#56b4e9",
+    "dil_conv_3x3": "#d55e00",
+    "dil_conv_5x5": "#e69f00",
+    "max_pool_3x3": "#009e73",
+    "avg_pool_3x3": "#cc79a7",
+    "skip_connect": "#444444",
+    "sep_conv_7x7": "#332288",
+    "conv_7x1_1x7": "#882255",
+    "noise": "#999933",
+    "none": "#dddddd",
+}
+SPARE_COLOURS = ("#117733", "#aa4499", "#ddcc77", "#44aa99", "#cc6677")
+
+
+def colours_of(cells: Iterable[Cell]) -> dict[str, str]:
+    used = {edge.op for cell in cells for _, edge in cell.edges()}
+    known = {op: colour for op, colour in COLOURS.items() if op in used}
+    return known | dict(zip(sorted(used - set(known)), cycle(SPARE_COLOURS), strict=False))
+
+
+def draw_states(graph: Any, kind: str, cell: Cell) -> None:
+    """The boxes of a cell, named `kind_0` and so on, and `kind_out`."""
+    if sum(map(len, cell.nodes)) > MAX_DRAWN_EDGES:
+        raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
+    with graph.subgraph(graph_attr={"rank": "same"}) as inputs:
+        for state in range(INPUTS):
+            name = f"c<sub>k−{INPUTS - state}</sub>"
+            inputs.node(f"{kind}_{state}", rows(name, small(f"state {state}")), fillcolor="#eef1f5")
+    for state in cell.states:
+        shape = {"shape": "circle", "width": "0.42", "fixedsize": "true"}
+        graph.node(f"{kind}_{state}", str(state), fillcolor="white", **shape)
+    graph.node(f"{kind}_out", rows("c<sub>k</sub>", small("concat")), fillcolor="#eef1f5")
+
+
+@dataclass(frozen=True)
+class Split:
+    """How an edge's channels divide between its operation and the refilled skip."""
+
+    share: Fraction | None  # the operation's; unknown for fixed:N until there is a width
+    text: str
+
+    @property
+    def refills(self) -> bool:
+        return self.share != 1
+
+
+def _splits(node: Node, allocation: str, width: int | None, align: int) -> list[Split]:
+    def split(share: Fraction, given: str, rest: str) -> Split:
+        return Split(share, given if share == 1 else f"{given} + skip {rest}")
+
+    if width is not None:
+        widths = allocate(node, allocation, width, align)
+        return [split(Fraction(n, width), f"{n} ch", f"{width - n} ch") for n in widths]
+    if refill := fixed_refill(allocation):
+        return [Split(None, f"skip {refill} ch")] * len(node)
+    exact = shares(node) if allocation == "adaptive" else [Fraction(1)] * len(node)
+    percents = [min(max(round(100 * share), 1), 99) if share < 1 else 100 for share in exact]
+    return [split(s, f"{n}%", f"{100 - n}%") for s, n in zip(exact, percents, strict=True)]
+
+
+def _bar(share: Fraction, colour: str) -> str:
+    given = min(max(round(BAR_POINTS * share), 2), BAR_POINTS - 2) if share < 1 else BAR_POINTS
+    parts = "".join(
+        f'<td bgcolor="{fill}" width="{points}" height="5" fixedsize="true"></td>'
+        for fill, points in ((colour, given), (PALE, BAR_POINTS - given))
+        if points
+    )
+    size = f'width="{BAR_POINTS}" height="5" fixedsize="true"'
+    return f'<table border="0" cellspacing="0" cellpadding="0" {size}><tr>{parts}</tr></table>'
+
+
+def _label(edge: Edge, split: Split | None, colour: str, strengths: bool) -> str:
+    name = escaped(edge.op)
+    lines = [f"{name}  <b>{edge.strength:.3g}</b>" if strengths and edge.strength else name]
+    if split:
+        lines += [_bar(split.share, colour)] if split.share else []
+        lines.append(small(split.text))
+    return rows(*lines, clearance=4 if split and split.refills else 0)
+
+
+def cells_graph(
+    genotype: Genotype,
+    kinds: Iterable[str] = tuple(TITLES),
+    *,
+    strengths: bool = False,
+    channels: int | None = None,
+    align: int = 1,
+) -> Any:
+    """With `channels`, each cell is shown at its first width: that, or twice it after reducing."""
+    cells = {kind: genotype.cells[kind] for kind in kinds}
+    colours, refilled = colours_of(cells.values()), False
+    strongest = max(e.strength or 0 for cell in cells.values() for _, e in cell.edges())
+    shows_split = channels is not None or (strengths and genotype.allocation != "none")
+    graph = new_graph(nodesep="0.45", ranksep="0.3", fontsize="11")
+    for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
+        width = channels and channels * (2 if kind == "reduce" else 1)
+        title = f"<b>{TITLES[kind]}</b>" + (f", {width} channels" if width else "")
+        frame = {"label": f"<{title}>", "labeljust": "l", "fontsize": "14", "peripheries": "0"}
+        with graph.subgraph(name=f"cluster_{kind}", graph_attr=frame) as cluster:
+            draw_states(cluster, kind, cell)
+            for state, node in enumerate(cell.nodes, INPUTS):
+                splits = _splits(node, genotype.allocation, width, align)
+                for edge, split in zip(node, splits, strict=True):
+                    colour, refilled = colours[edge.op], refilled or split.refills
+                    weight = 1 + 2 * edge.strength / strongest if edge.strength else 1.6
+                    cluster.edge(
+                        f"{kind}_{edge.source}",
+                        f"{kind}_{state}",
+                        _label(edge, split if shows_split else None, colour, strengths),
+                        color=f"{colour}:invis:{PALE}" if split.refills else colour,
+                        penwidth=f"{weight:.2f}",
+                    )
+            for state in cell.concat:
+                cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color="#80868b")
+    graph.attr(label=legend(colours | ({REFILL: PALE} if refilled else {}), columns=5))
+    return graph

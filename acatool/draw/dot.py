@@ -1,0 +1,77 @@
+"""DOT graphs: their common look, users' text in them, and their layout into pictures."""
+
+import html
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from acatool.errors import UserError
+from acatool.files import PathLike, write_atomically
+
+FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot"}
+FONT, INK, MUTED, PALE = "Helvetica,Arial,sans-serif", "#1a1a1a", "#5f6368", "#b8bcc2"
+PNG_DPI = 144
+MISSING = "drawing needs the graphviz and pygraphviz packages. Run `pip install {}`."
+
+
+def new_graph(direction: str = "LR", **attributes: str) -> Any:
+    try:
+        import graphviz
+    except ImportError as error:
+        raise UserError(MISSING.format("graphviz")) from error
+    text = {"fontname": FONT, "fontcolor": INK}
+    return graphviz.Digraph(
+        "genotype",
+        graph_attr={"rankdir": direction, "pad": "0.15", **text, **attributes},
+        node_attr={"shape": "box", "style": "rounded,filled", "color": MUTED, **text},
+        edge_attr={"fontsize": "11", "arrowsize": "0.7", "color": PALE, **text},
+    )
+
+
+def escaped(text: str) -> str:
+    """For an HTML-like label, in which Graphviz also expands backslash codes."""
+    return html.escape(text).replace("\\", "\\\\")
+
+
+def small(markup: str) -> str:
+    return f'<font point-size="9" color="{MUTED}">{markup}</font>'
+
+
+def rows(*markup: str, clearance: int = 0) -> str:
+    """An HTML-like label with one centred row for each item, and `clearance` points below."""
+    body = "".join(f"<tr><td>{row}</td></tr>" for row in markup)
+    body += f'<tr><td height="{clearance}"></td></tr>' if clearance else ""
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{body}</table>>'
+
+
+def legend(colours: Mapping[str, str], columns: int = 4) -> str:
+    """A label that names each colour."""
+    swatch = '<td bgcolor="{}" width="16" height="9" fixedsize="true"></td>'
+    keys = [
+        f'{swatch.format(colour)}<td align="left">{escaped(name)}</td>'
+        for name, colour in colours.items()
+    ]
+    lines = ("".join(keys[start : start + columns]) for start in range(0, len(keys), columns))
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<<table border="0" cellspacing="4" cellpadding="1">{body}</table>>'
+
+
+def picture(graph: Any, kind: str) -> bytes:
+    if kind == "dot":
+        return str(graph.source).encode()
+    try:
+        import pygraphviz
+    except ImportError as error:
+        raise UserError(MISSING.format("pygraphviz")) from error
+    laid_out = pygraphviz.AGraph(string=graph.source)
+    if kind == "png":
+        laid_out.graph_attr["dpi"] = PNG_DPI
+    return bytes(laid_out.draw(format=kind, prog="dot"))
+
+
+def write_picture(graph: Any, out: PathLike) -> Path:
+    """The suffix picks the format."""
+    suffix = Path(out).suffix.lower()
+    if suffix not in FORMATS:
+        raise UserError(f"cannot draw into {out}. End its name in {', '.join(FORMATS)}.")
+    return write_atomically(out, picture(graph, FORMATS[suffix]))

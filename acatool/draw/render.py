@@ -1,0 +1,46 @@
+"""Drawing a genotype into a file."""
+
+from pathlib import Path
+from typing import Unpack
+
+from acatool.console import warn
+from acatool.draw.cells import TITLES, cells_graph
+from acatool.draw.dot import write_picture
+from acatool.draw.network import network_graph
+from acatool.errors import choose
+from acatool.files import PathLike
+from acatool.genotype.sources import Source
+from acatool.plan.network import make_plan, resolve
+from acatool.plan.shape import ShapeOptions
+
+VIEWS = {
+    "both": tuple(TITLES),
+    "normal": ("normal",),
+    "reduce": ("reduce",),
+    "reduction": ("reduce",),
+}
+
+
+def render(
+    genotype: Source,
+    out: PathLike = "cells.svg",
+    *,
+    strengths: bool = False,
+    cell: str = "both",
+    network: bool = False,
+    **shape: Unpack[ShapeOptions],
+) -> Path:
+    """Draw the cells, or the stacked `network`. The suffix picks SVG, PNG, PDF or DOT.
+
+    Edges show their channel counts if `channels` is given.
+    """
+    resolved, full_shape = resolve(genotype, shape)
+    if network:
+        return write_picture(network_graph(make_plan(resolved, full_shape)), out)
+    if strengths and not resolved.has_strengths:
+        warn("this genotype has edges without a strength, so none is shown on them.")
+    kinds, channels = choose("cell", cell, VIEWS), shape.get("channels")
+    graph = cells_graph(
+        resolved, kinds, strengths=strengths, channels=channels, align=full_shape.align
+    )
+    return write_picture(graph, out)

@@ -1,0 +1,128 @@
+"""A network's edges, widths and costs, as plain figures."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Unpack
+
+from acatool.genotype import structure
+from acatool.genotype.model import INPUTS, Cell
+from acatool.genotype.sources import Source
+from acatool.genotype.spaces import PARAMETER_FREE
+from acatool.plan.layers import Cost, Size
+from acatool.plan.network import CellPlan, Plan, plan_source
+from acatool.plan.shape import ShapeOptions
+
+FLOAT32_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The stem, a reduction cell, a row of normal cells, or the head."""
+
+    kind: str
+    cells: int
+    channels: int | None
+    output: Size
+    parameters: int
+    macs: int
+    activation_bytes: int
+
+
+def _stage(kind: str, cells: int, channels: int | None, output: Size, cost: Cost) -> Stage:
+    memory = FLOAT32_BYTES * cost.activations
+    return Stage(kind, cells, channels, output, cost.parameters, cost.macs, memory)
+
+
+def stages(plan: Plan) -> list[Stage]:
+    first, second = plan.frame.stems
+    found = [_stage("stem", 0, None, second.output, first.cost + second.cost)]
+    for (kind, width), group in groupby(plan.cells, lambda cell: (cell.slot.kind, cell.slot.width)):
+        cells = list(group)
+        cost = sum((cell.cost for cell in cells), Cost())
+        found.append(_stage(kind, len(cells), width, cells[-1].slot.output, cost))
+    return [*found, _stage("head", 0, None, plan.frame.head.output, plan.frame.head.cost)]
+
+
+@dataclass(frozen=True)
+class EdgeFigures:
+    state: int
+    source: int
+    op: str
+    strength: float | None
+    op_channels: list[int]  # one for each of the cell's `channels`
+    skip_channels: list[int]
+
+
+@dataclass(frozen=True)
+class CellFigures:
+    channels: list[int]  # the widths at which the network holds this cell
+    edges: list[EdgeFigures]
+    concat: tuple[int, ...]
+    depth: int
+    width: float
+    parameter_free_share: float
+    unused_states: list[int]
+
+
+def _cell_figures(cell: Cell, planned: list[CellPlan]) -> CellFigures:
+    by_width = {each.slot.width: each for each in planned}
+    edges = []
+    for index, node in enumerate(cell.nodes):
+        for position, edge in enumerate(node):
+            copies = [each.nodes[index][position] for each in by_width.values()]
+            widths = [copy.op_channels for copy in copies], [copy.skip_channels for copy in copies]
+            edges.append(EdgeFigures(index + INPUTS, edge.source, edge.op, edge.strength, *widths))
+    return CellFigures(
+        list(by_width),
+        edges,
+        cell.concat,
+        structure.depth(cell),
+        structure.width(cell),
+        structure.share_of(cell, PARAMETER_FREE),
+        structure.unused_states(cell),
+    )
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Costs are for one image, and leave the auxiliary head out."""
+
+    shape: dict[str, Any]
+    allocation: str
+    parameters: int
+    macs: int
+    activation_bytes: int
+    auxiliary_parameters: int
+    stages: list[Stage]
+    cells: dict[str, CellFigures]
+    warnings: list[str]
+
+
+def inspect_plan(plan: Plan) -> Inspection:
+    cells = {
+        kind: _cell_figures(cell, [each for each in plan.cells if each.slot.kind == kind])
+        for kind, cell in plan.genotype.cells.items()
+    }
+    warnings = [
+        f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
+        for kind, figures in cells.items()
+        for state in figures.unused_states
+    ]
+    if collapse := structure.collapse_warning(plan.genotype):
+        warnings.append(collapse)
+    return Inspection(
+        plan.shape.to_dict(),
+        plan.genotype.allocation,
+        plan.cost.parameters,
+        plan.cost.macs,
+        FLOAT32_BYTES * plan.cost.activations,
+        plan.auxiliary.cost.parameters,
+        stages(plan),
+        cells,
+        warnings,
+    )
+
+
+def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
+    """The edges, widths and exact costs of a genotype's network. Nothing is built."""
+    return inspect_plan(plan_source(genotype, shape))
