@@ -16,7 +16,11 @@ _HOMES = {
     "Genotype": "genotype.model",
     "load": "genotype.sources",
     "save": "genotype.native",
-    "diversity": "genotype.counts",
+    "convert": "genotype.convert",
+    "diff": "genotype.difference",
+    "diversity": "genotype.diversity",
+    "sample": "genotype.sampling",
+    "fit": "plan.budget",
     "inspect": "plan.inspection",
     "render": "draw.render",
     "build": "nets.target",
@@ -37,13 +41,17 @@ if TYPE_CHECKING:
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
     from acatool.experiments.pipeline import run as run
-    from acatool.genotype.counts import diversity as diversity
+    from acatool.genotype.convert import convert as convert
+    from acatool.genotype.difference import diff as diff
+    from acatool.genotype.diversity import diversity as diversity
     from acatool.genotype.model import Cell as Cell
     from acatool.genotype.model import Edge as Edge
     from acatool.genotype.model import Genotype as Genotype
     from acatool.genotype.native import save as save
+    from acatool.genotype.sampling import sample as sample
     from acatool.genotype.sources import load as load
     from acatool.nets.target import build as build
+    from acatool.plan.budget import fit as fit
     from acatool.plan.inspection import inspect as inspect
     from acatool.search.run import run_search as run_search
     from acatool.training.models import load_model as load_model

@@ -4,18 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 
 
 def say(message: str, style: str | None = None) -> None:
-    Console(stderr=True).print(message, style=style, markup=False, highlight=False, soft_wrap=True)
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    console.print(message, style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -30,14 +23,16 @@ def clock(seconds: float) -> str:
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
     """Show a bar with the time remaining, and yield the function that moves it on by one."""
+    from rich import progress as bars
+
     console = Console(stderr=True)
-    with Progress(
-        TextColumn(title, markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-        TextColumn("left"),
+    with bars.Progress(
+        bars.TextColumn(title, markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("left"),
         console=console,
         transient=True,
         redirect_stdout=False,

@@ -1,6 +1,7 @@
 """The one exception that acatool raises on purpose, and help with wording it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
 
@@ -15,6 +16,15 @@ def brief(value: object, limit: int = 60) -> str:
     """Quote a user's value in a message without letting it flood the screen."""
     text = repr(value)
     return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+@contextmanager
+def within(place: object) -> Iterator[None]:
+    """Put `place` before the message of a UserError raised in the block."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
@@ -37,3 +47,7 @@ def require_whole(name: str, value: object, least: int, most: int) -> None:
         raise UserError(
             f"{name} must be a whole number from {least:,} to {most:,}, not {brief(value)}."
         )
+
+
+def require_seed(seed: object) -> None:
+    require_whole("--seed", seed, 0, 2**63 - 1)

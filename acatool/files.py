@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from acatool.errors import UserError, brief
 
@@ -30,6 +30,18 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
 
 def write_json(path: PathLike, value: object) -> Path:
     return write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def load_tensors(file: Path | BinaryIO) -> dict[str, Any]:
+    """A dictionary that torch saved. Only tensors and plain values are unpacked, never code."""
+    import torch
+
+    try:
+        return dict(torch.load(file, map_location="cpu", weights_only=True).items())
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UserError(
+            "this file is damaged, or is not a dictionary of tensors and plain values."
+        ) from error
 
 
 def check_format(header: Mapping[str, Any], name: str, newest: int) -> None:

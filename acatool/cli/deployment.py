@@ -7,9 +7,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, SHAPE, AsJson, Device, GenotypeArgument, numbers, taking
-from acatool.cli.genotypes import open_argument
+from acatool.cli.flags import (
+    DATA,
+    PICK,
+    SHAPE,
+    AsJson,
+    Device,
+    GenotypeArgument,
+    numbers,
+    open_argument,
+    taking,
+)
 from acatool.cli.output import print_json, show, show_table, suggest
+from acatool.genotype.sources import Source, open_source
 
 if TYPE_CHECKING:
     from acatool.deploy.bench import Timing
@@ -20,7 +30,13 @@ ModelArgument = Annotated[
 Weights = Annotated[Path | None, typer.Option(help="A training run, or its model.safetensors.")]
 
 
-@taking(DATA, SHAPE)
+def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
+    """Names stay names unless a `PICK` flag is given, since an ONNX file runs as it is."""
+    picking = {flag: options.pop(flag) for flag in PICK}
+    return [open_source(name, **picking) if any(picking.values()) else name for name in names]
+
+
+@taking(DATA, SHAPE, PICK)
 def evaluate(
     model: ModelArgument,
     weights: Weights = None,
@@ -29,7 +45,8 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Measure test accuracy, by default on the data that the run trained on."""
-    result = acatool.evaluate(model, weights=weights, device=device, **options)
+    (source,) = _picked([model], options)
+    result = acatool.evaluate(source, weights=weights, device=device, **options)
     if as_json:
         print_json(result)
     else:
@@ -39,7 +56,7 @@ def evaluate(
         )
 
 
-@taking(SHAPE)
+@taking(SHAPE, PICK)
 def export(
     genotype: GenotypeArgument,
     out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
@@ -75,7 +92,7 @@ def show_timings(timings: Iterable["Timing"]) -> None:
     )
 
 
-@taking(SHAPE)
+@taking(SHAPE, PICK)
 def bench(
     models: Annotated[
         list[str], typer.Argument(help="ONNX files for onnxruntime, or genotypes for torch.")
@@ -93,7 +110,7 @@ def bench(
     if batch_sizes:
         sizes = numbers("--batch-size", batch_sizes)
         options["batch_sizes"] = [int(size) if size.is_integer() else size for size in sizes]
-    benchmark = acatool.bench(*models, device=device, seconds=seconds, **options)
+    benchmark = acatool.bench(*_picked(models, options), device=device, seconds=seconds, **options)
     if as_json:
         print_json(benchmark)
     else:

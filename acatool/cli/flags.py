@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from acatool.errors import UserError, brief
+from acatool.genotype.sources import Opened, open_source
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Flags = Mapping[str, Any]  # a keyword argument's name to its annotation
@@ -20,6 +21,8 @@ GenotypeArgument = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+SPACE_HELP = "s, s1 to s7, or operations with commas between."
+Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
@@ -43,6 +46,11 @@ SHAPE = _group(
     input=(str, "The image size, as in 3x32x32."),
     allocation=(str, "adaptive, none or fixed:N. By default the genotype's own."),
     align=(int, "Round allocated widths up to a multiple of this."),
+)
+PICK = _group(
+    "Genotype file",
+    pick=(str, "Which of several genotypes: a name, a number from 1, or -1 for the last."),
+    ops=(str, "The columns of α tables: darts, pt.darts, a space's name, or a list."),
 )
 TRAINED_SHAPE = only(SHAPE, "channels", "cells", "allocation", "align")
 DATA = _group(
@@ -101,6 +109,11 @@ def run_options(flags: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
         settings[key] = value
     return {**flags, "settings": settings, "resume": bool(flags["resume"])}
+
+
+def open_argument(name: str, options: dict[str, Any]) -> Opened:
+    """Open a genotype, taking the `PICK` flags out of `options`."""
+    return open_source(name, pick=options.pop("pick"), ops=options.pop("ops"))
 
 
 def numbers(flag: str, texts: list[str]) -> list[float]:

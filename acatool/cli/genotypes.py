@@ -1,4 +1,4 @@
-"""The commands that work on a genotype without running it."""
+"""The commands that work on one genotype without running it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,35 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import SHAPE, AsJson, GenotypeArgument, taking
+from acatool.cli.flags import PICK, SHAPE, AsJson, GenotypeArgument, only, open_argument, taking
 from acatool.cli.output import print_json, show, show_table
 from acatool.console import warn
-from acatool.genotype.model import Edge, Genotype
-from acatool.genotype.sources import Opened, open_source
+from acatool.errors import UserError
+from acatool.files import write_atomically
+from acatool.genotype.sources import shipped
+from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
     from acatool.plan.inspection import CellFigures
-
-
-def open_argument(name: str, options: dict[str, Any]) -> Opened:
-    return open_source(name)
-
-
-def edge_text(edge: Edge) -> str:
-    strength = "" if edge.strength is None else f" ({edge.strength:.3g})"
-    return f"{edge.op} from {edge.source}{strength}"
-
-
-def show_genotype(genotype: Genotype) -> None:
-    show_table(
-        ("cell", ">state", "edges"),
-        (
-            (kind, state, " + ".join(map(edge_text, node)))
-            for kind, cell in genotype.cells.items()
-            for state, node in zip(cell.states, cell.nodes, strict=True)
-        ),
-    )
-    show()
 
 
 def _show_cell(kind: str, cell: "CellFigures") -> None:
@@ -57,15 +38,13 @@ def _show_cell(kind: str, cell: "CellFigures") -> None:
     )
 
 
-@taking(SHAPE)
+@taking(SHAPE, PICK)
 def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
     """Show a genotype's edges, their allocated widths, and the network's exact cost."""
     found = acatool.inspect(open_argument(genotype, options), **options)
     if as_json:
         print_json(found)
     else:
-        from acatool.plan.shape import make_shape
-
         show(f"{make_shape(found.shape)}, allocation {found.allocation}")
         for kind, cell in found.cells.items():
             _show_cell(kind, cell)
@@ -96,7 +75,7 @@ def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any)
         warn(warning)
 
 
-@taking(SHAPE)
+@taking(SHAPE, PICK)
 def render(
     genotype: GenotypeArgument,
     out: Annotated[
@@ -121,32 +100,72 @@ def render(
         show(f"Wrote {path}")
 
 
-def diversity(
-    space: Annotated[str, typer.Option(help="s, or s2 to s7.")] = "s6",
-    nodes: Annotated[int, typer.Option(help="Nodes in a cell.")] = 4,
-    channels: Annotated[int, typer.Option(help="The width of the first cells.")] = 36,
+@taking(PICK)
+def convert(
+    genotype: GenotypeArgument,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="By default standard output.")
+    ] = None,
+    to: Annotated[
+        str | None, typer.Option(help="json, darts or nni. By default darts for .py and .txt.")
+    ] = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
-    """Count a space's cells, architectures and channel allocations, exactly."""
-    counts = acatool.diversity(space, nodes=nodes, channels=channels)
+    """Write a genotype in another form, and say what that form loses."""
+    form = to or ("darts" if out and out.suffix.lower() in (".py", ".txt") else "json")
+    converted = acatool.convert(open_argument(genotype, options), form)
+    if out:
+        if out.exists() and Path(genotype).exists() and out.samefile(genotype):
+            raise UserError(f"{out} is the file being read. Give -o another name.")
+        write_atomically(out, converted.text)
     if as_json:
-        print_json(counts)
-        return
-    show(f"Space {counts.space}, {counts.nodes} nodes, {counts.channels} channels\n")
-    show_table(
-        ("count", ">exactly", "what it counts"),
-        [
-            ("cells", counts.cells, "two sources and their operations for each node"),
-            (
-                "cells_up_to_isomorphism",
-                counts.cells_up_to_isomorphism,
-                "the same, renumbered nodes counted once",
-            ),
-            ("architectures", counts.architectures, "a normal and a reduction cell"),
-            ("allocations.lower_bound", counts.allocations.lower_bound, "the weaker edge"),
-        ],
-    )
+        print_json({"path": out, "format": form.lower(), **vars(converted)})
+    else:
+        print(f"Wrote {out}\n" if out else converted.text, end="")
+    if converted.losses:
+        warn(f"the {form} form loses {'; '.join(converted.losses)}.")
+
+
+@taking(only(SHAPE, *(name for name in SHAPE if name != "channels")), PICK)
+def fit(
+    genotype: GenotypeArgument,
+    max_params: Annotated[str | None, typer.Option(help="As in 3.3M.")] = None,
+    max_macs: Annotated[str | None, typer.Option(help="As in 600M, the mobile setting.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Find the most channels that keep a network within a budget."""
+    source = open_argument(genotype, options)
+    fitted = acatool.fit(source, max_params=max_params, max_macs=max_macs, **options)
+    if as_json:
+        print_json(fitted)
+    else:
+        show(f"{make_shape(fitted.shape)}")
+        show(f"{fitted.parameters:,} parameters, {fitted.macs:,} multiply-adds")
+
+
+def list_shipped(as_json: AsJson = False) -> None:
+    """List the genotypes that come with acatool."""
+    entries = []
+    for name, path in shipped().items():
+        genotype = acatool.load(path)
+        found = acatool.inspect(genotype)
+        origin = {key: genotype.provenance[key] for key in ("source", "note")}
+        entries.append({"name": name, "parameters": found.parameters, "macs": found.macs, **origin})
+    if as_json:
+        print_json(entries)
+    else:
+        headers = ("name", ">parameters", ">multiply-adds", "source", "note")
+        show_table(headers, (entry.values() for entry in entries))
+        show(f"\nSizes are for {make_shape()}.")
 
 
 PANEL = "Genotypes"
-COMMANDS = {"inspect": inspect, "render": render, "diversity": diversity}
+COMMANDS = {
+    "list": list_shipped,
+    "inspect": inspect,
+    "render": render,
+    "convert": convert,
+    "fit": fit,
+}

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from acatool.console import say
-from acatool.genotype.model import Genotype
+from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.native import to_dict
 
 
@@ -45,11 +45,28 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     """A header that starts with `>` stands over a column aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
-        justify = "right" if header.startswith(">") else "left"
-        table.add_column(header.lstrip(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
+        title = header.removeprefix(">")
+        table.add_column(title, justify="left" if title == header else "right", overflow="fold")
     for row in rows:
         table.add_row(*map(_text, row))
     _console().print(table)
+
+
+def edge_text(edge: Edge) -> str:
+    strength = "" if edge.strength is None else f" ({edge.strength:.3g})"
+    return f"{edge.op} from {edge.source}{strength}"
+
+
+def show_genotype(genotype: Genotype) -> None:
+    show_table(
+        ("cell", ">state", "edges"),
+        (
+            (kind, state, " + ".join(map(edge_text, node)))
+            for kind, cell in genotype.cells.items()
+            for state, node in zip(cell.states, cell.nodes, strict=True)
+        ),
+    )
+    show()
 
 
 def suggest(*arguments: object) -> None:

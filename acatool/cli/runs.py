@@ -8,20 +8,22 @@ import typer
 import acatool
 from acatool.cli.deployment import show_timings
 from acatool.cli.flags import (
+    PICK,
     RUN,
     SHAPE,
+    SPACE_HELP,
     TRAINED_SHAPE,
     AsJson,
     GenotypeArgument,
     only,
+    open_argument,
     run_options,
     taking,
 )
-from acatool.cli.genotypes import open_argument, show_genotype
-from acatool.cli.output import print_json, show, suggest
+from acatool.cli.output import print_json, show, show_genotype, suggest
 
 Method = Annotated[str, typer.Option(help="The search method.")]
-Space = Annotated[str | None, typer.Option(help="s, or s2 to s7. By default the method's own.")]
+Space = Annotated[str | None, typer.Option(help=f"{SPACE_HELP} By default the method's own.")]
 
 
 def _same_data(options: Mapping[str, Any]) -> list[object]:
@@ -72,7 +74,7 @@ def search(
     suggest("train", found.folder, *_same_data(options))
 
 
-@taking(RUN, TRAINED_SHAPE)
+@taking(RUN, TRAINED_SHAPE, PICK)
 def train(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
     """Train a genotype's network from scratch, and test its last epoch."""
     trained = acatool.train(open_argument(genotype, options), **run_options(options))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.deploy.weights import trained_model
+from acatool.errors import within
 from acatool.files import PathLike
-from acatool.genotype.native import within
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.stored import read_description
 from acatool.plan.shape import Shape, ShapeOptions, make_shape

@@ -12,12 +12,11 @@ from acatool.console import warn
 from acatool.deploy.emit import to_onnx
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.deploy.weights import any_model
-from acatool.errors import UserError, require_whole
+from acatool.errors import UserError, require_seed
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.nets.layers import Filler
 from acatool.plan.shape import ShapeOptions
-from acatool.training.devices import MAX_SEED
 from acatool.training.models import Model
 
 TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is more
@@ -69,7 +68,7 @@ def export(
     """Write a network as ONNX. A training run brings its weights; else they are random."""
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
-    require_whole("--seed", seed, 0, MAX_SEED)
+    require_seed(seed)
     model, trained = any_model(genotype, weights, shape, seed)
     if not trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")

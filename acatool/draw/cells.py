@@ -1,19 +1,20 @@
 """The diagram of a genotype's cells."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import cycle
 from typing import Any
 
-from acatool.draw.dot import PALE, escaped, legend, new_graph, rows, small
+from acatool.draw.dot import PALE, escaped, legend, new_graph, picture, rows, small
 from acatool.errors import UserError
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
 from acatool.plan.allocation import allocate, fixed_refill, shares
 
 MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket
 TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
-REFILL, BAR_POINTS = "refilled skip", 72
+REFILL, BAR_POINTS, CONCAT = "refilled skip", 72, "#80868b"
 
 # Okabe and Ito's colour-blind-safe palette, and Paul Tol's where that runs out.
 COLOURS = {
@@ -38,8 +39,17 @@ def colours_of(cells: Iterable[Cell]) -> dict[str, str]:
     return known | dict(zip(sorted(used - set(known)), cycle(SPARE_COLOURS), strict=False))
 
 
-def draw_states(graph: Any, kind: str, cell: Cell) -> None:
-    """The boxes of a cell, named `kind_0` and so on, and `kind_out`."""
+@contextmanager
+def cell_frame(graph: Any, kind: str, cell: Cell, note: str = "") -> Iterator[Any]:
+    """A titled cluster with the cell's states in it, named `kind_0` and so on, and `kind_out`."""
+    title = f"<<b>{TITLES[kind]}</b>{note}>"
+    look = {"label": title, "labeljust": "l", "fontsize": "14", "peripheries": "0"}
+    with graph.subgraph(name=f"cluster_{kind}", graph_attr=look) as cluster:
+        _draw_states(cluster, kind, cell)
+        yield cluster
+
+
+def _draw_states(graph: Any, kind: str, cell: Cell) -> None:
     if sum(map(len, cell.nodes)) > MAX_DRAWN_EDGES:
         raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
     with graph.subgraph(graph_attr={"rank": "same"}) as inputs:
@@ -114,10 +124,7 @@ def cells_graph(
     graph = new_graph(nodesep="0.45", ranksep="0.3", fontsize="11")
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
         width = channels and channels * (2 if kind == "reduce" else 1)
-        title = f"<b>{TITLES[kind]}</b>" + (f", {width} channels" if width else "")
-        frame = {"label": f"<{title}>", "labeljust": "l", "fontsize": "14", "peripheries": "0"}
-        with graph.subgraph(name=f"cluster_{kind}", graph_attr=frame) as cluster:
-            draw_states(cluster, kind, cell)
+        with cell_frame(graph, kind, cell, f", {width} channels" if width else "") as cluster:
             for state, node in enumerate(cell.nodes, INPUTS):
                 splits = _splits(node, genotype.allocation, width, align)
                 for edge, split in zip(node, splits, strict=True):
@@ -131,6 +138,10 @@ def cells_graph(
                         penwidth=f"{weight:.2f}",
                     )
             for state in cell.concat:
-                cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color="#80868b")
+                cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=CONCAT)
     graph.attr(label=legend(colours | ({REFILL: PALE} if refilled else {}), columns=5))
     return graph
+
+
+def cells_svg(genotype: Genotype) -> str:
+    return picture(cells_graph(genotype, strengths=True), "svg").decode()

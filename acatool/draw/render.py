@@ -7,9 +7,10 @@ from acatool.console import warn
 from acatool.draw.cells import TITLES, cells_graph
 from acatool.draw.dot import write_picture
 from acatool.draw.network import network_graph
-from acatool.errors import choose
+from acatool.errors import choose, unknown
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
+from acatool.genotype.spaces import OPERATIONS
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import ShapeOptions
 
@@ -37,6 +38,9 @@ def render(
     resolved, full_shape = resolve(genotype, shape)
     if network:
         return write_picture(network_graph(make_plan(resolved, full_shape)), out)
+    for op in sorted({edge.op for each in resolved.cells.values() for _, edge in each.edges()}):
+        if op not in OPERATIONS:
+            warn(f"{unknown('operation', op, OPERATIONS)} It can be drawn, but not built.")
     if strengths and not resolved.has_strengths:
         warn("this genotype has edges without a strength, so none is shown on them.")
     kinds, channels = choose("cell", cell, VIEWS), shape.get("channels")

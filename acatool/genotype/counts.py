@@ -1,14 +1,13 @@
-"""How many cells, architectures and channel allocations a space holds."""
+"""How many cells a space holds."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+from itertools import combinations, permutations, product
 from math import comb, factorial, gcd, prod
+from operator import itemgetter
 
-from acatool.errors import require_whole
 from acatool.genotype.model import INPUTS
-from acatool.genotype.spaces import NONE, make_space
+from acatool.genotype.spaces import NONE, Candidates, links
 
 Cycles = tuple[int, ...]  # the cycle lengths of a renumbering of the nodes, longest first
 
@@ -63,44 +62,34 @@ def count_cells_up_to_isomorphism(nodes: int, operations: int) -> int:
     return fixed // factorial(nodes)
 
 
-@dataclass(frozen=True)
-class Allocations:
-    """The ways to allocate one architecture's channels, under three readings."""
+def _count_by_listing(nodes: int, candidates: Candidates) -> tuple[int, int]:
+    """For a space whose edges have their own operations, where renumbering may leave the space."""
+    offered = dict(zip(links(nodes), candidates, strict=True))
+    states, cells = range(INPUTS, INPUTS + nodes), 0
+    classes: dict[object, set[tuple[str, ...]]] = defaultdict(set)  # by wiring
+    for sources in product(*(combinations(range(state), 2) for state in states)):
+        edges = [(s, state) for state, pair in zip(states, sources, strict=True) for s in pair]
+        renumbered = [
+            sorted((numbers[source], numbers[state], i) for i, (source, state) in enumerate(edges))
+            for numbers in ((*range(INPUTS), *order) for order in permutations(states))
+        ]
+        wirings = [tuple(edge[:2] for edge in each) for each in renumbered]
+        least = min(wirings)
+        orders = [
+            itemgetter(*(edge[2] for edge in each))
+            for each, wiring in zip(renumbered, wirings, strict=True)
+            if wiring == least
+        ]
+        choices = list(product(*(offered[edge] for edge in edges)))
+        cells += len(choices)
+        forms = zip(*(map(order, choices) for order in orders), strict=True)
+        classes[least].update(map(min, forms))
+    return cells, sum(map(len, classes.values()))
 
-    lower_bound: int
-    one_width: int
-    network: int
 
-
-def count_allocations(nodes: int, channels: int) -> Allocations:
-    per_node = (channels, 2 * channels - 1, 8 * channels - 1)
-    return Allocations(*(ways ** (2 * nodes) for ways in per_node))
-
-
-@dataclass(frozen=True)
-class Diversity:
-    space: str
-    nodes: int
-    channels: int
-    operations: int
-    cells: int
-    cells_up_to_isomorphism: int
-    architectures: int
-    allocations: Allocations
-
-
-def diversity(space: str = "s6", *, nodes: int = 4, channels: int = 36) -> Diversity:
-    """Count a search space exactly."""
-    require_whole("channels", channels, 1, 1_000_000)
-    operations = len(set(make_space(space, nodes).normal[0]) - {NONE})
-    cells = count_cells(nodes, operations)
-    return Diversity(
-        space,
-        nodes,
-        channels,
-        operations,
-        cells,
-        count_cells_up_to_isomorphism(nodes, operations),
-        cells**2,
-        count_allocations(nodes, channels),
-    )
+def count_space(nodes: int, candidates: Candidates) -> tuple[int, int]:
+    """How many cells one table of candidates allows: as numbered, and up to renumbering."""
+    usable = tuple(tuple(op for op in ops if op != NONE) for ops in candidates)
+    if len(set(usable)) > 1:
+        return _count_by_listing(nodes, usable)
+    return count_cells(nodes, len(usable[0])), count_cells_up_to_isomorphism(nodes, len(usable[0]))

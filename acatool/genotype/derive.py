@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
 from acatool.genotype.spaces import NONE, Candidates, Space, links
 
 EDGES_PER_NODE = 2
@@ -24,8 +24,7 @@ def derive_cell(strengths: Table, candidates: Candidates, nodes: int) -> Cell:
         usable = [(p, op, source) for p, op in zip(row, ops, strict=True) if op != NONE]
         offers[state - INPUTS].append(max(usable, key=lambda offer: offer[0]))
     ranked = (sorted(node, key=lambda offer: -offer[0])[:EDGES_PER_NODE] for node in offers)
-    kept = (tuple(Edge(op, source, rounded(p)) for p, op, source in node) for node in ranked)
-    return Cell(tuple(kept), tuple(range(INPUTS, INPUTS + nodes)))
+    return joining_all(tuple(Edge(op, s, rounded(p)) for p, op, s in node) for node in ranked)
 
 
 def derive(strengths: Mapping[str, Table], space: Space, allocation: str) -> Genotype:

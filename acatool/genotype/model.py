@@ -1,7 +1,7 @@
 """The genotype: a normal and a reduction cell, and how their channels are allocated."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,6 +89,12 @@ class Cell:
                 yield state, edge
 
 
+def joining_all(nodes: Iterable[Node]) -> Cell:
+    """A cell whose output joins every node, as DARTS's do."""
+    listed = tuple(nodes)
+    return Cell(listed, tuple(range(INPUTS, INPUTS + len(listed))))
+
+
 @dataclass(frozen=True)
 class Genotype:
     """An architecture.
@@ -125,3 +131,9 @@ class Genotype:
     @property
     def has_strengths(self) -> bool:
         return all(e.strength is not None for cell in self.cells.values() for _, e in cell.edges())
+
+    def _repr_svg_(self) -> str:
+        """Notebooks show a genotype as its diagram."""
+        from acatool.draw.cells import cells_svg
+
+        return cells_svg(self)

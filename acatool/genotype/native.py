@@ -1,33 +1,16 @@
 """Our own JSON form of a genotype."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from acatool.errors import UserError, brief, unknown
+from acatool.errors import UserError, brief, unknown, within
 from acatool.files import PathLike, check_format, write_atomically
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
-from acatool.genotype.spaces import OPERATIONS
+from acatool.genotype.spaces import spelled
 
 FORMAT, VERSION = "acatool.genotype", 1
 MAX_PROVENANCE_DEPTH = 32
-
-
-@contextmanager
-def within(place: object) -> Iterator[None]:
-    """Put `place` before the message of a UserError raised in the block."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None
-
-
-def spelled(op: Any) -> Any:
-    """A known operation in its own spelling, whatever its case; anything else as it is."""
-    tidy = op.strip().lower() if isinstance(op, str) else None
-    return tidy if tidy in OPERATIONS else op
 
 
 def _fields(value: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:

@@ -1,21 +1,27 @@
 """Opening whatever a user names as a genotype."""
 
 import json
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from acatool.errors import UserError
+from acatool.errors import UserError, within
 from acatool.files import PathLike
+from acatool.genotype.dialects.arrays import NPY, PICKLE, ZIP, find_in_arrays
+from acatool.genotype.dialects.finds import Finds
+from acatool.genotype.dialects.text import find_in_text
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict, within
-from acatool.genotype.stored import read_description
+from acatool.genotype.native import from_dict
+from acatool.genotype.stored import read_description, stored_kind
 
-MAX_TEXT_BYTES = 256 * 2**20
-GENOTYPE_FILE, MODEL_FILE = "genotype.json", "model.safetensors"
+MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
+GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
+
+Ops = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -38,60 +44,96 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.json"))}
 
 
-def _open_text(file: BinaryIO) -> Opened:
-    content = file.read(MAX_TEXT_BYTES + 1)
-    if len(content) > MAX_TEXT_BYTES:
-        raise UserError(f"the limit for a text file is {MAX_TEXT_BYTES // 2**20} MiB.")
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"this is not valid JSON ({error}).") from error
-    return Opened(from_dict(value))
-
-
-def _open_file(path: Path) -> Opened:
-    if path.suffix.lower() in (".safetensors", ".onnx"):
-        description = read_description(path)
-        weights = path if path.suffix.lower() == ".safetensors" else None
-        return Opened(from_dict(description["genotype"]), description["shape"], weights)
-    with path.open("rb") as file:
-        return _open_text(file)
-
-
-def _file_of_run(folder: Path) -> Path:
-    for name in (MODEL_FILE, f"train/{MODEL_FILE}", GENOTYPE_FILE, f"search/{GENOTYPE_FILE}"):
+def _file_of_run(folder: Path, every_epoch: bool) -> Path:
+    names = [MODEL_FILE, f"train/{MODEL_FILE}", GENOTYPE_FILE, f"search/{GENOTYPE_FILE}"]
+    if every_epoch:
+        for history in (folder / HISTORY_FILE, folder / "search" / HISTORY_FILE):
+            if history.is_file() and b'"genotype"' in history.read_bytes():
+                return history
+    for name in names:
         if (folder / name).is_file():
             return folder / name
-    raise UserError(f"{folder} holds no {GENOTYPE_FILE}. Name a finished run, or a genotype file.")
+    raise UserError(
+        f"{folder} holds no {GENOTYPE_FILE}. Name a finished run or a genotype file, "
+        "or --pick an epoch of an unfinished search."
+    )
 
 
-def _locate(name: str) -> Path:
+def _locate(name: str, every_epoch: bool) -> Path:
     path, known = Path(name).expanduser(), shipped()
     if path.is_dir():
-        return _file_of_run(path)
+        return _file_of_run(path, every_epoch)
     if path.exists():
         return path
     key = name.lower().replace("-", "_")
     if key in known:
         return known[key]
     nearest = get_close_matches(key, known, n=1)
-    cure = f"Did you mean {nearest[0]}?" if nearest else "Check the path."
+    cure = f"Did you mean {nearest[0]}?" if nearest else "Check the path, or `acatool list`."
     raise UserError(f"{name} is neither a file, a run folder nor a shipped genotype. {cure}")
 
 
-def open_source(source: Source) -> Opened:
+@dataclass(frozen=True)
+class _Contents:
+    place: str
+    finds: Finds
+    shape: Mapping[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+
+
+def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> Finds:
+    holds_arrays = head.startswith((NPY, ZIP, PICKLE))
+    limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
+    if size > limit or len(content := head + file.read(limit)) > limit:
+        raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
+    if holds_arrays:
+        return find_in_arrays(content, ops)
+    text = content.decode(json.detect_encoding(head), errors="replace")
+    del content
+    return find_in_text(text, ops)
+
+
+def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
+    if name == "-":
+        with within(place := "standard input"):
+            return _Contents(place, _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops))
+    path = _locate(name, every_epoch)
+    with within(path), path.open("rb") as file:
+        head = file.read(9)
+        if kind := stored_kind(head):
+            description = read_description(path)
+            finds = Finds.of(from_dict(description["genotype"]))
+            weights = path if kind == "safetensors" else None
+            return _Contents(str(path), finds, description["shape"], weights)
+        return _Contents(str(path), _find(file, head, path.stat().st_size, ops))
+
+
+def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Opened:
     if isinstance(source, Opened):
         return source
     if isinstance(source, Genotype):
         return Opened(source)
-    if source == "-":
-        with within("standard input"):
-            return _open_text(sys.stdin.buffer)
-    path = _locate(str(source))
-    with within(path):
-        return _open_file(path)
+    contents = _contents(os.fspath(source), ops, every_epoch=pick is not None)
+    with within(contents.place):
+        return Opened(contents.finds.choose(pick, contents.place), contents.shape, contents.weights)
 
 
-def load(source: Source) -> Genotype:
-    """The genotype in a file, a run folder, a model or an ONNX file, or one shipped by name."""
-    return open_source(source).genotype
+def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
+    """The genotype in a file of any known form or in a run folder, or one shipped by name.
+
+    `pick` chooses among several, by name or by number from 1. `ops` names the columns of α tables.
+    """
+    return open_source(source, pick=pick, ops=ops).genotype
+
+
+def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
+    """Every genotype in a file. A run folder gives its final one."""
+    if isinstance(source, Genotype | Opened):
+        return [load(source)]
+    contents = _contents(os.fspath(source), ops, every_epoch=False)
+    with within(contents.place):
+        if contents.finds.count > MAX_LOADED:
+            raise UserError(
+                f"it holds {contents.finds.count:,} genotypes; the limit is {MAX_LOADED:,}."
+            )
+        return list(map(contents.finds.read, range(contents.finds.count)))

@@ -1,8 +1,11 @@
 """Search spaces: which operations each edge of a cell may choose from."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from acatool.errors import choose, require_whole
+from acatool.errors import UserError, require_whole, unknown
 from acatool.genotype.model import INPUTS
 
 MAX_SPACE_NODES = 16
@@ -22,6 +25,16 @@ SPACES = {
     "s6": CONVOLUTIONS,
     "s7": (SKIP, *CONVOLUTIONS),
 }
+
+# Other names for a list of operations. pt.darts has DARTS's, in another order.
+ALIASES = {"darts": SPACES["s"], "pt.darts": (*SPACES["s"][1:], NONE)}
+
+# RobustDARTS's S1: each edge's pair in the order of `links`, by their positions in `s`.
+S1 = {
+    "normal": "36 37  37 34 36  13 34 34 36  34 13 36 67 67",
+    "reduce": "12 16  12 12 37  12 14 36 37  12 12 37 37 37",
+}
+S1_NODES = 4
 
 # One row of operations for each edge, in the order of `links`. It has the shape of α.
 Candidates = tuple[tuple[str, ...], ...]
@@ -43,7 +56,46 @@ class Space:
         return {"normal": self.normal, "reduce": self.reduce}
 
 
-def make_space(name: str, nodes: int = 4) -> Space:
+def spelled(op: Any) -> Any:
+    """A known operation in its own spelling, whatever its case; anything else as it is."""
+    tidy = op.strip().lower() if isinstance(op, str) else None
+    return tidy if tidy in OPERATIONS else op
+
+
+def operations_of(space: str | Sequence[str]) -> tuple[str, ...]:
+    """A space's operations, from its name or from a list of them."""
+    named = SPACES | ALIASES
+    if isinstance(space, str):
+        if space.strip().lower() in named:
+            return named[space.strip().lower()]
+        space = re.findall(r"[^\s,\[\]'\"]+", space)
+        if len(space) == 1 and spelled(space[0]) not in OPERATIONS:
+            raise unknown("space", space[0], [*sorted([*SPACES, "s1"]), *ALIASES, *OPERATIONS])
+    ops = tuple(map(spelled, space))
+    for op in ops:
+        if op not in OPERATIONS:
+            raise unknown("operation", op, OPERATIONS)
+        if ops.count(op) > 1:
+            raise UserError(f"the space lists {op} twice. Name each operation once.")
+    if not set(ops) - {NONE}:
+        raise UserError("a space needs an operation besides none, which is never kept.")
+    return ops
+
+
+def space_name(space: str | Sequence[str]) -> str:
+    return (space if isinstance(space, str) else ",".join(space)).strip().lower()
+
+
+def make_space(space: str | Sequence[str], nodes: int = 4) -> Space:
     require_whole("nodes", nodes, 1, MAX_SPACE_NODES)
-    rows = (choose("space", name, SPACES),) * len(links(nodes))
-    return Space(nodes, rows, rows)
+    edges = len(links(nodes))
+    if space_name(space) != "s1":
+        rows = (operations_of(space),) * edges
+        return Space(nodes, rows, rows)
+    if nodes > S1_NODES:
+        raise UserError(f"s1 names the operations of {S1_NODES} nodes, not of {nodes}.")
+    normal, reduce = (
+        tuple(tuple(SPACES["s"][int(digit)] for digit in pair) for pair in pairs.split()[:edges])
+        for pairs in S1.values()
+    )
+    return Space(nodes, normal, reduce)

@@ -17,8 +17,17 @@ def pack(description: Mapping[str, Any]) -> dict[str, str]:
     return {"format": FORMAT, "version": str(VERSION), **entries}
 
 
+def stored_kind(head: bytes) -> str | None:
+    """`onnx` or `safetensors`, from a file's first bytes."""
+    if head[4:9] == b"\0\0\0\0{":  # the header's length in 64 bits, then the header
+        return "safetensors"
+    return "onnx" if head.startswith(b"\x08") else None  # protobuf's tag for the IR version
+
+
 def _metadata(path: Path) -> Mapping[str, str]:
-    if path.suffix.lower() == ".onnx":
+    with path.open("rb") as raw:
+        kind = stored_kind(raw.read(9))
+    if kind == "onnx":
         import onnx
         from google.protobuf.message import DecodeError
 

@@ -88,10 +88,11 @@ def make_plan(genotype: Genotype, shape: Shape) -> Plan:
         for _, edge in cell.edges():
             operation(edge.op, 1, 1)
     frame = make_frame(shape, len(genotype.normal.concat), len(genotype.reduce.concat))
-    cells = tuple(
-        _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
-        for slot in frame.slots
-    )
+    planned = {  # most slots of a deep stack are alike
+        slot: _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
+        for slot in dict.fromkeys(frame.slots)
+    }
+    cells = tuple(planned[slot] for slot in frame.slots)
     auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
     return Plan(genotype, shape, frame, cells, auxiliary)
 

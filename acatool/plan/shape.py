@@ -9,6 +9,7 @@ from acatool.errors import UserError, brief, choose, require_whole, unknown
 from acatool.plan.layers import Size
 
 MAX_CHANNELS, MAX_CELLS, MAX_CLASSES, MAX_SIDE = 4096, 500, 1_000_000, 16_384
+MAX_ALIGN = 256
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -36,7 +37,7 @@ class Shape:
         require_whole("channels", self.channels, 1, MAX_CHANNELS)
         require_whole("cells", self.cells, 1, MAX_CELLS)
         require_whole("classes", self.classes, 1, MAX_CLASSES)
-        require_whole("align", self.align, 1, MAX_CHANNELS)
+        require_whole("align", self.align, 1, MAX_ALIGN)
         object.__setattr__(self, "input", parse_size(self.input))
         object.__setattr__(self, "layout", self.layout.lower())
 

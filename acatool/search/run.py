@@ -11,6 +11,7 @@ from acatool.errors import choose
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import save
 from acatool.genotype.sources import GENOTYPE_FILE
+from acatool.genotype.spaces import space_name
 from acatool.genotype.structure import collapse_warning
 from acatool.nets.supernet import SuperNet
 from acatool.search.bilevel import BilevelStep
@@ -29,7 +30,7 @@ class Found:
 
 def search_job(setup: Setup, method: str, space: str | None) -> Job[SearchRecipe]:
     paper = choose("method", method, METHODS)
-    recipes = recipes_of(replace(paper, space=(space or paper.space).lower()))
+    recipes = recipes_of(replace(paper, space=space_name(space or paper.space)))
     job = make_job(setup, recipes, len(setup.data.train) // 2)
     job.recipe.check()
     return job

@@ -9,8 +9,6 @@ import torch
 
 from acatool.errors import UserError, brief
 
-MAX_SEED = 2**63 - 1
-
 
 def parse_device(name: str) -> tuple[str, int]:
     """`auto`, `cpu` or `cuda`, and the GPU's number."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import safetensors.torch
 
-from acatool.errors import UserError
+from acatool.errors import UserError, within
 from acatool.files import PathLike, write_atomically
-from acatool.genotype.native import from_dict, to_dict, within
+from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.stored import pack, read_description
 from acatool.nets.target import TargetNet

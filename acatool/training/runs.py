@@ -2,7 +2,6 @@
 
 import io
 import json
-import pickle
 import platform
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -13,15 +12,14 @@ from typing import Any
 import torch
 
 from acatool import __version__
-from acatool.errors import UserError, brief
-from acatool.files import PathLike, check_format, write_atomically, write_json
-from acatool.genotype.native import within
-from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE
+from acatool.errors import UserError, brief, within
+from acatool.files import PathLike, check_format, load_tensors, write_atomically, write_json
+from acatool.genotype.sources import GENOTYPE_FILE, HISTORY_FILE, MODEL_FILE
 
 RUN_FORMAT, CHECKPOINT_FORMAT, VERSION = "acatool.run", "acatool.checkpoint", 1
 RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
 SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
-HISTORY_FILE, RESULT_FILE = "history.jsonl", "result.json"
+RESULT_FILE = "result.json"
 DIAGRAM_FILE, ONNX_FILE = "cells.svg", "model.onnx"
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
@@ -117,17 +115,3 @@ class RunFolder:
             checkpoint = load_tensors(path)
             check_format(checkpoint, CHECKPOINT_FORMAT, VERSION)
         return checkpoint["state"], checkpoint["history"]
-
-
-def load_tensors(path: Path) -> dict[str, Any]:
-    try:
-        return dict(torch.load(path, map_location="cpu", weights_only=True))
-    except (
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        OSError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise UserError("this file is damaged, or holds more than tensors.") from error

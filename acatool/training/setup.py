@@ -10,10 +10,10 @@ import torch
 from acatool.data.batches import Augmentation, Batches
 from acatool.data.sources import DIGITS, open_data
 from acatool.data.splits import Data, Split, limited
-from acatool.errors import UserError, choose, require_whole, unknown
+from acatool.errors import UserError, choose, require_seed, unknown
 from acatool.files import PathLike
 from acatool.plan.shape import Shape, make_shape
-from acatool.training.devices import MAX_SEED, choose_device, device_name
+from acatool.training.devices import choose_device, device_name
 from acatool.training.recipes import R, customised, read_changes, rescaled
 from acatool.training.runs import RunFolder, check_free
 
@@ -71,7 +71,7 @@ def prepare(options: RunOptions) -> Setup:
             raise unknown("option", key, RunOptions.__annotations__)
     device = choose_device(options.get("device") or "auto")
     seed, limit = options.get("seed") or 0, options.get("limit")
-    require_whole("--seed", seed, 0, MAX_SEED)
+    require_seed(seed)
     check_free(options.get("out"), resume=options.get("resume", False))
     data = open_data(options.get("data") or DIGITS, options.get("data_dir"))
     if limit is not None:

@@ -1,0 +1,190 @@
+"""The commands that set genotypes beside each other and beside their space."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import acatool
+from acatool.cli.flags import PICK, SPACE_HELP, AsJson, GenotypeArgument, Nodes, only, taking
+from acatool.cli.output import edge_text, print_json, show, show_genotype, show_table
+from acatool.errors import UserError
+from acatool.genotype.model import Edge
+from acatool.genotype.native import to_json
+from acatool.genotype.sources import load_all
+
+if TYPE_CHECKING:
+    from acatool.genotype.diversity import Diversity
+    from acatool.genotype.population import Population
+
+Space = Annotated[str, typer.Option(help=SPACE_HELP)]
+MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
+
+
+def _side(value: object) -> object:
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
+    return edge_text(value) if isinstance(value, Edge) else value
+
+
+@taking(only(PICK, "ops"))
+def diff(
+    first: GenotypeArgument,
+    second: GenotypeArgument,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Draw the changes: SVG, PNG, PDF or DOT.")
+    ] = None,
+    pick: Annotated[
+        list[str] | None, typer.Option(help="Once for the first genotype, again for the second.")
+    ] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Show what changed between two genotypes, and whether they are the same graph."""
+    picks = [*(pick or ()), None, None]
+    if len(picks) > 4:
+        raise UserError("give --pick at most twice: once for each genotype.")
+    old, new = (
+        acatool.load(n, pick=p, **options) for n, p in zip((first, second), picks, strict=False)
+    )
+    found = acatool.diff(old, new)
+    if out:
+        from acatool.draw.changes import changes_graph
+        from acatool.draw.dot import write_picture
+
+        write_picture(changes_graph(old, new), out)
+    if as_json:
+        print_json(found)
+        return
+    if found.changes:
+        rows = ((c.cell, c.state, c.kind, _side(c.before), _side(c.after)) for c in found.changes)
+        show_table(("cell", ">state", "change", "first", "second"), rows)
+        show()
+    if found.isomorphic:
+        show("Identical." if found.identical else "The same graph, up to renumbering the nodes.")
+    else:
+        edits = "" if found.edit_distance is None else f" Edit distance: {found.edit_distance}."
+        show(f"Different graphs.{edits}")
+    if out:
+        show(f"Wrote {out}")
+
+
+def _show_space(counts: "Diversity") -> None:
+    ways, ratios, classes = (
+        counts.allocations,
+        counts.ratio_to_darts,
+        counts.cells_up_to_isomorphism,
+    )
+    rows = [
+        ("cells", counts.cells, "two sources for each node, and an operation on each"),
+        ("up to isomorphism", classes, "cells that differ only by numbering count once"),
+        ("reduction cells", counts.reduce_cells_up_to_isomorphism, "likewise"),
+        ("architectures", counts.architectures, "a normal and a reduction cell"),
+        (
+            "allocations: lower bound",
+            ways.lower_bound,
+            "a node's weaker edge takes 1 to C channels",
+        ),
+        ("allocations: one width", ways.one_width, "either edge may be the weaker"),
+        ("allocations: network", ways.network, "as the last stage, at 4C, tells them apart"),
+    ]
+    if classes == counts.reduce_cells_up_to_isomorphism:
+        del rows[2]
+    show(
+        f"Space {counts.space}, {counts.nodes} nodes, C = {counts.channels} channels", style="bold"
+    )
+    for name, count, meaning in rows:
+        show(f"  {name:<25}{count:,}  ({meaning})")
+    show(
+        f"Against DARTS's space: {ratios['architectures']:.3g} times the architectures; with "
+        f"allocation {ratios['lower_bound']:.3g}, {ratios['one_width']:.3g} or "
+        f"{ratios['network']:.3g} times."
+    )
+
+
+def _show_population(found: "Population") -> None:
+    show(
+        f"\nGenotypes: {found.genotypes:,}; distinct: {found.distinct:,}; "
+        f"up to renumbering: {found.distinct_up_to_isomorphism:,}",
+        style="bold",
+    )
+    if found.distances is None:
+        show("There are too many, or their cells are too large, for pairwise edit distances.")
+    elif len(found.distances) > 1:
+        largest = max(map(max, found.distances))
+        show(f"Edit distance between those: mean {found.mean_distance:.2f}, largest {largest}")
+        if len(found.distances) <= MAX_MATRIX_SHOWN:
+            numbers = [f"#{number}" for number in found.representatives]
+            rows = ((number, *row) for number, row in zip(numbers, found.distances, strict=True))
+            show_table(("", *(f">{number}" for number in numbers)), rows)
+    for kind, counts in found.operations.items():
+        show()
+        shares = ((op, n, f"{n / sum(counts.values()):.0%}") for op, n in counts.items())
+        show_table((f"{kind} operation", ">edges", ">share"), shares)
+        topologies = found.topologies[kind]
+        show(f"\n{kind} topologies: {len(topologies):,}")
+        show_table(
+            ("each node's sources", ">depth", ">width", ">cells"),
+            (
+                (
+                    "  ".join("+".join(map(str, n)) for n in t.sources),
+                    t.depth,
+                    f"{t.width:.3g}",
+                    t.count,
+                )
+                for t in topologies[:MAX_TOPOLOGIES_SHOWN]
+            ),
+        )
+
+
+@taking(PICK)
+def diversity(
+    genotypes: Annotated[
+        list[str] | None, typer.Argument(help="Genotypes, or files with many, to compare.")
+    ] = None,
+    space: Space = "s6",
+    nodes: Nodes = 4,
+    channels: Annotated[int, typer.Option(help="The width of the first cells.")] = 36,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Count a space exactly, and measure the variety among given genotypes."""
+    population = []
+    for name in genotypes or ():
+        picked = options["pick"] is not None
+        population += (
+            [acatool.load(name, **options)] if picked else load_all(name, ops=options["ops"])
+        )
+    counts = acatool.diversity(*population, space=space, nodes=nodes, channels=channels)
+    if as_json:
+        print_json(counts)
+        return
+    _show_space(counts)
+    if counts.population:
+        _show_population(counts.population)
+
+
+def sample(
+    space: Space = "s6",
+    seed: Annotated[int, typer.Option(help="The same seed gives the same genotype.")] = 0,
+    nodes: Nodes = 4,
+    allocation: Annotated[
+        str | None, typer.Option(help="By default adaptive if the space has no skip, else none.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="By default standard output.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Draw a random genotype: the baseline that a search has to beat."""
+    genotype = acatool.sample(space, seed=seed, nodes=nodes, allocation=allocation)
+    if out:
+        acatool.save(genotype, out)
+    if as_json or not out:
+        print(to_json(genotype), end="")
+    else:
+        show_genotype(genotype)
+        show(f"Wrote {out}")
+
+
+PANEL, COMMANDS = "Compare", {"diff": diff, "diversity": diversity, "sample": sample}
