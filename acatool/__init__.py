@@ -29,6 +29,7 @@ _HOMES = {
     "run_search": "search.run",
     "export": "deploy.export",
     "evaluate": "deploy.evaluate",
+    "predict": "deploy.predict",
     "bench": "deploy.bench",
     "run": "experiments.pipeline",
 }
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from acatool.deploy.bench import bench as bench
     from acatool.deploy.evaluate import evaluate as evaluate
     from acatool.deploy.export import export as export
+    from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
     from acatool.experiments.pipeline import run as run

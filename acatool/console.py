@@ -2,11 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 
+from acatool import ranks
 
-def say(message: str, style: str | None = None) -> None:
+
+def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
+    if not (every_rank or ranks.leads()):
+        return
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     console.print(message, style=style, soft_wrap=True)
 
@@ -21,8 +26,8 @@ def clock(seconds: float) -> str:
 
 
 @contextmanager
-def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-    """Show a bar with the time remaining, and yield the function that moves it on by one."""
+def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Show a bar with the time remaining, and yield the function that moves it on."""
     from rich import progress as bars
 
     console = Console(stderr=True)
@@ -38,7 +43,7 @@ def progress(title: str, total: int, done: int = 0) -> Iterator[Callable[[], Non
         redirect_stdout=False,
         refresh_per_second=2,
         speed_estimate_period=600,
-        disable=not (console.is_terminal or console.is_jupyter),
+        disable=not (ranks.leads() and (console.is_terminal or console.is_jupyter)),
     ) as bar:
         task = bar.add_task(title, total=total, completed=done)
-        yield lambda: bar.advance(task)
+        yield partial(bar.advance, task)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 from acatool.errors import UserError, brief
 
 PathLike = str | os.PathLike[str]
+MAX_TOML_BYTES = 2**20
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
@@ -30,6 +32,17 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
 
 def write_json(path: PathLike, value: object) -> Path:
     return write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_TOML_BYTES + 1)
+    if len(content) > MAX_TOML_BYTES:
+        raise UserError(f"{path}: the limit for a TOML file is 1 MiB.")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not TOML in UTF-8: {error}.") from error
 
 
 def load_tensors(file: Path | BinaryIO) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """The `acatool` command. Each subcommand imports what it needs when it runs."""
 
+import io
+import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
 
-from acatool import __version__
+from acatool import __version__, ranks
 from acatool.cli import comparison, deployment, genotypes, runs
 from acatool.console import say
 from acatool.errors import UserError
@@ -33,13 +36,20 @@ def _options(
         raise typer.Exit
 
 
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt
+
+
 def main(arguments: list[str] | None = None) -> None:
+    before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     try:
-        app(arguments, prog_name="acatool")
-    except UserError as error:
-        say(f"Error: {error}", style="red")
+        with redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()):
+            app(arguments, prog_name="acatool")
+    except (UserError, OSError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}."
+        say(f"Error: {message}", style="red", every_rank=True)
         sys.exit(USER_ERROR)
-    except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        say(f"Error: {place}{error.strerror or error}.", style="red")
-        sys.exit(USER_ERROR)
+    finally:
+        signal.signal(signal.SIGTERM, before)

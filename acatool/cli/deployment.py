@@ -11,6 +11,7 @@ from acatool.cli.flags import (
     DATA,
     PICK,
     SHAPE,
+    WEIGHTS,
     AsJson,
     Device,
     GenotypeArgument,
@@ -27,7 +28,10 @@ if TYPE_CHECKING:
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, a model file or an ONNX file.")
 ]
-Weights = Annotated[Path | None, typer.Option(help="A training run, or its model.safetensors.")]
+
+
+def _with_numbers(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {flag: numbers(f"--{flag}", options[flag] or []) for flag in ("mean", "std")}
 
 
 def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
@@ -36,17 +40,16 @@ def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
     return [open_source(name, **picking) if any(picking.values()) else name for name in names]
 
 
-@taking(DATA, SHAPE, PICK)
+@taking(DATA, WEIGHTS, SHAPE, PICK)
 def evaluate(
     model: ModelArgument,
-    weights: Weights = None,
     device: Device = "auto",
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Measure test accuracy, by default on the data that the run trained on."""
     (source,) = _picked([model], options)
-    result = acatool.evaluate(source, weights=weights, device=device, **options)
+    result = acatool.evaluate(source, device=device, **_with_numbers(options))
     if as_json:
         print_json(result)
     else:
@@ -56,18 +59,34 @@ def evaluate(
         )
 
 
-@taking(SHAPE, PICK)
+def predict(
+    model: ModelArgument,
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    top: Annotated[int, typer.Option(help="How many classes to give for each image.")] = 5,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Give class names and probabilities for image files."""
+    predictions = acatool.predict(model, *images, top=top, device=device)
+    if as_json:
+        print_json({"predictions": predictions})
+        return
+    for each in predictions:
+        likeliest = ", ".join(f"{name} {p:.1%}" for name, p in each.probabilities.items())
+        show(f"{each.image}: {likeliest}")
+
+
+@taking(WEIGHTS, SHAPE, PICK)
 def export(
     genotype: GenotypeArgument,
     out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
-    weights: Weights = None,
     seed: Annotated[int, typer.Option(help="For random weights.")] = 0,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
     source = open_argument(genotype, options)
-    exported = acatool.export(source, out, weights=weights, seed=seed, **options)
+    exported = acatool.export(source, out, seed=seed, **_with_numbers(options))
     if as_json:
         print_json(exported)
     else:
@@ -118,4 +137,4 @@ def bench(
         show(f"CPU threads: {benchmark.threads}")
 
 
-PANEL, COMMANDS = "Deploy", {"eval": evaluate, "export": export, "bench": bench}
+PANEL, COMMANDS = "Deploy", {"eval": evaluate, "predict": predict, "export": export, "bench": bench}

@@ -26,10 +26,11 @@ Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 
-def _group(panel: str, **flags: tuple[Any, str]) -> Flags:
+def _group(panel: str, **flags: tuple[Any, ...]) -> Flags:
+    """Each flag has a type and a help text, and then its spellings if they are not its name."""
     return {
-        name: Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel)]
-        for name, (kind, text) in flags.items()
+        name: Annotated[kind | None, typer.Option(*spellings, help=text, rich_help_panel=panel)]
+        for name, (kind, text, *spellings) in flags.items()
     }
 
 
@@ -46,40 +47,68 @@ SHAPE = _group(
     input=(str, "The image size, as in 3x32x32."),
     allocation=(str, "adaptive, none or fixed:N. By default the genotype's own."),
     align=(int, "Round allocated widths up to a multiple of this."),
+    se=(bool, "Add squeeze and excitation after every cell.", "--se"),
 )
 PICK = _group(
     "Genotype file",
     pick=(str, "Which of several genotypes: a name, a number from 1, or -1 for the last."),
     ops=(str, "The columns of α tables: darts, pt.darts, a space's name, or a list."),
 )
-TRAINED_SHAPE = only(SHAPE, "channels", "cells", "allocation", "align")
+TRAINED_SHAPE = only(SHAPE, "layout", "channels", "cells", "allocation", "align", "se")
 DATA = _group(
     "Data",
-    data=(str, "digits, cifar10, cifar100, fashion-mnist, or an .npz file."),
+    data=(str, "A folder, an .npz file, digits, cifar10, cifar100, svhn or fashion-mnist."),
     data_dir=(Path, "Where named data sets are found or downloaded to. By default ./data."),
 )
 RUN = {
     **DATA,
-    **_group("Data", limit=(int, "Use at most this many training images, evenly over classes.")),
+    **_group(
+        "Data",
+        image_size=(str, "Resize to this side, or to height×width."),
+        limit=(int, "Use at most this many training images, evenly over the classes."),
+    ),
     **_group(
         "Run",
         recipe=(str, "paper or quick. By default quick on the digits, else paper."),
         epochs=(int, "For each stage. Warm-ups and schedules follow."),
-        batch_size=(int, "The learning rate follows, unless it is set too."),
+        batch_size=(int, "Over all ranks. The learning rate follows, unless it is set too."),
+        accumulate=(int, "Pass each batch through in this many pieces, to save memory."),
+        settings=(list[str], "key=value, for any setting of the recipe.", "--set"),
+        config=(Path, "A TOML file of flags and settings."),
         seed=(int, "By default 0."),
         device=(str, "auto, cpu, cuda or cuda:N."),
         out=(Path, "The run's folder. By default a fresh one under ./runs."),
+        resume=(bool, "Go on with the run in --out.", "--resume"),
+        tensorboard=(bool, "Also write TensorBoard logs.", "--tensorboard"),
     ),
-    "resume": Annotated[
-        bool | None, typer.Option("--resume", help="Continue in --out.", rich_help_panel="Run")
-    ],
-    "settings": Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a recipe's setting.", rich_help_panel="Run"
-        ),
-    ],
 }
+PARTS = _group(
+    "Method",
+    nodes=(int, "The nodes in a cell."),
+    partial=(int, "K: search 1/K of each edge's channels."),
+    shuffle=(bool, "Shuffle the searched and the bypassed channels."),
+    auxiliary_skip=(str, "off, linear, cosine or constant."),
+    edge_normalisation=(
+        bool,
+        "Learn a weight for each edge.",
+        "--edge-normalisation/--no-edge-normalisation",
+    ),
+    order=(int, "1 or 2: the order of α's gradient."),
+)
+METHOD = {
+    **_group(
+        "Method",
+        method=(str, "By default aca. `acatool methods` lists them."),
+        space=(str, f"{SPACE_HELP} By default the method's own."),
+    ),
+    **PARTS,
+}
+WEIGHTS = _group(
+    "Weights",
+    weights=(Path, "A training run, its model.safetensors, or a state dict that DARTS saved."),
+    mean=(list[str], "Each channel's mean, for another program's weights."),
+    std=(list[str], "Each channel's deviation, likewise."),
+)
 
 
 def taking(*groups: Flags) -> Callable[[Command], Command]:
@@ -98,17 +127,6 @@ def taking(*groups: Flags) -> Callable[[Command], Command]:
         return command
 
     return decorate
-
-
-def run_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The `RUN` flags as the API takes them."""
-    settings = {}
-    for pair in flags["settings"] or ():
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
-        settings[key] = value
-    return {**flags, "settings": settings, "resume": bool(flags["resume"])}
 
 
 def open_argument(name: str, options: dict[str, Any]) -> Opened:

@@ -1,57 +1,56 @@
-"""The commands that train something."""
+"""The commands that search and train."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
 import acatool
+from acatool import ranks
+from acatool.cli.config import run_options
 from acatool.cli.deployment import show_timings
 from acatool.cli.flags import (
+    METHOD,
     PICK,
     RUN,
     SHAPE,
-    SPACE_HELP,
     TRAINED_SHAPE,
     AsJson,
     GenotypeArgument,
     only,
     open_argument,
-    run_options,
     taking,
 )
 from acatool.cli.output import print_json, show, show_genotype, suggest
 
-Method = Annotated[str, typer.Option(help="The search method.")]
-Space = Annotated[str | None, typer.Option(help=f"{SPACE_HELP} By default the method's own.")]
+REPEATED = ("data", "data_dir", "image_size", "limit", "recipe", "layout")
 
 
-def _same_data(options: Mapping[str, Any]) -> list[object]:
+def _repeated(options: Mapping[str, Any]) -> list[object]:
     """The flags that the next command should repeat."""
-    given = (name for name in ("data", "data_dir", "limit", "recipe") if options[name])
+    given = (name for name in REPEATED if name in options)
     return [part for name in given for part in (f"--{name.replace('_', '-')}", options[name])]
 
 
-@taking(RUN, TRAINED_SHAPE)
+@taking(METHOD, RUN, TRAINED_SHAPE)
 def run(
-    method: Method = "aca",
-    space: Space = None,
     search_epochs: Annotated[
         int | None, typer.Option(help="--epochs for the search alone.")
     ] = None,
     as_json: AsJson = False,
-    **options: Any,
+    **flags: Any,
 ) -> None:
     """Search, draw, train, export and benchmark, into one folder."""
-    outcome = acatool.run(method, space=space, search_epochs=search_epochs, **run_options(options))
+    outcome = acatool.run(**run_options({**flags, "search_epochs": search_epochs}))
     if as_json:
         print_json(outcome)
-    else:
+    elif ranks.leads():
         show_genotype(outcome.genotype)
         show(f"{outcome.parameters:,} parameters, {outcome.macs:,} multiply-adds")
         show(
-            f"Accuracy on {outcome.test_images:,} test images: {outcome.test_accuracy:.2%} in "
-            f"torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
+            f"Accuracy on {outcome.test_images:,} {outcome.test_split} images: "
+            f"{outcome.test_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
         )
         show_timings(outcome.latency)
         show(
@@ -60,30 +59,54 @@ def run(
     suggest("inspect", outcome.folder)
 
 
-@taking(RUN, only(SHAPE, "channels", "cells"))
-def search(
-    method: Method = "aca", space: Space = None, as_json: AsJson = False, **options: Any
-) -> None:
+@taking(METHOD, RUN, only(SHAPE, "layout", "channels", "cells"))
+def search(as_json: AsJson = False, **flags: Any) -> None:
     """Search for a genotype. --channels and --cells size the super-net."""
-    found = acatool.run_search(method, space=space, **run_options(options))
+    options = run_options(flags)
+    found = acatool.run_search(**options)
     if as_json:
         print_json(found)
     else:
         show_genotype(found.genotype)
         show(f"Wrote {found.folder / 'genotype.json'}")
-    suggest("train", found.folder, *_same_data(options))
+    suggest("train", found.folder, *_repeated(options))
 
 
 @taking(RUN, TRAINED_SHAPE, PICK)
-def train(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
+def train(genotype: GenotypeArgument, as_json: AsJson = False, **flags: Any) -> None:
     """Train a genotype's network from scratch, and test its last epoch."""
-    trained = acatool.train(open_argument(genotype, options), **run_options(options))
+    trained = acatool.train(open_argument(genotype, flags), **run_options(flags))
     if as_json:
         print_json(trained)
     else:
-        show(f"Accuracy on {trained.test_images:,} test images: {trained.test_accuracy:.2%}")
+        images = f"{trained.test_images:,} {trained.test_split} images"
+        show(f"Accuracy on {images}: {trained.test_accuracy:.2%}")
         show(f"Wrote {trained.folder / 'model.safetensors'}")
     suggest("export", trained.folder, trained.folder / "model.onnx")
 
 
-PANEL, COMMANDS = "Search and train", {"run": run, "search": search, "train": train}
+def methods(as_json: AsJson = False) -> None:
+    """List the search methods, each with the settings in which it differs from DARTS."""
+    from acatool.search.methods import DARTS, METHODS
+
+    if as_json:
+        print_json(
+            {name: {"summary": m.summary, **asdict(m.recipe)} for name, m in METHODS.items()}
+        )
+        return
+    for name, method in METHODS.items():
+        own = {k: v for k, v in asdict(method.recipe).items() if v != getattr(DARTS, k)}
+        shown = own or asdict(DARTS)
+        show(f"{name}: {method.summary}", style="bold")
+        show("  " + " ".join(f"{key}={_typed(value)}" for key, value in shown.items()))
+
+
+def _typed(value: object) -> str:
+    """As `--set` takes it."""
+    if value in ((), None):
+        return "off"
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+
+
+PANEL = "Search and train"
+COMMANDS = {"run": run, "search": search, "train": train, "methods": methods}

@@ -2,6 +2,8 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +11,47 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from acatool.data.splits import Data, Split, measure
-from acatool.errors import UserError
+from acatool.data.splits import Data, Images, assemble
+from acatool.data.stores import resident
+from acatool.errors import UserError, brief
 
-KEYS = ("train_images", "train_labels", "test_images", "test_labels")
+# The names of a split's images and labels: MedMNIST's, then Keras's.
+NAMINGS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
 MAX_UNPACKED_BYTES = 32 * 2**30
 COLOUR_COUNTS = (1, 3, 4)
 
 Array = NDArray[Any]
 
 
-def _read(path: Path, *keys: str) -> dict[str, Array]:
-    """Those of `keys` that the archive holds."""
+@contextmanager
+def _archive(path: Path) -> Iterator[Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(member.file_size for member in archive.infolist())
         if unpacked > MAX_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES // 2**30} GiB")
         with np.load(path, allow_pickle=False) as arrays:
-            if missing := [key for key in KEYS if key not in arrays]:
-                raise ValueError(f"it lacks {', '.join(missing)}")
-            return {key: arrays[key] for key in keys if key in arrays}
+            yield arrays
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
-            f"cannot read {path}: {str(error).rstrip('.')}. "
-            f"Save plain arrays with numpy.savez, named {', '.join(KEYS)}."
+            f"cannot read {path}: {str(error).rstrip('.')}. Save plain arrays with numpy.savez, "
+            "named train_images and train_labels or x_train and y_train, and so for val and test."
         ) from error
+
+
+def _keys(stored: Iterable[str], split: str) -> list[str]:
+    """The keys of a split's images and labels, or none if the archive lacks the split."""
+    spelt = {key.lower(): key for key in stored}
+    for naming in NAMINGS:
+        wanted = [name.format(split) for name in naming]
+        if missing := [key for key in wanted if key not in spelt]:
+            if len(missing) == 1:
+                raise ValueError(f"it lacks {missing[0]}")
+        else:
+            return [spelt[key] for key in wanted]
+    if split == "train":
+        raise ValueError(f"it holds only {brief(sorted(spelt))}")
+    return []
 
 
 def _images(name: str, images: Array) -> Array:
@@ -70,7 +87,7 @@ def _labels(name: str, labels: Array, count: int) -> Array:
     if labels.shape not in ((count,), (count, 1)):
         raise UserError(
             f"{name} has shape {labels.shape} for {count:,} images. "
-            "Give one label for each image, not a one-hot row."
+            "Give exactly one label for each image: N or N×1."
         )
     if labels.dtype.kind == "f":
         if not np.all(np.isfinite(labels) & (labels == labels.round())):
@@ -80,39 +97,44 @@ def _labels(name: str, labels: Array, count: int) -> Array:
 
 
 def open_npz(path: Path) -> Data:
-    def read(split: str) -> tuple[Array, Array, float]:
-        images_key, labels_key = f"{split}_images", f"{split}_labels"
-        arrays = _read(path, images_key, labels_key)
-        images = _images(images_key, arrays[images_key])
-        labels = _labels(labels_key, arrays[labels_key], len(images))
-        return images, labels, _white(images_key, images)
+    with _archive(path) as arrays:
+        keys = {split: _keys(arrays, split) for split in ("train", "val", "test")}
+        names = arrays.get("classes")
 
-    def numbered(images: Array, labels: Array) -> Split:
+    def read(split: str) -> tuple[Array, Array, float]:
+        images_key, labels_key = keys[split]
+        with _archive(path) as arrays:
+            images, labels = arrays[images_key], arrays[labels_key]
+        images = _images(images_key, images)
+        return images, _labels(labels_key, labels, len(images)), _white(images_key, images)
+
+    def numbered(images: Array, labels: Array) -> Images:
         if strange := np.setdiff1d(labels, values).tolist():
-            raise UserError(f"{path}: the test label {strange[0]!r} has no training images.")
+            raise UserError(f"{path}: the label {strange[0]!r} has no training images.")
         stored = np.ascontiguousarray(images, np.uint8 if images.dtype == np.uint8 else np.float32)
         index = np.searchsorted(values, labels)
-        return Split(torch.from_numpy(stored), torch.from_numpy(index), white)
+        return resident(torch.from_numpy(stored), torch.from_numpy(index), white)
 
-    def open_test() -> Split:
-        images, labels, test_white = read("test")
-        test = numbered(images, labels)
-        if test.size != train.size or test_white != white:
+    def open_split(name: str) -> Images:
+        images, labels, own_white = read(name)
+        split = numbered(images, labels)
+        if split.size != train.size or own_white != white:
             raise UserError(
-                f"{path}: the training images are {train.size} in [0, {white}] and the test images "
-                f"{test.size} in [0, {test_white}]. Store both alike."
+                f"{path}: the training images are {train.size} in [0, {white}] and the {name} "
+                f"images {split.size} in [0, {own_white}]. Store both alike."
             )
-        return test
+        return split
 
     images, labels, white = read("train")
     values = np.unique(labels)
-    if len(values) < 2:
-        raise UserError(f"{path}: every training image has the same label. Give two or more.")
     train = numbered(images, labels)
-    classes = _class_names(values, _read(path, "classes").get("classes"))
-    # Colour images are taken for photographs; grey ones are often writing, which a flip changes.
-    flip = train.size.channels > 1
-    return Data(str(path.resolve()), classes, train, open_test, measure(train), flip)
+    return assemble(
+        str(path.resolve()),
+        _class_names(values, names),
+        train,
+        open_split("val") if keys["val"] else None,
+        (lambda: open_split("test")) if keys["test"] else None,
+    )
 
 
 def _class_names(values: Array, names: Array | None) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ import torch
 
 from acatool.console import progress, warn
 from acatool.deploy.runtime import Session, is_onnx
-from acatool.deploy.weights import any_model
+from acatool.deploy.weights import Weights, any_model
 from acatool.errors import UserError, brief, require_whole
 from acatool.genotype.sources import Source
 from acatool.plan.shape import ShapeOptions
@@ -60,7 +60,7 @@ def _torch_trials(
     source: Source, batch_sizes: Sequence[int], device: str, shape: ShapeOptions
 ) -> Iterator[Trial]:
     chosen = choose_device(device)
-    net = any_model(source, None, shape, seed=0)[0].net.to(chosen)
+    net = any_model(source, Weights(), shape, seed=0)[0].net.to(chosen)
     for batch_size in batch_sizes:
         pixels = _pixels(batch_size, net.plan.shape.input).to(chosen)
 

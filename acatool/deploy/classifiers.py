@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from acatool.deploy.runtime import Session, is_onnx
-from acatool.deploy.weights import trained_model
+from acatool.deploy.weights import Weights, trained_model
 from acatool.errors import within
-from acatool.files import PathLike
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.stored import read_description
 from acatool.plan.shape import Shape, ShapeOptions, make_shape
@@ -20,21 +19,25 @@ class Classifier:
     classify: Classify
     shape: Shape
     classes: tuple[str, ...]
+    crop_fraction: float
     provider: str
     file: Path | None
 
 
 def open_classifier(
-    source: Source, device: str, weights: PathLike | None, options: ShapeOptions
+    source: Source, device: str, weights: Weights, options: ShapeOptions
 ) -> Classifier:
-    if is_onnx(source) and weights is None:
+    if is_onnx(source) and weights.file is None:
         path = Path(str(source))
         session = Session(path, device)
         with within(path):
             description = read_description(path)
         shape, classes = make_shape(description["shape"]), tuple(description["classes"])
-        return Classifier(session, shape, classes, session.provider, path)
+        return Classifier(
+            session, shape, classes, description["crop_fraction"], session.provider, path
+        )
     chosen, opened = choose_device(device), open_source(source)
     model = trained_model(opened, weights, options) or read_model(source)  # which then refuses
     classify, shape = torch_classifier(model.net, chosen), model.net.plan.shape
-    return Classifier(classify, shape, model.classes, f"torch {chosen.type}", opened.weights)
+    provider = f"torch {chosen.type}"
+    return Classifier(classify, shape, model.classes, model.crop_fraction, provider, opened.weights)

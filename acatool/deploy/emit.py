@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from acatool import __version__
 from acatool.genotype.stored import pack
-from acatool.nets.layers import Classifier, Filler, OffsetConvs
+from acatool.nets.layers import Classifier, Excite, Filler, OffsetConvs
 from acatool.nets.target import TargetCell, TargetEdge
 from acatool.training.models import Model
 
@@ -61,7 +61,7 @@ class Graph:
         return self.add("Slice", x, *map(self.constant, (starts, ends, axes, steps)))
 
     def conv(self, x: str, conv: nn.Conv2d, affine: Affine | None, **overrides: Any) -> str:
-        tensors: list[Tensor] = [conv.weight]
+        tensors: list[Tensor] = list(conv.parameters())
         if affine:
             tensors = [conv.weight * affine[0].view(-1, 1, 1, 1), affine[1]]
         attributes = {
@@ -106,6 +106,10 @@ class Graph:
                     x = self.slice(x, [2, 3], 0, step=module.stride)
                     zeros = self.add("ConstantOfShape", self.add("Shape", x))
                     x = self.add("RandomNormalLike", zeros) if module.noisy else zeros
+                case Excite():
+                    hidden = self.conv(self.add("GlobalAveragePool", x), module.squeeze, None)
+                    gates = self.conv(self.add("Relu", hidden), module.expand, None)
+                    x = self.add("Mul", x, self.add("Sigmoid", gates))
                 case Classifier():
                     pooled = self.add("Flatten", self.add("GlobalAveragePool", x))
                     tensors = map(self.constant, (module.linear.weight, module.linear.bias))
@@ -126,7 +130,8 @@ class Graph:
         for node in cell.edges_by_node():
             outputs = [self.edge(states[edge.source], edge) for edge in node]
             states.append(reduce(lambda left, right: self.add("Add", left, right), outputs))
-        return self.add("Concat", *(states[state] for state in cell.concat), axis=1)
+        joined = self.add("Concat", *(states[state] for state in cell.concat), axis=1)
+        return self.layers(joined, cell.gate)
 
     def finish(self, result: str, model: Model) -> onnx.ModelProto:
         """Keep only what `result` needs: a cell may have nodes that reach no output."""

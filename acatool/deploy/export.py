@@ -1,5 +1,6 @@
 """Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from acatool.console import warn
 from acatool.deploy.emit import to_onnx
 from acatool.deploy.runtime import Session, is_onnx
-from acatool.deploy.weights import any_model
+from acatool.deploy.weights import Weights, any_model
 from acatool.errors import UserError, require_seed
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
@@ -62,6 +63,8 @@ def export(
     out: PathLike = "model.onnx",
     *,
     weights: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     seed: int = 0,
     **shape: Unpack[ShapeOptions],
 ) -> Exported:
@@ -69,7 +72,7 @@ def export(
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
     require_seed(seed)
-    model, trained = any_model(genotype, weights, shape, seed)
+    model, trained = any_model(genotype, Weights(weights, mean, std), shape, seed)
     if not trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
     proto = to_onnx(model)

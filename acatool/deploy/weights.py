@@ -1,13 +1,17 @@
 """The model that a user means by a genotype, shape options and perhaps a file of weights."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
+from acatool.deploy.foreign import foreign_model
 from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.genotype.sources import Opened, Source, open_source
+from acatool.genotype.stored import stored_kind
 from acatool.nets.target import TargetNet
 from acatool.plan.network import Plan, plan_source, resolve
 from acatool.plan.shape import ShapeOptions
@@ -45,18 +49,38 @@ def _require_match(model: Model, opened: Opened, options: ShapeOptions) -> None:
             )
 
 
-def trained_model(source: Source, weights: PathLike | None, options: ShapeOptions) -> Model | None:
+@dataclass(frozen=True)
+class Weights:
+    """Where weights come from, and the normalisation that another program's file lacks."""
+
+    file: PathLike | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+
+
+def _is_foreign(path: Path) -> bool:
+    if path.is_dir():
+        return False
+    with path.open("rb") as file:
+        return stored_kind(file.read(9)) is None
+
+
+def trained_model(source: Source, weights: Weights, options: ShapeOptions) -> Model | None:
     """The model with the given weights, else with the source's own, else nothing."""
     opened = open_source(source)
-    if weights is None and opened.weights is None:
+    if weights.file is not None and _is_foreign(Path(weights.file)):
+        return foreign_model(opened, Path(weights.file), options, weights.mean, weights.std)
+    if weights.mean or weights.std:
+        raise UserError("--mean and --std are for another program's --weights. Ours carry theirs.")
+    if weights.file is None and opened.weights is None:
         return None
-    model = read_model(weights or opened)
-    _require_match(model, opened if weights is None else Opened(opened.genotype), options)
+    model = read_model(weights.file or opened)
+    _require_match(model, opened, options)
     return model
 
 
 def any_model(
-    source: Source, weights: PathLike | None, options: ShapeOptions, seed: int
+    source: Source, weights: Weights, options: ShapeOptions, seed: int
 ) -> tuple[Model, bool]:
     """A model, and whether it is trained."""
     opened = open_source(source)

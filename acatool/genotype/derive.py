@@ -1,12 +1,20 @@
 """From the strengths of every candidate operation to a genotype."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
-from acatool.genotype.spaces import NONE, Candidates, Space, links
+from acatool.genotype.spaces import NONE, SKIP, Candidates, Space, links
 
 EDGES_PER_NODE = 2
 Table = Sequence[Sequence[float]]  # edges × operations
+
+
+class Offer(NamedTuple):
+    strength: float
+    op: str
+    source: int
+    state: int
 
 
 def rounded(strength: float) -> float:
@@ -14,22 +22,50 @@ def rounded(strength: float) -> float:
     return max(float(f"{strength:.6g}"), 1e-45)
 
 
-def derive_cell(strengths: Table, candidates: Candidates, nodes: int) -> Cell:
+def derive_cell(
+    strengths: Table, candidates: Candidates, nodes: int, skip_limit: int | None = None
+) -> Cell:
     """Keep each node's two strongest operations from different sources (ACA eq. 3 and 4).
 
-    `none` is never kept. Ties go to the lower source, then to the earlier operation.
+    `none` is never kept. Ties go to the lower source, then to the earlier operation. While there
+    are more skips than the limit, the weakest gives way to whatever else its node has.
     """
-    offers: list[list[tuple[float, str, int]]] = [[] for _ in range(nodes)]
+    offers: dict[int, list[Offer]] = {state: [] for state in range(INPUTS, INPUTS + nodes)}
     for (source, state), row, ops in zip(links(nodes), strengths, candidates, strict=True):
-        usable = [(p, op, source) for p, op in zip(row, ops, strict=True) if op != NONE]
-        offers[state - INPUTS].append(max(usable, key=lambda offer: offer[0]))
-    ranked = (sorted(node, key=lambda offer: -offer[0])[:EDGES_PER_NODE] for node in offers)
-    return joining_all(tuple(Edge(op, s, rounded(p)) for p, op, s in node) for node in ranked)
+        offers[state] += [
+            Offer(p, op, source, state) for p, op in zip(row, ops, strict=True) if op != NONE
+        ]
+    demoted: set[Offer] = set()
+
+    def strongest(node: list[Offer]) -> list[Offer]:
+        by_source: dict[int, Offer] = {}
+        for offer in sorted(node, key=lambda offer: (offer in demoted, -offer.strength)):
+            by_source.setdefault(offer.source, offer)
+        return list(by_source.values())[:EDGES_PER_NODE]
+
+    while True:
+        kept = list(map(strongest, offers.values()))
+        skips = {offer for node in kept for offer in node if offer.op == SKIP}
+        if skip_limit is None or len(skips) <= skip_limit or skips <= demoted:
+            return joining_all(
+                tuple(Edge(o.op, o.source, rounded(o.strength)) for o in node) for node in kept
+            )
+        demoted.add(min(skips - demoted))
 
 
-def derive(strengths: Mapping[str, Table], space: Space, allocation: str) -> Genotype:
-    normal, reduce = (
-        derive_cell(strengths[kind], candidates, space.nodes)
-        for kind, candidates in space.cells.items()
-    )
-    return Genotype(normal, reduce, allocation)
+def derive(
+    strengths: Mapping[str, Table], space: Space, allocation: str, skip_limit: int | None = None
+) -> Genotype:
+    normal = derive_cell(strengths["normal"], space.normal, space.nodes, skip_limit)
+    return Genotype(normal, derive_cell(strengths["reduce"], space.reduce, space.nodes), allocation)
+
+
+def pruned(space: Space, strengths: Mapping[str, Table], keep: int) -> Space:
+    """Each edge keeps its strongest operations, in their order. `none` may be among them."""
+
+    def best(ops: tuple[str, ...], row: Sequence[float]) -> tuple[str, ...]:
+        ranked = sorted(range(len(ops)), key=lambda column: -row[column])
+        return tuple(ops[column] for column in sorted(ranked[:keep]))
+
+    tables = {kind: tuple(map(best, rows, strengths[kind])) for kind, rows in space.cells.items()}
+    return Space(space.nodes, **tables)

@@ -9,6 +9,7 @@ from acatool.errors import UserError
 from acatool.files import check_format
 
 FORMAT, VERSION = "acatool.model", 1
+KEYS = ("genotype", "shape", "classes", "crop_fraction")
 
 
 def pack(description: Mapping[str, Any]) -> dict[str, str]:
@@ -47,13 +48,14 @@ def _metadata(path: Path) -> Mapping[str, str]:
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """The `genotype`, `shape` and `classes` in a model or ONNX file that acatool wrote."""
+    """The `KEYS` of a model or ONNX file that acatool wrote."""
     metadata = _metadata(path)
     if metadata.get("format") != FORMAT:
         raise UserError("acatool did not write this file, so it holds no genotype.")
     try:
         check_format({"format": FORMAT, "version": int(metadata["version"])}, FORMAT, VERSION)
-        return {key: json.loads(metadata[key]) for key in ("genotype", "shape", "classes")}
+        entries = {"crop_fraction": "1", **metadata}
+        return {key: json.loads(entries[key]) for key in KEYS}
     except UserError:
         raise
     except (KeyError, ValueError) as error:

@@ -7,6 +7,7 @@ each edge's weights in its own block of channels. Batch norm is per channel, so 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,15 @@ from acatool.plan.operations import operation
 AUXILIARY_SKIP = "auxiliary_skip"  # a skip that is weighted by a schedule instead of by α
 
 
+class Mix(NamedTuple):
+    """What weighs a super-net's edges. The tables' first index is the cell: normal, reduction."""
+
+    strengths: Tensor  # 2 × edges × operations
+    edge_weights: Tensor | None  # 2 × edges, with edge normalisation
+    auxiliary_skip: Tensor  # a scalar
+    skip_dropout: Tensor | None = None  # a scalar
+
+
 def _tile(x: Tensor, copies: int) -> Tensor:
     return torch.cat([x] * copies, 1) if copies > 1 else x
 
@@ -30,7 +40,7 @@ class Branch(nn.Module):
     def __init__(self, name: str, width: int, stride: int, copies: int) -> None:
         super().__init__()
         layers = operation(SKIP if name == AUXILIARY_SKIP else name, width, stride)
-        self.copies = copies
+        self.copies, self.drops = copies, name == SKIP and stride == 1
         self.pools = any(isinstance(layer, Pool) for layer in layers)
         self.rectifies = layers[:1] == (Relu(),)
         ends_in_norm = layers[-1:] == (Norm(width),)
@@ -38,7 +48,14 @@ class Branch(nn.Module):
         own = layers[self.rectifies : len(layers) - ends_in_norm]
         self.body = build_layers(own, copies=copies, affine=False, tracked=False)
 
-    def forward(self, x: Tensor, tiled: Tensor, rectified: Tensor, scale: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, tiled: Tensor, rectified: Tensor, scale: Tensor, dropout: Tensor | None
+    ) -> Tensor:
+        if self.drops and dropout is not None:
+            tiled, scale = (
+                tiled * (torch.rand_like(tiled, dtype=scale.dtype) >= dropout),
+                scale / (1 - dropout),
+            )
         if self.pools:  # no weights, so one result serves every edge
             y = _tile(self.body(x), self.copies)
         else:
@@ -63,12 +80,12 @@ class Bundle(nn.Module):
         index = torch.tensor(list(cells.values())).repeat_interleave(width, 1)
         self.register_buffer("index", index, persistent=False)
 
-    def forward(self, x: Tensor, strengths: Tensor) -> dict[int, Tensor]:
+    def forward(self, x: Tensor, strengths: Tensor, dropout: Tensor | None) -> dict[int, Tensor]:
         tiled = _tile(x, len(self.edges))
         rectified = tiled.relu()
         scales = strengths.flatten().index_select(0, self.index.flatten()).view_as(self.index)
         outputs = (
-            branch(x, tiled, rectified, scale)
+            branch(x, tiled, rectified, scale, dropout)
             for branch, scale in zip(self.branches.values(), scales.unbind(), strict=True)
         )
         mixed = reduce(torch.add, outputs)

@@ -66,6 +66,16 @@ class Filler(nn.Module):
         return fill(x[:, :, :: self.stride, :: self.stride])
 
 
+class Excite(nn.Module):
+    def __init__(self, layer: described.Excite) -> None:
+        super().__init__()
+        self.squeeze = nn.Conv2d(layer.channels, layer.hidden, 1)
+        self.expand = nn.Conv2d(layer.hidden, layer.channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(self.expand(self.squeeze(F.adaptive_avg_pool2d(x, 1)).relu()))
+
+
 class Classifier(nn.Module):
     def __init__(self, layer: described.Classifier) -> None:
         super().__init__()
@@ -96,6 +106,8 @@ def _module(layer: described.Layer, copies: int, affine: bool, tracked: bool) ->
             return nn.AvgPool2d(kernel, stride)
         case described.Filler():
             return Filler(layer)
+        case described.Excite():
+            return Excite(layer)
         case described.Classifier():
             return Classifier(layer)
         case _:

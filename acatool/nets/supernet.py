@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
 from acatool.genotype.spaces import Space, links
-from acatool.nets.fan import AUXILIARY_SKIP, make_fan
+from acatool.nets.fan import AUXILIARY_SKIP, Mix, make_fan
 from acatool.nets.layers import build_layers
 from acatool.nets.stack import Stack, channels_last
 from acatool.plan.frame import STEM_MULTIPLIER, Slot, make_frame
@@ -58,19 +58,26 @@ class SearchCell(nn.Module):
         state = torch.cat([mixed, bypass], 1)
         return F.channel_shuffle(state, self.wiring.partial) if self.wiring.shuffle else state
 
-    def forward(self, older: Tensor, newer: Tensor, strengths: Tensor) -> Tensor:
+    def forward(self, older: Tensor, newer: Tensor, mix: Mix) -> Tensor:
+        cell = int(self.slot.reduces)
+        strengths = mix.strengths[cell]
+        weights = None if mix.edge_weights is None else mix.edge_weights[cell].unbind()
         states = [self.inputs[0](older), self.inputs[1](newer)]
         arriving: dict[int, list[Tensor]] = defaultdict(list)
-        bypassed = None  # every node hears every earlier state, so this is a running sum
+        bypasses: list[Tensor] = []
         for source, fan in enumerate(self.fans):
             searched, bypass = self._divide(states[source], source)
-            if bypass is not None:
-                bypassed = bypass if bypassed is None else bypassed + bypass
             for bundle in fan.children():
-                for edge, output in bundle(searched, strengths).items():
+                for edge, output in bundle(searched, strengths, mix.skip_dropout).items():
                     arriving[self.links[edge][1]].append(output)
-            if source + 1 >= INPUTS:  # the next state now has all its edges (ACA eq. 2)
-                states.append(self._unite(reduce(torch.add, arriving.pop(source + 1)), bypassed))
+            if bypass is not None:
+                # Every node hears every earlier state, so unweighted bypasses make a running sum.
+                bypasses = [*bypasses, bypass] if weights else [sum(bypasses, start=bypass)]
+            if (state := source + 1) >= INPUTS:  # it now has all its edges (ACA eq. 2)
+                own = weights[self.links.index((0, state)) :] if weights else ()
+                parts = list(map(torch.mul, bypasses, own)) if weights else bypasses
+                bypassed = reduce(torch.add, parts) if parts else None
+                states.append(self._unite(reduce(torch.add, arriving.pop(state)), bypassed))
         return torch.cat(states[INPUTS:], 1)
 
 
@@ -81,14 +88,18 @@ class SuperNet(Stack):
         frame = make_frame(shape, space.nodes, space.nodes, STEM_MULTIPLIER)
         cells = (SearchCell(slot, space, wiring) for slot in frame.slots)
         super().__init__(frame, cells, tracked=False)
-        self.slots, self.wiring = frame.slots, wiring
+        self.space, self.wiring = space, wiring
 
-    def forward(self, images: Tensor, strengths: Tensor, auxiliary_skip: Tensor) -> Tensor:
-        """`strengths` is 2 × edges × operations, the normal cell's first; the other is a scalar."""
+    def forward(self, images: Tensor, mix: Mix) -> Tensor:
+        strengths = mix.strengths
         if self.wiring.auxiliary_skip:
-            strengths = torch.cat([strengths, auxiliary_skip.expand(*strengths.shape[:2], 1)], 2)
+            strengths = torch.cat(
+                [strengths, mix.auxiliary_skip.expand(*strengths.shape[:2], 1)], 2
+            )
+        if mix.edge_weights is not None:
+            strengths = strengths * mix.edge_weights[..., None]
         older, newer = self.first_inputs(images)
-        for slot, cell in zip(self.slots, self.cells, strict=True):
-            older, newer = newer, cell(older, newer, strengths[int(slot.reduces)])
+        for cell in self.cells:
+            older, newer = newer, cell(older, newer, mix._replace(strengths=strengths))
         logits: Tensor = self.head(newer)
         return logits

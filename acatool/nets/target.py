@@ -51,6 +51,7 @@ class TargetCell(nn.Module):
         self.concat = plan.concat
         self.inputs = nn.ModuleList(build_layers(adapter.layers) for adapter in plan.slot.inputs)
         self.nodes = nn.ModuleList(nn.ModuleList(map(TargetEdge, node)) for node in plan.nodes)
+        self.gate = build_layers(plan.gate.layers)
 
     def edges_by_node(self) -> Iterable[Iterable[TargetEdge]]:
         return cast(Iterable[Iterable[TargetEdge]], self.nodes)
@@ -60,7 +61,8 @@ class TargetCell(nn.Module):
         for node in self.edges_by_node():
             outputs = [edge(states[edge.source], drop_path) for edge in node]
             states.append(reduce(torch.add, outputs))
-        return torch.cat([states[state] for state in self.concat], 1)
+        output: Tensor = self.gate(torch.cat([states[state] for state in self.concat], 1))
+        return output
 
 
 class TargetNet(Stack):

@@ -110,6 +110,17 @@ class Filler:
 
 
 @dataclass(frozen=True)
+class Excite:
+    """Squeeze and excitation: two linear layers turn the channels' means into their gates."""
+
+    channels: int
+
+    @property
+    def hidden(self) -> int:
+        return max(self.channels // 16, 1)
+
+
+@dataclass(frozen=True)
 class Classifier:
     """A global average pool and a linear layer with bias."""
 
@@ -117,7 +128,7 @@ class Classifier:
     classes: int
 
 
-Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Classifier
+Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Excite | Classifier
 Layers = tuple[Layer, ...]
 
 
@@ -147,6 +158,9 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
             return size.strided((layer.stride, layer.stride)), Cost()
         case Windows(kernel, stride):
             return _slide(size, kernel, stride), Cost()
+        case Excite(channels):
+            weights = 2 * channels * layer.hidden
+            return size, Cost(weights + layer.hidden + channels, weights)
         case Classifier(inputs, classes):
             return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes)
         case _:

@@ -7,7 +7,7 @@ from acatool.genotype.sources import Source, open_source
 from acatool.genotype.spaces import SKIP
 from acatool.plan.allocation import allocate
 from acatool.plan.frame import Frame, Slot, auxiliary_head, make_frame
-from acatool.plan.layers import Block, Cost, block
+from acatool.plan.layers import Block, Cost, Excite, block
 from acatool.plan.operations import operation
 from acatool.plan.shape import Shape, ShapeOptions, make_shape
 
@@ -38,11 +38,12 @@ class CellPlan:
     slot: Slot
     nodes: tuple[tuple[EdgePlan, ...], ...]
     concat: tuple[int, ...]
+    gate: Block  # on the output; the identity without SE
 
     @property
     def cost(self) -> Cost:
         edges = sum((edge.cost for node in self.nodes for edge in node), Cost())
-        return sum((adapter.cost for adapter in self.slot.inputs), edges)
+        return sum((adapter.cost for adapter in self.slot.inputs), edges + self.gate.cost)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPla
     for node in cell.nodes:
         widths = allocate(node, allocation, slot.width, shape.align)
         nodes.append(tuple(_plan_edge(e, n, slot) for e, n in zip(node, widths, strict=True)))
-    return CellPlan(slot, tuple(nodes), cell.concat)
+    gate = block((Excite(slot.output.channels),) if shape.se else (), slot.output)
+    return CellPlan(slot, tuple(nodes), cell.concat, gate)
 
 
 def make_plan(genotype: Genotype, shape: Shape) -> Plan:

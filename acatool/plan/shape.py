@@ -22,6 +22,7 @@ class ShapeOptions(TypedDict, total=False):
     input: str | Sequence[int] | None
     allocation: str | None
     align: int | None
+    se: bool | None
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Shape:
     classes: int
     input: Size
     align: int = 1  # allocated widths are rounded up to a multiple of this
+    se: bool = False  # squeeze and excitation on every cell's output
 
     def __post_init__(self) -> None:
         require_whole("channels", self.channels, 1, MAX_CHANNELS)
@@ -48,6 +50,8 @@ class Shape:
         return (
             f"{self.cells} cells of {self.channels} channels, {self.layout} layout, "
             f"{self.input} input, {self.classes} classes"
+            + (f", widths aligned to {self.align}" if self.align > 1 else "")
+            + (", with SE" if self.se else "")
         )
 
 
@@ -67,6 +71,11 @@ LAYOUTS = {
     "cifar": Shape("cifar", 36, 20, 10, Size(3, 32, 32)),
     "imagenet": Shape("imagenet", 48, 14, 1000, Size(3, 224, 224)),
 }
+
+
+def layout_for(size: Size) -> str:
+    """The ImageNet stem shrinks an image eightfold, which small ones cannot spare."""
+    return "imagenet" if min(size.height, size.width) >= 128 else "cifar"
 
 
 def make_shape(*choices: Mapping[str, Any]) -> Shape:

@@ -1,76 +1,115 @@
 """Search methods. Each is a row of settings for the one super-net and the one step."""
 
-import math
 from dataclasses import dataclass, replace
 
-from acatool.errors import UserError
-from acatool.genotype.derive import derive
-from acatool.genotype.model import Genotype
-from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
-from acatool.nets.supernet import Wiring
-from acatool.training.recipes import Recipe, number, one_of
+from acatool.search.recipe import SearchRecipe
+from acatool.training.recipes import IMAGENET_AUGMENTATION, customised
 
 
-@dataclass(frozen=True, kw_only=True)
-class SearchRecipe(Recipe):
-    """The defaults are DARTS's."""
+@dataclass(frozen=True)
+class Method:
+    summary: str
+    recipe: SearchRecipe  # as published for CIFAR
+    evaluation: str = "paper"  # the training recipe that its paper judges genotypes by
+    imagenet: SearchRecipe | None = None
 
-    space: str = "s"
-    nodes: int = number(4, 1, MAX_SPACE_NODES)
-    partial: int = number(1, 1, 4096)
-    shuffle: bool = False
-    auxiliary_skip: str = one_of("off", "linear")
-    allocation: str = "none"
-    alpha_learning_rate: float = number(3e-4)
-    alpha_weight_decay: float = number(1e-3)
 
-    def check(self) -> None:
-        """Refuse settings that make no sense together, before any work starts."""
-        if self.cells < 3:
-            raise UserError("a search needs at least 3 cells, or the normal cell would be unused.")
-        if self.channels % self.partial:
-            raise UserError(
-                f"partial={self.partial} does not divide the super-net's {self.channels} channels. "
-                f"Use a multiple of {self.partial} for --channels."
-            )
-        self.stand_in()
+DARTS = SearchRecipe()
+PC_DARTS = replace(
+    DARTS,
+    partial=4,
+    shuffle=True,
+    edge_normalisation=True,
+    batch_size=256,
+    learning_rate=0.1,
+    final_learning_rate=0,
+    alpha_learning_rate=6e-4,
+    weights_only_epochs=15,
+)
+PC_DARTS_IMAGENET = replace(
+    PC_DARTS,
+    partial=2,
+    batch_size=1024,
+    learning_rate=0.5,
+    warmup_epochs=5,
+    alpha_learning_rate=6e-3,
+    alpha_gradient_clip=5,
+    weights_only_epochs=35,
+    data_share=0.125,
+    alpha_every=5,
+)
+P_DARTS = replace(
+    DARTS,
+    cells=5,
+    added_cells=6,
+    prune_to=(5, 3),
+    skip_dropout=(0.1, 0.4, 0.7),
+    skip_limit=2,
+    epochs=25,
+    batch_size=96,
+    final_learning_rate=0,
+    alpha_learning_rate=6e-4,
+    alpha_gradient_clip=5,
+    weights_only_epochs=10,
+)
 
-    def stand_in(self) -> Genotype:
-        """A genotype that this search could find, to try later stages on before it has run."""
-        space = self.search_space
-        even = {
-            kind: [[1 / len(ops)] * len(ops) for ops in rows] for kind, rows in space.cells.items()
-        }
-        return derive(even, space, self.allocation)
 
-    @property
-    def search_space(self) -> Space:
-        return make_space(self.space, self.nodes)
-
-    @property
-    def wiring(self) -> Wiring:
-        return Wiring(self.partial, self.shuffle, self.auxiliary_skip != "off")
-
-    def auxiliary_skip_at(self, position: float) -> float:
-        return 1 - math.floor(position) / self.epochs
+def _allocating(recipe: SearchRecipe) -> SearchRecipe:
+    """ACA's change to any method: no skip to choose, a shallow super-net, and refills."""
+    return replace(recipe, space="s6", cells=5, allocation="adaptive")
 
 
 METHODS = {
-    "aca": SearchRecipe(
-        space="s6",
-        cells=5,
-        partial=4,
-        shuffle=True,
-        auxiliary_skip="linear",
-        allocation="adaptive",
-        batch_size=512,
-        learning_rate=0.2,
-        final_learning_rate=0.001,
+    "aca": Method(
+        "ACA-DARTS: searches convolutions only, then refills weak edges with skips",
+        replace(
+            _allocating(DARTS),
+            partial=4,
+            shuffle=True,
+            auxiliary_skip="linear",
+            batch_size=512,
+            learning_rate=0.2,
+        ),
+        imagenet=replace(_allocating(PC_DARTS_IMAGENET), auxiliary_skip="linear", data_share=1),
+    ),
+    "darts": Method("DARTS, first order", DARTS, "darts"),
+    "darts-v2": Method("DARTS, second order", replace(DARTS, order=2), "darts"),
+    "darts-s": Method(
+        "DARTS without the skip; every edge gets 8 skip channels",
+        replace(DARTS, space="s5", allocation="fixed:8"),
+        "darts",
+    ),
+    "darts-minus": Method(
+        "DARTS-: a decaying auxiliary skip beside every edge",
+        replace(DARTS, auxiliary_skip="linear"),
+        "darts-minus",
+    ),
+    "pc-darts": Method(
+        "PC-DARTS: partial channels and edge normalisation", PC_DARTS, "pc-darts", PC_DARTS_IMAGENET
+    ),
+    "p-darts": Method(
+        "P-DARTS: three ever deeper stages with ever fewer operations", P_DARTS, "p-darts"
+    ),
+    "p-aca": Method(
+        "P-DARTS with ACA, and without its skip dropout and skip limit",
+        replace(_allocating(P_DARTS), prune_to=(3, 2), skip_dropout=(), skip_limit=None),
+        "p-darts",
+    ),
+    "pc-aca": Method(
+        "PC-DARTS with ACA, on half the channels and without the shuffle",
+        replace(_allocating(PC_DARTS), partial=2, shuffle=False),
+        "pc-darts",
+        replace(_allocating(PC_DARTS_IMAGENET), shuffle=False),
     ),
 }
 
 
-def recipes_of(paper: SearchRecipe) -> dict[str, SearchRecipe]:
+def recipes_of(method: Method, layout: str) -> dict[str, SearchRecipe]:
     """`quick` keeps the method, with an α rate that moves the strengths in a hundred steps."""
-    quick = replace(paper, epochs=6, batch_size=64, learning_rate=0.05, alpha_learning_rate=0.03)
-    return {"paper": paper, "quick": quick}
+    paper = method.recipe
+    short = customised(paper, {"epochs": 3 if paper.prune_to else 6})
+    quick = replace(short, batch_size=64, learning_rate=0.05, alpha_learning_rate=0.03)
+    if layout == "cifar":
+        return {"paper": paper, "quick": quick}
+    recipes = {"paper": method.imagenet or paper, "quick": quick}
+    return {name: replace(recipe, **IMAGENET_AUGMENTATION) for name, recipe in recipes.items()}

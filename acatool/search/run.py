@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Unpack
 
-from acatool import __version__
+from acatool import __version__, ranks
 from acatool.console import say, warn
-from acatool.data.splits import hold_out
+from acatool.data.splits import Images, hold_out, share_of
 from acatool.errors import choose
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import save
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.spaces import space_name
 from acatool.genotype.structure import collapse_warning
-from acatool.nets.supernet import SuperNet
-from acatool.search.bilevel import BilevelStep
-from acatool.search.methods import METHODS, SearchRecipe, recipes_of
-from acatool.training.devices import device_name, seeded
+from acatool.search.methods import METHODS, recipes_of
+from acatool.search.recipe import SearchRecipe
+from acatool.search.stages import Stages
+from acatool.training.devices import device_name
 from acatool.training.loop import fit
 from acatool.training.setup import Job, RunOptions, Setup, make_job, prepare
 
@@ -28,30 +28,38 @@ class Found:
     seconds: float
 
 
+def _divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
+    """The images for the weights, and those for α."""
+    train = share_of(setup.data.train, recipe.data_share, setup.seed)
+    if setup.data.validation is not None:
+        return train, setup.data.validation
+    return hold_out(train, recipe.alpha_every, setup.seed)
+
+
 def search_job(setup: Setup, method: str, space: str | None) -> Job[SearchRecipe]:
-    paper = choose("method", method, METHODS)
-    recipes = recipes_of(replace(paper, space=space_name(space or paper.space)))
-    job = make_job(setup, recipes, len(setup.data.train) // 2)
+    recipes = recipes_of(choose("method", method, METHODS), setup.layout)
+    if space is not None:
+        recipes = {name: replace(each, space=space_name(space)) for name, each in recipes.items()}
+    job = make_job(setup, "search", recipes, lambda recipe: len(_divided(setup, recipe)[0]))
     job.recipe.check()
     return job
 
 
 def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
-    with seeded(setup.device, setup.seed):
-        net = SuperNet(job.shape, recipe.search_space, recipe.wiring)
-        net.set_normalisation(*data.statistics)
-        step = BilevelStep(net, recipe, setup.device)
-    for_weights, for_alpha = hold_out(data.train, every=2, seed=setup.seed)
-    run = job.open_folder("search", method=method.lower())
+    for_weights, for_alpha = _divided(setup, recipe)
+    streams, stages = [job.batches(for_weights), job.batches(for_alpha)], Stages(job)
+    held = {} if data.validation is not None else {"alpha": for_alpha}
+    run = job.open_folder("search", held, method=method.lower())
+    depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
+    origin = "held out of train" if held else "the val split"
     say(f"Searching {data} into {run.path}", style="bold")
     say(
-        f"  {method} on space {recipe.space}, {recipe.cells} cells of {recipe.channels} channels; "
-        f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α\n  {job}"
+        f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
+        f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})\n  {job}"
     )
 
-    streams = [job.batches(for_weights), job.batches(for_alpha)]
-    history = fit("search", step, streams, recipe.epochs, setup.seed, run)
+    history = fit("search", stages, streams, recipe.stages * recipe.epochs, setup.seed, run)
 
     provenance = {
         "tool": f"acatool {__version__}",
@@ -65,8 +73,8 @@ def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
         "seed": setup.seed,
         "device": device_name(setup.device),
     }
-    genotype = replace(step.genotype(), provenance=provenance)
-    save(genotype, run.path / GENOTYPE_FILE)
+    genotype = replace(stages.genotype(), provenance=provenance)
+    ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
     if warning := collapse_warning(genotype):
         warn(warning)
     return Found(run.path, genotype, sum(record["seconds"] for record in history))

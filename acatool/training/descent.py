@@ -1,16 +1,47 @@
-"""The gradient step on a network's weights, which every kind of run takes."""
+"""Gradients over the pieces of a batch and over the ranks, and the step on a network's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from acatool import ranks
 from acatool.training.recipes import Recipe
+
+Figures = dict[str, Tensor]  # scalars for the history, left on the device
+Measure = Callable[[Any], tuple[Tensor, Figures]]  # a batch's mean loss, and its figures
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
     return (logits.argmax(1) == labels).float().mean()
+
+
+def _pieces(batch: Sequence[Tensor], count: int) -> list[tuple[tuple[Tensor, ...], float]]:
+    """Each with its share of the batch. Batch norm needs two images in a piece."""
+    count = min(count, len(batch[0]) // 2)
+    pieces = zip(*(tensor.tensor_split(count) for tensor in batch), strict=True)
+    return [(piece, len(piece[0]) / len(batch[0])) for piece in pieces]
+
+
+def _add_figures(total: Figures, figures: Figures, share: float) -> None:
+    total.update({name: total.get(name, 0) + share * value for name, value in figures.items()})
+
+
+def gradients(
+    measure: Measure, batch: Sequence[Tensor], wanted: Sequence[Tensor], pieces: int
+) -> tuple[Sequence[Tensor], Figures]:
+    """Of the mean loss over the whole batch, on all ranks."""
+    total: Sequence[Tensor] = ()
+    means: Figures = {}
+    for piece, share in _pieces(batch, pieces):
+        loss, figures = measure(piece)
+        found = torch.autograd.grad(share * loss, wanted, materialize_grads=True)
+        total = torch._foreach_add(list(total), list(found)) if total else found
+        _add_figures(means, figures, share)
+    return ranks.mean(total), means
 
 
 def descend(optimiser: torch.optim.Optimizer, clip: float) -> None:
@@ -21,22 +52,58 @@ def descend(optimiser: torch.optim.Optimizer, clip: float) -> None:
     optimiser.zero_grad()
 
 
+class _Measured(nn.Module):
+    """Makes any measure of a net its forward pass, which is all that DDP watches."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, measure: Measure, batch: Sequence[Tensor]) -> tuple[Tensor, Figures]:
+        return measure(batch)
+
+
 class WeightDescent:
     """Fused SGD on a recipe's schedule. The rate is a tensor, so a captured step sees it change."""
 
     def __init__(self, net: nn.Module, recipe: Recipe) -> None:
         self.net, self.recipe, self.weights = net, recipe, list(net.parameters())
-        self.rate = torch.tensor(recipe.learning_rate, device=self.weights[0].device)
+        self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
         self.optimiser = torch.optim.SGD(
-            self.weights, self.rate, recipe.momentum, weight_decay=recipe.weight_decay, fused=True
+            self.weights,
+            self.rate,
+            recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            nesterov=recipe.nesterov and recipe.momentum > 0,
+            fused=True,
         )
+        self.measured: nn.Module = _Measured(net)
+        if ranks.count() > 1:  # a node that reaches no output leaves its weights unused
+            self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
 
     def schedule(self, position: float) -> None:
         self.rate.fill_(self.recipe.rate_at(position))
 
-    def minimise(self, loss: Tensor) -> None:
-        torch.autograd.backward(loss)
+    def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Figures:
+        pieces = _pieces(batch, self.recipe.accumulate)
+        unshared = getattr(self.measured, "no_sync", nullcontext)
+        means: Figures = {}
+        for number, (piece, share) in enumerate(pieces, 1):
+            with nullcontext() if number == len(pieces) else unshared():
+                loss, figures = self.measured(measure, piece)
+                (share * loss).backward()
+            _add_figures(means, figures, share)
         descend(self.optimiser, self.recipe.gradient_clip)
+        return means
+
+    def drift(self) -> list[Tensor]:
+        """What the next step will add to each weight's gradient: momentum and weight decay."""
+        recipe, state = self.recipe, self.optimiser.state
+        return [
+            recipe.weight_decay * weight.detach()
+            + recipe.momentum * state.get(weight, {}).get("momentum_buffer", 0)
+            for weight in self.weights
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         return {"net": self.net.state_dict(), "optimiser": self.optimiser.state_dict()["state"]}

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 
+from acatool import ranks
 from acatool.errors import UserError, brief
 
 
@@ -15,7 +16,7 @@ def parse_device(name: str) -> tuple[str, int]:
     found = re.fullmatch(r"(auto|cpu|cuda)|(cuda):([0-9]{1,4})", name.strip().lower())
     if not found:
         raise UserError(f"unknown device {brief(name)}. Use auto, cpu, cuda or cuda:N.")
-    return found[1] or found[2], int(found[3] or 0)
+    return found[1] or found[2], int(found[3] or ranks.local())
 
 
 def choose_device(name: str) -> torch.device:
@@ -48,23 +49,39 @@ def synchronise(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def forked_random(device: torch.device) -> AbstractContextManager[None]:
+    """After the block, the random numbers go on from where they were before it."""
+    forked: AbstractContextManager[None]
+    forked = torch.random.fork_rng([device.index] if device.type == "cuda" else [])
+    return forked
+
+
 @contextmanager
 def seeded(device: torch.device, *keys: int) -> Iterator[None]:
     """Give the block its own random numbers, and leave the caller's as they were."""
     seed = int(np.random.SeedSequence(len(keys), spawn_key=keys).generate_state(1)[0])
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
+    with forked_random(device):
         torch.default_generator.manual_seed(seed)
-        for index in gpus:
-            torch.cuda.default_generators[index].manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
         yield
 
 
 @contextmanager
-def tuned_kernels() -> Iterator[None]:
-    """Let cuDNN time its algorithms, which pays because every step has the same shapes."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+def _cudnn(flag: str, value: bool) -> Iterator[None]:
+    before = getattr(torch.backends.cudnn, flag)
+    setattr(torch.backends.cudnn, flag, value)
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        setattr(torch.backends.cudnn, flag, before)
+
+
+def tuned_kernels() -> AbstractContextManager[None]:
+    """Let cuDNN time its algorithms, which pays because every step has the same shapes."""
+    return _cudnn("benchmark", True)
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """Keep cuDNN from rounding float32 to TF32's 10 bits."""
+    return _cudnn("allow_tf32", False)

@@ -4,11 +4,13 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
@@ -45,7 +47,8 @@ def _run_epoch(
         advance()
     synchronise(streams[0].device)
     seconds = time.perf_counter() - started
-    means = {name: torch.stack(values).mean().item() for name, values in measures.items()}
+    averages = ranks.mean([torch.stack(values).mean() for values in measures.values()])
+    means = {name: value.item() for name, value in zip(measures, averages, strict=True)}
     images = steps * streams[0].batch_size
     return {"epoch": epoch + 1, "seconds": seconds, "images": images, **means}
 
@@ -73,6 +76,26 @@ def _report(record: Record, epochs: int) -> None:
     say(f"epoch {record['epoch']}/{epochs}  {'  '.join(figures)}  {clock(left)} left")
 
 
+@contextmanager
+def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(
+            f"Stopped. {run.path / CHECKPOINT_FILE} holds the last whole epoch; "
+            "repeat the command with --resume and its --out to go on."
+        )
+        raise
+    except (RuntimeError, MemoryError) as error:
+        on_cpu = isinstance(error, MemoryError) or "allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise UserError(
+            f"memory ran out at batch size {batch_size}. In a new run, lower --batch-size, or keep "
+            "it and pass each batch through in pieces with --accumulate 2 or more."
+        ) from error
+
+
 def fit(
     title: str, step: Step, streams: Sequence[Batches], epochs: int, seed: int, run: RunFolder
 ) -> list[Record]:
@@ -84,10 +107,15 @@ def fit(
         say(f"Resuming after epoch {len(history)} of {epochs}.")
     run.save(step.state_dict(), history)
     steps = len(streams[0])
-    with progress(title, epochs * steps, len(history) * steps) as advance, tuned_kernels():
+    rank = [ranks.own()] if ranks.own() else []
+    with (
+        progress(title, epochs * steps, len(history) * steps) as advance,
+        tuned_kernels(),
+        _explaining_stops(run, streams[0].batch_size),
+    ):
         for epoch in range(len(history), epochs):
             # Seeding each epoch anew makes a resumed run equal an unbroken one.
-            with seeded(streams[0].device, seed, epoch):
+            with seeded(streams[0].device, seed, epoch, *rank):
                 record = _run_epoch(step, streams, epoch, advance)
             state = step.state_dict()
             if not (_all_finite(record) and _all_finite(state)):
@@ -98,5 +126,6 @@ def fit(
                 )
             history.append(record | step.summary())
             run.save(state, history)
+            run.log(history[-1])
             _report(record, epochs)
     return history

@@ -20,10 +20,12 @@ from acatool.plan.shape import make_shape
 class Model:
     net: TargetNet
     classes: tuple[str, ...]
+    crop_fraction: float = 1  # of an image file, the centre that the net is shown
 
     def description(self) -> dict[str, Any]:
         genotype, shape = self.net.plan.genotype, self.net.plan.shape
-        return {"genotype": to_dict(genotype), "shape": shape.to_dict(), "classes": self.classes}
+        network = {"genotype": to_dict(genotype), "shape": shape.to_dict()}
+        return {**network, "classes": self.classes, "crop_fraction": self.crop_fraction}
 
 
 def save_model(model: Model, path: PathLike) -> Path:
@@ -51,7 +53,7 @@ def read_model(source: Source) -> Model:
             net.load_state_dict(safetensors.torch.load_file(path))
         except RuntimeError as error:
             raise UserError("its weights do not fit the network that it describes.") from error
-    return Model(net.eval(), tuple(description["classes"]))
+    return Model(net.eval(), tuple(description["classes"]), description["crop_fraction"])
 
 
 def load_model(source: Source) -> TargetNet:

@@ -1,42 +1,51 @@
 """From the options that all runs take to the data, recipe and device of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypedDict
 
 import torch
 
-from acatool.data.batches import Augmentation, Batches
-from acatool.data.sources import DIGITS, open_data
-from acatool.data.splits import Data, Split, limited
+from acatool import ranks
+from acatool.console import say
+from acatool.data.augmentation import Augmentation
+from acatool.data.batches import Batches
+from acatool.data.sources import DIGITS, DataSource, open_data
+from acatool.data.splits import Data, Images, limited
 from acatool.errors import UserError, choose, require_seed, unknown
 from acatool.files import PathLike
-from acatool.plan.shape import Shape, make_shape
+from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
 from acatool.training.devices import choose_device, device_name
 from acatool.training.recipes import R, customised, read_changes, rescaled
 from acatool.training.runs import RunFolder, check_free
 
-RECIPE_SIDE = 32  # recipes state their crops and cutouts for images of this size
+STAGES = ("search", "train")
+RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
 
 
 class RunOptions(TypedDict, total=False):
     """The keyword arguments of every run; `None` leaves the default. See docs/commands.md."""
 
-    data: PathLike | None
+    data: DataSource | None
     data_dir: PathLike | None
+    image_size: int | str | None
+    limit: int | None
     recipe: str | None
     epochs: int | None
     batch_size: int | None
+    accumulate: int | None
+    settings: Mapping[str, object] | None
+    layout: str | None
     channels: int | None
     cells: int | None
     align: int | None
-    settings: Mapping[str, object] | None
-    limit: int | None
+    se: bool | None
     seed: int | None
     device: str | None
     out: PathLike | None
-    resume: bool
+    resume: bool | None
+    tensorboard: bool | None
 
 
 @dataclass(frozen=True)
@@ -48,21 +57,33 @@ class Setup:
     device: torch.device
     seed: int
     recipe_name: str
+    layout: str
 
-    def open_folder(self, kind: str, **details: Any) -> RunFolder:
-        folder = self.options.get("data_dir")
+    def changed(self, changes: RunOptions) -> "Setup":
+        return replace(self, options=self.options | changes)
+
+    def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
+        """`held_out` names the splits that the run made itself, besides those of the data."""
+        options, folder = self.options, self.options.get("data_dir")
         settings = {
             "kind": kind,
             "data": self.data.name,
             "data_dir": str(Path(folder).expanduser().resolve()) if folder else None,
-            "limit": self.options.get("limit"),
+            "image_size": options.get("image_size"),
+            "limit": options.get("limit"),
             "seed": self.seed,
             "recipe": self.recipe_name,
             **details,
+            "data_fingerprint": self.data.fingerprint,
+            "test_split": self.data.test_name,
             "device": device_name(self.device),
+            "ranks": ranks.count(),
         }
-        resume = self.options.get("resume", False)
-        return RunFolder(self.options.get("out"), settings, resume=resume)
+        members = {
+            name: split.members() for name, split in {**self.data.held_out, **held_out}.items()
+        }
+        resume, board = bool(options.get("resume")), bool(options.get("tensorboard"))
+        return RunFolder(options.get("out"), settings, members, resume=resume, tensorboard=board)
 
 
 def prepare(options: RunOptions) -> Setup:
@@ -70,14 +91,33 @@ def prepare(options: RunOptions) -> Setup:
         if key not in RunOptions.__annotations__:
             raise unknown("option", key, RunOptions.__annotations__)
     device = choose_device(options.get("device") or "auto")
-    seed, limit = options.get("seed") or 0, options.get("limit")
+    seed, limit, source = options.get("seed") or 0, options.get("limit"), options.get("data")
     require_seed(seed)
-    check_free(options.get("out"), resume=options.get("resume", False))
-    data = open_data(options.get("data") or DIGITS, options.get("data_dir"))
+    ranks.join(device)
+    ranks.on_leader(lambda: check_free(options.get("out"), resume=bool(options.get("resume"))))
+    with ranks.one_first():
+        source = DIGITS if source is None else source
+        data = open_data(source, options.get("data_dir"), options.get("image_size"))
     if limit is not None:
         data = limited(data, limit, seed)
     recipe = options.get("recipe") or ("quick" if data.name == DIGITS else "paper")
-    return Setup(options, data, device, seed, recipe.lower())
+    layout = choose("layout", options.get("layout") or layout_for(data.train.size), LAYOUTS).layout
+    if layout != "cifar" and not options.get("layout"):
+        say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
+    return Setup(options, data, device, seed, recipe.lower(), layout)
+
+
+def _whole_batch(wanted: int, images: int) -> int:
+    """The batch size over all ranks: at most the images, and the same on every rank."""
+    size, processes = min(wanted, images), ranks.count()
+    if size < 2 * processes:
+        cause = f"a split of {images} images is" if images < wanted else f"a batch of {size} is"
+        raise UserError(
+            f"{cause} too small: batch norm needs 2 images on each of {processes} ranks."
+        )
+    if size == wanted < images and size % processes:
+        raise UserError(f"--batch-size {size} does not divide among {processes} ranks.")
+    return size - size % processes
 
 
 @dataclass(frozen=True)
@@ -88,40 +128,59 @@ class Job(Generic[R]):
     recipe: R
     shape: Shape
 
-    def batches(self, split: Split, cutout: int = 0) -> Batches:
-        fill, _ = self.setup.data.statistics
-        augmentation = Augmentation(self.recipe.crop_padding, self.recipe.flip, cutout, fill)
-        return Batches(split.to(self.setup.device), self.recipe.batch_size, augmentation)
+    def batches(self, split: Images, cutout: int = 0) -> Batches:
+        recipe, (fill, _) = self.recipe, self.setup.data.statistics
+        augmentation = Augmentation(
+            recipe.crop_padding, recipe.flip, cutout, fill, recipe.resized_crop, recipe.jitter
+        )
+        size = _whole_batch(recipe.batch_size, len(split))
+        return Batches(split, size, augmentation, self.setup.device)
 
-    def open_folder(self, kind: str, **details: Any) -> RunFolder:
+    def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
         shape = self.shape.to_dict()
-        return self.setup.open_folder(kind, **details, **asdict(self.recipe), shape=shape)
+        return self.setup.open_folder(kind, held_out, **details, **asdict(self.recipe), shape=shape)
 
     def into(self, folder: Path) -> "Job[R]":
-        options = self.setup.options | {"out": folder}
-        return replace(self, setup=replace(self.setup, options=options))
+        return replace(self, setup=self.setup.changed({"out": folder}))
 
     def __str__(self) -> str:
         recipe = self.recipe
+        shared = f", {ranks.count()} ranks" if ranks.count() > 1 else ""
         return (
             f"{self.setup.recipe_name} recipe: {recipe.epochs} epochs, batch {recipe.batch_size}, "
             f"learning rate {recipe.learning_rate:.3g}, flips {'on' if recipe.flip else 'off'}, "
-            f"on {device_name(self.setup.device)}"
+            f"on {device_name(self.setup.device)}{shared}"
         )
 
 
-def make_job(setup: Setup, recipes: Mapping[str, R], images: int) -> Job[R]:
-    """Fit the named recipe to the data and the user's changes. A batch is at most `images`."""
-    data, options = setup.data, setup.options
+def _for_stage(settings: Mapping[str, object], stage: str) -> dict[str, object]:
+    """`search.x` and `train.x` hold for one stage only, and win over a bare `x`."""
+    own = {}
+    for key, value in sorted(settings.items(), key=lambda item: "." in item[0]):
+        prefix, dot, name = key.lower().rpartition(".")
+        if dot and prefix.strip() not in STAGES:
+            raise unknown("stage", prefix, STAGES)
+        if not dot or prefix.strip() == stage:
+            own[name] = value
+    return own
+
+
+def make_job(
+    setup: Setup, stage: str, recipes: Mapping[str, R], images: Callable[[R], int]
+) -> Job[R]:
+    """Fit the named recipe to the data and the user's changes. An epoch has `images` images."""
+    data, options, size = setup.data, setup.options, setup.data.train.size
     recipe = choose("recipe", setup.recipe_name, recipes)
-    side = min(data.train.size.height, data.train.size.width)
-    recipe = replace(rescaled(recipe, "side", side / RECIPE_SIDE), flip=data.flip)
-    flags = {key: options.get(key) for key in ("epochs", "batch_size", "channels", "cells")}
-    changes = read_changes(recipe, flags) | read_changes(recipe, options.get("settings") or {})
-    if images < 2:
-        raise UserError(f"{data} is too small: batch norm needs two images in a batch.")
-    changes["batch_size"] = min(changes.get("batch_size", recipe.batch_size), images)
+    scale = min(size.height, size.width) / LAYOUTS[setup.layout].input.height
+    recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
+    changes = read_changes(recipe, {key: options.get(key) for key in RECIPE_FLAGS})
+    changes |= read_changes(recipe, _for_stage(options.get("settings") or {}, stage))
+    wanted = replace(recipe, **changes)
+    changes["batch_size"] = _whole_batch(wanted.batch_size, images(wanted))
     recipe = customised(recipe, changes)
-    size = {"channels": recipe.channels, "cells": recipe.cells, "align": options.get("align")}
-    shape = make_shape(size, {"input": data.train.size, "classes": len(data.classes)})
+    shape = make_shape(
+        {"layout": setup.layout, "channels": recipe.channels, "cells": recipe.cells},
+        {"input": size, "classes": len(data.classes)},
+        {"align": options.get("align"), "se": options.get("se")},
+    )
     return Job(setup, recipe, shape)

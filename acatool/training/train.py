@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acatool import ranks
 from acatool.console import say
 from acatool.data.batches import Batch
 from acatool.files import write_json
@@ -18,7 +19,7 @@ from acatool.genotype.native import save, to_dict
 from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE, Source
 from acatool.nets.target import TargetNet
 from acatool.plan.network import make_plan, resolve
-from acatool.training.descent import WeightDescent, accuracy
+from acatool.training.descent import Figures, WeightDescent, accuracy
 from acatool.training.devices import autocast, seeded
 from acatool.training.loop import fit
 from acatool.training.models import Model, save_model
@@ -39,16 +40,19 @@ class TrainingStep:
         if self.drop_path is not None:
             self.drop_path.fill_(self.recipe.drop_path * math.floor(position) / self.recipe.epochs)
 
-    def __call__(self, *batches: Batch) -> dict[str, Tensor]:
-        ((images, labels),) = batches
+    def measure(self, batch: Batch) -> tuple[Tensor, Figures]:
+        images, labels = batch
         with autocast(self.device, self.recipe.precision):
             heads = self.net.heads(images, self.drop_path)
         smoothing = self.recipe.label_smoothing
         loss, *others = (
             F.cross_entropy(h.float(), labels, label_smoothing=smoothing) for h in heads
         )
-        self.descent.minimise(loss + self.recipe.auxiliary_weight * sum(others))
-        return {"train_loss": loss.detach(), "train_accuracy": accuracy(heads[0], labels)}
+        figures = {"train_loss": loss.detach(), "train_accuracy": accuracy(heads[0], labels)}
+        return loss + self.recipe.auxiliary_weight * sum(others), figures
+
+    def __call__(self, *batches: Batch) -> Figures:
+        return self.descent.minimise(self.measure, *batches)
 
     def summary(self) -> Record:
         return {"learning_rate": self.descent.rate.item()}
@@ -66,12 +70,13 @@ class Trained:
     test_accuracy: float
     test_loss: float
     test_images: int
+    test_split: str  # test; val where there is no test; or held-out
     parameters: int
     macs: int
 
 
 def training_job(setup: Setup) -> Job[TrainingRecipe]:
-    return make_job(setup, TRAINING_RECIPES, len(setup.data.train))
+    return make_job(setup, "train", TRAINING_RECIPES[setup.layout], lambda _: len(setup.data.train))
 
 
 def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
@@ -81,20 +86,23 @@ def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
         net = TargetNet(plan, auxiliary=recipe.auxiliary_weight > 0)
     net.set_normalisation(*data.statistics)
     step = TrainingStep(net, recipe, setup.device)
-    run = job.open_folder("train", genotype=to_dict(replace(genotype, provenance={})))
-    save(genotype, run.path / GENOTYPE_FILE)
+    run = job.open_folder("train", {}, genotype=to_dict(replace(genotype, provenance={})))
+    ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
     say(f"Training on {data} into {run.path}", style="bold")
     say(f"  {plan}\n  {job}")
 
     fit("train", step, [job.batches(data.train, recipe.cutout)], recipe.epochs, setup.seed, run)
 
-    save_model(Model(net, data.classes), run.path / MODEL_FILE)
+    model = Model(net, data.classes, data.crop_fraction)
+    ranks.on_leader(lambda: save_model(model, run.path / MODEL_FILE))
+    for statistic in net.buffers():  # all ranks test the net that was saved
+        ranks.follow_leader(statistic)
     with seeded(setup.device, setup.seed):
-        tested = score(torch_classifier(net, setup.device), test)
-    cost = plan.cost
-    result = Trained(run.path, tested.accuracy, tested.loss, len(test), cost.parameters, cost.macs)
+        tested = score(torch_classifier(net, setup.device), test, shared=True)
+    cost = plan.cost.parameters, plan.cost.macs
+    result = Trained(run.path, tested.accuracy, tested.loss, tested.images, data.test_name, *cost)
     figures = {name: value for name, value in vars(result).items() if name != "folder"}
-    write_json(run.path / RESULT_FILE, RESULT_HEADER | figures)
+    ranks.on_leader(lambda: write_json(run.path / RESULT_FILE, RESULT_HEADER | figures))
     return result
 
 

@@ -1,0 +1,94 @@
+"""Augmentation of a whole batch on its device, differently for each image. All is N×H×W×C."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CROP_DRAWS, LEAST_AREA, MOST_STRETCH = 4, 0.08, 4 / 3
+LUMA = (0.299, 0.587, 0.114)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop_padding: int = 0  # pad with this many black pixels, then crop back at random
+    flip: bool = False
+    cutout: int = 0  # the side of a square to blank
+    fill: Sequence[float] = (0.0,)  # the blank's colour: the mean, which normalises to 0
+    resized_crop: bool = False
+    jitter: float = 0  # of brightness, contrast and saturation; half of it for the hue
+
+
+def crop_boxes(draws: Tensor, aspect: float) -> Tensor:
+    """Left, top, width and height as shares of an image `aspect` times as wide as it is high."""
+    area, stretch, left, top = draws.unbind(-1)
+    area = LEAST_AREA + (1 - LEAST_AREA) * area
+    stretch = MOST_STRETCH ** (2 * stretch - 1) / aspect
+    width, height = (area * stretch).sqrt().clamp(max=1), (area / stretch).sqrt().clamp(max=1)
+    return torch.stack([left * (1 - width), top * (1 - height), width, height], -1)
+
+
+def crop_and_resize(images: Tensor, draws: Tensor | None = None) -> Tensor:
+    count, height, width, channels = images.shape
+    draws = torch.rand(count, CROP_DRAWS, device=images.device) if draws is None else draws
+    boxes = crop_boxes(draws, width / height)
+    centres = 2 * boxes[:, :2] + boxes[:, 2:] - 1
+    maps = torch.cat([boxes[:, 2:].diag_embed(), centres[..., None]], 2)
+    grid = F.affine_grid(maps, [count, channels, height, width], align_corners=False)
+    planes = images.permute(0, 3, 1, 2).float()
+    return F.grid_sample(planes, grid, "bilinear", "border", align_corners=False).permute(
+        0, 2, 3, 1
+    )
+
+
+def _whole(images: Tensor, low: int, high: int) -> Tensor:
+    """A column with one number from `low` to `high` for each image."""
+    return torch.randint(low, high + 1, (len(images), 1), device=images.device)
+
+
+def shift_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
+    """Both in one gather."""
+    count, height, width, _ = images.shape
+    rows = torch.arange(height, device=images.device) + _whole(images, -padding, padding)
+    columns = torch.arange(width, device=images.device) + _whole(images, -padding, padding)
+    if flip:
+        columns = torch.where(_whole(images, 0, 1).bool(), columns.flip(1), columns)
+    rows, columns = rows[:, :, None], columns[:, None, :]
+    near_rows, near_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
+    inside = (rows == near_rows) & (columns == near_columns)
+    each = torch.arange(count, device=images.device)[:, None, None]
+    return images[each, near_rows, near_columns] * inside[..., None]
+
+
+def cut_out(pixels: Tensor, side: int, fill: Tensor) -> Tensor:
+    def span(length: int) -> Tensor:
+        start = _whole(pixels, 0, length - 1) - side // 2
+        offset = torch.arange(length, device=pixels.device) - start
+        return (offset >= 0) & (offset < side)
+
+    blank = span(pixels.shape[1])[:, :, None] & span(pixels.shape[2])[:, None, :]
+    return torch.where(blank[..., None], fill, pixels)
+
+
+def _grey(pixels: Tensor) -> Tensor:
+    if pixels.shape[3] != len(LUMA):
+        return pixels
+    red, green, blue = (share * pixels[..., i, None] for i, share in enumerate(LUMA))
+    return red + green + blue
+
+
+def jittered(pixels: Tensor, amount: float) -> Tensor:
+    """Brightness, contrast, saturation, then hue, as a turn of the colours about the grey axis."""
+    draws = amount * (2 * torch.rand(4, len(pixels), 1, 1, 1, device=pixels.device) - 1)
+    brightness, contrast, saturation, hue = draws.unbind()
+    pixels = (pixels * (1 + brightness)).clamp(0, 1)
+    pixels = pixels.lerp(_grey(pixels).mean((1, 2, 3), keepdim=True), -contrast).clamp(0, 1)
+    if pixels.shape[3] != len(LUMA):
+        return pixels
+    pixels = pixels.lerp(_grey(pixels), -saturation).clamp(0, 1)
+    axis, angle = pixels.mean(3, keepdim=True), math.pi * hue
+    across = (pixels.roll(1, 3) - pixels.roll(-1, 3)) / math.sqrt(3)
+    return (axis + (pixels - axis) * angle.cos() + across * angle.sin()).clamp(0, 1)

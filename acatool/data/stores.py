@@ -1,0 +1,133 @@
+"""Where images are kept: in one tensor, or on disk to be read by worker processes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from acatool.console import progress
+from acatool.data.augmentation import CROP_DRAWS, crop_and_resize
+from acatool.data.splits import Images
+from acatool.errors import UserError
+from acatool.plan.layers import Size
+
+MAX_RESIDENT_BYTES = 2**30  # larger folders and Datasets stream; larger arrays stay on the host
+MAX_RESIZED_BYTES = 16 * 2**30
+MAX_WORKERS, LEAST_FOR_WORKERS = 16, 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resident(Images):
+    store: Tensor  # N×H×W×C, usually uint8, so that a batch comes out channels-last
+
+    def to(self, device: torch.device) -> Images:
+        moved = replace(self, rows=self.rows.to(device), labels=self.labels.to(device))
+        if device.type == "cpu" or len(self) * self.store[0].nbytes > MAX_RESIDENT_BYTES:
+            return replace(moved, rows=self.rows)
+        own = self.store[self.rows].to(device)
+        return replace(moved, store=own, rows=torch.arange(len(self), device=device), names=None)
+
+    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
+        for index in batches:
+            images = self.store[self.rows[index.to(self.rows.device)]].to(self.labels.device)
+            yield crop_and_resize(images) if resized_crop else images
+
+
+def resident(store: Tensor, labels: Tensor, white: float) -> Resident:
+    count, height, width, channels = store.shape
+    size, rows = Size(channels, height, width), torch.arange(count)
+    return Resident(
+        store=store.contiguous(), rows=rows, labels=labels.long(), size=size, white=white
+    )
+
+
+def resized(images: Tensor, height: int, width: int) -> Tensor:
+    """The centres of N×H×W×C images, at another size and in the same type."""
+    count, old_height, old_width, channels = images.shape
+    if (old_height, old_width) == (height, width):
+        return images
+    if count * height * width * channels * images.element_size() > MAX_RESIZED_BYTES:
+        raise UserError(f"at {height}×{width} the images take over 16 GiB. Lower --image-size.")
+    scale = min(old_height / height, old_width / width)
+    top, left = int(old_height - scale * height) // 2, int(old_width - scale * width) // 2
+    centres = images[:, top : old_height - top, left : old_width - left].permute(0, 3, 1, 2)
+    scaled = F.interpolate(centres, (height, width), mode="bilinear", antialias=True)
+    return scaled.permute(0, 2, 3, 1)
+
+
+class Reader(Protocol):
+    """It goes to the workers, so it must pickle."""
+
+    def read(self, row: int, crop: Tensor | None) -> Tensor:
+        """An H×W×C image; with `crop`, the random resized crop that those draws choose."""
+
+
+class _Orders(Dataset[Tensor | UserError]):
+    """Each item is a whole batch. A refusal is returned, or the loader would wrap it in a trace."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+
+    def __getitem__(self, order: tuple[list[int], int | None]) -> Tensor | UserError:
+        rows, seed = order
+        crops: Sequence[Tensor | None] = [None] * len(rows)
+        if seed is not None:
+            generator = torch.Generator().manual_seed(seed)
+            crops = torch.rand(len(rows), CROP_DRAWS, generator=generator).unbind()
+        try:
+            return torch.stack(list(map(self.reader.read, rows, crops)))
+        except UserError as error:
+            return error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Streamed(Images):
+    reader: Reader
+
+    def to(self, device: torch.device) -> Images:
+        return replace(self, labels=self.labels.to(device))
+
+    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
+        device = self.labels.device
+        # Seeded here, so that the result does not depend on the number of workers.
+        seeds = torch.randint(2**62, (len(batches),)).tolist() if resized_crop else None
+        rows = (
+            torch.split(self.rows[torch.cat([*batches]).cpu()], [*map(len, batches)])
+            if batches
+            else ()
+        )
+        orders = ((each.tolist(), seeds and seeds[i]) for i, each in enumerate(rows))
+        many = sum(map(len, batches)) >= LEAST_FOR_WORKERS
+        loader = DataLoader(
+            _Orders(self.reader),
+            batch_size=None,
+            sampler=orders,
+            num_workers=min(_cores(), MAX_WORKERS) if many else 0,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # leaves the run's random numbers alone
+        )
+        for images in loader:
+            if isinstance(images, UserError):
+                raise images
+            yield images.to(device, non_blocking=True)
+
+    def kept_if_small(self) -> Images:
+        if len(self) * prod(self.size) * (1 if self.white == 255 else 4) > MAX_RESIDENT_BYTES:
+            return self
+        batches, parts = torch.split(torch.arange(len(self)), 256), []
+        with progress("read", len(batches)) as advance:
+            for images in self.fetch(batches):
+                parts.append(images.clone())  # out of shared memory, which holds few files
+                advance()
+        return replace(resident(torch.cat(parts), self.labels, self.white), names=self.names)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)

@@ -1,0 +1,102 @@
+"""The processes that torchrun starts. With only one, everything here does nothing."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from acatool.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+T = TypeVar("T")
+PATIENCE = timedelta(hours=3)  # the others wait while the leader checks a million images
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def own() -> int:
+    return int(os.environ["RANK"]) if count() > 1 else 0
+
+
+def local() -> int:
+    """The process's number on its machine."""
+    return int(os.environ.get("LOCAL_RANK", "0")) if count() > 1 else 0
+
+
+def leads() -> bool:
+    """One rank speaks and writes."""
+    return own() == 0
+
+
+def _group() -> Any:
+    import torch.distributed
+
+    return torch.distributed
+
+
+def join(place: "device") -> None:
+    if count() > 1 and not _group().is_initialized():
+        import torch
+
+        if place.type == "cuda":
+            torch.cuda.set_device(place)
+        backend = "cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo"
+        _group().init_process_group(backend, timeout=PATIENCE)
+        atexit.register(_group().destroy_process_group)
+
+
+def total(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:
+    """Each tensor's sum over the ranks, in one exchange."""
+    if count() == 1:
+        return tensors
+    import torch
+
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    _group().all_reduce(flat)
+    parts = torch.split(flat, [tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def mean(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:
+    return tensors if count() == 1 else [tensor / count() for tensor in total(tensors)]
+
+
+def follow_leader(tensor: "Tensor") -> "Tensor":
+    """Overwrite a tensor with the leader's."""
+    if count() > 1:
+        _group().broadcast(tensor, 0)
+    return tensor
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    """Do the work once. Every rank gets its result, or its refusal."""
+    if count() == 1:
+        return work()
+    outcome: list[object] = [None]
+    if leads():
+        try:
+            outcome = [work()]
+        except UserError as error:
+            outcome = [error]
+    _group().broadcast_object_list(outcome, 0)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return cast(T, outcome[0])
+
+
+@contextmanager
+def one_first() -> Iterator[None]:
+    """Let one process on each machine go ahead, so that a download happens once."""
+    if local():
+        _group().barrier()
+    try:
+        yield
+    finally:
+        if count() > 1 and not local():
+            _group().barrier()

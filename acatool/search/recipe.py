@@ -1,0 +1,101 @@
+"""The settings that make up a search method, and their schedules."""
+
+import math
+from dataclasses import dataclass
+
+from acatool.errors import UserError
+from acatool.genotype.derive import derive
+from acatool.genotype.model import Genotype
+from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
+from acatool.nets.supernet import Wiring
+from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
+from acatool.training.recipes import Recipe, number, one_of
+
+DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRecipe(Recipe):
+    """The defaults are first-order DARTS. `epochs` and all schedules are for one stage."""
+
+    cells: int = number(8, 1, MAX_CELLS)
+    final_learning_rate: float = number(0.001, follows="batch_size")
+    space: str = "s"
+    nodes: int = number(4, 1, MAX_SPACE_NODES)
+    allocation: str = "none"
+
+    partial: int = number(1, 1, MAX_CHANNELS)
+    shuffle: bool = False
+    edge_normalisation: bool = False
+    auxiliary_skip: str = one_of("off", "linear", "cosine", "constant")
+
+    order: int = number(1, 1, 2)
+    alpha_learning_rate: float = number(3e-4)
+    alpha_weight_decay: float = number(1e-3)
+    alpha_gradient_clip: float = number(0)
+    weights_only_epochs: float = number(0, follows="epochs")
+    alpha_every: int = number(2, 2, 1000)  # without a val split, one image in this many is α's
+    data_share: float = number(1, 1e-6, 1)  # of the training images
+
+    prune_to: tuple[int, ...] = number((), 2, 100)  # the operations an edge in each later stage
+    added_cells: int = number(0, 0, MAX_CELLS)  # by each later stage
+    skip_dropout: tuple[float, ...] = number((), 0, 0.99)  # each stage's rate
+    skip_limit: int | None = number(None, 0, 100)  # in the normal cell
+
+    def check(self) -> None:
+        """Refuse settings that make no sense together, before any work starts."""
+        if self.cells < 3 or self.cells_in(self.stages - 1) > MAX_CELLS:
+            raise UserError(
+                f"a super-net has 3 to {MAX_CELLS} cells; with fewer, the normal cell is unused."
+            )
+        if self.channels % self.partial:
+            raise UserError(
+                f"partial={self.partial} does not divide the super-net's {self.channels} channels. "
+                f"Use a multiple of {self.partial} for --channels."
+            )
+        if self.weights_only_epochs >= self.epochs:
+            raise UserError("weights_only_epochs leaves α no epoch to learn in. Lower it.")
+        if len(self.skip_dropout) not in (0, 1, self.stages):
+            raise UserError(
+                f"skip_dropout takes one rate, one for each of {self.stages} stages, or off."
+            )
+        if list(self.prune_to) != sorted(self.prune_to, reverse=True):
+            raise UserError("prune_to must not rise: a pruned operation never comes back.")
+        self.stand_in()
+
+    def stand_in(self) -> Genotype:
+        """A genotype that this search could find, to try later stages on before it has run."""
+        space = self.search_space
+        even = {k: [[1 / len(ops)] * len(ops) for ops in rows] for k, rows in space.cells.items()}
+        return derive(even, space, self.allocation)
+
+    @property
+    def search_space(self) -> Space:
+        return make_space(self.space, self.nodes)
+
+    @property
+    def wiring(self) -> Wiring:
+        return Wiring(self.partial, self.shuffle, self.auxiliary_skip != "off")
+
+    @property
+    def stages(self) -> int:
+        return 1 + len(self.prune_to)
+
+    def cells_in(self, stage: int) -> int:
+        return self.cells + stage * self.added_cells
+
+    def learns_alpha_in(self, epoch: int) -> bool:
+        return epoch >= math.floor(self.weights_only_epochs)
+
+    def auxiliary_skip_in(self, epoch: int) -> float:
+        done = epoch / self.epochs
+        curves = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
+        return curves.get(self.auxiliary_skip, 0.0)
+
+    def skip_dropout_in(self, stage: int, epoch: int) -> float:
+        """It falls while only the weights learn, jumps back when α starts, and decays."""
+        rate = self.skip_dropout[stage % len(self.skip_dropout)]
+        if not self.learns_alpha_in(epoch):
+            return rate * (self.epochs - 1 - epoch) / self.epochs
+        since = epoch - math.floor(self.weights_only_epochs)
+        return rate * math.exp(-DROPOUT_DECAY * since / self.epochs)

@@ -1,0 +1,50 @@
+"""DARTS's second-order gradient of α (its eq. 7 and 8)."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+RADIUS = 0.01  # how far the finite difference moves the weights
+
+Tensors = Sequence[Tensor]
+Gradient = Callable[[Tensors], Tensors]  # of one loss at the current weights, by the given tensors
+
+
+def unrolled_gradient(
+    weights: Tensors,
+    alphas: Tensors,
+    *,
+    training: Gradient,
+    validation: Gradient,
+    precise_training: Gradient,
+    drift: Tensors,
+    rate: Tensor | float,
+    radius: float = RADIUS,
+) -> list[Tensor]:
+    """The gradient of the validation loss after one trial step of the weights.
+
+    `drift` is what SGD adds to the gradient: momentum and weight decay. `precise_training` must
+    resolve tiny changes of the weights, and draw the same random numbers each time.
+    """
+    values = [weight.detach() for weight in weights]
+    start = torch._foreach_mul(values, 1)
+
+    def move(direction: Tensors, length: Tensor | float) -> None:
+        torch._foreach_copy_(values, torch._foreach_add(start, [length * d for d in direction]))
+
+    try:
+        move(torch._foreach_add(list(training(weights)), list(drift)), -rate)
+        gradients = validation([*alphas, *weights])
+        direct, direction = gradients[: len(alphas)], gradients[len(alphas) :]
+        epsilon = radius / torch.nn.utils.get_total_norm(direction).clamp(min=1e-30)
+        move(direction, epsilon)
+        ahead = precise_training(alphas)
+        move(direction, -epsilon)
+        behind = precise_training(alphas)
+    finally:
+        torch._foreach_copy_(values, start)
+    return [
+        own - rate * (plus - minus) / (2 * epsilon)
+        for own, plus, minus in zip(direct, ahead, behind, strict=True)
+    ]
