@@ -23,7 +23,7 @@ TEXT_FLAGS = (
 
 def _flattened(table: Mapping[str, Any]) -> dict[str, Any]:
     """`[search]` and `[train]` tables become prefixes, and `[settings]` none."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict):
             prefix = "" if key.lower() == "settings" else f"{key}."

@@ -106,9 +106,7 @@ def _normalise(net: TargetNet, mean: Sequence[float] | None, std: Sequence[float
             )
     if not (mean and std):
         assumed = " and ".join(flag for flag, given in (("mean", mean), ("std", std)) if not given)
-        say(
-            f"These weights carry no normalisation: assuming {name}'s {assumed} (see --mean, --std)."
-        )
+        say(f"The weights carry no normalisation: assuming {name}'s {assumed} (--mean, --std).")
     net.set_normalisation(*chosen.values())
 
 

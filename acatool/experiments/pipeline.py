@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -48,7 +49,7 @@ class Outcome:
 
 def _addressed(settings: Mapping[str, object]) -> dict[str, object]:
     """Give each bare setting the prefix of every stage that has it."""
-    addressed = {}
+    addressed: dict[str, object] = {}
     for key, value in settings.items():
         if "." not in key:
             stages = [stage for stage, names in SETTINGS.items() if setting_name(key) in names]
@@ -106,8 +107,9 @@ def run(
     make_plan(resolve(search.recipe.stand_in(), {"allocation": allocation})[0], training.shape)
     setup.data.open_test()
     if out := options.get("out"):
-        resume = bool(options.get("resume"))
-        ranks.on_leader(lambda: [check_free(Path(out, stage), resume=resume) for stage in SETTINGS])
+        for stage in SETTINGS:
+            resume = bool(options.get("resume"))
+            ranks.on_leader(partial(check_free, Path(out, stage), resume=resume))
 
     stages = {"search": asdict(search.recipe), "train": asdict(training.recipe)}
     details = {

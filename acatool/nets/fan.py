@@ -6,16 +6,14 @@ each edge's weights in its own block of channels. Batch norm is per channel, so 
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
-from acatool.nets.layers import build_layers
-from acatool.plan.layers import Norm, Pool, Relu
+from acatool.nets.chain import Chain, tile
+from acatool.plan.layers import Norm, Pool
 from acatool.plan.operations import operation
 
 AUXILIARY_SKIP = "auxiliary_skip"  # a skip that is weighted by a schedule instead of by α
@@ -30,10 +28,6 @@ class Mix(NamedTuple):
     skip_dropout: Tensor | None = None  # a scalar
 
 
-def _tile(x: Tensor, copies: int) -> Tensor:
-    return torch.cat([x] * copies, 1) if copies > 1 else x
-
-
 class Branch(nn.Module):
     """One operation on several edges, with each edge's output scaled by its strength."""
 
@@ -41,28 +35,23 @@ class Branch(nn.Module):
         super().__init__()
         layers = operation(SKIP if name == AUXILIARY_SKIP else name, width, stride)
         self.copies, self.drops = copies, name == SKIP and stride == 1
-        self.pools = any(isinstance(layer, Pool) for layer in layers)
-        self.rectifies = layers[:1] == (Relu(),)
-        ends_in_norm = layers[-1:] == (Norm(width),)
-        self.normalises = ends_in_norm or self.pools  # in a search, pools get a batch norm too
-        own = layers[self.rectifies : len(layers) - ends_in_norm]
-        self.body = build_layers(own, copies=copies, affine=False, tracked=False)
+        self.learns = layers[-1:] == (Norm(width),)
+        self.shared = all(isinstance(layer, Pool) for layer in layers)  # one result serves all
+        layers += (Norm(width),) if layers and self.shared else ()  # in a search, pools get one
+        self.body = Chain(layers, copies=1 if self.shared else copies, affine=False, tracked=False)
 
     def forward(
-        self, x: Tensor, tiled: Tensor, rectified: Tensor, scale: Tensor, dropout: Tensor | None
+        self, x: Tensor, scale: Tensor, dropout: Tensor | None, onto: Tensor | None
     ) -> Tensor:
+        y: Tensor
+        if self.learns:
+            y = self.body(x, scale, onto)
+            return y
+        y = tile(self.body(x), self.copies if self.shared else 1)
         if self.drops and dropout is not None:
-            tiled, scale = (
-                tiled * (torch.rand_like(tiled, dtype=scale.dtype) >= dropout),
-                scale / (1 - dropout),
-            )
-        if self.pools:  # no weights, so one result serves every edge
-            y = _tile(self.body(x), self.copies)
-        else:
-            y = self.body(rectified if self.rectifies else tiled)
-        if self.normalises:  # the strength rides along as the norm's scale, at no cost
-            return F.batch_norm(y, None, None, scale, training=True)
-        return y * scale.to(y.dtype).view(-1, 1, 1)
+            y, scale = y * (torch.rand_like(y, dtype=scale.dtype) >= dropout), scale / (1 - dropout)
+        scale = scale.to(y.dtype).view(-1, 1, 1)
+        return y * scale if onto is None else torch.addcmul(onto, y, scale)
 
 
 class Bundle(nn.Module):
@@ -81,14 +70,10 @@ class Bundle(nn.Module):
         self.register_buffer("index", index, persistent=False)
 
     def forward(self, x: Tensor, strengths: Tensor, dropout: Tensor | None) -> dict[int, Tensor]:
-        tiled = _tile(x, len(self.edges))
-        rectified = tiled.relu()
         scales = strengths.flatten().index_select(0, self.index.flatten()).view_as(self.index)
-        outputs = (
-            branch(x, tiled, rectified, scale, dropout)
-            for branch, scale in zip(self.branches.values(), scales.unbind(), strict=True)
-        )
-        mixed = reduce(torch.add, outputs)
+        mixed: Any = None
+        for branch, scale in zip(self.branches.values(), scales.unbind(), strict=True):
+            mixed = branch(x, scale, dropout, mixed)
         return dict(zip(self.edges, torch.split(mixed, self.width, 1), strict=True))
 
 

@@ -38,7 +38,7 @@ class DenseConv(nn.Conv2d):
 class OffsetConvs(nn.Module):
     def __init__(self, layer: described.OffsetConvs, copies: int) -> None:
         super().__init__()
-        self.copies = copies
+        self.copies, self.even = copies, layer.outputs % 2 == 0
         self.convs = nn.ModuleList(
             DenseConv(described.Conv(layer.inputs, width), copies) for width in layer.widths
         )
@@ -86,7 +86,7 @@ class Classifier(nn.Module):
         return logits
 
 
-def _module(layer: described.Layer, copies: int, affine: bool, tracked: bool) -> nn.Module:
+def make_module(layer: described.Layer, copies: int, affine: bool, tracked: bool) -> nn.Module:
     match layer:
         case described.Relu():
             return nn.ReLU()
@@ -112,10 +112,3 @@ def _module(layer: described.Layer, copies: int, affine: bool, tracked: bool) ->
             return Classifier(layer)
         case _:
             assert_never(layer)
-
-
-def build_layers(
-    layers: described.Layers, *, copies: int = 1, affine: bool = True, tracked: bool = True
-) -> nn.Sequential:
-    """`affine` and `tracked` say whether batch norms learn a scale and keep running statistics."""
-    return nn.Sequential(*(_module(layer, copies, affine, tracked) for layer in layers))

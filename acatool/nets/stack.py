@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from acatool.nets.layers import build_layers
+from acatool.nets.chain import Chain
 from acatool.plan.frame import Frame
 
 
@@ -24,9 +24,9 @@ class Stack(nn.Module):
         colours = frame.stems[0].input.channels
         self.register_buffer("mean", torch.zeros(colours, 1, 1))
         self.register_buffer("std", torch.ones(colours, 1, 1))
-        self.stems = nn.ModuleList(build_layers(s.layers, tracked=tracked) for s in frame.stems)
+        self.stems = nn.ModuleList(Chain(s.layers, tracked=tracked) for s in frame.stems)
         self.cells = nn.ModuleList(cells)
-        self.head = build_layers(frame.head.layers)
+        self.head = Chain(frame.head.layers)
 
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.mean.copy_(torch.tensor(mean).view(-1, 1, 1))

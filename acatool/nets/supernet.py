@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
 from acatool.genotype.spaces import Space, links
+from acatool.nets.chain import Chain
 from acatool.nets.fan import AUXILIARY_SKIP, Mix, make_fan
-from acatool.nets.layers import build_layers
 from acatool.nets.stack import Stack, channels_last
 from acatool.plan.frame import STEM_MULTIPLIER, Slot, make_frame
 from acatool.plan.shape import Shape
@@ -32,7 +32,7 @@ class SearchCell(nn.Module):
         self.slot, self.wiring, self.links = slot, wiring, links(space.nodes)
         self.searched = slot.width // wiring.partial
         self.inputs = nn.ModuleList(
-            build_layers(adapter.layers, affine=False, tracked=False) for adapter in slot.inputs
+            Chain(adapter.layers, affine=False, tracked=False) for adapter in slot.inputs
         )
         extra = (AUXILIARY_SKIP,) if wiring.auxiliary_skip else ()
         leaving: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from acatool.errors import UserError
 from acatool.genotype.sources import Source
-from acatool.nets.layers import build_layers
+from acatool.nets.chain import Chain
 from acatool.nets.stack import Stack
 from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
 from acatool.plan.shape import ShapeOptions
@@ -28,8 +28,8 @@ class TargetEdge(nn.Module):
         super().__init__()
         self.source = plan.edge.source
         self.widths = [plan.op_channels, plan.skip_channels]
-        self.op = build_layers(plan.op.layers)
-        self.refill = build_layers(plan.refill.layers) if plan.refill else None
+        self.op = Chain(plan.op.layers)
+        self.refill = Chain(plan.refill.layers) if plan.refill else None
 
     def forward(self, x: Tensor, drop_path: Tensor | None = None) -> Tensor:
         scales = None if drop_path is None else drop_path_scales(drop_path, x)
@@ -49,9 +49,9 @@ class TargetCell(nn.Module):
     def __init__(self, plan: CellPlan) -> None:
         super().__init__()
         self.concat = plan.concat
-        self.inputs = nn.ModuleList(build_layers(adapter.layers) for adapter in plan.slot.inputs)
+        self.inputs = nn.ModuleList(Chain(adapter.layers) for adapter in plan.slot.inputs)
         self.nodes = nn.ModuleList(nn.ModuleList(map(TargetEdge, node)) for node in plan.nodes)
-        self.gate = build_layers(plan.gate.layers)
+        self.gate = Chain(plan.gate.layers)
 
     def edges_by_node(self) -> Iterable[Iterable[TargetEdge]]:
         return cast(Iterable[Iterable[TargetEdge]], self.nodes)
@@ -76,7 +76,7 @@ class TargetNet(Stack):
             )
         super().__init__(plan.frame, map(TargetCell, plan.cells))
         self.plan = plan
-        self.auxiliary = build_layers(plan.auxiliary.layers) if auxiliary else None
+        self.auxiliary = Chain(plan.auxiliary.layers) if auxiliary else None
 
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
         """The logits, followed in training mode by the auxiliary head's if there is one."""

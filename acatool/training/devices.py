@@ -1,5 +1,7 @@
 """Choosing a device, its precision and its random numbers."""
 
+import ctypes
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +11,10 @@ import torch
 
 from acatool import ranks
 from acatool.errors import UserError, brief
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
+# Where glibc's own tuning ends up once it has seen large tensors.
+SETTLED_MALLOC = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 
 
 def parse_device(name: str) -> tuple[str, int]:
@@ -80,6 +86,24 @@ def _cudnn(flag: str, value: bool) -> Iterator[None]:
 def tuned_kernels() -> AbstractContextManager[None]:
     """Let cuDNN time its algorithms, which pays because every step has the same shapes."""
     return _cudnn("benchmark", True)
+
+
+@contextmanager
+def recycled_memory() -> Iterator[None]:
+    """Stop glibc from handing each step's tensors back to the system. The next step would pay a
+    page fault for every 4 KiB of them, which costs up to a third of its time."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        for option, value in SETTLED_MALLOC.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
 
 
 def full_precision() -> AbstractContextManager[None]:

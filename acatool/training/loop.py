@@ -14,7 +14,7 @@ from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
-from acatool.training.devices import seeded, synchronise, tuned_kernels
+from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
 from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
 
 
@@ -111,6 +111,7 @@ def fit(
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
         tuned_kernels(),
+        recycled_memory(),
         _explaining_stops(run, streams[0].batch_size),
     ):
         for epoch in range(len(history), epochs):

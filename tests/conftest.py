@@ -1,0 +1,82 @@
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+import acatool
+from acatool.cli import main
+from acatool.nets import compiler
+from tests.helpers import TINY, blobs
+
+torch.set_num_threads(1)  # the suite runs a process on each core
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a CUDA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_seed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["kernel", "torch"])
+def either_path(request, monkeypatch):
+    """The compiled CPU kernel, and the torch layers that serve GPUs and stand in for it."""
+    if request.param == "torch":
+        monkeypatch.setattr("acatool.nets.unit.kernel", lambda _: None)
+    elif compiler.kernel(torch.float64) is None:
+        pytest.skip("needs a C++ compiler")
+
+
+@dataclass
+class Answer:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([part for each in arguments for part in _parts(each)])
+        return Answer(stop.value.code, *capsys.readouterr())
+
+    return call
+
+
+def _parts(argument):
+    return argument.split() if isinstance(argument, str) else [str(argument)]
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "blobs.npz"
+    (images, labels), (test_images, test_labels) = blobs(48), blobs(21, seed=1)
+    np.savez(path, x_train=images, y_train=labels, x_test=test_images, y_test=test_labels)
+    return path
+
+
+@pytest.fixture
+def tiny(small_data):
+    """The options of a run that takes about a second."""
+    return {**TINY, "data": small_data}
+
+
+@pytest.fixture(scope="session")
+def whole_run(small_data, tmp_path_factory):
+    """One finished `run`. Tests only read it."""
+    options = {**TINY, "epochs": 8, "search_epochs": 3, "settings": {"search.channels": 4}}
+    return acatool.run(**options, data=small_data, out=tmp_path_factory.mktemp("whole") / "run")

@@ -1,0 +1,90 @@
+"""Inputs that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+
+from acatool import Cell, Edge, Genotype
+from acatool.genotype.spaces import OPERATIONS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+TINY = {"recipe": "quick", "epochs": 2, "batch_size": 8, "channels": 4, "cells": 3, "device": "cpu"}
+TINY_FLAGS = "--recipe quick --batch-size 8 --channels 4 --cells 3 --device cpu"
+CODES = {
+    "s3": "sep_conv_3x3",
+    "s5": "sep_conv_5x5",
+    "d3": "dil_conv_3x3",
+    "d5": "dil_conv_5x5",
+    "id": "skip_connect",
+    "mp": "max_pool_3x3",
+}
+
+
+def cell(text, concat=None):
+    """From `s3:0:.4 d5:1:.3; ...`: operation, source and perhaps strength; `;` ends a node."""
+
+    def edge(op, source, strength=None):
+        return Edge(CODES.get(op, op), int(source), strength and float(strength))
+
+    nodes = [[edge(*word.split(":")) for word in node.split()] for node in text.split(";")]
+    return Cell(nodes, concat or range(2, 2 + len(nodes)))
+
+
+def blobs(count, size=(8, 8, 3), classes=3, seed=0):
+    """Noise whose brightness tells the class."""
+    labels = np.arange(count) % classes
+    noise = np.random.default_rng(seed).integers(0, 60, (count, *size))
+    return (noise + (180 // classes * labels).reshape(-1, *[1] * len(size))).astype("uint8"), labels
+
+
+@st.composite
+def cells(draw, strengths=True, pairs=False, most=5):
+    strength = st.floats(1e-3, 1) if strengths else st.none()
+    nodes = []
+    for state in range(2, 2 + draw(st.integers(1, most))):
+        edge = st.builds(Edge, st.sampled_from(OPERATIONS), st.integers(0, state - 1), strength)
+        nodes.append(draw(st.lists(edge, min_size=1 + pairs, max_size=3 - pairs)))
+    return Cell(nodes, draw(st.lists(st.integers(2, 1 + len(nodes)), min_size=1, unique=True)))
+
+
+def genotypes(**kinds):
+    return st.builds(Genotype, cells(**kinds), cells(**kinds))
+
+
+def start(*arguments, **options):
+    """Python in a process of its own, on one thread."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, env=environment, **pipes | options)
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=240)
+    assert process.returncode == 0, output
+    return output
+
+
+def history(folder):
+    return [json.loads(line) for line in Path(folder, "history.jsonl").read_text().splitlines()]
+
+
+def state_of(folder):
+    return torch.load(Path(folder, "checkpoint.pt"), weights_only=True)["state"]
+
+
+def same(first, second):
+    """Bit for bit, through dictionaries."""
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
+    return torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second

@@ -1,0 +1,226 @@
+"""The networks written the obvious way: one edge and one layer at a time, in NCHW.
+
+The tests hold the fast paths equal to these, and the benchmarks time them as the baseline.
+"""
+
+import math
+from fractions import Fraction
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Halve(nn.Module):
+    def __init__(self, inputs, outputs, affine):
+        super().__init__()
+        widths = [n for n in (math.ceil(outputs / 2), outputs // 2) if n]
+        self.convs = nn.ModuleList(nn.Conv2d(inputs, n, 1, 2, bias=False) for n in widths)
+        self.norm = nn.BatchNorm2d(outputs, affine=affine)
+
+    def forward(self, x):
+        x = x.relu()
+        shifted = x[..., 1:, 1:]
+        if x.shape[2] % 2 or x.shape[3] % 2:
+            shifted = F.pad(shifted, (0, 1, 0, 1))
+        parts = [conv(each) for conv, each in zip(self.convs, (x, shifted), strict=False)]
+        return self.norm(torch.cat(parts, 1))
+
+
+class Blank(nn.Module):
+    """`none`; and `noise`, with ones in its place so that two nets can be compared."""
+
+    def __init__(self, stride, value):
+        super().__init__()
+        self.stride, self.value = stride, value
+
+    def forward(self, x):
+        return torch.full_like(x[..., :: self.stride, :: self.stride], self.value)
+
+
+def operation(name, width, stride, affine):
+    def norm():
+        return nn.BatchNorm2d(width, affine=affine)
+
+    def separable(stride, dilation):
+        size = int(name[-1])
+        pad = dilation * (size // 2)
+        depthwise = nn.Conv2d(width, width, size, stride, pad, dilation, width, bias=False)
+        return [nn.ReLU(), depthwise, nn.Conv2d(width, width, 1, bias=False), norm()]
+
+    if name in ("none", "noise"):
+        return Blank(stride, float(name == "noise"))
+    if name == "skip_connect":
+        return nn.Identity() if stride == 1 else Halve(width, width, affine)
+    if name.startswith("sep"):
+        return nn.Sequential(*separable(stride, 1), *separable(1, 1))
+    if name.startswith("dil"):
+        return nn.Sequential(*separable(stride, 2))
+    if name == "conv_7x1_1x7":
+        row = nn.Conv2d(width, width, (1, 7), (1, stride), (0, 3), bias=False)
+        column = nn.Conv2d(width, width, (7, 1), (stride, 1), (3, 0), bias=False)
+        return nn.Sequential(nn.ReLU(), row, column, norm())
+    pool = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
+    pool = nn.MaxPool2d(3, stride, 1) if name == "max_pool_3x3" else pool
+    return pool if affine else nn.Sequential(pool, norm())
+
+
+def adapters(widths, width, follows_reduction, affine):
+    def project(inputs):
+        conv = nn.Conv2d(inputs, width, 1, bias=False)
+        return nn.Sequential(nn.ReLU(), conv, nn.BatchNorm2d(width, affine=affine))
+
+    older = Halve(widths[0], width, affine) if follows_reduction else project(widths[0])
+    return nn.ModuleList([older, project(widths[1])])
+
+
+class Net(nn.Module):
+    def __init__(self, shape, stem_width, make_cell):
+        super().__init__()
+
+        def conv(inputs, outputs, stride):
+            return nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+
+        colours, half, reduced = shape.input.channels, stem_width // 2, shape.layout == "imagenet"
+        stems = [conv(colours, stem_width, 1), ()]
+        if reduced:
+            first = (*conv(colours, half, 2), nn.ReLU(), *conv(half, stem_width, 2))
+            stems = [first, (nn.ReLU(), *conv(stem_width, stem_width, 2))]
+        self.stems = nn.ModuleList(nn.Sequential(*layers) for layers in stems)
+        self.cells, widths, width = nn.ModuleList(), (stem_width, stem_width), shape.channels
+        for index in range(shape.cells):
+            reduces = index in (shape.cells // 3, 2 * shape.cells // 3)
+            width *= 1 + reduces
+            self.cells.append(make_cell(widths, width, reduces, reduced))
+            widths, reduced = (widths[1], self.cells[-1].joined * width), reduces
+        self.head = nn.Linear(widths[1], shape.classes)
+
+    def forward(self, images, *mix):
+        older = self.stems[0](images)
+        newer = self.stems[1](older)
+        for cell in self.cells:
+            older, newer = newer, cell(older, newer, *mix)
+        return self.head(F.adaptive_avg_pool2d(newer, 1).flatten(1))
+
+
+class MixedEdge(nn.Module):
+    def __init__(self, names, width, stride, wiring):
+        super().__init__()
+        self.names, self.stride, self.wiring = names, stride, wiring
+        self.part = width // wiring.partial
+        self.ops = nn.ModuleDict({op: operation(op, self.part, stride, False) for op in names})
+        if wiring.auxiliary_skip:
+            self.ops["auxiliary_skip"] = operation("skip_connect", self.part, stride, False)
+
+    def forward(self, x, strengths, auxiliary):
+        searched, bypass = x[:, : self.part], x[:, self.part :]
+        y = sum(p * self.ops[op](searched) for p, op in zip(strengths, self.names, strict=True))
+        if self.wiring.auxiliary_skip:
+            y = y + auxiliary * self.ops["auxiliary_skip"](searched)
+        if self.wiring.partial == 1:
+            return y
+        y = torch.cat(
+            [y, F.max_pool2d(bypass, 2, ceil_mode=True) if self.stride > 1 else bypass], 1
+        )
+        if self.wiring.shuffle:
+            y = y.unflatten(1, (self.wiring.partial, -1)).transpose(1, 2).flatten(1, 2)
+        return y
+
+
+class SearchCell(nn.Module):
+    def __init__(self, space, wiring, widths, width, reduces, follows_reduction):
+        super().__init__()
+        self.reduces, self.joined = reduces, space.nodes
+        self.inputs = adapters(widths, width, follows_reduction, False)
+        sources = [source for state in range(2, 2 + space.nodes) for source in range(state)]
+        self.edges = nn.ModuleList(
+            MixedEdge(names, width, 2 if reduces and source < 2 else 1, wiring)
+            for names, source in zip(
+                space.reduce if reduces else space.normal, sources, strict=True
+            )
+        )
+
+    def forward(self, older, newer, alpha, beta, auxiliary):
+        states, first = [self.inputs[0](older), self.inputs[1](newer)], 0
+        strengths = alpha[int(self.reduces)].softmax(-1)
+        for _ in range(self.joined):
+            own = range(first, first := first + len(states))
+            parts = [
+                self.edges[edge](x, strengths[edge], auxiliary)
+                for edge, x in zip(own, states, strict=True)
+            ]
+            if beta is not None:
+                parts = map(torch.mul, beta[int(self.reduces), own].softmax(0), parts)
+            states.append(sum(parts))
+        return torch.cat(states[2:], 1)
+
+
+def supernet(shape, space, wiring):
+    """Called with images, α, β or None, and the auxiliary skip's weight."""
+    return Net(shape, 3 * shape.channels, lambda *place: SearchCell(space, wiring, *place))
+
+
+def supernet_pairs(fast, plain):
+    """Each weight of the fast super-net, with the plain weights that it holds side by side."""
+
+    def pair(ours, *theirs):
+        for weight, *parts in zip(*(each.parameters() for each in (ours, *theirs)), strict=True):
+            yield weight, parts
+
+    yield from pair(fast.stems, plain.stems)
+    yield from pair(fast.head, plain.head)
+    for ours, theirs in zip(fast.cells, plain.cells, strict=True):
+        yield from pair(ours.inputs, theirs.inputs)
+        for bundle in (bundle for fan in ours.fans for bundle in fan):
+            for name, branch in bundle.branches.items():
+                yield from pair(branch, *(theirs.edges[edge].ops[name] for edge in bundle.edges))
+
+
+class TargetEdge(nn.Module):
+    def __init__(self, edge, given, width, reduces):
+        super().__init__()
+        self.source, self.given = edge.source, given
+        stride, rest = 2 if reduces and edge.source < 2 else 1, width - given
+        self.op = operation(edge.op, given, stride, True)
+        self.refill = operation("skip_connect", rest, stride, True) if rest else None
+
+    def forward(self, x):
+        if self.refill is None:
+            return self.op(x)
+        return torch.cat([self.op(x[:, : self.given]), self.refill(x[:, self.given :])], 1)
+
+
+class TargetCell(nn.Module):
+    def __init__(self, genotype, widths, width, reduces, follows_reduction):
+        super().__init__()
+
+        def given(edge, node):
+            if genotype.allocation != "adaptive":
+                return width - int(genotype.allocation.partition(":")[2] or 0)
+            strongest = max(each.strength for each in node)
+            return math.ceil(width * Fraction(str(edge.strength)) / Fraction(str(strongest)))
+
+        cell = genotype.reduce if reduces else genotype.normal
+        self.concat, self.joined = cell.concat, len(cell.concat)
+        self.inputs = adapters(widths, width, follows_reduction, True)
+        self.nodes = nn.ModuleList(
+            nn.ModuleList(TargetEdge(edge, given(edge, node), width, reduces) for edge in node)
+            for node in cell.nodes
+        )
+
+    def forward(self, older, newer):
+        states = [self.inputs[0](older), self.inputs[1](newer)]
+        for node in self.nodes:
+            first, *others = (edge(states[edge.source]) for edge in node)
+            states.append(sum(others, first))
+        return torch.cat([states[state] for state in self.concat], 1)
+
+
+def target(shape, genotype):
+    """Its parameters and running statistics come in the same order as the fast net's."""
+    stem_width = shape.channels * (3 if shape.layout == "cifar" else 1)
+    return Net(shape, stem_width, lambda *place: TargetCell(genotype, *place))
+
+
+def target_pairs(fast, plain):
+    return [(a, [b]) for a, b in zip(fast.parameters(), plain.parameters(), strict=True)]

@@ -1,0 +1,59 @@
+"""A fast net beside its plain twin, with the same weights: how far do they differ?"""
+
+from unittest.mock import patch
+
+import torch
+
+from acatool.nets.fan import Mix
+from acatool.nets.supernet import SuperNet
+from acatool.nets.target import TargetNet
+from acatool.search.architecture import Architecture
+from tests import plain
+
+
+def _gap(pairs, run_fast, run_plain, shape, device, shared=()):
+    """The largest difference of a logit or a gradient, relative to the largest of its tensor."""
+    with torch.no_grad():
+        for weight, parts in pairs:
+            weight.copy_(torch.cat(parts))
+    images = torch.rand(3, *shape.input, dtype=torch.float64, device=device)
+    pull = torch.randn(3, shape.classes, dtype=torch.float64, device=device)
+    with patch("torch.randn_like", torch.ones_like):  # the noise operation
+        ours, theirs = run_fast(images), run_plain(images)
+
+    def gradients(logits, wanted):
+        return iter(torch.autograd.grad(logits, wanted, pull, materialize_grads=True))
+
+    found = gradients(ours, [*shared, *(weight for weight, _ in pairs)])
+    expected = gradients(theirs, [*shared, *(part for _, parts in pairs for part in parts)])
+    compared = [(ours, theirs), *((next(found), next(expected)) for _ in shared)]
+    compared += [(next(found), torch.cat([next(expected) for _ in parts])) for _, parts in pairs]
+    return max(((a - b).abs().max() / (b.abs().max() + 1e-3)).item() for a, b in compared)
+
+
+def supernet_gap(shape, space, wiring, edge_normalisation, device="cpu"):
+    fast = SuperNet(shape, space, wiring).double().to(device)
+    slow = plain.supernet(shape, space, wiring).double().to(device)
+    tables = Architecture(space, edge_normalisation=edge_normalisation).double().to(device)
+    for table in tables.parameters():
+        torch.nn.init.normal_(table)
+    auxiliary = torch.tensor(0.7, dtype=torch.float64, device=device)
+    return _gap(
+        list(plain.supernet_pairs(fast, slow)),
+        lambda images: fast(images, Mix(*tables(), auxiliary)),
+        lambda images: slow(images, tables.alpha, tables.beta, auxiliary),
+        shape,
+        device,
+        list(tables.parameters()),
+    )
+
+
+def target_gap(plan, device="cpu"):
+    fast = TargetNet(plan).double().to(device)
+    slow = plain.target(plan.shape, plan.genotype).double().to(device)
+    for weight in slow.parameters():
+        if weight.ndim == 1:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    gap = _gap(plain.target_pairs(fast, slow), fast, slow, plan.shape, device)
+    statistics = zip(list(fast.buffers())[2:], slow.buffers(), strict=True)  # after mean and std
+    return max(gap, *((a - b).abs().max().item() for a, b in statistics))
