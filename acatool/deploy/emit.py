@@ -1,172 +1,181 @@
-"""A target net as an ONNX graph.
+"""A target net as an ONNX graph, with each batch norm folded into the convolution before it.
 
-The graph is written directly, because tracing a net of a thousand layers takes minutes. Each batch
-norm is folded into the convolution before it.
+onnxruntime keeps a CPU net in a blocked layout only while widths are whole blocks and nothing is
+sliced. So by default every tensor is padded with channels that have zero weights, an operation
+reads its share of a state in place, and its refill is added instead of joined. The function is
+the same. Unpadded, the file holds just the net's own weights.
 """
 
 from collections.abc import Sequence
 from functools import reduce
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from acatool import __version__
-from acatool.genotype.stored import pack
+from acatool.deploy.graph import Affine, Graph, folded
+from acatool.nets.depthwise import DepthwiseConv
 from acatool.nets.layers import Classifier, Excite, Filler, OffsetConvs
 from acatool.nets.target import TargetCell, TargetEdge
 from acatool.training.models import Model
 
-INPUT, OUTPUT = "images", "logits"
-OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
-
-Affine = tuple[Tensor, Tensor]  # each channel's scale and shift, in float64
+BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
 
 
-def _folded(norm: nn.BatchNorm2d) -> Affine:
-    mean, variance = (norm.get_buffer(f"running_{name}").double() for name in ("mean", "var"))
-    scale = norm.weight.double() * (variance + norm.eps).rsqrt()
-    return scale, norm.bias.double() - mean * scale
+class Room(NamedTuple):
+    """Where a tensor's true channels lie among all that it has."""
+
+    places: Tensor
+    width: int
+
+    def part(self, start: int, end: int | None = None) -> "Room":
+        return Room(self.places[start:end], self.width)
+
+    def spread(self, values: Tensor, dim: int = 0) -> Tensor:
+        size = (*values.shape[:dim], self.width, *values.shape[dim + 1 :])
+        return values.new_zeros(size).index_copy_(dim, self.places, values)
 
 
-class Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-        self.results: dict[str, str] = {}
+class Planes(NamedTuple):
+    name: str
+    room: Room
 
-    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
-        """Add a node and return its output's name. Edges that repeat a node share it."""
-        key = repr((op, inputs, attributes, op.startswith("Random") and len(self.nodes)))
-        if key not in self.results:
-            name = self.results[key] = f"{op.lower()}_{len(self.nodes)}"
-            self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
-        return self.results[key]
 
-    def constant(self, value: Tensor | Sequence[int]) -> str:
-        name = f"constant_{len(self.constants)}"
-        if isinstance(value, Tensor):
-            array = value.detach().float().cpu().numpy()
-        else:
-            array = np.array(value, np.int64)
-        self.constants.append(numpy_helper.from_array(array, name))
-        return name
+def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
+    return {"strides": conv.stride, "pads": [*conv.padding] * 2, "dilations": conv.dilation}
 
-    def slice(self, x: str, axes: list[int], start: int, end: int = 2**31, step: int = 1) -> str:
-        starts, ends, steps = ([value] * len(axes) for value in (start, end, step))
-        return self.add("Slice", x, *map(self.constant, (starts, ends, axes, steps)))
 
-    def conv(self, x: str, conv: nn.Conv2d, affine: Affine | None, **overrides: Any) -> str:
-        tensors: list[Tensor] = list(conv.parameters())
+class _Emitter:
+    def __init__(self, graph: Graph, padded: bool) -> None:
+        self.graph, self.padded = graph, padded
+
+    def room(self, channels: int) -> Room:
+        return Room(torch.arange(channels), channels + (-channels % BLOCK if self.padded else 0))
+
+    def apply(self, op: str, x: Planes, *others: Planes, **attributes: Any) -> Planes:
+        return x._replace(name=self.graph.add(op, x.name, *(o.name for o in others), **attributes))
+
+    def total(self, parts: Sequence[Planes]) -> Planes:
+        return reduce(lambda left, right: self.apply("Add", left, right), parts)
+
+    def joined(self, parts: Sequence[Planes]) -> Planes:
+        places, width = [], 0
+        for part in parts:
+            places.append(part.room.places + width)
+            width += part.room.width
+        return Planes(self.apply("Concat", *parts, axis=1).name, Room(torch.cat(places), width))
+
+    def dense(
+        self, x: Planes, conv: nn.Conv2d, affine: Affine | None, into: Room | None, **changes: Any
+    ) -> Planes:
+        weight, bias = conv.weight, conv.bias
         if affine:
-            tensors = [conv.weight * affine[0].view(-1, 1, 1, 1), affine[1]]
-        attributes = {
-            "kernel_shape": conv.kernel_size,
-            "strides": conv.stride,
-            "pads": [*conv.padding] * 2,
-            "dilations": conv.dilation,
-            "group": conv.groups,
-        }
-        return self.add("Conv", x, *map(self.constant, tensors), **attributes | overrides)
+            weight, bias = weight * affine[0].view(-1, 1, 1, 1), affine[1]
+        into = into or self.room(len(weight))
+        weight = into.spread(x.room.spread(weight, 1))
+        bias = None if bias is None else into.spread(bias)
+        return Planes(self.graph.conv(x.name, weight, bias, **_sliding(conv) | changes), into)
 
-    def offset_convs(self, x: str, module: OffsetConvs, affine: Affine) -> str:
-        halves, start = [], 0
+    def depthwise(self, x: Planes, weight: Tensor, **sliding: Any) -> Planes:
+        """With one filter for all channels if `weight` has just one."""
+        filters = x.room.spread(weight.expand(len(x.room.places), -1, -1, -1))
+        return x._replace(name=self.graph.conv(x.name, filters, group=x.room.width, **sliding))
+
+    def offset_convs(
+        self, x: Planes, module: OffsetConvs, affine: Affine, into: Room | None
+    ) -> Planes:
+        into, halves, start = into or self.room(len(affine[0])), [], 0
         for shifted, conv in enumerate(module.convs):
             assert isinstance(conv, nn.Conv2d)
-            part = slice(start, start := start + conv.out_channels)
-            padded = self.add("Pad", x, self.constant([0, 0, -1, -1, 0, 0, 1, 1])) if shifted else x
-            own = affine[0][part], affine[1][part]
-            halves.append(self.conv(padded, conv, own, strides=[2, 2]))
-        return self.add("Concat", *halves, axis=1)
+            end = start + conv.out_channels
+            own = affine[0][start:end], affine[1][start:end]
+            room, start = into.part(start, end) if self.padded else None, end
+            if shifted:  # a filter that picks the odd pixels keeps the blocked layout
+                corner = torch.tensor([[[[0.0, 0], [0, 1]]]])
+                odd = self.depthwise(x, corner, strides=[2, 2], pads=[0, 0, 1, 1])
+                halves.append(self.dense(odd, conv, own, room))
+            else:
+                halves.append(self.dense(x, conv, own, room, strides=[2, 2]))
+        return self.total(halves)._replace(room=into) if self.padded else self.joined(halves)
 
-    def pool(self, x: str, module: nn.MaxPool2d | nn.AvgPool2d) -> str:
-        op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
-        return self.add(op, x, kernel_shape=[3, 3], strides=[module.stride] * 2, pads=[1] * 4)
+    def filler(self, x: Planes, module: Filler) -> Planes:
+        graph = self.graph
+        size = graph.add("Shape", graph.slice(x.name, [2, 3], 0, step=module.stride))
+        zeros = graph.add("ConstantOfShape", size)
+        fill = graph.add("RandomNormalLike", zeros) if module.noisy else zeros
+        return x._replace(name=graph.cast(fill, graph.real))
 
-    def layers(self, x: str, layers: nn.Module) -> str:
+    def layers(self, x: Planes, layers: nn.Module, into: Room | None = None) -> Planes:
+        """`into` is where the last batch norm's channels go."""
         modules = list(layers.children())
-        for module, following in zip_longest(modules, modules[1:]):
-            affine = _folded(following) if isinstance(following, nn.BatchNorm2d) else None
+        for module, after in zip_longest(modules, modules[1:]):
+            normalised = isinstance(after, nn.BatchNorm2d)
+            affine = folded(after, after.weight, after.bias) if normalised else None
+            room = into if after is modules[-1] else None
             match module:
                 case nn.BatchNorm2d():
                     pass
                 case nn.ReLU():
-                    x = self.add("Relu", x)
+                    x = self.apply("Relu", x)
+                case DepthwiseConv():
+                    x = self.depthwise(x, module.weight, **_sliding(module))
                 case nn.Conv2d():
-                    x = self.conv(x, module, affine)
+                    x = self.dense(x, module, affine, room)
                 case OffsetConvs() if affine:
-                    x = self.offset_convs(x, module, affine)
+                    x = self.offset_convs(x, module, affine, room)
                 case nn.MaxPool2d() | nn.AvgPool2d():
-                    x = self.pool(x, module)
+                    op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
+                    strides = [module.stride] * 2
+                    x = self.apply(op, x, kernel_shape=[3, 3], strides=strides, pads=[1] * 4)
                 case Filler():
-                    x = self.slice(x, [2, 3], 0, step=module.stride)
-                    zeros = self.add("ConstantOfShape", self.add("Shape", x))
-                    x = self.add("RandomNormalLike", zeros) if module.noisy else zeros
+                    x = self.filler(x, module)
                 case Excite():
-                    hidden = self.conv(self.add("GlobalAveragePool", x), module.squeeze, None)
-                    gates = self.conv(self.add("Relu", hidden), module.expand, None)
-                    x = self.add("Mul", x, self.add("Sigmoid", gates))
+                    means = self.apply("GlobalAveragePool", x)
+                    hidden = self.apply("Relu", self.dense(means, module.squeeze, None, None))
+                    gates = self.dense(hidden, module.expand, None, x.room)
+                    x = self.apply("Mul", x, self.apply("Sigmoid", gates))
                 case Classifier():
-                    pooled = self.add("Flatten", self.add("GlobalAveragePool", x))
-                    tensors = map(self.constant, (module.linear.weight, module.linear.bias))
-                    x = self.add("Gemm", pooled, *tensors, transB=1)
+                    weight = x.room.spread(module.linear.weight, 1)
+                    x = x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias))
                 case _:
                     raise NotImplementedError(f"no ONNX form for {module}")
         return x
 
-    def edge(self, x: str, edge: TargetEdge) -> str:
+    def edge(self, x: Planes, edge: TargetEdge) -> list[Planes]:
+        """The terms that the edge adds to its node."""
         if edge.refill is None:
-            return self.layers(x, edge.op)
-        given, rest = self.slice(x, [1], 0, edge.widths[0]), self.slice(x, [1], edge.widths[0])
-        parts = self.layers(given, edge.op), self.layers(rest, edge.refill)
-        return self.add("Concat", *parts, axis=1)
+            return [self.layers(x, edge.op)]
+        given, terms = edge.widths[0], []
+        for layers, span in ((edge.op, (0, given)), (edge.refill, (given, sum(edge.widths)))):
+            if not self.padded:
+                part = Planes(self.graph.slice(x.name, [1], *span), self.room(span[1] - span[0]))
+                terms.append(self.layers(part, layers))
+                continue
+            room = x.room.part(*span)
+            term = self.layers(x._replace(room=room), layers, room)
+            if not list(layers.parameters()):  # no weights have zeroed the other channels
+                term = self.depthwise(term, torch.ones(1, 1, 1, 1))
+            terms.append(term._replace(room=x.room))
+        return terms if self.padded else [self.joined(terms)]
 
-    def cell(self, older: str, newer: str, cell: TargetCell) -> str:
+    def cell(self, older: Planes, newer: Planes, cell: TargetCell) -> Planes:
         states = [self.layers(older, cell.inputs[0]), self.layers(newer, cell.inputs[1])]
         for node in cell.edges_by_node():
-            outputs = [self.edge(states[edge.source], edge) for edge in node]
-            states.append(reduce(lambda left, right: self.add("Add", left, right), outputs))
-        joined = self.add("Concat", *(states[state] for state in cell.concat), axis=1)
-        return self.layers(joined, cell.gate)
-
-    def finish(self, result: str, model: Model) -> onnx.ModelProto:
-        """Keep only what `result` needs: a cell may have nodes that reach no output."""
-        needed = {result}
-        for node in reversed(self.nodes):
-            if node.output[0] in needed:
-                needed.update(node.input)
-        nodes = [node for node in self.nodes if node.output[0] in needed]
-        nodes[-1].output[0] = OUTPUT
-        shape, real = model.net.plan.shape, onnx.TensorProto.FLOAT
-        graph = helper.make_graph(
-            nodes,
-            "acatool",
-            [helper.make_tensor_value_info(INPUT, real, ["batch", *shape.input])],
-            [helper.make_tensor_value_info(OUTPUT, real, ["batch", shape.classes])],
-            [constant for constant in self.constants if constant.name in needed],
-        )
-        proto = helper.make_model(
-            graph,
-            ir_version=IR_VERSION,
-            opset_imports=[helper.make_opsetid("", OPSET)],
-            producer_name="acatool",
-            producer_version=__version__,
-        )
-        helper.set_model_props(proto, pack(model.description()))
-        return proto
+            states.append(self.total([t for e in node for t in self.edge(states[e.source], e)]))
+        return self.layers(self.joined([states[state] for state in cell.concat]), cell.gate)
 
 
 @torch.no_grad()
-def to_onnx(model: Model) -> onnx.ModelProto:
-    net, graph = model.net, Graph()
-    centred = graph.add("Sub", INPUT, graph.constant(net.mean))
-    older = graph.layers(graph.add("Div", centred, graph.constant(net.std)), net.stems[0])
-    newer = graph.layers(older, net.stems[1])
+def to_onnx(model: Model, precision: str = "fp32", *, padded: bool = True) -> onnx.ModelProto:
+    net, graph, shape = model.net, Graph(precision), model.net.plan.shape
+    emitter, colours = _Emitter(graph, padded), shape.input.channels
+    images = Planes(graph.normalised_input(net.mean, net.std), Room(torch.arange(colours), colours))
+    older = emitter.layers(images, net.stems[0])
+    newer = emitter.layers(older, net.stems[1])
     for cell in net.cells:
         assert isinstance(cell, TargetCell)
-        older, newer = newer, graph.cell(older, newer, cell)
-    return graph.finish(graph.layers(newer, net.head), model)
+        older, newer = newer, emitter.cell(older, newer, cell)
+    logits = emitter.layers(newer, net.head).name
+    return graph.finish(logits, shape.input, shape.classes, model.description())

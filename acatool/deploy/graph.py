@@ -1,0 +1,103 @@
+"""An ONNX graph under construction, and torch's layers as its nodes.
+
+Graphs are written directly, because tracing a net of a thousand layers takes minutes.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from acatool import __version__
+from acatool.genotype.stored import pack
+from acatool.plan.layers import Size
+
+INPUT, OUTPUT = "images", "logits"
+OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
+PRECISIONS = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16}
+
+Affine = tuple[Tensor, Tensor]  # each channel's scale and shift, in float64
+
+
+def folded(norm: nn.Module, scale: Tensor, shift: Tensor) -> Affine:
+    """What a batch norm does in evaluation, to be folded into the convolution before it."""
+    mean, variance = (norm.get_buffer(f"running_{name}").double() for name in ("mean", "var"))
+    gain = scale.double() * (variance + vars(norm)["eps"]).rsqrt()
+    return gain, shift.double() - mean * gain
+
+
+class Graph:
+    def __init__(self, precision: str) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: list[TensorProto] = []
+        self.results: dict[str, str] = {}
+        self.real = PRECISIONS[precision]
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node and return its output's name. Edges that repeat a node share it."""
+        key = repr((op, inputs, attributes, op.startswith("Random") and len(self.nodes)))
+        if key not in self.results:
+            name = self.results[key] = f"{op.lower()}_{len(self.nodes)}"
+            self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+        return self.results[key]
+
+    def constant(self, value: Tensor | Sequence[int], kind: int | None = None) -> str:
+        name = f"constant_{len(self.constants)}"
+        if isinstance(value, Tensor):
+            real = helper.tensor_dtype_to_np_dtype(kind or self.real)
+            array = value.detach().cpu().numpy().astype(real)
+        else:
+            array = np.array(value, np.int64)
+        self.constants.append(numpy_helper.from_array(array, name))
+        return name
+
+    def cast(self, x: str, kind: int) -> str:
+        """Into or out of half precision. The file's input and output are always float32."""
+        return x if self.real == TensorProto.FLOAT else self.add("Cast", x, to=kind)
+
+    def normalised_input(self, mean: Tensor, std: Tensor) -> str:
+        centred = self.add("Sub", INPUT, self.constant(mean, TensorProto.FLOAT))
+        return self.cast(self.add("Div", centred, self.constant(std, TensorProto.FLOAT)), self.real)
+
+    def slice(self, x: str, axes: list[int], start: int, end: int = 2**31, step: int = 1) -> str:
+        starts, ends, steps = ([value] * len(axes) for value in (start, end, step))
+        return self.add("Slice", x, *map(self.constant, (starts, ends, axes, steps)))
+
+    def conv(self, x: str, weight: Tensor, bias: Tensor | None = None, **attributes: Any) -> str:
+        tensors = map(self.constant, [weight] if bias is None else [weight, bias])
+        return self.add("Conv", x, *tensors, kernel_shape=weight.shape[2:], **attributes)
+
+    def classifier(self, x: str, weight: Tensor, bias: Tensor) -> str:
+        pooled = self.add("Flatten", self.add("GlobalAveragePool", x))
+        logits = self.add("Gemm", pooled, self.constant(weight), self.constant(bias), transB=1)
+        return self.cast(logits, TensorProto.FLOAT)
+
+    def finish(
+        self, logits: str, size: Size, classes: int, description: Mapping[str, Any]
+    ) -> onnx.ModelProto:
+        """Keep only what the logits need: a cell may have nodes that reach no output."""
+        needed = {logits}
+        for node in reversed(self.nodes):
+            if node.output[0] in needed:
+                needed.update(node.input)
+        nodes = [node for node in self.nodes if node.output[0] in needed]
+        nodes[-1].output[0] = OUTPUT
+        graph = helper.make_graph(
+            nodes,
+            "acatool",
+            [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *size])],
+            [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", classes])],
+            [constant for constant in self.constants if constant.name in needed],
+        )
+        proto = helper.make_model(
+            graph,
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            producer_name="acatool",
+            producer_version=__version__,
+        )
+        helper.set_model_props(proto, pack(description))
+        return proto
