@@ -81,12 +81,20 @@ def export(
     genotype: GenotypeArgument,
     out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
     seed: Annotated[int, typer.Option(help="For random weights.")] = 0,
+    precision: Annotated[
+        str, typer.Option(help="fp32 or fp16. Input and output stay float32.")
+    ] = "fp32",
+    padded: Annotated[
+        bool, typer.Option("--padded/--unpadded", help="The fastest file, or the smallest.")
+    ] = True,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
     source = open_argument(genotype, options)
-    exported = acatool.export(source, out, seed=seed, **_with_numbers(options))
+    exported = acatool.export(
+        source, out, seed=seed, precision=precision, padded=padded, **_with_numbers(options)
+    )
     if as_json:
         print_json(exported)
     else:
@@ -121,6 +129,14 @@ def bench(
         typer.Option("--batch-size", "--batch-sizes", help="One or several. By default 1,8,32."),
     ] = None,
     seconds: Annotated[float, typer.Option(help="How long to time each batch size.")] = 1.0,
+    providers: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--provider",
+            help="For ONNX files, one or several: cpu, cuda, tensorrt or another of "
+            "onnxruntime's, all that load, or torch.",
+        ),
+    ] = None,
     device: Device = "auto",
     as_json: AsJson = False,
     **options: Any,
@@ -129,6 +145,7 @@ def bench(
     if batch_sizes:
         sizes = numbers("--batch-size", batch_sizes)
         options["batch_sizes"] = [int(size) if size.is_integer() else size for size in sizes]
+    options["providers"] = " ".join(providers or ()).replace(",", " ").split()
     benchmark = acatool.bench(*_picked(models, options), device=device, seconds=seconds, **options)
     if as_json:
         print_json(benchmark)

@@ -1,7 +1,8 @@
 """Latency and throughput, of an ONNX file in onnxruntime or of a genotype's net in torch."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
@@ -10,15 +11,16 @@ import numpy as np
 import torch
 
 from acatool.console import progress, warn
-from acatool.deploy.runtime import Session, is_onnx
+from acatool.deploy.runtime import ProviderError, Session, is_onnx, listed_providers
 from acatool.deploy.weights import Weights, any_model
-from acatool.errors import UserError, brief, require_whole
+from acatool.errors import UserError, brief, require_whole, unknown
 from acatool.genotype.sources import Source
 from acatool.plan.shape import ShapeOptions
 from acatool.training.devices import choose_device, synchronise, tuned_kernels
 
 BATCH_SIZES, MAX_BATCH_SIZE, MAX_SECONDS = (1, 8, 32), 65_536, 3600
 WARM_UP_SHARE, LEAST_WARM_UPS, LEAST_RUNS = 0.2, 2, 5
+ALL, TORCH = "all", "torch"
 
 # The provider, the batch size, and a function that runs one batch to its end.
 Trial = tuple[str, int, Callable[[], None]]
@@ -42,8 +44,16 @@ class Benchmark:
     threads: int
 
 
-def _onnx_trials(path: Path, batch_sizes: Sequence[int], device: str) -> Iterator[Trial]:
-    session = Session(path, device)
+def _sessions(path: Path, device: str, name: str) -> Iterator[Session]:
+    if name != ALL:
+        yield Session(path, device, name and listed_providers()[name])
+        return
+    for provider in listed_providers().values():
+        with suppress(ProviderError):
+            yield Session(path, device, provider)
+
+
+def _onnx_trials(path: Path, session: Session, batch_sizes: Sequence[int]) -> Iterator[Trial]:
     if [each.type for each in session.inputs] != ["tensor(float)"] or not session.inputs[0].shape:
         raise UserError(f"{path} must have exactly one input, a batch of float32 values.")
     batch, *size = session.inputs[0].shape
@@ -72,6 +82,13 @@ def _torch_trials(
         yield f"torch {chosen.type}", batch_size, run
 
 
+def _provider_name(typed: str) -> str:
+    name, known = typed.lower().removesuffix("executionprovider"), [*listed_providers(), ALL, TORCH]
+    if name not in known:
+        raise unknown("provider", typed, known)
+    return name
+
+
 def _pixels(batch_size: int, size: Sequence[int]) -> torch.Tensor:
     return torch.rand(batch_size, *size, generator=torch.Generator().manual_seed(0))
 
@@ -98,23 +115,30 @@ def bench(
     *models: Source,
     batch_sizes: Sequence[int] = BATCH_SIZES,
     device: str = "auto",
+    providers: Sequence[str] = (),
     seconds: float = 1.0,
     **shape: Unpack[ShapeOptions],
 ) -> Benchmark:
-    """Time each model at each batch size for `seconds`, after a warm-up."""
+    """Time each model at each batch size for `seconds`, after a warm-up.
+
+    An ONNX file runs on each of the `providers`, or else on the one that suits the device.
+    """
+    engines = list(map(_provider_name, providers)) or [""]
     for batch_size in batch_sizes:
         require_whole("a batch size", batch_size, 1, MAX_BATCH_SIZE)
     if not 0 <= seconds <= MAX_SECONDS:
         raise UserError(f"--seconds must be from 0 to {MAX_SECONDS}, not {brief(seconds)}.")
     results = []
-    with progress("bench", len(models) * len(batch_sizes)) as advance, tuned_kernels():
-        for model in models:
+    runs = [(model, each) for model in models for each in (engines if is_onnx(model) else [TORCH])]
+    with progress("bench", len(runs)) as advance, tuned_kernels():
+        for model, engine in runs:
             name = str(model) if isinstance(model, str | Path) else "genotype"
-            if is_onnx(model):
-                trials = _onnx_trials(Path(name), batch_sizes, device)
-            else:
+            trials: Iterable[Trial]
+            if engine == TORCH:
                 trials = _torch_trials(model, batch_sizes, device, shape)
-            for trial in trials:
-                results.append(_time(name, trial, seconds))
-                advance()
+            else:
+                sessions = _sessions(Path(name), device, engine)
+                trials = (t for s in sessions for t in _onnx_trials(Path(name), s, batch_sizes))
+            results += [_time(name, trial, seconds) for trial in trials]
+            advance()
     return Benchmark(results, torch.get_num_threads())

@@ -13,14 +13,14 @@ from acatool.console import warn
 from acatool.deploy.emit import to_onnx
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.deploy.weights import Weights, any_model
-from acatool.errors import UserError, require_seed
+from acatool.errors import UserError, choose, require_seed
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.nets.layers import Filler
 from acatool.plan.shape import ShapeOptions
 from acatool.training.models import Model
 
-TOLERANCE = 1e-3  # of the largest logit, or of 1 if that is more
+TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
 
 
@@ -28,6 +28,7 @@ CHECKED_BATCH_SIZES = (1, 3)
 class Exported:
     path: Path
     trained: bool
+    precision: str
     file_bytes: int
     parameters: int
     macs: int
@@ -39,21 +40,21 @@ def _fillers(model: Model) -> list[Filler]:
 
 
 @torch.no_grad()
-def _checked_error(model: Model, content: bytes) -> float:
+def _checked_error(model: Model, content: bytes, precision: str, padded: bool) -> float:
     if any(filler.noisy for filler in _fillers(model)):  # no two runs agree, so compare without
         model = deepcopy(model)
         for filler in _fillers(model):
             filler.noisy = False
-        content = to_onnx(model).SerializeToString()
+        content = to_onnx(model, precision, padded=padded).SerializeToString()
     session, generator, errors = Session(content), torch.Generator().manual_seed(0), []
     for batch_size in CHECKED_BATCH_SIZES:
         pixels = torch.rand(batch_size, *model.net.plan.shape.input, generator=generator)
         expected = model.net(pixels)
         errors.append(float((session(pixels) - expected).abs().max()))
-        if not errors[-1] <= TOLERANCE * max(float(expected.abs().max()), 1):
+        if not errors[-1] <= TOLERANCES[precision] * max(float(expected.abs().max()), 1):
             raise UserError(
                 f"onnxruntime's logits differ from torch's by {errors[-1]:.3g}, so nothing was "
-                "written. Check that the weights are finite."
+                f"written. Check that the weights are finite in {precision}."
             )
     return max(errors)
 
@@ -66,18 +67,24 @@ def export(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     seed: int = 0,
+    precision: str = "fp32",
+    padded: bool = True,
     **shape: Unpack[ShapeOptions],
 ) -> Exported:
-    """Write a network as ONNX. A training run brings its weights; else they are random."""
+    """Write a network as ONNX. A training run brings its weights; else they are random.
+
+    Zero channels pad the net to the widths that run fastest, unless `padded` is off.
+    """
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
     require_seed(seed)
+    choose("precision", precision := precision.lower(), TOLERANCES)
     model, trained = any_model(genotype, Weights(weights, mean, std), shape, seed)
     if not trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
-    proto = to_onnx(model)
+    proto = to_onnx(model, precision, padded=padded)
     onnx.checker.check_model(proto)
     content, cost = proto.SerializeToString(), model.net.plan.cost
-    error = _checked_error(model, content)
+    error = _checked_error(model, content, precision, padded)
     path = write_atomically(out, content)
-    return Exported(path, trained, len(content), cost.parameters, cost.macs, error)
+    return Exported(path, trained, precision, len(content), cost.parameters, cost.macs, error)

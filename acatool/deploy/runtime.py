@@ -12,11 +12,19 @@ from acatool.errors import UserError
 from acatool.training.devices import parse_device
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+ON_GPU = (CUDA, "TensorrtExecutionProvider")
+REMOTE = "AzureExecutionProvider"  # it calls a service, and computes nothing
 FATAL_ONLY = 4
 
 
 def is_onnx(source: object) -> bool:
     return isinstance(source, str | Path) and Path(source).suffix.lower() == ".onnx"
+
+
+def listed_providers() -> dict[str, str]:
+    """Those that this build of onnxruntime lists, by their short names."""
+    listed = (name for name in onnxruntime.get_available_providers() if name != REMOTE)
+    return {name.removesuffix("ExecutionProvider").lower(): name for name in listed}
 
 
 def _load(model: Path | bytes, providers: list[Any]) -> Any:
@@ -27,27 +35,35 @@ def _load(model: Path | bytes, providers: list[Any]) -> Any:
     return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
 
 
-def _load_on_gpu(model: Path | bytes, index: int) -> Any | None:
+def _load_on(model: Path | bytes, provider: str, index: int) -> Any | None:
     """onnxruntime lists CUDA even without a driver, and then quietly runs on the CPU."""
-    if not torch.cuda.is_available() or CUDA not in onnxruntime.get_available_providers():
+    on_gpu = provider in ON_GPU
+    if provider not in listed_providers().values() or (on_gpu and not torch.cuda.is_available()):
         return None
     try:
-        session = _load(model, [(CUDA, {"device_id": index}), CPU])
+        session = _load(model, [(provider, {"device_id": index} if on_gpu else {}), CPU])
     except Exception:  # onnxruntime's errors have no base class of their own
         return None
-    return session if CUDA in session.get_providers() else None
+    return session if provider in session.get_providers() else None
+
+
+class ProviderError(UserError):
+    pass
 
 
 class Session:
-    def __init__(self, model: Path | bytes, device: str = "cpu") -> None:
+    def __init__(self, model: Path | bytes, device: str = "cpu", provider: str = "") -> None:
+        """The device chooses the provider, unless one is named."""
         if isinstance(model, Path) and not model.is_file():
             raise UserError(f"{model} does not exist. `acatool export` writes an ONNX file.")
         kind, self.index = parse_device(device)
-        session = None if kind == "cpu" else _load_on_gpu(model, self.index)
-        if session is None and kind == "cuda":
-            raise UserError(
-                f"--device {device} was asked for, but onnxruntime's CUDA provider does not load. "
-                "It needs a GPU, its driver and onnxruntime-gpu. Use --device cpu."
+        wanted = provider or (CPU if kind == "cpu" else CUDA)
+        session = None if wanted == CPU else _load_on(model, wanted, self.index)
+        if session is None and wanted != CPU and (provider or kind == "cuda"):
+            needs = " It needs a GPU, its driver and onnxruntime-gpu." * (wanted in ON_GPU)
+            raise ProviderError(
+                f"{wanted} was asked for, but it does not load.{needs} "
+                f"Use --{'provider' if provider else 'device'} cpu."
             )
         try:
             self.session = session or _load(model, [CPU])
@@ -63,7 +79,7 @@ class Session:
 
     def bound(self, pixels: Tensor) -> Callable[[], None]:
         """One finished run. Input and output stay on the provider's device, so no copy is timed."""
-        place = ("cuda", self.index) if self.provider == CUDA else ("cpu", 0)
+        place = ("cuda", self.index) if self.provider in ON_GPU else ("cpu", 0)
         value = onnxruntime.OrtValue.ortvalue_from_numpy(pixels.numpy(), *place)
         binding = self.session.io_binding()
         for output in self.outputs:
