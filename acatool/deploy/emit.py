@@ -111,8 +111,8 @@ class _Emitter:
         """`into` is where the last batch norm's channels go."""
         modules = list(layers.children())
         for module, after in zip_longest(modules, modules[1:]):
-            normalised = isinstance(after, nn.BatchNorm2d)
-            affine = folded(after, after.weight, after.bias) if normalised else None
+            norm = after if isinstance(after, nn.BatchNorm2d) else None
+            affine = folded(norm, norm.weight, norm.bias) if norm else None
             room = into if after is modules[-1] else None
             match module:
                 case nn.BatchNorm2d():

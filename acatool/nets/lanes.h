@@ -25,8 +25,12 @@ inline const real* scalars(const vec* v) { return reinterpret_cast<const real*>(
 // Masks count 32-bit words, so that they serve both precisions.
 #if defined(__AVX512F__)
 inline __mmask16 mask(long count) { return (1u << count * sizeof(real) / 4) - 1; }
-inline vec load_part(const real* p, long count) { return vec(_mm512_maskz_loadu_ps(mask(count), p)); }
-inline void store_part(real* p, vec v, long count) { _mm512_mask_storeu_ps(p, mask(count), __m512(v)); }
+inline vec load_part(const real* p, long count) {
+  return vec(_mm512_maskz_loadu_ps(mask(count), p));
+}
+inline void store_part(real* p, vec v, long count) {
+  _mm512_mask_storeu_ps(p, mask(count), __m512(v));
+}
 #elif defined(__AVX2__)
 inline __m256i mask(long count) {
   const __m256i words = _mm256_set1_epi32(count * sizeof(real) / 4);

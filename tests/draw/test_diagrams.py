@@ -1,0 +1,53 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pygraphviz
+import pytest
+
+from acatool import Cell, Edge, Genotype, UserError, render
+from tests.helpers import cell
+
+ALLOCATED = Genotype(*[cell("s3:0:.36 d5:1:.27")] * 2)
+
+
+def texts(svg):
+    return [each.text for each in ElementTree.fromstring(svg).findall(".//{*}text")]
+
+
+def test_partial_concat_and_parallel_edges_are_drawn_truthfully():
+    graph = pygraphviz.AGraph(str(render("nasnet", "cells.dot")))
+    assert sorted(graph.predecessors("reduce_out")) == ["reduce_4", "reduce_5", "reduce_6"]
+    assert list(map(tuple, graph.edges())).count(("normal_0", "normal_5")) == 2
+
+
+def test_edges_show_strength_share_and_channels():
+    shown = texts(render(ALLOCATED, strengths=True).read_text())
+    assert {"0.27", "75% + skip 25%", "refilled skip"} <= set(shown)
+    counted = texts(render(ALLOCATED, channels=36).read_text())
+    assert {"27 ch + skip 9 ch", "54 ch + skip 18 ch"} <= set(counted)
+    assert texts(ALLOCATED._repr_svg_()) == shown
+
+
+def test_one_cell_alone():
+    shown = texts(render(ALLOCATED, cell="reduce").read_text())
+    assert ("Reduction cell" in shown, "Normal cell" in shown) == (True, False)
+
+
+@pytest.mark.parametrize("name", ['a"b', "<script>x</script>", "a&amp;b\\N", "x'>]; y [z"])
+def test_a_name_stays_text(name, cli):
+    odd = Cell([[Edge(name, 0)]], [2])
+    assert name in texts(render(Genotype(odd, odd)).read_text())
+    Path("g.txt").write_text(f"Genotype(normal=[[({name!r}, 0)]], reduce=[[({name!r}, 0)]])")
+    assert name in cli("diff darts_v2 g.txt -o diff.svg").out
+    assert f"+ {name}" in texts(Path("diff.svg").read_text())
+
+
+@pytest.mark.parametrize("network", [False, True])
+@pytest.mark.parametrize(("out", "head"), [("a.PNG", b"\x89PNG"), ("a.pdf", b"%PDF")])
+def test_the_suffix_picks_the_format(out, head, network):
+    assert render(ALLOCATED, out, network=network).read_bytes().startswith(head)
+
+
+def test_an_unknown_suffix_is_refused():
+    with pytest.raises(UserError, match="svg"):
+        render(ALLOCATED, "cells.docx")
