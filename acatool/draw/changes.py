@@ -11,7 +11,7 @@ REMOVED, ADDED = "#d55e00", "#0072b2"
 
 
 def _strength(edge: Edge) -> str:
-    return f"{edge.strength:.3g}" if edge.strength else "none"
+    return f"{edge.strength:.3g}" if edge.strength else "no strength"
 
 
 def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> None:

@@ -51,7 +51,8 @@ class Branch(nn.Module):
         if self.drops and dropout is not None:
             y, scale = y * (torch.rand_like(y, dtype=scale.dtype) >= dropout), scale / (1 - dropout)
         scale = scale.to(y.dtype).view(-1, 1, 1)
-        return y.mul(scale) if onto is None else torch.addcmul(onto, y, scale)
+        y = y * scale if onto is None else torch.addcmul(onto, y, scale)
+        return y
 
 
 class Bundle(nn.Module):

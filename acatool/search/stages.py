@@ -41,6 +41,12 @@ class Stages:
             self._begin(stage, pruned(self.space, strengths, self.recipe.prune_to[stage - 1]))
         self.step.schedule(stage, position - stage * self.recipe.epochs)
 
+    @property
+    def variant(self) -> tuple[int, bool] | None:
+        # The second order rewinds the random numbers, which a graph cannot do.
+        capturable = self.recipe.cuda_graph and self.recipe.order == 1
+        return (self.stage, self.step.learns_alpha) if capturable else None
+
     def __call__(self, *batches: Batch) -> Figures:
         return self.step(*batches)
 

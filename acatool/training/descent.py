@@ -45,11 +45,10 @@ def gradients(
 
 
 def descend(optimiser: torch.optim.Optimizer, clip: float) -> None:
-    """Apply the gradients that the optimiser's parameters hold, and clear them."""
+    """Apply the gradients that the optimiser's parameters hold."""
     if clip:
         nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], clip, foreach=True)
     optimiser.step()
-    optimiser.zero_grad()
 
 
 class _Measured(nn.Module):
@@ -85,6 +84,7 @@ class WeightDescent:
         self.rate.fill_(self.recipe.rate_at(position))
 
     def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Figures:
+        self.optimiser.zero_grad()  # first, because a failed capture leaves some behind
         pieces = _pieces(batch, self.recipe.accumulate)
         unshared = getattr(self.measured, "no_sync", nullcontext)
         means: Figures = {}

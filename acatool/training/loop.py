@@ -14,35 +14,35 @@ from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
+from acatool.training.capture import Capturable, launcher
+from acatool.training.descent import Figures
 from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
 from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
 
 
-class Step(Protocol):
+class Step(Capturable, Protocol):
     def schedule(self, position: float) -> None:
         """Set whatever changes over the run, `position` epochs in. This is the host's part."""
 
-    def __call__(self, *batches: Batch) -> dict[str, Tensor]:
-        """Learn from one batch of each stream and return measures of it. This is the device's
-        part: its shapes are fixed and it reads nothing back, so a CUDA graph can capture it."""
-
     def summary(self) -> Record:
         """What the history keeps of the epoch just ended, besides the measures."""
-
-    def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 def _run_epoch(
-    step: Step, streams: Sequence[Batches], epoch: int, advance: Callable[[], None]
+    step: Step,
+    take: Callable[..., Figures],
+    streams: Sequence[Batches],
+    epoch: int,
+    advance: Callable[[], None],
 ) -> Record:
     steps, started = len(streams[0]), time.perf_counter()
     measures: dict[str, list[Tensor]] = defaultdict(list)
     draws = zip(streams[0], *map(_endless, streams[1:]), strict=False)
     for index, batches in enumerate(draws):
         step.schedule(epoch + index / steps)
-        for name, value in step(*batches).items():
+        for name, value in take(*batches).items():
             measures[name].append(value)
         advance()
     synchronise(streams[0].device)
@@ -106,7 +106,8 @@ def fit(
         step.load_state_dict(state)
         say(f"Resuming after epoch {len(history)} of {epochs}.")
     run.save(step.state_dict(), history)
-    steps = len(streams[0])
+    steps, device = len(streams[0]), streams[0].device
+    take = launcher(step, device)
     rank = [ranks.own()] if ranks.own() else []
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
@@ -116,8 +117,8 @@ def fit(
     ):
         for epoch in range(len(history), epochs):
             # Seeding each epoch anew makes a resumed run equal an unbroken one.
-            with seeded(streams[0].device, seed, epoch, *rank):
-                record = _run_epoch(step, streams, epoch, advance)
+            with seeded(device, seed, epoch, *rank):
+                record = _run_epoch(step, take, streams, epoch, advance)
             state = step.state_dict()
             if not (_all_finite(record) and _all_finite(state)):
                 raise UserError(

@@ -49,6 +49,7 @@ class Recipe:
     resized_crop: bool = False
     jitter: float = number(0, 0, 1)
     precision: str = one_of("auto", "float32", "bfloat16")
+    cuda_graph: bool = True
 
     def __post_init__(self) -> None:
         for setting in fields(self):

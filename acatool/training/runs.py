@@ -28,7 +28,7 @@ RUN_FILES = (
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE),
 )
 # Recorded, but free to change when a run resumes.
-CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks")
+CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph")
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "data_fingerprint": "its training images or their labels have changed",

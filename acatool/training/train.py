@@ -34,6 +34,7 @@ class TrainingStep:
         self.net, self.recipe, self.device = net.to(device), recipe, device
         self.descent = WeightDescent(net, recipe)
         self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
+        self.variant = "train" if recipe.cuda_graph else None
 
     def schedule(self, position: float) -> None:
         self.descent.schedule(position)

@@ -135,7 +135,7 @@ def test_a_log_says_which_genotype_was_taken(capsys):
         (FLAT.replace("[2, 3]", "[2, 7]"), "concat names state 7"),
         ("\n\n" + FLAT[:-30], "line 3.*cut short"),
         (FLAT.replace("3x3', 2", "3x3', 3"), "not earlier"),
-        ("epoch 1\nepoch 2", "no genotype in its 2 lines"),
+        ("epoch 1\nepoch 2", "no genotype in its 15 characters"),
         ("", "no genotype"),
         ("Genotype(normal=" + "[" * 100_000, "nested"),
         (FLAT.replace("range(2, 4)", "range(10**9)"), "not plain data"),

@@ -183,6 +183,6 @@ def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> Finds:
     if NAS_BENCH_201.search(text):
         raise UserError("this is a NAS-Bench-201 cell, which is not a DARTS genotype.")
     raise UserError(
-        f"found no genotype in its {text.count(chr(10)) + 1:,} lines.{complaint} Expected "
+        f"found no genotype in its {len(text):,} characters.{complaint} Expected "
         "acatool's JSON, a Genotype(...), an NNI, NASLib or NAS-Bench-301 export, or α tables."
     )

@@ -1,0 +1,112 @@
+"""A tape stands in for the CUDA graph on a CPU. Like one, it fixes every argument and address."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import acatool
+from acatool.training.capture import Replayed
+from tests.helpers import history, same, state_of
+
+
+class Tape(TorchDispatchMode):
+    device, aside = torch.device("cpu"), nullcontext
+
+    def __init__(self):
+        super().__init__()
+        self.recordings = self.replays = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a value was read back")
+        if op._schema.is_mutable or op is torch.ops.aten.native_batch_norm.default:
+            for tensor in filter(torch.is_tensor, tree_leaves(args)):
+                self.touched.append((tensor, tensor.clone()))
+        result = op(*args, **kwargs or {})
+        if not op.is_view:
+            self.calls.append((op, args, kwargs or {}, result))
+        return result
+
+    def record(self, work):
+        self.calls, self.touched, self.recordings = [], [], self.recordings + 1
+        with torch.random.fork_rng([]), self:
+            results = work()
+        for tensor, before in reversed(self.touched):  # recording a graph runs nothing
+            tensor.data.copy_(before)
+        return self.replay, results
+
+    @torch.no_grad()
+    def replay(self):
+        self.replays += 1
+        for op, args, kwargs, result in self.calls:
+            fresh = op(*args, **kwargs)
+            for slot, value in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if torch.is_tensor(slot):
+                    slot.data.copy_(value)
+
+
+class Forgetful(Tape):
+    def replay(self):
+        self.calls = [call for call in self.calls if "sgd" not in str(call[0])]
+        super().replay()
+
+
+class Broken(Tape):
+    def __torch_dispatch__(self, op, *rest):
+        if "sgd" in str(op):
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return super().__torch_dispatch__(op, *rest)
+
+
+JOBS = {
+    "aca": lambda **o: acatool.run_search("aca", **o, settings={"nodes": 2}),
+    "p-darts": lambda **o: acatool.run_search(
+        "p-darts",
+        **o | {"batch_size": 4},
+        settings={
+            "nodes": 1,
+            "prune_to": "5",
+            "added_cells": 0,
+            "skip_dropout": 0.3,
+            "weights_only_epochs": 1,
+        },
+    ),
+    "train": lambda **o: acatool.train(acatool.sample(nodes=2), **o, settings={"drop_path": 0.5}),
+}
+
+
+@pytest.fixture
+def both_ways(tiny, monkeypatch):
+    monkeypatch.setattr("acatool.nets.unit.kernel", lambda _: None)  # the layers that GPUs run
+
+    def run(job, tape):
+        eager = JOBS[job](**tiny).folder
+        monkeypatch.setattr("acatool.training.loop.launcher", lambda step, _: Replayed(step, tape))
+        return state_of(eager), state_of(JOBS[job](**tiny).folder)
+
+    return run
+
+
+@pytest.mark.parametrize(("job", "variants"), [("aca", 1), ("p-darts", 4), ("train", 1)])
+def test_replaying_equals_stepping(both_ways, job, variants):
+    assert same(*both_ways(job, tape := Tape()))
+    assert tape.replays > tape.recordings == variants
+
+
+@pytest.mark.parametrize(("tape", "cause"), [(Forgetful, "differs"), (Broken, "not permitted")])
+def test_a_bad_graph_is_dropped_with_a_notice_and_no_harm(both_ways, tape, cause, capsys):
+    assert same(*both_ways("aca", tape()))
+    assert cause in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("job", JOBS)
+def test_a_real_graph_is_accepted_and_learns_alike(tiny, job, capsys, monkeypatch):
+    replayed = history(JOBS[job](**tiny | {"device": "cuda"}).folder)
+    assert "without a CUDA graph" not in capsys.readouterr().err
+    monkeypatch.setattr("acatool.training.loop.launcher", lambda step, _: step)
+    eager = history(JOBS[job](**tiny | {"device": "cuda"}).folder)
+    assert replayed[-1]["train_loss"] == pytest.approx(eager[-1]["train_loss"], rel=0.1)
