@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -88,3 +89,9 @@ def same(first, second):
     if isinstance(first, dict):
         return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
     return torch.equal(first, second) if isinstance(first, torch.Tensor) else first == second
+
+
+def logits_of(model, pixels):
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    (logits,) = session.run(None, {"images": pixels.numpy()})
+    return torch.from_numpy(logits)

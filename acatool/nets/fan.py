@@ -43,16 +43,14 @@ class Branch(nn.Module):
     def forward(
         self, x: Tensor, scale: Tensor, dropout: Tensor | None, onto: Tensor | None
     ) -> Tensor:
-        y: Tensor
         if self.learns:
-            y = self.body(x, scale, onto)
-            return y
+            learnt: Tensor = self.body(x, scale, onto)
+            return learnt
         y = tile(self.body(x), self.copies if self.shared else 1)
         if self.drops and dropout is not None:
             y, scale = y * (torch.rand_like(y, dtype=scale.dtype) >= dropout), scale / (1 - dropout)
         scale = scale.to(y.dtype).view(-1, 1, 1)
-        y = y * scale if onto is None else torch.addcmul(onto, y, scale)
-        return y
+        return y * scale if onto is None else torch.addcmul(onto, y, scale)
 
 
 class Bundle(nn.Module):

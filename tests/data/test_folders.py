@@ -1,0 +1,133 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import acatool
+from acatool.data.pictures import read_picture
+from acatool.data.sources import open_data
+from acatool.plan.layers import Size
+from tests.helpers import TINY, blobs, same, state_of
+
+BRIEF = TINY | {"epochs": 1}
+SMALL_CELL = acatool.sample(nodes=1)
+
+
+def fill(folder, count=12, size=(8, 8, 3), classes=("cat", "dog"), seed=0):
+    for number, (image, label) in enumerate(
+        zip(*blobs(count, size, len(classes), seed), strict=True)
+    ):
+        Path(folder, classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(Path(folder, classes[label], f"{number}.png"))
+
+
+def turned(picture):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return picture.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
+
+
+@pytest.mark.parametrize(
+    "stored_as",
+    [
+        lambda picture: (picture.convert("RGBA"), {}),
+        lambda picture: (picture.convert("P"), {}),
+        lambda picture: (Image.fromarray(np.uint16(picture) * 257), {}),
+        turned,
+    ],
+    ids=["rgba", "palette", "16-bit", "exif"],
+)
+def test_however_a_picture_is_stored_it_gives_the_same_pixels(stored_as):
+    grey = np.random.default_rng(0).integers(0, 256, (6, 9), "uint8")
+    picture, options = stored_as(Image.fromarray(grey))
+    picture.save("a.png", **options)
+    assert np.array_equal(read_picture(Path("a.png"), Size(3, 6, 9)), np.dstack([grey] * 3))
+
+
+def test_an_untidy_folder_just_works():
+    fill("data", 21, classes=("cafe\u0301 noir", "thé vert", "x"))
+    Image.new("L", (30, 11)).save("data/x/BIG.JPG")
+    for stray in ("data/.DS_Store", "data/notes.txt", "data/x/._0.png", "data/x/Thumbs.db"):
+        Path(stray).write_text("not an image")
+    data = open_data("data")
+    assert (data.classes, data.train.size) == (("café noir", "thé vert", "x"), (3, 8, 8))
+    assert len(data.train) + len(data.open_test()) == 22
+    assert set(data.open_test().labels.tolist()) == {0, 1, 2}
+    assert open_data("data", image_size="5x7").train.size == (3, 5, 7)
+
+
+def test_made_splits_are_recorded_and_apart():
+    fill("data", 40)
+    folder = acatool.run_search(**BRIEF, data="data", settings={"nodes": 1}).folder
+    splits = json.loads((folder / "splits.json").read_text())
+    assert splits["alpha"]
+    assert splits["test"]
+    assert not set(splits["alpha"]) & set(splits["test"])
+
+
+def test_a_search_learns_alpha_on_val_and_never_opens_test(capsys):
+    fill("data/train", 16)
+    fill("data/Val", 6)
+    fill("data/test")
+    Path("data/test/cat/0.png").write_text("broken")
+    acatool.run_search(**BRIEF, data="data", settings={"nodes": 1})
+    assert "16 images for the weights, 6 for α (the val split)" in capsys.readouterr().err
+    with pytest.raises(acatool.UserError, match=r"test/cat/0\.png"):
+        acatool.train(SMALL_CELL, **BRIEF, data="data", out="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("size", "layout"), [((28, 28), "cifar"), ((64, 64), "cifar"), ((224, 224, 3), "imagenet")]
+)
+def test_the_paper_recipe_fits_itself_to_the_data(size, layout, capsys):
+    fill("data", 40, size)
+    trained = acatool.train(
+        SMALL_CELL, **BRIEF | {"recipe": "paper", "batch_size": None}, data="data"
+    )
+    net = acatool.load_model(trained.folder)
+    assert net.plan.shape.layout == layout
+    assert ("ImageNet layout is chosen" in capsys.readouterr().err) == (layout == "imagenet")
+    assert net.mean.mean().item() == pytest.approx(blobs(40, size, 2)[0].mean() / 255, abs=0.01)
+    assert any(name.startswith("auxiliary") for name in state_of(trained.folder)["net"])
+
+
+def test_streaming_through_workers_trains_the_same_net(monkeypatch):
+    fill("data", 40)
+    kept = acatool.train(SMALL_CELL, **BRIEF, data="data")
+    monkeypatch.setattr("acatool.data.stores.MAX_RESIDENT_BYTES", 0)
+    monkeypatch.setattr("acatool.data.stores.LEAST_FOR_WORKERS", 0)
+    assert not hasattr(open_data("data").train, "store")
+    streamed = acatool.train(SMALL_CELL, **BRIEF, data="data")
+    assert same(state_of(kept.folder), state_of(streamed.folder))
+
+
+def test_predict_sees_what_evaluation_sees(cli):
+    fill("data/train", 24, (12, 12, 3))
+    fill("data/test", 8, (20, 31, 3), seed=1)
+    folder = acatool.train(SMALL_CELL, **TINY, data="data").folder
+    for model in (folder, acatool.export(folder, folder / "model.onnx").path):
+        found = cli("predict", model, "data/test --json").json["predictions"]
+        right = [each["probabilities"][Path(each["image"]).parent.name] for each in found]
+        loss = -torch.tensor(right).log().mean().item()
+        assert loss == pytest.approx(cli("eval", model, "--json").json["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Path("data").mkdir(), "no class folders"),
+        (lambda: fill("data", classes=("cat",)), "class"),
+        (lambda: (fill("data/train"), fill("data/val", classes=("cat", "emu"))), "'emu'"),
+        (lambda: (fill("data"), Path("data/cat/0.png").write_bytes(b"\x89PNG")), "cat/0.png"),
+        (lambda: None, "data"),
+    ],
+    ids=["empty", "one class", "class missing from train", "unreadable", "missing"],
+)
+def test_bad_folders_exit_2(cli, make, cause):
+    make()
+    answer = cli("search --data data")
+    assert (answer.code, cause in answer.err, Path("runs").exists()) == (2, True, False)
