@@ -32,6 +32,7 @@ _HOMES = {
     "predict": "deploy.predict",
     "bench": "deploy.bench",
     "run": "experiments.pipeline",
+    "study": "experiments.study",
 }
 __all__ = list(_HOMES)
 
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
     from acatool.experiments.pipeline import run as run
+    from acatool.experiments.study import study as study
     from acatool.genotype.convert import convert as convert
     from acatool.genotype.difference import diff as diff
     from acatool.genotype.diversity import diversity as diversity

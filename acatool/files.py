@@ -1,4 +1,4 @@
-"""Writing files so that a reader sees the old one or the new one, never a part."""
+"""Reading files safely, and writing them so that no reader ever sees a part of one."""
 
 import json
 import os
@@ -32,6 +32,13 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
 
 def write_json(path: PathLike, value: object) -> Path:
     return write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def shipped_files(name: str, suffix: str) -> dict[str, Path]:
+    """Those of a folder that lies inside the package in a wheel, and beside it in a clone."""
+    package = Path(__file__).parent
+    folder = package / name if (package / name).is_dir() else package.parent / name
+    return {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
 def read_toml(path: Path) -> dict[str, Any]:

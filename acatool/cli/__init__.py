@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from acatool import __version__, ranks
-from acatool.cli import comparison, deployment, genotypes, runs
+from acatool.cli import comparison, deployment, evidence, genotypes, runs
 from acatool.console import say
 from acatool.errors import UserError
 
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (runs, genotypes, comparison, deployment):
+for module in (runs, genotypes, comparison, deployment, evidence):
     for name, command in module.COMMANDS.items():
         app.command(name, rich_help_panel=module.PANEL)(command)
 

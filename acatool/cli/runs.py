@@ -88,6 +88,7 @@ def train(genotype: GenotypeArgument, as_json: AsJson = False, **flags: Any) -> 
 def methods(as_json: AsJson = False) -> None:
     """List the search methods, each with the settings in which it differs from DARTS."""
     from acatool.search.methods import DARTS, METHODS
+    from acatool.training.recipes import as_typed
 
     if as_json:
         print_json(
@@ -98,14 +99,7 @@ def methods(as_json: AsJson = False) -> None:
         own = {k: v for k, v in asdict(method.recipe).items() if v != getattr(DARTS, k)}
         shown = own or asdict(DARTS)
         show(f"{name}: {method.summary}", style="bold")
-        show("  " + " ".join(f"{key}={_typed(value)}" for key, value in shown.items()))
-
-
-def _typed(value: object) -> str:
-    """As `--set` takes it."""
-    if value in ((), None):
-        return "off"
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+        show("  " + " ".join(f"{key}={as_typed(value)}" for key, value in shown.items()))
 
 
 PANEL = "Search and train"

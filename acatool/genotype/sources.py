@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from acatool.errors import UserError, within
-from acatool.files import PathLike
+from acatool.files import PathLike, shipped_files
 from acatool.genotype.dialects.arrays import NPY, PICKLE, ZIP, find_in_arrays
 from acatool.genotype.dialects.finds import Finds
 from acatool.genotype.dialects.text import find_in_text
@@ -37,11 +37,7 @@ Source = Genotype | Opened | PathLike
 
 
 def shipped() -> dict[str, Path]:
-    """The genotypes that come with acatool: inside the package in a wheel, beside it in a clone."""
-    package = Path(__file__).parents[1]
-    folder = package / "genotypes"
-    folder = folder if folder.is_dir() else package.parent / "genotypes"
-    return {path.stem: path for path in sorted(folder.glob("*.json"))}
+    return shipped_files("genotypes", ".json")
 
 
 def _file_of_run(folder: Path, every_epoch: bool) -> Path:

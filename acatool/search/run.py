@@ -28,7 +28,7 @@ class Found:
     seconds: float
 
 
-def _divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
+def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
     """The images for the weights, and those for α."""
     train = share_of(setup.data.train, recipe.data_share, setup.seed)
     if setup.data.validation is not None:
@@ -40,14 +40,14 @@ def search_job(setup: Setup, method: str, space: str | None) -> Job[SearchRecipe
     recipes = recipes_of(choose("method", method, METHODS), setup.layout)
     if space is not None:
         recipes = {name: replace(each, space=space_name(space)) for name, each in recipes.items()}
-    job = make_job(setup, "search", recipes, lambda recipe: len(_divided(setup, recipe)[0]))
+    job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
     return job
 
 
 def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
-    for_weights, for_alpha = _divided(setup, recipe)
+    for_weights, for_alpha = divided(setup, recipe)
     streams, stages = [job.batches(for_weights), job.batches(for_alpha)], Stages(job)
     held = {} if data.validation is not None else {"alpha": for_alpha}
     run = job.open_folder("search", held, method=method.lower())

@@ -39,7 +39,7 @@ def _run_epoch(
 ) -> Record:
     steps, started = len(streams[0]), time.perf_counter()
     measures: dict[str, list[Tensor]] = defaultdict(list)
-    draws = zip(streams[0], *map(_endless, streams[1:]), strict=False)
+    draws = zip(streams[0], *map(endless, streams[1:]), strict=False)
     for index, batches in enumerate(draws):
         step.schedule(epoch + index / steps)
         for name, value in take(*batches).items():
@@ -53,7 +53,7 @@ def _run_epoch(
     return {"epoch": epoch + 1, "seconds": seconds, "images": images, **means}
 
 
-def _endless(stream: Batches) -> Iterator[Batch]:
+def endless(stream: Batches) -> Iterator[Batch]:
     while True:
         yield from stream
 

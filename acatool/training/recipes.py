@@ -149,9 +149,14 @@ TRAINING_RECIPES = {
 R = TypeVar("R", bound=Recipe)
 
 
-def _typed(name: str, kind: Any, value: object) -> Any:
+def as_typed(value: object) -> str:
+    """A setting's value as `--set` takes it."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    text = text.strip().lower()
+    return text.strip().lower() if text and value is not None else "off"
+
+
+def _typed(name: str, kind: Any, value: object) -> Any:
+    text = as_typed(value)
     if kind is bool:
         return choose(f"value for {name}", text, SWITCH)
     if inner := get_args(kind):  # a list, or a number that can be turned off

@@ -21,14 +21,15 @@ RUN_FORMAT, CHECKPOINT_FORMAT, VERSION = "acatool.run", "acatool.checkpoint", 1
 RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
 SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
-DIAGRAM_FILE, ONNX_FILE = "cells.svg", "model.onnx"
+DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
+TABLE_FILE, PLOT_FILE = "result.csv", "result.svg"
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
-    *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE),
+    *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, TABLE_FILE, PLOT_FILE),
 )
 # Recorded, but free to change when a run resumes.
-CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph")
+CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph", "changes")
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "data_fingerprint": "its training images or their labels have changed",
@@ -46,6 +47,21 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise UserError(f"this is not a run's settings ({error}).") from error
         check_format(settings, RUN_FORMAT, VERSION)
     return settings
+
+
+def read_history(folder: Path) -> list[Record]:
+    path = folder / HISTORY_FILE
+    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+
+
+def read_result(folder: Path, name: str = RESULT_FILE) -> Record:
+    """Empty until the run has finished."""
+    if not (path := folder / name).exists():
+        return {}
+    result: Record = json.loads(path.read_bytes())
+    with within(path):
+        check_format(result, str(RESULT_HEADER["format"]), VERSION)
+    return result
 
 
 def _fresh_folder(kind: str) -> Path:

@@ -17,7 +17,7 @@ from acatool.errors import UserError, choose, require_seed, unknown
 from acatool.files import PathLike
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
 from acatool.training.devices import choose_device, device_name
-from acatool.training.recipes import R, customised, read_changes, rescaled
+from acatool.training.recipes import R, as_typed, customised, read_changes, rescaled
 from acatool.training.runs import RunFolder, check_free
 
 STAGES = ("search", "train")
@@ -48,6 +48,14 @@ class RunOptions(TypedDict, total=False):
     tensorboard: bool | None
 
 
+def _typed_changes(options: RunOptions) -> dict[str, Any]:
+    """What the user changed about the recipe, from which a report rebuilds the command."""
+    flags = {name: options.get(name) for name in (*RECIPE_FLAGS, "layout", "align", "se")}
+    given = (options.get("settings") or {}).items()
+    settings = {key: as_typed(value) for key, value in given if value is not None}
+    return {name: value for name, value in flags.items() if value} | {"settings": settings}
+
+
 @dataclass(frozen=True)
 class Setup:
     """What a run works on. Making one checks the options and writes nothing."""
@@ -74,6 +82,7 @@ class Setup:
             "seed": self.seed,
             "recipe": self.recipe_name,
             **details,
+            "changes": _typed_changes(options),
             "data_fingerprint": self.data.fingerprint,
             "test_split": self.data.test_name,
             "device": device_name(self.device),

@@ -18,7 +18,7 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.native import save, to_dict
 from acatool.genotype.sources import GENOTYPE_FILE, MODEL_FILE, Source
 from acatool.nets.target import TargetNet
-from acatool.plan.network import make_plan, resolve
+from acatool.plan.network import Plan, make_plan, resolve
 from acatool.training.descent import Figures, WeightDescent, accuracy
 from acatool.training.devices import autocast, seeded
 from acatool.training.loop import fit
@@ -80,13 +80,18 @@ def training_job(setup: Setup) -> Job[TrainingRecipe]:
     return make_job(setup, "train", TRAINING_RECIPES[setup.layout], lambda _: len(setup.data.train))
 
 
+def training_step(job: Job[TrainingRecipe], plan: Plan) -> TrainingStep:
+    with seeded(job.setup.device, job.setup.seed):
+        net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
+    net.set_normalisation(*job.setup.data.statistics)
+    return TrainingStep(net, job.recipe, job.setup.device)
+
+
 def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     plan, test = make_plan(genotype, job.shape), data.open_test()
-    with seeded(setup.device, setup.seed):
-        net = TargetNet(plan, auxiliary=recipe.auxiliary_weight > 0)
-    net.set_normalisation(*data.statistics)
-    step = TrainingStep(net, recipe, setup.device)
+    step = training_step(job, plan)
+    net = step.net
     run = job.open_folder("train", {}, genotype=to_dict(replace(genotype, provenance={})))
     ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
     say(f"Training on {data} into {run.path}", style="bold")

@@ -1,0 +1,72 @@
+"""What a study will cost, from timing a few steps of each kind."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+
+import torch
+
+from acatool.data.batches import Batches
+from acatool.experiments.trials import Arm, Trial, training
+from acatool.plan.network import make_plan
+from acatool.search.recipe import SearchRecipe
+from acatool.search.run import divided
+from acatool.search.stages import Stages
+from acatool.training.capture import WARM_UP_STEPS, launcher
+from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
+from acatool.training.loop import Step, endless
+from acatool.training.setup import Setup
+from acatool.training.train import training_step
+
+TIMED_STEPS = 2
+WEIGHTS_ONLY_SHARE = 0.55  # of a whole search step
+
+
+def _epoch_seconds(step: Step, streams: Sequence[Batches]) -> float:
+    device = streams[0].device
+    take, draws = launcher(step, device), zip(*map(endless, streams), strict=True)
+    with seeded(device, 0), tuned_kernels(), recycled_memory():
+        for count in (WARM_UP_STEPS + 1 if device.type == "cuda" else 1, TIMED_STEPS):
+            started = time.perf_counter()
+            for batches in islice(draws, count):
+                take(*batches)
+            synchronise(device)
+    return (time.perf_counter() - started) / TIMED_STEPS * len(streams[0])
+
+
+def _first_stage_epochs(recipe: SearchRecipe) -> float:
+    """A whole search's work, in such epochs. It grows with the cells and the operations."""
+    operations = len(recipe.search_space.normal[0])
+    kept = [min(count, operations) for count in (operations, *recipe.prune_to)]
+    stages = sum(recipe.cells_in(stage) * count for stage, count in enumerate(kept))
+    epochs = recipe.epochs - (1 - WEIGHTS_ONLY_SHARE) * recipe.weights_only_epochs
+    return epochs * stages / (recipe.cells * operations)
+
+
+def estimate(trials: Sequence[Trial], setup: Setup) -> float:
+    """The seconds that what is left of the trials would take on one device."""
+    timed: dict[Arm, float] = {}
+
+    def search(arm: Arm) -> float:
+        job, any_length = arm.search(setup), replace(arm, search_epochs=None)
+        if any_length not in timed:
+            streams = list(map(job.batches, divided(setup, job.recipe)))
+            timed[any_length] = _epoch_seconds(Stages(job), streams)
+        return timed[any_length] * _first_stage_epochs(job.recipe)
+
+    @cache
+    def train(kind: Arm) -> float:
+        job = training(trials[0].design, setup)
+        step = training_step(job, make_plan(kind.drawn(0, *kind.allocations), job.shape))
+        stream = job.batches(setup.data.train, job.recipe.cutout)
+        return job.recipe.epochs * _epoch_seconds(step, [stream])
+
+    seconds = sum(search(trial.arm) for trial in trials if trial.needs_search) + sum(
+        train(Arm("", trial.arm.space, trial.arm.nodes, (allocation,)))
+        for trial in trials
+        for allocation in trial.untrained
+    )
+    torch.cuda.empty_cache()
+    return seconds

@@ -1,0 +1,81 @@
+"""A study: every combination over several seeds, beside random genotypes."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from acatool import ranks
+from acatool.console import clock, say
+from acatool.errors import UserError
+from acatool.experiments.design import read_design
+from acatool.experiments.estimate import estimate
+from acatool.experiments.summary import Row, as_csv, rows_of
+from acatool.experiments.trials import ERROR_FILE, Trial, arms_of, run_options
+from acatool.experiments.workers import devices_named, finished
+from acatool.files import PathLike, write_atomically, write_json
+from acatool.training.runs import RESULT_FILE, RESULT_HEADER, TABLE_FILE
+from acatool.training.setup import prepare
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path | None  # none if the cost was only estimated
+    trials: int
+    estimated_seconds: float  # for the trials that were left, shared among the devices
+    rows: list[Row]
+    failures: dict[str, str]  # a trial's folder, within the study's, and the cause
+
+
+def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
+    errors = (trial.folder / ERROR_FILE for trial in trials)
+    failures = {
+        path.parent.relative_to(folder).as_posix(): path.read_text("utf-8").partition("\n")[0]
+        for path in errors
+        if path.exists()
+    }
+    outcome = Study(folder, len(trials), seconds, rows_of(trials), failures)
+    stored = {name: asdict(outcome)[name] for name in ("trials", "rows", "failures")}
+    write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
+    write_atomically(folder / TABLE_FILE, as_csv(outcome.rows))
+    return outcome
+
+
+def study(
+    file: PathLike,
+    *,
+    data: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    device: str = "auto",
+    out: PathLike | None = None,
+    resume: bool = False,
+    estimate_only: bool = False,
+) -> Study:
+    """Run a study's TOML file, or a shipped study by name. `data` replaces the file's own.
+
+    `device` may list several, with commas between. By default all GPUs take trials.
+    """
+    if ranks.count() > 1:
+        raise UserError(
+            "a study spreads its trials over the GPUs itself. Start it without torchrun."
+        )
+    design, devices = read_design(file), devices_named(device)
+    folders = str(data or design.data), str(data_dir) if data_dir else design.data_dir
+    design = replace(design, data=folders[0], data_dir=folders[1])
+    setup = prepare(run_options(design, 0, devices[0]) | {"out": out, "resume": resume})
+    arms, folder = arms_of(design, setup), Path(out or "")
+    setup.data.open_test()
+    if not estimate_only:
+        stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
+        folder = setup.open_folder("study", {}, design=stored).path
+    trials = [Trial(design, arm, seed, folder) for arm in arms for seed in design.seeds]
+    # A seed at a time, so that a study that is cut short still compares all of its arms.
+    left = sorted((t for t in trials if t.untrained), key=lambda t: design.seeds.index(t.seed))
+    say(f"{design.title}: {len(trials)} trials on {setup.data}", style="bold")
+    seconds = estimate(left, setup) / max(min(len(devices), len(left)), 1)
+    say(f"  {len(left)} to run, in about {clock(seconds)} on {', '.join(devices)}")
+    if estimate_only:
+        return Study(None, len(trials), seconds, [], {})
+    for count, trial in enumerate(finished(left, devices), len(trials) - len(left) + 1):
+        _summarise(folder, trials, seconds)
+        say(f"Trial {count} of {len(trials)} has ended: {trial.folder}", style="bold")
+    return _summarise(folder, trials, seconds)
