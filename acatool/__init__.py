@@ -33,6 +33,10 @@ _HOMES = {
     "bench": "deploy.bench",
     "run": "experiments.pipeline",
     "study": "experiments.study",
+    "nsa_train": "stochastic.train",
+    "nsa_diagnose": "stochastic.diagnose",
+    "nsa_render": "stochastic.render",
+    "nsa_load": "stochastic.models",
 }
 __all__ = list(_HOMES)
 
@@ -58,6 +62,10 @@ if TYPE_CHECKING:
     from acatool.plan.budget import fit as fit
     from acatool.plan.inspection import inspect as inspect
     from acatool.search.run import run_search as run_search
+    from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
+    from acatool.stochastic.models import nsa_load as nsa_load
+    from acatool.stochastic.render import nsa_render as nsa_render
+    from acatool.stochastic.train import nsa_train as nsa_train
     from acatool.training.models import load_model as load_model
     from acatool.training.train import train as train
 else:

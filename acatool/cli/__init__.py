@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from acatool import __version__, ranks
-from acatool.cli import comparison, deployment, evidence, genotypes, runs
+from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
 from acatool.console import say
 from acatool.errors import UserError
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 for module in (runs, genotypes, comparison, deployment, evidence):
     for name, command in module.COMMANDS.items():
         app.command(name, rich_help_panel=module.PANEL)(command)
+app.add_typer(stochastic.app, name="nsa", rich_help_panel=runs.PANEL)
 
 
 @app.callback(invoke_without_command=True)

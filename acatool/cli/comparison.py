@@ -8,7 +8,8 @@ import typer
 import acatool
 from acatool.cli.flags import PICK, SPACE_HELP, AsJson, GenotypeArgument, Nodes, only, taking
 from acatool.cli.output import edge_text, print_json, show, show_genotype, show_table
-from acatool.errors import UserError
+from acatool.errors import UserError, require_whole
+from acatool.genotype.counts import NSA_NODES, NSA_STAGES, count_wirings
 from acatool.genotype.model import Edge
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import load_all
@@ -100,6 +101,19 @@ def _show_space(counts: "Diversity") -> None:
         f"allocation {ratios['lower_bound']:.3g}, {ratios['one_width']:.3g} or "
         f"{ratios['network']:.3g} times."
     )
+    show(f"NSA's wirings, for comparison: {counts.nsa_wirings:,} (--space nsa)")
+
+
+def _show_wirings(nodes: int, as_json: bool) -> None:
+    from acatool.stochastic.wiring import MAX_NODES
+
+    require_whole("nodes", nodes, 1, MAX_NODES)
+    skips = (count := count_wirings(nodes)).bit_length() - 1
+    if as_json:
+        print_json({"space": "nsa", "nodes": nodes, "skips": skips, "architectures": count})
+    else:
+        show(f"NSA's space, {NSA_STAGES} stages of {nodes} nodes", style="bold")
+        show(f"  architectures  {count:,}  (each of {skips} skips is there or is not)")
 
 
 def _show_population(found: "Population") -> None:
@@ -142,14 +156,19 @@ def diversity(
     genotypes: Annotated[
         list[str] | None, typer.Argument(help="Genotypes, or files with many, to compare.")
     ] = None,
-    space: Space = "s6",
-    nodes: Nodes = 4,
+    space: Annotated[str, typer.Option(help=f"{SPACE_HELP} Or nsa, for NSA's wirings.")] = "s6",
+    nodes: Annotated[
+        int | None, typer.Option(help="The nodes in a cell: by default 4, and 8 for nsa.")
+    ] = None,
     channels: Annotated[int, typer.Option(help="The width of the first cells.")] = 36,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Count a space exactly, and measure the variety among given genotypes."""
-    population = []
+    if space.strip().lower() == "nsa" and not genotypes:
+        _show_wirings(NSA_NODES if nodes is None else nodes, as_json)
+        return
+    nodes, population = 4 if nodes is None else nodes, []
     for name in genotypes or ():
         picked = options["pick"] is not None
         population += (

@@ -10,6 +10,7 @@ from acatool.files import read_toml
 
 TEXT_FLAGS = (
     "method",
+    "variant",
     "space",
     "data",
     "data_dir",
@@ -45,7 +46,8 @@ def run_options(flags: Mapping[str, Any]) -> dict[str, Any]:
                 settings[name] = value
         elif options[name] is None:
             options[name] = str(value) if name in TEXT_FLAGS else value
-    settings |= {name: value for name in PARTS if (value := options.pop(name, None)) is not None}
+    parts = PARTS if "method" in options else ()  # a search's parts are settings of its recipe
+    settings |= {name: value for name in parts if (value := options.pop(name, None)) is not None}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:

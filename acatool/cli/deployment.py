@@ -9,14 +9,15 @@ import typer
 import acatool
 from acatool.cli.flags import (
     DATA,
+    MEMBERS,
     PICK,
     SHAPE,
+    UNCERTAINTY,
     WEIGHTS,
     AsJson,
     Device,
     GenotypeArgument,
     numbers,
-    open_argument,
     taking,
 )
 from acatool.cli.output import print_json, show, show_table, suggest
@@ -40,7 +41,7 @@ def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
     return [open_source(name, **picking) if any(picking.values()) else name for name in names]
 
 
-@taking(DATA, WEIGHTS, SHAPE, PICK)
+@taking(DATA, MEMBERS, UNCERTAINTY, WEIGHTS, SHAPE, PICK)
 def evaluate(
     model: ModelArgument,
     device: Device = "auto",
@@ -52,31 +53,44 @@ def evaluate(
     result = acatool.evaluate(source, device=device, **_with_numbers(options))
     if as_json:
         print_json(result)
-    else:
+        return
+    show(
+        f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4f} on {result.images:,} "
+        f"{result.split} images of {result.data}, with {result.provider}"
+    )
+    if doubt := result.uncertainty:
+        show(f"Passes: {doubt.passes}" + (", one for each architecture" if doubt.exact else ""))
+        show(f"Calibration error: {doubt.calibration_error:.4f}")
+        show(f"Mean mutual information: {doubt.mutual_information:.4f} nats")
+        if doubt.ood_auc is not None:
+            show(f"AUC for detecting {options['ood']}: {doubt.ood_auc:.3f}")
         show(
-            f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4f} on {result.images:,} "
-            f"{result.split} images of {result.data}, with {result.provider}"
+            f"Wrote {options['plot']}" if options["plot"] else "--plot FILE draws the reliability."
         )
 
 
+@taking(MEMBERS)
 def predict(
     model: ModelArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     top: Annotated[int, typer.Option(help="How many classes to give for each image.")] = 5,
     device: Device = "auto",
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Give class names and probabilities for image files."""
-    predictions = acatool.predict(model, *images, top=top, device=device)
+    predictions = acatool.predict(model, *images, top=top, device=device, **options)
     if as_json:
         print_json({"predictions": predictions})
         return
     for each in predictions:
         likeliest = ", ".join(f"{name} {p:.1%}" for name, p in each.probabilities.items())
-        show(f"{each.image}: {likeliest}")
+        doubt = each.mutual_information
+        aside = "" if doubt is None else f" (mutual information {doubt:.3f})"
+        show(f"{each.image}: {likeliest}{aside}")
 
 
-@taking(WEIGHTS, SHAPE, PICK)
+@taking(WEIGHTS, MEMBERS, SHAPE, PICK)
 def export(
     genotype: GenotypeArgument,
     out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
@@ -91,7 +105,7 @@ def export(
     **options: Any,
 ) -> None:
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
-    source = open_argument(genotype, options)
+    (source,) = _picked([genotype], options)
     exported = acatool.export(
         source, out, seed=seed, precision=precision, padded=padded, **_with_numbers(options)
     )

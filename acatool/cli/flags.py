@@ -103,6 +103,23 @@ METHOD = {
     ),
     **PARTS,
 }
+STOCHASTIC = _group(
+    "Architectures",
+    variant=(str, "nsa, nsa-i (the default), nsa-id, residual, mc-dropout, labels-only or pi."),
+    architectures=(int, "S: how many to train under. By default 5."),
+    labels=(int, "Keep only this many labels, and learn from the other images without."),
+    nodes=(int, "The nodes in a stage. By default 8."),
+)
+MEMBERS = _group(
+    "NSA runs",
+    architecture=(str, "One in place of the ensemble: an index from 0, seed:N or a JSON file."),
+    passes=(int, "The most architectures in the ensemble. By default 100."),
+)
+UNCERTAINTY = _group(
+    "NSA runs",
+    ood=(str, "Other data or any folder of images, to detect by mutual information."),
+    plot=(Path, "Draw the reliability plot into this .svg, .png or .pdf."),
+)
 WEIGHTS = _group(
     "Weights",
     weights=(Path, "A training run, its model.safetensors, or a state dict that DARTS saved."),

@@ -48,12 +48,16 @@ class Images(ABC):
     def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
         """The images at each tensor of positions: N×H×W×C as stored, on the labels' device."""
 
+    def pixels(self, stored: Tensor) -> Tensor:
+        """What `fetch` gives, as N×C×H×W float32 in [0, 1]."""
+        return stored.permute(0, 3, 1, 2).float() / self.white
+
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """All images in order, as N×C×H×W float32 in [0, 1], with their labels."""
+        """The pixels of all images in order, with their labels."""
         count = max(PIXELS_PER_CHUNK // (self.size.height * self.size.width), 8)
         batches = torch.split(torch.arange(len(self)), count) if len(self) else ()
         for index, images in zip(batches, self.fetch(batches), strict=True):
-            yield images.permute(0, 3, 1, 2).float() / self.white, self.labels[index]
+            yield self.pixels(images), self.labels[index]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Unpack
 from acatool import ranks
 from acatool.console import say, warn
 from acatool.deploy.bench import Timing, bench
-from acatool.deploy.classifiers import open_classifier
+from acatool.deploy.classifiers import Members, open_classifier
 from acatool.deploy.evaluate import evaluate_on
 from acatool.deploy.export import export
 from acatool.deploy.weights import Weights
@@ -83,7 +83,8 @@ def _draw(genotype: Genotype, shape: Shape, folder: Path) -> None:
 def _deploy(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) -> Outcome:
     onnx_file = export(trained.folder, folder / ONNX_FILE).path
     device = "cpu" if setup.device.type == "cpu" else "auto"
-    tested = evaluate_on(open_classifier(onnx_file, device, Weights(), {}), setup.data, setup.seed)
+    classifier = open_classifier(onnx_file, device, Weights(), {}, Members())
+    tested = evaluate_on(classifier, setup.data, setup.seed)
     figures = {name: value for name, value in vars(trained).items() if name != "folder"}
     latency = bench(onnx_file, device=device).results
     outcome = Outcome(folder, genotype, **figures, onnx_accuracy=tested.accuracy, latency=latency)

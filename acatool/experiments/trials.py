@@ -68,8 +68,19 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
         place = recipe.space, recipe.nodes
         baselines[place] = baselines.get(place, {}) | allocations
-        search = recipe.cells, recipe.epochs, settings
-        arms.append(Arm(name, *place, tuple(allocations), method, *search))
+        depth, epochs = recipe.cells, recipe.epochs
+        arms.append(
+            Arm(
+                name,
+                recipe.space,
+                recipe.nodes,
+                tuple(allocations),
+                method,
+                depth,
+                epochs,
+                settings,
+            )
+        )
     random = (Arm(RANDOM, *place, tuple(each)) for place, each in baselines.items())
     return [*dict.fromkeys(arms), *random]
 

@@ -10,6 +10,12 @@ from acatool.genotype.model import INPUTS
 from acatool.genotype.spaces import NONE, Candidates, links
 
 Cycles = tuple[int, ...]  # the cycle lengths of a renumbering of the nodes, longest first
+NSA_STAGES, NSA_NODES = 3, 8
+
+
+def count_wirings(nodes: int = NSA_NODES) -> int:
+    """NSA's architectures: in each stage, every skip between its tensors is there or is not."""
+    return 1 << NSA_STAGES * comb(nodes + 1, 2)
 
 
 def count_cells(nodes: int, operations: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from acatool.errors import require_whole
-from acatool.genotype.counts import count_cells, count_space
+from acatool.genotype.counts import count_cells, count_space, count_wirings
 from acatool.genotype.population import Population, describe
 from acatool.genotype.sources import Source, load_all
 from acatool.genotype.spaces import SPACES, make_space, space_name
@@ -34,6 +34,7 @@ class Diversity:
     allocations: Allocations
     ratio_to_darts: dict[str, float]  # of the architectures, alone and with each allocation count
     population: Population | None
+    nsa_wirings: int = count_wirings()  # NSA's space, for comparison
 
 
 def diversity(

@@ -16,7 +16,7 @@ from acatool.genotype.dialects.finds import Finds
 from acatool.genotype.dialects.text import find_in_text
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
-from acatool.genotype.stored import read_description, stored_kind
+from acatool.genotype.stored import STOCHASTIC, read_description, stored_kind
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
 GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
@@ -98,6 +98,11 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
         head = file.read(9)
         if kind := stored_kind(head):
             description = read_description(path)
+            if STOCHASTIC in description:
+                raise UserError(
+                    "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
+                    "and eval, predict and export take its run."
+                )
             finds = Finds.of(from_dict(description["genotype"]))
             weights = path if kind == "safetensors" else None
             return _Contents(str(path), finds, description["shape"], weights)

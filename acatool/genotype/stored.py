@@ -9,7 +9,8 @@ from acatool.errors import UserError
 from acatool.files import check_format
 
 FORMAT, VERSION = "acatool.model", 1
-KEYS = ("genotype", "shape", "classes", "crop_fraction")
+KEYS = ("shape", "classes", "crop_fraction")
+STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
 
 def pack(description: Mapping[str, Any]) -> dict[str, str]:
@@ -48,14 +49,15 @@ def _metadata(path: Path) -> Mapping[str, str]:
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """The `KEYS` of a model or ONNX file that acatool wrote."""
+    """The `KEYS` and the network of a model or ONNX file that acatool wrote."""
     metadata = _metadata(path)
     if metadata.get("format") != FORMAT:
         raise UserError("acatool did not write this file, so it holds no genotype.")
     try:
         check_format({"format": FORMAT, "version": int(metadata["version"])}, FORMAT, VERSION)
         entries = {"crop_fraction": "1", **metadata}
-        return {key: json.loads(entries[key]) for key in KEYS}
+        network = STOCHASTIC if STOCHASTIC in entries else "genotype"
+        return {key: json.loads(entries[key]) for key in (network, *KEYS)}
     except UserError:
         raise
     except (KeyError, ValueError) as error:

@@ -13,26 +13,33 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-class Stack(nn.Module):
+class Normalising(nn.Module):
     """Takes pixels in [0, 1]. Normalisation is inside, so it is saved and exported with the net."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
+    def __init__(self, colours: int) -> None:
         super().__init__()
-        colours = frame.stems[0].input.channels
         self.register_buffer("mean", torch.zeros(colours, 1, 1))
         self.register_buffer("std", torch.ones(colours, 1, 1))
-        self.stems = nn.ModuleList(Chain(s.layers, tracked=tracked) for s in frame.stems)
-        self.cells = nn.ModuleList(cells)
-        self.head = Chain(frame.head.layers)
 
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.mean.copy_(torch.tensor(mean).view(-1, 1, 1))
         self.std.copy_(torch.tensor(std).view(-1, 1, 1))
 
+    def normalised(self, images: Tensor) -> Tensor:
+        return channels_last((images - self.mean) / self.std)
+
+
+class Stack(Normalising):
+    def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
+        super().__init__(frame.stems[0].input.channels)
+        self.stems = nn.ModuleList(Chain(s.layers, tracked=tracked) for s in frame.stems)
+        self.cells = nn.ModuleList(cells)
+        self.head = Chain(frame.head.layers)
+
     def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # Again after the stem, because a one-channel image has no layout to pass on.
-        older = channels_last(self.stems[0](channels_last((images - self.mean) / self.std)))
+        older = channels_last(self.stems[0](self.normalised(images)))
         return older, self.stems[1](older)

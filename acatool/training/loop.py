@@ -19,6 +19,8 @@ from acatool.training.descent import Figures
 from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
 from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
 
+STOP = "stopped_early"  # a step ends its run by setting this in its summary
+
 
 class Step(Capturable, Protocol):
     def schedule(self, position: float) -> None:
@@ -116,18 +118,20 @@ def fit(
         _explaining_stops(run, streams[0].batch_size),
     ):
         for epoch in range(len(history), epochs):
+            if history and history[-1].get(STOP):
+                say("Stopping early: the validation accuracy no longer rises.")
+                break
             # Seeding each epoch anew makes a resumed run equal an unbroken one.
             with seeded(device, seed, epoch, *rank):
                 record = _run_epoch(step, take, streams, epoch, advance)
-            state = step.state_dict()
-            if not (_all_finite(record) and _all_finite(state)):
+            if not (_all_finite(record) and _all_finite(step.state_dict())):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "
                     f"{run.path / CHECKPOINT_FILE} keeps the state from before it. "
                     "Lower the rate with --set learning_rate=..."
                 )
             history.append(record | step.summary())
-            run.save(state, history)
+            run.save(step.state_dict(), history)
             run.log(history[-1])
-            _report(record, epochs)
+            _report(history[-1], epochs)
     return history

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors.torch
+from torch import nn
 
 from acatool.errors import UserError, within
 from acatool.files import PathLike, write_atomically
@@ -28,7 +29,14 @@ class Model:
         return {**network, "classes": self.classes, "crop_fraction": self.crop_fraction}
 
 
-def save_model(model: Model, path: PathLike) -> Path:
+class Described(Protocol):
+    @property
+    def net(self) -> nn.Module: ...
+
+    def description(self) -> dict[str, Any]: ...
+
+
+def save_model(model: Described, path: PathLike) -> Path:
     """The auxiliary head is left out: it only serves training."""
     tensors = {
         name: tensor.cpu().contiguous()
@@ -36,6 +44,13 @@ def save_model(model: Model, path: PathLike) -> Path:
         if not name.startswith("auxiliary.")
     }
     return write_atomically(path, safetensors.torch.save(tensors, pack(model.description())))
+
+
+def load_weights(net: nn.Module, path: Path) -> None:
+    try:
+        net.load_state_dict(safetensors.torch.load_file(path))
+    except RuntimeError as error:
+        raise UserError("its weights do not fit the network that it describes.") from error
 
 
 def read_model(source: Source) -> Model:
@@ -48,11 +63,7 @@ def read_model(source: Source) -> Model:
     with within(path):
         description = read_description(path)
         plan = make_plan(from_dict(description["genotype"]), make_shape(description["shape"]))
-        net = TargetNet(plan)
-        try:
-            net.load_state_dict(safetensors.torch.load_file(path))
-        except RuntimeError as error:
-            raise UserError("its weights do not fit the network that it describes.") from error
+        load_weights(net := TargetNet(plan), path)
     return Model(net.eval(), tuple(description["classes"]), description["crop_fraction"])
 
 

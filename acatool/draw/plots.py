@@ -1,0 +1,152 @@
+"""Plots: their common look, and the kinds that runs need. They take plain numbers."""
+
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acatool.draw.dot import INK, MUTED, PALE, PNG_DPI
+from acatool.errors import UserError
+from acatool.files import PathLike, write_atomically
+
+KINDS = ("svg", "png", "pdf")
+PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
+STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "text.parse_math": False,  # a $ in a user's name is a dollar sign
+    "text.color": INK,
+    "axes.edgecolor": PALE,
+    "axes.labelcolor": MUTED,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "svg.hashsalt": "acatool",  # the same plot gives the same bytes
+}
+
+Panel = Callable[[Any], None]  # draws on one matplotlib Axes
+Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # each line's x and y
+
+
+@dataclass(frozen=True)
+class Plot:
+    panels: Sequence[Panel]
+    columns: int = 1
+    inches: tuple[float, float] = (4.2, 3)  # of one panel
+
+    def picture(self, kind: str = "svg") -> bytes:
+        from matplotlib import rc_context
+        from matplotlib.figure import Figure
+
+        rows, file = -(-len(self.panels) // self.columns), io.BytesIO()
+        with rc_context(STYLE):
+            size = self.columns * self.inches[0], rows * self.inches[1]
+            figure = Figure(size, layout="constrained")
+            for place, panel in enumerate(self.panels, 1):
+                panel(figure.add_subplot(rows, self.columns, place))
+            undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+            figure.savefig(file, format=kind, dpi=PNG_DPI, metadata=undated)
+        return file.getvalue()
+
+    def write(self, out: PathLike) -> Path:
+        return write_atomically(out, self.picture(plot_kind(out)))
+
+
+def plot_kind(out: PathLike) -> str:
+    if (kind := Path(out).suffix.lower().removeprefix(".")) not in KINDS:
+        raise UserError(f"cannot draw into {out}. End its name in .{', .'.join(KINDS)}.")
+    return kind
+
+
+def colour(number: int) -> str:
+    return PALETTE[number % len(PALETTE)]
+
+
+def lines(
+    title: str,
+    x_label: str,
+    series: Series,
+    *,
+    colours: Mapping[str, str] | None = None,
+    limits: tuple[float, float] | None = None,
+) -> Panel:
+    """Over whole numbers, such as epochs."""
+
+    def draw(axes: Any) -> None:
+        for number, (name, (x, y)) in enumerate(series.items()):
+            ink, marker = (colours or {}).get(name, colour(number)), "." if len(x) < 16 else ""
+            axes.plot(x, y, label=name, color=ink, marker=marker, clip_on=False)
+        axes.set(title=title, xlabel=x_label, ylim=limits)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        if len(series) > 1:
+            axes.legend()
+
+    return draw
+
+
+def learning_curves(history: Iterable[Mapping[str, Any]]) -> list[Panel]:
+    records, panels = list(history), []
+    for measure in ("loss", "accuracy"):
+        names = dict.fromkeys(key for each in records for key in each if key.endswith(measure))
+        series = {
+            name.removesuffix(f"_{measure}"): (
+                [each["epoch"] for each in records if name in each],
+                [each[name] for each in records if name in each],
+            )
+            for name in names
+        }
+        lone = f" ({next(iter(series))})" if len(series) == 1 else ""
+        panels.append(lines(measure.capitalize() + lone, "epoch", series))
+    return panels
+
+
+def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
+    def draw(axes: Any) -> None:
+        values = [value for sample in samples.values() for value in sample]
+        margin = max(0.02 * (max(values) - min(values)), 1e-3)
+        span = min(values) - margin, max(values) + margin
+        for number, (name, sample) in enumerate(samples.items()):
+            axes.hist(sample, 25, span, label=name, color=colour(number), alpha=0.6)
+        axes.set(title=title, xlabel=x_label, ylabel="architectures")
+        axes.locator_params(axis="y", integer=True)
+        axes.legend()
+
+    return draw
+
+
+def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
+    """Each bar has the number of its images on top, since the low bins hold few."""
+
+    def draw(axes: Any) -> None:
+        lows, heights = [each["low"] for each in bins], [each["accuracy"] for each in bins]
+        width = bins[0]["high"] - bins[0]["low"]
+        bars = axes.bar(lows, heights, width, align="edge", color=colour(5), edgecolor="white")
+        axes.bar_label(bars, [f"{each['images']:,}" for each in bins], fontsize=6, color=MUTED)
+        axes.plot([0, 1], [0, 1], "--", color=MUTED, linewidth=1, label="perfectly calibrated")
+        axes.set(xlabel="top probability", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1.08))
+        axes.set_title(f"Reliability (calibration error {error:.4f})")
+        axes.legend(loc="upper left")
+
+    return draw
+
+
+def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
+    """A row for each name: its values as dots, over their mean ± deviation."""
+    from statistics import fmean, stdev
+
+    def draw(axes: Any) -> None:
+        for row, sample in enumerate(samples.values()):
+            if sample:
+                deviation = stdev(sample) if len(sample) > 1 else None
+                axes.errorbar(fmean(sample), row, xerr=deviation, fmt="|", color=INK, markersize=12)
+                axes.plot(sample, [row] * len(sample), "o", color=colour(0), alpha=0.6)
+        axes.set_yticks(range(len(samples)), list(samples))
+        axes.set(title=title, xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
+        axes.grid(axis="x", color=PALE, linewidth=0.4)
+
+    return draw

@@ -1,0 +1,1 @@
+"""Networks with stochastic architectures: one set of weights under many wirings."""

@@ -1,0 +1,78 @@
+"""NSA's recipes, and its variants as rows of settings."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from acatool.errors import UserError
+from acatool.genotype.counts import NSA_NODES
+from acatool.stochastic.wiring import MAX_ARCHITECTURES, MAX_NODES
+from acatool.training.recipes import IMAGENET_AUGMENTATION, MAX_EPOCHS, Recipe, number
+
+DEFAULT_VARIANT = "nsa-i"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StochasticRecipe(Recipe):
+    cells: int = number(NSA_NODES, 1, MAX_NODES)  # the nodes in a stage
+    architectures: int = number(5, 1, MAX_ARCHITECTURES)
+    per_example: bool = False  # else a batch shares its architecture
+    learned_edges: bool = False
+    conditional_norm: bool = False
+    residual: bool = False  # one fixed wiring, in place of the seeded ones
+    dropout: float = number(0, 0, 0.99)  # stays on in the ensemble's passes
+    cutout: int = number(16, 0, 10_000, follows="side")
+    auxiliary_weight: float = number(0.1)
+    # The rest counts only when some images have no label.
+    consistency: float = number(20)
+    ramp: float = number(0.5, 0, 1)  # the share of the run over which the consistency rises
+    patience: float = number(0, 0, MAX_EPOCHS, follows="epochs")  # 0 never stops early
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.residual and self.architectures > 1:
+            raise UserError("the residual net has one architecture. Leave --architectures out.")
+
+
+_RESIDUAL = {"residual": True, "architectures": 1, "learned_edges": True, "consistency": 0}
+VARIANTS: dict[str, dict[str, Any]] = {
+    "nsa": {},
+    "nsa-i": {"per_example": True},
+    "nsa-id": {"per_example": True, "learned_edges": True, "conditional_norm": True},
+    "residual": _RESIDUAL,
+    "mc-dropout": _RESIDUAL | {"dropout": 0.2},
+    "labels-only": _RESIDUAL,
+    "pi": _RESIDUAL | {"dropout": 0.2, "consistency": 20},
+}
+NEED_LABELS = ("labels-only", "pi")
+
+_PAPER = StochasticRecipe(
+    channels=160,
+    epochs=300,
+    batch_size=128,
+    learning_rate=0.1,
+    schedule="steps",
+    milestones=(0.3, 0.6, 0.8),
+    nesterov=True,
+    weight_decay=5e-4,
+    gradient_clip=0,
+)
+_QUICK = replace(
+    _PAPER,
+    channels=16,
+    epochs=30,
+    batch_size=64,
+    learning_rate=0.05,
+    warmup_epochs=2,
+    schedule="cosine",
+    schedule_every="step",
+    milestones=(),
+    cutout=0,
+    auxiliary_weight=0,
+)
+_FEW_LABELS = replace(_PAPER, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40)
+
+
+def recipes_for(variant: str, layout: str, *, few_labels: bool) -> dict[str, StochasticRecipe]:
+    changes = VARIANTS[variant] | (IMAGENET_AUGMENTATION if layout == "imagenet" else {})
+    recipes = {"paper": _FEW_LABELS if few_labels else _PAPER, "quick": _QUICK}
+    return {name: replace(recipe, **changes) for name, recipe in recipes.items()}

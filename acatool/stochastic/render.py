@@ -1,0 +1,103 @@
+"""Wirings as arc diagrams: a row for each stage, and architectures side by side."""
+
+import json
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from acatool.draw.dot import INK, MUTED
+from acatool.draw.plots import Panel, Plot, colour
+from acatool.errors import UserError, require_whole, within
+from acatool.files import PathLike, write_json
+from acatool.genotype.counts import NSA_NODES, NSA_STAGES
+from acatool.stochastic.wiring import (
+    MAX_ARCHITECTURES,
+    WIRINGS_FILE,
+    Wiring,
+    as_index,
+    from_dict,
+    named_wiring,
+    require_index,
+)
+
+MAX_DRAWN, SHOWN_OF_A_RUN = 12, 5
+
+
+def _stage(wiring: Wiring, stage: int) -> Panel:
+    """Sum i enters the node that makes tensor i + 1, so a skip [i, j] is an arc from j to i + 1."""
+
+    def draw(axes: Any) -> None:
+        skips, end = wiring.skips[stage], wiring.nodes + 1
+        for source, target in [*((n, n + 1) for n in range(end)), *((j, i + 1) for i, j in skips)]:
+            chain, bend = target == source + 1, 0.3 if source % 2 else -0.3
+            arrow = {"arrowstyle": "-|>", "color": MUTED if chain else colour(source % 2)}
+            arrow |= {"connectionstyle": f"arc3,rad={0 if chain else bend}"}
+            sizes = {"shrinkA": 8, "shrinkB": 8, "mutation_scale": 7, "linewidth": 0.9}
+            axes.annotate("", (target, 0), (source, 0), arrowprops=arrow | sizes)
+        fills = ["#dbe9f6", *["#f1f3f4"] * wiring.nodes, "#fdf0d5"]
+        axes.scatter(range(end + 1), [0] * (end + 1), 250, fills, edgecolors=MUTED, linewidths=0.6)
+        for place, name in enumerate(["in", *range(1, end), "out"]):
+            axes.text(place, 0, name, ha="center", va="center_baseline", fontsize=7, color=INK)
+        axes.set(xlim=(-0.5, end + 0.5), ylim=(-1, 1))
+        axes.set_title(f"{wiring.name}, stage {stage + 1}: {len(skips)} skips", fontsize=9)
+        axes.set_axis_off()
+
+    return draw
+
+
+def wirings_plot(wirings: Sequence[Wiring]) -> Plot:
+    panels = [_stage(wiring, stage) for stage in range(NSA_STAGES) for wiring in wirings]
+    width = 0.44 * (max(wiring.nodes for wiring in wirings) + 2)
+    return Plot(panels, len(wirings), (max(width, 2.4), 0.28 * width + 0.4))
+
+
+def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
+    if not (path := folder / WIRINGS_FILE).is_file():
+        raise UserError(f"{folder} is no NSA run: it holds no {WIRINGS_FILE}.")
+    with within(path), path.open("rb") as file:
+        lines = list(islice(file, MAX_ARCHITECTURES))
+        for index in indices:
+            require_index(index, len(lines))
+        try:
+            chosen = [lines[index] for index in indices] or lines[:SHOWN_OF_A_RUN]
+            return [from_dict(json.loads(line)) for line in chosen]
+        except json.JSONDecodeError as error:
+            raise UserError(f"it is damaged ({error}).") from error
+
+
+def find_wirings(names: Sequence[int | PathLike], nodes: int = NSA_NODES) -> list[Wiring]:
+    """Indices count in the run folder among the names, or else in the seeded set."""
+    runs = [
+        Path(str(name)) for name in names if as_index(name) is None and Path(str(name)).is_dir()
+    ]
+    indices = [index for name in names if (index := as_index(name)) is not None]
+    wirings = []
+    for name in names or [0]:
+        if (index := as_index(name)) is None:
+            is_run = Path(str(name)) in runs
+            wirings += (
+                wirings_of_run(Path(str(name)), indices) if is_run else [named_wiring(name, nodes)]
+            )
+        elif not runs:
+            require_index(index, MAX_ARCHITECTURES)
+            wirings.append(named_wiring(f"seed:{index + 1}", nodes))
+    return wirings
+
+
+def write_wirings(wirings: Sequence[Wiring], out: PathLike) -> Path:
+    if Path(out).suffix.lower() != ".json":
+        require_whole("the number of architectures in a picture", len(wirings), 1, MAX_DRAWN)
+        return wirings_plot(wirings).write(out)
+    if len(wirings) > 1:
+        raise UserError(
+            f"a JSON file holds one wiring, and {len(wirings)} are named. Add an index."
+        )
+    return write_json(out, wirings[0].to_dict())
+
+
+def nsa_render(
+    *architectures: int | PathLike, out: PathLike = "wirings.svg", nodes: int = NSA_NODES
+) -> Path:
+    """Draw architectures: indices from 0, `seed:N`, `residual`, JSON files or an NSA run."""
+    return write_wirings(find_wirings(architectures, nodes), out)
