@@ -23,6 +23,11 @@ WeightDescent.minimise, Architecture.forward = spy, spy_alpha
 for method in ("pc-aca", "darts-v2"):
     found = acatool.run_search(method, **OPTIONS, settings={"nodes": 1})
     torch.save(kept, f"{method}-{os.environ['RANK']}.pt")
+for variant, labels in (("nsa", None), ("nsa-id", 12)):
+    size = {"batch_size": 16} if labels else {}  # half of it is labelled
+    kept.pop("batch")
+    acatool.nsa_train(variant=variant, labels=labels, **OPTIONS | size, out=variant)
+    torch.save(kept, f"{variant}-{os.environ['RANK']}.pt")
 trained = acatool.train(found.genotype, **OPTIONS, accumulate=2)
 kept["tested"] = trained.test_images, trained.test_loss
 torch.save(kept, f"train-{os.environ['RANK']}.pt")
@@ -33,7 +38,7 @@ def test_two_ranks_end_with_the_same_parameters(small_data, cli):
     Path("worker.py").write_text(f"OPTIONS = {TINY | {'data': str(small_data)}}\n{WORKER}")
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     finish(start(*launch.split(), "worker.py"))
-    for job in ("pc-aca", "darts-v2", "train"):
+    for job in ("pc-aca", "darts-v2", "nsa", "nsa-id", "train"):
         first, second = (torch.load(f"{job}-{rank}.pt", weights_only=True) for rank in (0, 1))
         batches = first.pop("batch"), second.pop("batch")
         assert len(batches[0]) == 4

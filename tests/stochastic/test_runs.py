@@ -1,0 +1,127 @@
+import math
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import entropy, mannwhitneyu
+
+import acatool
+from acatool.stochastic.diagnose import mean_variance
+from acatool.stochastic.recipe import NEED_LABELS, VARIANTS
+from acatool.stochastic.uncertainty import Verdicts, mutual_information, separation
+from tests.helpers import TINY, blobs, history, logits_of, same, state_of
+from tests.stochastic.plain import build
+
+FLAGS = "--recipe quick --batch-size 8 --channels 4 --nodes 2 --device cpu --epochs 2"
+
+
+@pytest.fixture(scope="module")
+def run(small_data, tmp_path_factory):
+    options = TINY | {"epochs": 10, "data": small_data, "out": tmp_path_factory.mktemp("nsa") / "n"}
+    return acatool.nsa_train(**options)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variant_trains_and_exports_what_it_computes(variant, tiny):
+    labels = 12 if variant in NEED_LABELS else None
+    folder = acatool.nsa_train(variant=variant, labels=labels, **tiny).folder
+    pixels = torch.rand(3, 3, 8, 8)
+    for architecture in (0, None) if "dropout" not in VARIANTS[variant] else (0,):
+        out = f"{architecture}.onnx"
+        acatool.export(folder, out, architecture=architecture)
+        with torch.no_grad():
+            expected = acatool.nsa_load(folder, architecture=architecture)(pixels)
+        np.testing.assert_allclose(logits_of(out, pixels.numpy()), expected, atol=1e-4)
+
+
+def test_it_learns_and_eval_repeats_its_figures(run, cli):
+    tested = cli("eval", run.folder, "--json --plot reliability.svg").json
+    assert tested["accuracy"] == run.test_accuracy > 0.9
+    assert tested["uncertainty"]["exact"]
+    assert tested["uncertainty"]["calibration_error"] == pytest.approx(run.calibration_error)
+    assert ElementTree.parse("reliability.svg").getroot().tag.endswith("svg")
+
+
+def test_other_data_is_told_apart_by_mutual_information(run, cli, small_data):
+    alike = cli("eval", run.folder, "--json --ood", small_data).json["uncertainty"]["ood_auc"]
+    assert alike == pytest.approx(0.5)  # the same images on both sides
+    Image.fromarray(blobs(1)[0][0]).save("one.png")
+    (prediction,) = cli("predict", run.folder, "one.png --json").json["predictions"]
+    assert 0 < prediction["mutual_information"] < math.log(3)
+
+
+def test_diagnosing_leaves_the_model_as_it_was(run, cli):
+    before = (run.folder / "model.pt").read_bytes()
+    command = "nsa diagnose", run.folder, "--architectures 6 --out here --json"
+    found = cli(*command).json
+    assert cli(*command).json == found
+    assert (run.folder / "model.pt").read_bytes() == before
+    assert found["ensemble_accuracy"][-1] == pytest.approx(run.test_accuracy)
+    third = cli("eval", run.folder, "--architecture 2 --json").json["accuracy"]
+    assert found["seen"]["running"][2] == pytest.approx(third)
+    assert len(found["unseen"]["batch"]) == 6
+
+
+def test_an_architecture_for_each_example_steadies_the_batch_mean():
+    images, variances = torch.rand(64, 3, 7, 10), {}
+    for variant in ("nsa", "nsa-i"):
+        torch.manual_seed(1)
+        net = build(variant, architectures=200).eval()
+        before = {name: tensor.clone() for name, tensor in net.state_dict().items()}
+        with torch.no_grad():
+            variances[variant] = mean_variance(net, images, 20)
+        assert same(before, dict(net.state_dict()))
+    assert variances["nsa-i"] < variances["nsa"] / 10
+
+
+def test_few_labels_keep_the_best_epoch_and_stop_early(tiny):
+    settings = {"patience": 2, "learning_rate": 1e-9}
+    found = acatool.nsa_train(labels=12, **tiny | {"epochs": 60}, settings=settings)
+    epochs = history(found.folder)
+    best = max(epochs, key=lambda e: (e["validation_accuracy"], -e["validation_loss"]))
+    assert found.epoch == best["epoch"] == len(epochs) - 2
+    assert all(epoch["consistency_loss"] > 0 for epoch in epochs)
+    kept = state_of(found.folder)["best"]["net"]["classifier.weight"]
+    assert torch.equal(acatool.nsa_load(found.folder).net.classifier.weight, kept)
+
+
+def test_the_measures_of_uncertainty():
+    logits = torch.randn(4, 6, 3, dtype=torch.float64) * 3
+    logits[0, :, 0] = -1e4  # a probability of exactly 0
+    p = logits.softmax(2).numpy()
+    expected = entropy(p.mean(1), axis=1) - entropy(p, axis=2).mean(1)
+    np.testing.assert_allclose(mutual_information(logits), expected, atol=1e-12)
+    high, low = [3, 2, 2, 5], [2, 1, 4]
+    assert separation(high, low) == pytest.approx(mannwhitneyu(high, low).statistic / 12)
+    right, confidence = torch.tensor([1.0, 0, 1, 1]), torch.tensor([1, 0.96, 0.5, 0.52])
+    verdicts = Verdicts(right, right, confidence, right)
+    assert verdicts.calibration_error() == pytest.approx((0.98 - 0.5 + 1 - 0.51) / 2)
+
+
+def test_wirings_are_drawn_and_saved(run, cli):
+    assert cli("nsa render", run.folder, "-o all.svg").code == 0
+    assert "seed 5" in Path("all.svg").read_text()
+    assert cli("nsa render seed:2 --nodes 3 -o second.json").code == 0
+    by_file = cli("eval", run.folder, "--architecture second.json --json").json
+    assert by_file == cli("eval", run.folder, "--architecture 1 --json").json
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--labels 49", "more than the 48 training images"),
+        ("--labels 48", "no batch of unlabelled"),
+        ("--variant pi", "Add --labels"),
+        ("--variant nsa-j", "nsa-i"),
+        ("--architectures 50001", "50,000"),
+        ("--variant residual --architectures 5", "one architecture"),
+    ],
+)
+def test_bad_requests_leave_nothing_behind(flags, reason, cli, small_data):
+    answer = cli(f"nsa train {FLAGS} {flags} --data", small_data)
+    assert answer.code == 2
+    assert reason in " ".join(answer.err.split())
+    assert not list(Path().iterdir())
