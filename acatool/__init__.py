@@ -33,6 +33,7 @@ _HOMES = {
     "bench": "deploy.bench",
     "run": "experiments.pipeline",
     "study": "experiments.study",
+    "report": "reports.report",
     "nsa_train": "stochastic.train",
     "nsa_diagnose": "stochastic.diagnose",
     "nsa_render": "stochastic.render",
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from acatool.nets.target import build as build
     from acatool.plan.budget import fit as fit
     from acatool.plan.inspection import inspect as inspect
+    from acatool.reports.report import report as report
     from acatool.search.run import run_search as run_search
     from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
     from acatool.stochastic.models import nsa_load as nsa_load

@@ -1,15 +1,32 @@
 """The commands that compare methods and present runs."""
 
-from typing import Annotated, Any
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import acatool
 from acatool.cli.flags import DATA, RUN, AsJson, only, taking
-from acatool.cli.output import print_json, show
+from acatool.cli.output import print_json, show, show_table
+from acatool.console import clock
 from acatool.files import shipped_files
 
+if TYPE_CHECKING:
+    from acatool.experiments.study import Study
+
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))
+
+
+def _show_study(outcome: "Study", folder: Path) -> None:
+    from acatool.reports.study import NOISE, study_table
+
+    table = study_table(list(map(asdict, outcome.rows)))
+    show_table(table.headers, table.rows)
+    show(f"\n{NOISE}")
+    for trial, cause in outcome.failures.items():
+        show(f"Failed: {trial}: {cause}", style="red")
+    show(f"Wrote result.csv, result.svg and report.html in {folder}")
 
 
 @taking(DATA, only(RUN, "out", "resume"))
@@ -26,8 +43,25 @@ def study(
     outcome = acatool.study(file, device=device, estimate_only=estimate, **options)
     if as_json:
         print_json(outcome)
+    elif outcome.folder is None:
+        show(f"{outcome.trials} trials would take about {clock(outcome.estimated_seconds)}.")
     else:
-        show(str(outcome))
+        _show_study(outcome, outcome.folder)
+    if outcome.failures:
+        raise typer.Exit(1)
 
 
-PANEL, COMMANDS = "Compare and present", {"study": study}
+def report(
+    run: Annotated[Path, typer.Argument(help="The folder of any run or study.")],
+    out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write one HTML page about a run, which needs no other file and no network."""
+    path = acatool.report(run, out)
+    if as_json:
+        print_json({"path": path})
+    else:
+        show(f"Wrote {path}")
+
+
+PANEL, COMMANDS = "Compare and present", {"study": study, "report": report}

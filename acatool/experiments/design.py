@@ -106,11 +106,15 @@ def _design(table: Mapping[str, Any]) -> Design:
     return design
 
 
-def read_design(source: PathLike) -> Design:
-    """From a TOML file, or by a shipped study's name."""
+def design_file(source: PathLike) -> Path:
+    """A TOML file, or a shipped study by name."""
     path = Path(source).expanduser()
-    if not path.is_file():
-        path = choose("study or file", str(source), shipped_files("studies", ".toml"))
+    if path.is_file():
+        return path
+    return choose("study or file", str(source), shipped_files("studies", ".toml"))
+
+
+def read_design(path: Path) -> Design:
     table = read_toml(path)
     with within(path):
         return _design({"title": path.stem, **table})

@@ -19,6 +19,7 @@ from acatool.files import write_json
 from acatool.genotype.model import Genotype
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import Shape, ShapeOptions
+from acatool.reports.report import report
 from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import run_search_job, search_job
@@ -90,6 +91,7 @@ def _deploy(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) ->
     outcome = Outcome(folder, genotype, **figures, onnx_accuracy=tested.accuracy, latency=latency)
     stored = {k: v for k, v in asdict(outcome).items() if k not in ("folder", "genotype")}
     write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
+    report(folder)
     return outcome
 
 

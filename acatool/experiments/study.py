@@ -7,13 +7,15 @@ from pathlib import Path
 from acatool import ranks
 from acatool.console import clock, say
 from acatool.errors import UserError
-from acatool.experiments.design import read_design
+from acatool.experiments.design import design_file, read_design
 from acatool.experiments.estimate import estimate
 from acatool.experiments.summary import Row, as_csv, rows_of
 from acatool.experiments.trials import ERROR_FILE, Trial, arms_of, run_options
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
-from acatool.training.runs import RESULT_FILE, RESULT_HEADER, TABLE_FILE
+from acatool.reports.report import report
+from acatool.reports.study import study_plot
+from acatool.training.runs import DESIGN_FILE, PLOT_FILE, RESULT_FILE, RESULT_HEADER, TABLE_FILE
 from acatool.training.setup import prepare
 
 
@@ -37,6 +39,9 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
     stored = {name: asdict(outcome)[name] for name in ("trials", "rows", "failures")}
     write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
     write_atomically(folder / TABLE_FILE, as_csv(outcome.rows))
+    if outcome.rows:
+        study_plot(stored["rows"]).write(folder / PLOT_FILE)
+    report(folder)
     return outcome
 
 
@@ -58,6 +63,7 @@ def study(
         raise UserError(
             "a study spreads its trials over the GPUs itself. Start it without torchrun."
         )
+    file = design_file(file)
     design, devices = read_design(file), devices_named(device)
     folders = str(data or design.data), str(data_dir) if data_dir else design.data_dir
     design = replace(design, data=folders[0], data_dir=folders[1])
@@ -67,6 +73,7 @@ def study(
     if not estimate_only:
         stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
         folder = setup.open_folder("study", {}, design=stored).path
+        write_atomically(folder / DESIGN_FILE, file.read_bytes())
     trials = [Trial(design, arm, seed, folder) for arm in arms for seed in design.seeds]
     # A seed at a time, so that a study that is cut short still compares all of its arms.
     left = sorted((t for t in trials if t.untrained), key=lambda t: design.seeds.index(t.seed))

@@ -22,14 +22,14 @@ RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
 SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
-TABLE_FILE, PLOT_FILE = "result.csv", "result.svg"
+DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
-    *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, TABLE_FILE, PLOT_FILE),
+    *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
 )
 # Recorded, but free to change when a run resumes.
-CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph", "changes")
+CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph", "changes", "title", "note")
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "data_fingerprint": "its training images or their labels have changed",

@@ -1,0 +1,62 @@
+"""A page of HTML that holds all that it shows. Every text in it is escaped."""
+
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+
+
+@dataclass(frozen=True)
+class Picture:
+    """It goes into an <img>, where an SVG can run no script and its ids meet no others."""
+
+    description: str
+    svg: bytes
+    wide: bool = False  # takes a whole row, and scrolls on a phone
+
+    @property
+    def address(self) -> str:
+        return f"data:image/svg+xml;base64,{b64encode(self.svg).decode()}"
+
+
+@dataclass(frozen=True)
+class Heat:
+    """A table's value, shaded by its `level` from 0 to 1."""
+
+    text: str
+    level: float
+    marked: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header that starts with `>` stands over a column aligned to the right."""
+
+    caption: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str | Heat]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    text: str = ""
+    pictures: Sequence[Picture] = ()
+    tables: Sequence[Table] = ()
+    code: Sequence[str] = ()
+    frames: Sequence["Section"] = ()  # a slider shows one of these at a time
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    headlines: Mapping[str, str] = field(default_factory=dict)
+    sections: Sequence[Section] = ()
+
+    def html(self) -> str:
+        from jinja2 import Template
+
+        source = files(__package__).joinpath("page.html").read_text("utf-8")
+        template = Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+        return str(template.render(page=self))

@@ -1,0 +1,1 @@
+"""Run folders as pages for people. Everything here reads what a run has stored."""

@@ -1,0 +1,33 @@
+"""What the sections of every kind of report are made of."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from acatool.console import warn
+from acatool.draw.cells import cells_graph
+from acatool.draw.dot import picture
+from acatool.draw.page import Picture, Section
+from acatool.draw.plots import Panel, Plot, learning_curves
+from acatool.errors import UserError
+from acatool.genotype.model import Genotype
+from acatool.training.runs import Record
+
+
+def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
+    """A picture for each panel, so that they wrap on a narrow screen."""
+    return [Picture(description, Plot([panel]).picture()) for panel in panels]
+
+
+def diagrams(genotypes: Sequence[Genotype], **look: Any) -> list[list[Picture]]:
+    """Where no diagram can be drawn, as without graphviz, the tables still name every edge."""
+    try:
+        drawn = [picture(cells_graph(each, strengths=True, **look), "svg") for each in genotypes]
+    except UserError as error:
+        warn(f"the report has no diagram: {error}")
+        return [[] for _ in genotypes]
+    return [[Picture("The normal and the reduction cell", svg, wide=True)] for svg in drawn]
+
+
+def learning(title: str, history: Sequence[Record]) -> list[Section]:
+    curves = plotted("A learning curve", learning_curves(history)) if history else []
+    return [Section(title, pictures=curves)] if curves else []

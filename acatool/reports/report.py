@@ -1,0 +1,112 @@
+"""Any run's folder as one page."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from acatool.console import clock
+from acatool.draw.page import Page, Section, Table
+from acatool.errors import UserError, choose
+from acatool.files import PathLike, write_atomically
+from acatool.genotype.native import to_json
+from acatool.genotype.sources import GENOTYPE_FILE, load
+from acatool.reports.command import command
+from acatool.reports.network import latency_section, network_section
+from acatool.reports.parts import learning
+from acatool.reports.search import search_sections
+from acatool.reports.stochastic import stochastic_sections
+from acatool.reports.study import study_sections
+from acatool.training.runs import (
+    DESIGN_FILE,
+    REPORT_FILE,
+    SETTINGS_FILE,
+    Record,
+    read_history,
+    read_result,
+    read_settings,
+)
+
+HEADLINES = {
+    "test_accuracy": ("Accuracy", "{:.2%}"),
+    "onnx_accuracy": ("In onnxruntime", "{:.2%}"),
+    "calibration_error": ("Calibration error", "{:.4f}"),
+    "architectures": ("Architectures", "{:,}"),
+    "parameters": ("Parameters", "{:,}"),
+    "macs": ("Multiply-adds", "{:,}"),
+    "trials": ("Trials", "{:,}"),
+}
+
+
+def _search(folder: Path) -> list[Section]:
+    return search_sections(read_history(folder))
+
+
+def _training(folder: Path) -> list[Section]:
+    if not (file := folder / GENOTYPE_FILE).exists():
+        return []
+    network = network_section(load(file), read_settings(folder)["shape"])
+    return [network, *learning("Training", read_history(folder))]
+
+
+def _whole_run(folder: Path) -> list[Section]:
+    timings = read_result(folder).get("latency")
+    latency = [latency_section(timings)] if timings else []
+    return [*_search(folder / "search"), *_training(folder / "train"), *latency]
+
+
+KINDS: dict[str, tuple[str, Callable[[Path], list[Section]]]] = {
+    "search": ("{method} search", _search),
+    "train": ("Training", _training),
+    "run": ("{method} search and training", _whole_run),
+    "nsa": ("{variant} training", stochastic_sections),
+    "study": ("{design[title]}", lambda folder: study_sections(read_result(folder))),
+}
+
+
+def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
+    result = read_result(folder)
+    for key, (name, form) in HEADLINES.items():
+        if key in result:
+            yield name, form.format(result[key])
+    stages = {"Time": folder, "Search": folder / "search", "Training": folder / "train"}
+    for name, stage in stages.items():
+        if history := read_history(stage):
+            seconds = sum(record["seconds"] for record in history)
+            yield f"{name}, {len(history)} epochs", clock(seconds)
+
+
+def _subtitle(folder: Path, settings: Record) -> str:
+    result, parts = read_result(folder), [f"Data: {Path(settings['data']).name}."]
+    if "test_images" in result:
+        parts.append(f"Accuracy is on {result['test_images']:,} {result['test_split']} images.")
+    if not (result or (settings["kind"] == "search" and (folder / GENOTYPE_FILE).exists())):
+        parts.append("This run has not finished.")
+    return " ".join([settings.get("design", {}).get("note", ""), *parts])
+
+
+def _reproduction(folder: Path, settings: Record) -> Section:
+    """The page holds the file that the command reads, since it may travel without its folder."""
+    text, code = "", [command(settings)]
+    if settings["kind"] == "train":
+        text, code = GENOTYPE_FILE, [*code, to_json(load(folder / GENOTYPE_FILE))]
+    elif settings["kind"] == "study":
+        text, code = DESIGN_FILE, [*code, (folder / DESIGN_FILE).read_text("utf-8-sig")]
+    used = {"device": settings["device"], **settings["versions"]}
+    table = Table("It ran with", list(used), [list(used.values())])
+    return Section("Reproduce", text and f"The second box is {text}.", tables=[table], code=code)
+
+
+def report(run: PathLike, out: PathLike | None = None) -> Path:
+    """Write a run's page, by default as report.html in its folder. It need not have finished."""
+    folder = Path(run).expanduser()
+    if not (folder / SETTINGS_FILE).is_file():
+        raise UserError(f"{run} holds no {SETTINGS_FILE}. Name the folder of a run or a study.")
+    file = Path(out or folder / REPORT_FILE)
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"cannot write a report into {file}. End its name in .html.")
+    settings = read_settings(folder)
+    title, gather = choose("kind of run", str(settings.get("kind")), KINDS)
+    sections = [*gather(folder), _reproduction(folder, settings)]
+    page = Page(
+        title.format_map(settings), _subtitle(folder, settings), dict(_headlines(folder)), sections
+    )
+    return write_atomically(file, page.html())

@@ -1,0 +1,90 @@
+"""A search's sections: its cells epoch by epoch, and its strengths over time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from acatool.draw.cells import COLOURS, TITLES
+from acatool.draw.page import Heat, Section, Table
+from acatool.draw.plots import Panel, lines
+from acatool.genotype.model import INPUTS, Genotype
+from acatool.genotype.native import from_dict
+from acatool.reports.parts import diagrams, learning, plotted
+from acatool.training.runs import Record
+
+MAX_FRAMES = 60
+Candidate = tuple[int, int, str]  # source, state and operation
+
+
+def _strengths(record: Record, kind: str) -> dict[Candidate, float]:
+    nodes = len(record["genotype"][kind]["nodes"])
+    edges = [(source, state) for state in range(INPUTS, INPUTS + nodes) for source in range(state)]
+    rows = zip(edges, record["operations"][kind], record["strengths"][kind], strict=True)
+    return {
+        (*edge, op): strength
+        for edge, ops, row in rows
+        for op, strength in zip(ops, row, strict=True)
+    }
+
+
+def _kept(genotype: Genotype, kind: str) -> list[Candidate]:
+    return [(edge.source, state, edge.op) for state, edge in genotype.cells[kind].edges()]
+
+
+def _heat_map(record: Record, kind: str, kept: Sequence[Candidate], highest: float) -> Table:
+    strengths = _strengths(record, kind)
+    ops = dict.fromkeys(op for _, _, op in strengths)
+
+    def shaded(candidate: Candidate) -> Heat | str:
+        if (value := strengths.get(candidate)) is None:
+            return ""
+        return Heat(f"{value:.3f}", value / highest, candidate in kept)
+
+    rows = [
+        [f"{source} → {state}", *(shaded((source, state, op)) for op in ops)]
+        for source, state in dict.fromkeys(candidate[:2] for candidate in strengths)
+    ]
+    return Table(TITLES[kind], ["edge", *(f">{op}" for op in ops)], rows)
+
+
+def _frames(history: Sequence[Record]) -> Iterator[Section]:
+    stride = -(-len(history) // MAX_FRAMES)
+    shown = history[::-stride][::-1]  # counted back, so that the last epoch is among them
+    genotypes = [from_dict(record["genotype"]) for record in shown]
+    highest = max(max(_strengths(each, kind).values()) for each in shown for kind in TITLES)
+    for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
+        maps = [_heat_map(record, kind, _kept(genotype, kind), highest) for kind in TITLES]
+        yield Section(f"Epoch {record['epoch']} of {len(history)}", "", pictures, maps)
+
+
+def _curves(history: Sequence[Record], kind: str) -> Iterator[Panel]:
+    """A candidate's line ends where a progressive search drops it."""
+    kept = _kept(from_dict(history[-1]["genotype"]), kind)
+    by_edge: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    by_operation: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for record in history:
+        for (source, state, op), strength in _strengths(record, kind).items():
+            by_operation[op][record["epoch"]].append(strength)
+            if (source, state, op) in kept:
+                by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
+    for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
+        series = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
+        yield lines(f"{TITLES[kind]}: {title}", "epoch", series, colours=COLOURS)
+
+
+def search_sections(history: Sequence[Record]) -> list[Section]:
+    if not history:
+        return []
+    skips = [each["epoch"] for each in history], [each["skip_share"] for each in history]
+    share = lines("Share of skips in the normal cell", "epoch", {"": skips}, limits=(0, 1))
+    curves = [panel for kind in TITLES for panel in _curves(history, kind)]
+    return [
+        Section(
+            "The search, epoch by epoch",
+            "The cells as each epoch left them, and below them the strength of every candidate. "
+            "The framed ones are kept.",
+            frames=list(_frames(history)),
+        ),
+        Section("Strengths", pictures=plotted("A curve over the epochs", [*curves, share])),
+        *learning("The super-net's learning", history),
+    ]
