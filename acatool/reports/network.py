@@ -26,7 +26,13 @@ def _allocation(kind: str, cell: CellFigures) -> Table:
 
 def _cost(found: Inspection) -> Table:
     rows = [
-        [each.kind, str(each.cells or ""), str(each.output), f"{each.parameters:,}", f"{each.macs:,}"]
+        [
+            each.kind,
+            str(each.cells or ""),
+            str(each.output),
+            f"{each.parameters:,}",
+            f"{each.macs:,}",
+        ]
         for each in found.stages
     ]
     total = ["total", "", "", f"{found.parameters:,}", f"{found.macs:,}"]

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from acatool.draw.page import Section
-from acatool.draw.page import Picture
+from acatool.draw.page import Picture, Section
 from acatool.draw.plots import reliability
 from acatool.reports.parts import learning, plotted
 from acatool.stochastic.diagnose import DIAGNOSIS_FILE, diagnosis_panels

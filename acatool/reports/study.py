@@ -63,6 +63,8 @@ def study_sections(result: Record) -> list[Section]:
         picture = Picture("The accuracy of every trial", study_plot(rows).picture(), wide=True)
         sections.append(Section("Results", NOISE, [picture], [study_table(rows)]))
     if failures := result.get("failures"):
-        table = Table("Resuming the study tries them again", ["trial", "cause"], [*failures.items()])
+        table = Table(
+            "Resuming the study tries them again", ["trial", "cause"], [*failures.items()]
+        )
         sections.append(Section("Failed trials", tables=[table]))
     return sections

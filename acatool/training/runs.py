@@ -29,7 +29,16 @@ RUN_FILES = (
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
 )
 # Recorded, but free to change when a run resumes.
-CIRCUMSTANCES = ("versions", "device", "data_dir", "ranks", "cuda_graph", "changes", "title", "note")
+CIRCUMSTANCES = (
+    "versions",
+    "device",
+    "data_dir",
+    "ranks",
+    "cuda_graph",
+    "changes",
+    "title",
+    "note",
+)
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "data_fingerprint": "its training images or their labels have changed",

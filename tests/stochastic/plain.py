@@ -11,7 +11,7 @@ from acatool.stochastic.recipe import recipes_for
 def build(variant, *, channels=4, nodes=4, size=(3, 7, 10), auxiliary=False, **changes):
     recipe = vars(recipes_for(variant, "cifar", few_labels=False)["paper"]) | changes
     family = Family(**{name: recipe[name] for name in Family.__dataclass_fields__})
-    shape = Shape(channels=channels, cells=nodes, classes=10, input=Size(*size))
+    shape = Shape(layout="cifar", channels=channels, cells=nodes, classes=10, input=Size(*size))
     return StochasticNet(shape, family, auxiliary=auxiliary)
 
 
