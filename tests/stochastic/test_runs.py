@@ -34,7 +34,7 @@ def test_every_variant_trains_and_exports_what_it_computes(variant, tiny):
         acatool.export(folder, out, architecture=architecture)
         with torch.no_grad():
             expected = acatool.nsa_load(folder, architecture=architecture)(pixels)
-        np.testing.assert_allclose(logits_of(out, pixels.numpy()), expected, atol=1e-4)
+        np.testing.assert_allclose(logits_of(out, pixels), expected, atol=1e-4)
 
 
 def test_it_learns_and_eval_repeats_its_figures(run, cli):
@@ -54,11 +54,11 @@ def test_other_data_is_told_apart_by_mutual_information(run, cli, small_data):
 
 
 def test_diagnosing_leaves_the_model_as_it_was(run, cli):
-    before = (run.folder / "model.pt").read_bytes()
+    before = (run.folder / "model.safetensors").read_bytes()
     command = "nsa diagnose", run.folder, "--architectures 6 --out here --json"
     found = cli(*command).json
     assert cli(*command).json == found
-    assert (run.folder / "model.pt").read_bytes() == before
+    assert (run.folder / "model.safetensors").read_bytes() == before
     assert found["ensemble_accuracy"][-1] == pytest.approx(run.test_accuracy)
     third = cli("eval", run.folder, "--architecture 2 --json").json["accuracy"]
     assert found["seen"]["running"][2] == pytest.approx(third)
