@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 ROOT = Path(__file__).parents[1]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY = {"recipe": "quick", "epochs": 2, "batch_size": 8, "channels": 4, "cells": 3, "device": "cpu"}
 TINY_FLAGS = "--recipe quick --batch-size 8 --channels 4 --cells 3 --device cpu"
 CODES = {

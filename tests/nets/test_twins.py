@@ -14,7 +14,7 @@ from acatool.nets.supernet import Wiring
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
 from acatool.search.methods import METHODS
-from tests.helpers import cell
+from tests.helpers import DEVICES, cell
 from tests.twins import supernet_gap, target_gap
 
 EXACT = 1e-8
@@ -22,11 +22,12 @@ SMALL = make_shape({"channels": 4, "cells": 3, "input": "3x9x8"})
 pytestmark = pytest.mark.usefixtures("either_path")
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", METHODS)
-def test_each_methods_supernet(method):
+def test_each_methods_supernet(method, device):
     recipe = METHODS[method].recipe
-    gap = supernet_gap(SMALL, recipe.search_space, recipe.wiring, recipe.edge_normalisation)
-    assert gap < EXACT
+    parts = recipe.search_space, recipe.wiring, recipe.edge_normalisation
+    assert supernet_gap(SMALL, *parts, device) < EXACT
 
 
 @pytest.mark.parametrize("space", [*SPACES, "s1", ",".join(OPERATIONS)])
@@ -57,11 +58,12 @@ def test_published_target_nets(name, allocation):
     assert target_gap(plan_source(name, options)) < EXACT
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", ["3x33x33", "3x30x30", "3x17x40", "1x8x8"])
-def test_allocated_nets_at_odd_sizes(size):
+def test_allocated_nets_at_odd_sizes(size, device):
     reduce = cell("s3:0:.8 d5:1:.7; id:0:.5 d3:1:.8")  # stride-2 refills of 1 and 3 channels
     genotype = Genotype(cell("s5:0:.4 mp:1:.3; d3:2:.5 noise:0:.2"), reduce)
-    assert target_gap(plan_source(genotype, {**SMALL.to_dict(), "input": size})) < EXACT
+    assert target_gap(plan_source(genotype, {**SMALL.to_dict(), "input": size}), device) < EXACT
 
 
 def test_an_imagenet_target_net():

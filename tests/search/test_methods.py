@@ -10,7 +10,7 @@ from acatool.nets.supernet import SuperNet
 from acatool.plan.shape import make_shape
 from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
-from tests.helpers import history
+from tests.helpers import DEVICES, history
 
 ALLOCATIONS = {"aca": "adaptive", "p-aca": "adaptive", "pc-aca": "adaptive", "darts-s": "fixed:8"}
 SPACES = ["s", "s1", "s2", "s3", "s4", "s5", "s7", "sep_conv_7x7,conv_7x1_1x7"]
@@ -68,7 +68,7 @@ def test_a_collapsed_search_warns(tiny, capsys):
     assert "collapsed" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", ["aca", "darts-v2"])
 def test_alpha_stays_float32_under_bfloat16(tiny, method, device):
     settings = {"precision": "bfloat16", "nodes": 1}

@@ -7,9 +7,9 @@ import torch
 from acatool.errors import UserError
 from acatool.stochastic.ensemble import ensemble_of
 from acatool.stochastic.wiring import from_dict, named_wiring, read_wiring
+from tests.helpers import DEVICES
 from tests.stochastic.plain import build, plain_logits, scrambled
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.mark.parametrize(("variant", "count"), [("nsa-i", 38_994_090), ("nsa-id", 39_075_945)])

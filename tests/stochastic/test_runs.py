@@ -21,7 +21,7 @@ FLAGS = "--recipe quick --batch-size 8 --channels 4 --nodes 2 --device cpu --epo
 @pytest.fixture(scope="module")
 def run(small_data, tmp_path_factory):
     options = TINY | {"epochs": 10, "data": small_data, "out": tmp_path_factory.mktemp("nsa") / "n"}
-    return acatool.nsa_train(**options)
+    return acatool.nsa_train(**options, settings={"learning_rate": 0.05, "crop_padding": 0})
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

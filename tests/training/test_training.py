@@ -9,10 +9,10 @@ import acatool
 from acatool.training.descent import WeightDescent
 from acatool.training.recipes import TRAINING_RECIPES, Recipe, customised
 from acatool.training.scoring import torch_classifier
-from tests.helpers import TINY_FLAGS, history, state_of
+from tests.helpers import DEVICES, TINY_FLAGS, history, state_of
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_net_learns_and_its_folder_is_whole(tiny, device):
     options = tiny | {"epochs": 8, "device": device, "tensorboard": True}
     trained = acatool.train(acatool.sample(nodes=2), **options)
