@@ -62,6 +62,15 @@ def _draw_states(graph: Any, kind: str, cell: Cell) -> None:
     graph.node(f"{kind}_out", rows("c<sub>k</sub>", small("concat")), fillcolor="#eef1f5")
 
 
+def labelled_edge(graph: Any, ends: tuple[str, str], label: str, frame: str, **line: str) -> None:
+    """The label is a box on the line, since dot routes crossing edges through edge labels."""
+    box = f"{ends[0]}_to_{ends[1]}_{len(graph.body)}"  # parallel edges each get their own
+    look = {"fontsize": "11", "margin": "0.06,0.03", "height": "0.25"}
+    graph.node(box, label, color=frame, fillcolor="white", **look)
+    graph.edge(ends[0], box, arrowhead="none", headport="w", **line)
+    graph.edge(box, ends[1], tailport="e", **line)
+
+
 @dataclass(frozen=True)
 class Split:
     """How an edge's channels divide between its operation and the refilled skip."""
@@ -105,7 +114,7 @@ def _label(edge: Edge, split: Split | None, colour: str, strengths: bool) -> str
     if split:
         lines += [_bar(split.share, colour)] if split.share else []
         lines.append(small(split.text))
-    return rows(*lines, clearance=4 if split and split.refills else 0)
+    return rows(*lines)
 
 
 def cells_graph(
@@ -121,7 +130,7 @@ def cells_graph(
     colours, refilled = colours_of(cells.values()), False
     strongest = max(e.strength or 0 for cell in cells.values() for _, e in cell.edges())
     shows_split = channels is not None or (strengths and genotype.allocation != "none")
-    graph = new_graph(nodesep="0.45", ranksep="0.3", fontsize="11")
+    graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11")
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
         width = channels and channels * (2 if kind == "reduce" else 1)
         with cell_frame(graph, kind, cell, f", {width} channels" if width else "") as cluster:
@@ -130,10 +139,11 @@ def cells_graph(
                 for edge, split in zip(node, splits, strict=True):
                     colour, refilled = colours[edge.op], refilled or split.refills
                     weight = 1 + 2 * edge.strength / strongest if edge.strength else 1.6
-                    cluster.edge(
-                        f"{kind}_{edge.source}",
-                        f"{kind}_{state}",
+                    labelled_edge(
+                        cluster,
+                        (f"{kind}_{edge.source}", f"{kind}_{state}"),
                         _label(edge, split if shows_split else None, colour, strengths),
+                        colour,
                         color=f"{colour}:invis:{PALE}" if split.refills else colour,
                         penwidth=f"{weight:.2f}",
                     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from acatool.draw.cells import CONCAT, cell_frame
+from acatool.draw.cells import CONCAT, cell_frame, labelled_edge
 from acatool.draw.dot import PALE, escaped, legend, new_graph, rows, small
 from acatool.genotype.difference import pair_edges, paired_nodes
 from acatool.genotype.model import Edge, Genotype, Node
@@ -18,9 +18,8 @@ def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> Non
     def arrow(edge: Edge, colour: str, *lines: str) -> None:
         label = rows(*(lines or (escaped(edge.op),)))
         width = "1.2" if colour == PALE else "2.2"
-        cluster.edge(
-            f"{name}_{edge.source}", f"{name}_{state}", label, color=colour, penwidth=width
-        )
+        ends = f"{name}_{edge.source}", f"{name}_{state}"
+        labelled_edge(cluster, ends, label, colour, color=colour, penwidth=width)
 
     for kind, before, after in pair_edges(old, new):
         if before and after and kind in ("same", "strength"):
@@ -34,7 +33,7 @@ def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> Non
 
 def changes_graph(first: Genotype, second: Genotype) -> Any:
     key = legend({"only in the first": REMOVED, "only in the second": ADDED, "in both": PALE})
-    graph = new_graph(nodesep="0.35", ranksep="0.3", fontsize="11", label=key)
+    graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11", label=key)
     for name in reversed(first.cells):
         old, new = first.cells[name], second.cells[name]
         with cell_frame(graph, name, max(old, new, key=lambda cell: len(cell.nodes))) as cluster:

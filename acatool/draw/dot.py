@@ -37,10 +37,9 @@ def small(markup: str) -> str:
     return f'<font point-size="9" color="{MUTED}">{markup}</font>'
 
 
-def rows(*markup: str, clearance: int = 0) -> str:
-    """An HTML-like label with one centred row for each item, and `clearance` points below."""
+def rows(*markup: str) -> str:
+    """An HTML-like label with one centred row for each item."""
     body = "".join(f"<tr><td>{row}</td></tr>" for row in markup)
-    body += f'<tr><td height="{clearance}"></td></tr>' if clearance else ""
     return f'<<table border="0" cellspacing="0" cellpadding="1">{body}</table>>'
 
 

@@ -17,7 +17,7 @@ def texts(svg):
 def test_partial_concat_and_parallel_edges_are_drawn_truthfully():
     graph = pygraphviz.AGraph(str(render("nasnet", "cells.dot")))
     assert sorted(graph.predecessors("reduce_out")) == ["reduce_4", "reduce_5", "reduce_6"]
-    assert list(map(tuple, graph.edges())).count(("normal_0", "normal_5")) == 2
+    assert [graph.predecessors(box) for box in graph.predecessors("normal_5")] == [["normal_0"]] * 2
 
 
 def test_edges_show_strength_share_and_channels():

@@ -11,7 +11,6 @@ from tests.helpers import DEVICES
 from tests.stochastic.plain import build, plain_logits, scrambled
 
 
-
 @pytest.mark.parametrize(("variant", "count"), [("nsa-i", 38_994_090), ("nsa-id", 39_075_945)])
 def test_the_papers_nets_have_their_published_size(variant, count):
     with torch.device("meta"):
