@@ -59,7 +59,7 @@ def _onnx_trials(path: Path, session: Session, batch_sizes: Sequence[int]) -> It
     batch, *size = session.inputs[0].shape
     if not all(isinstance(side, int) for side in size):
         raise UserError(f"{path} leaves its input's size open. Only the batch size may be.")
-    if isinstance(batch, int):
+    if isinstance(batch, int) and list(batch_sizes) != [batch]:
         warn(f"{path} takes only batches of {batch}.")
         batch_sizes = [batch]
     for batch_size in batch_sizes:

@@ -111,7 +111,7 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
         margin = max(0.02 * (max(values) - min(values)), 1e-3)
         span = min(values) - margin, max(values) + margin
         for number, (name, sample) in enumerate(samples.items()):
-            axes.hist(sample, 25, span, label=name, color=colour(number), alpha=0.6)
+            axes.hist(sample, 25, range=span, label=name, color=colour(number), alpha=0.6)
         axes.set(title=title, xlabel=x_label, ylabel="architectures")
         axes.locator_params(axis="y", integer=True)
         axes.legend()
