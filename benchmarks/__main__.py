@@ -17,6 +17,7 @@ from acatool.training.devices import choose_device, device_name
 from benchmarks.equality import TOLERANCE, largest_gap
 from benchmarks.inference import time_files
 from benchmarks.measures import count, matrix_rate, measure
+from benchmarks.stochastic import step_milliseconds
 from benchmarks.workloads import Workload, workloads
 
 T = TypeVar("T")
@@ -72,6 +73,7 @@ def main() -> int:
     figures = times(files.plain_milliseconds, files.milliseconds, files.flops, rate)
     # On a GPU the limit is bfloat16's, and the file may even have run on the CPU.
     rows.append([f"ONNX, {files.provider}", 1, *(figures if device == "cpu" else figures[:-1])])
+    each, whole = (alone(step_milliseconds, name, device, seconds) for name in ("nsa-i", "nsa"))
 
     hardware = device_name(torch.device(device))
     show(
@@ -79,6 +81,7 @@ def main() -> int:
     )
     show("Times are for one image, and launches for one step.\n")
     show_table((*HEADERS, *HEADERS_OF_STEPS), rows)
+    show(f"\nA step of NSA-i takes {each:.3g} ms and one of NSA {whole:.3g}: {each / whole:.2f}×.")
     if device == "cpu":
         return 0
     command = [sys.executable, "-m", "pytest", "--quiet", "-m", "cuda"]

@@ -1,6 +1,7 @@
 """A genotype's ONNX file beside the file that torch's exporter makes of the plain net."""
 
 import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -27,7 +28,8 @@ def time_files(genotype: str, device: str, seconds: float) -> Inference:
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "plain.onnx"), Path(folder, "fast.onnx")
         net, example = plain.target(shape, acatool.load(genotype)), torch.zeros(1, *shape.input)
-        torch.onnx.export(net.eval(), (example,), files[0], dynamo=False)
+        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+            torch.onnx.export(net.eval(), (example,), files[0], dynamo=False)
         macs = acatool.export(genotype, files[1]).macs
         place = "cpu" if device == "cpu" else "auto"
         turns = files * ROUNDS

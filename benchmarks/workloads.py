@@ -24,6 +24,13 @@ CLASSES, IMAGE = 10, (3, 32, 32)
 TRAIN = "train"
 
 
+def noise(batch_size: int, device: str) -> RunOptions:
+    """The options of a run on random images."""
+    count = 4 * max(batch_size, CLASSES)
+    images = TensorDataset(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES)
+    return {"data": {"train": images, "test": images}, "device": device, "batch_size": batch_size}
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str  # a search method, or `train`
@@ -38,15 +45,7 @@ class Workload:
         return 3 if self.name == TRAIN else 5
 
     def _options(self, device: str) -> RunOptions:
-        count = 4 * max(self.batch_size, CLASSES)
-        images = TensorDataset(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES)
-        return {
-            "data": {"train": images, "test": images},
-            "device": device,
-            "batch_size": self.batch_size,
-            "channels": self.channels,
-            "cells": self.cells,
-        }
+        return noise(self.batch_size, device) | {"channels": self.channels, "cells": self.cells}
 
     def _search(self, device: str) -> Job[SearchRecipe]:
         setup = prepare(self._options(device) | {"settings": {"weights_only_epochs": 0}})

@@ -20,7 +20,9 @@ FLAGS = "--recipe quick --batch-size 8 --channels 4 --nodes 2 --device cpu --epo
 
 @pytest.fixture(scope="module")
 def run(small_data, tmp_path_factory):
-    options = TINY | {"epochs": 10, "data": small_data, "out": tmp_path_factory.mktemp("nsa") / "n"}
+    # The classes differ in brightness alone, which the statistics of a small batch would blur.
+    sizes = {"epochs": 30, "batch_size": 48, "channels": 8}
+    options = TINY | sizes | {"data": small_data, "out": tmp_path_factory.mktemp("nsa") / "n"}
     return acatool.nsa_train(**options, settings={"learning_rate": 0.05, "crop_padding": 0})
 
 
