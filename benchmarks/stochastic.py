@@ -16,9 +16,9 @@ BATCH_SIZE, ARCHITECTURES = 64, 5000
 
 
 def step_milliseconds(variant: str, device: str, seconds: float) -> float:
-    """For each image, in the recipe that a run on this device would take."""
-    settings = {"architectures": ARCHITECTURES}
-    setup = prepare(noise(BATCH_SIZE, device) | {"settings": settings})
+    """For each image; on a GPU, at the paper's width."""
+    recipe, settings = "quick" if device == "cpu" else "paper", {"architectures": ARCHITECTURES}
+    setup = prepare(noise(BATCH_SIZE, device) | {"recipe": recipe, "settings": settings})
     recipes = recipes_for(variant, setup.layout, few_labels=False)
     job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
     step = StochasticStep(stochastic_net(job), job.recipe, torch.device(device))

@@ -83,7 +83,9 @@ def lines(
             axes.plot(x, y, label=name, color=ink, marker=marker, clip_on=False)
         axes.set(title=title, xlabel=x_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        if len(series) > 1:
+        if len(series) > 2:  # so many lines leave no room for it between them
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=2)
+        elif len(series) == 2:
             axes.legend()
 
     return draw
@@ -113,6 +115,7 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
         for number, (name, sample) in enumerate(samples.items()):
             axes.hist(sample, 25, range=span, label=name, color=colour(number), alpha=0.6)
         axes.set(title=title, xlabel=x_label, ylabel="architectures")
+        axes.locator_params(axis="x", nbins=5)
         axes.locator_params(axis="y", integer=True)
         axes.legend()
 

@@ -90,6 +90,7 @@ class Stage(nn.Module):
 
     def forward(self, first: Tensor, links: Tensor, index: Tensor | None, drops: bool) -> Tensor:
         weights = self.edge_weights(links, index).to(first.dtype).expand(len(first), -1, -1)
+        weights = weights.contiguous()  # a batched product is slower on a broadcast view
         sums = Sums(first, len(self.nodes) + 1)
         x = sums.take(0, first, weights)
         for row, node in enumerate(self.nodes, 1):
