@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -40,17 +40,20 @@ def _run_epoch(
     advance: Callable[[], None],
 ) -> Record:
     steps, started = len(streams[0]), time.perf_counter()
-    measures: dict[str, list[Tensor]] = defaultdict(list)
+    # Summed in place: a tensor kept from each step would split the heap, which would then grow.
+    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=streams[0].device))
+    counts: Counter[str] = Counter()
     draws = zip(streams[0], *map(endless, streams[1:]), strict=False)
     for index, batches in enumerate(draws):
         step.schedule(epoch + index / steps)
         for name, value in take(*batches).items():
-            measures[name].append(value)
+            totals[name] += value
+            counts[name] += 1
         advance()
     synchronise(streams[0].device)
     seconds = time.perf_counter() - started
-    averages = ranks.mean([torch.stack(values).mean() for values in measures.values()])
-    means = {name: value.item() for name, value in zip(measures, averages, strict=True)}
+    averages = ranks.mean([total / counts[name] for name, total in totals.items()])
+    means = {name: value.item() for name, value in zip(totals, averages, strict=True)}
     images = steps * streams[0].batch_size
     return {"epoch": epoch + 1, "seconds": seconds, "images": images, **means}
 
