@@ -206,4 +206,4 @@ def sample(
         show(f"Wrote {out}")
 
 
-PANEL, COMMANDS = "Compare", {"diff": diff, "diversity": diversity, "sample": sample}
+PANEL, COMMANDS = "Compare genotypes", {"diff": diff, "diversity": diversity, "sample": sample}

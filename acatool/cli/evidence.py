@@ -64,4 +64,4 @@ def report(
         show(f"Wrote {path}")
 
 
-PANEL, COMMANDS = "Compare and present", {"study": study, "report": report}
+PANEL, COMMANDS = "Studies and reports", {"study": study, "report": report}
