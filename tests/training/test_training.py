@@ -77,7 +77,7 @@ def test_evaluation_takes_no_gradients():
 
 
 def test_flags_win_over_a_toml_file(cli, small_data):
-    text = 'method = "pc-darts"\r\nepochs = 1\r\nnodes = 1\r\nK = 4\r\nshuffle = false\r\n'
+    text = 'method = "pc-darts"\r\nepochs = 1\rnodes = 1\nK = 4\r\nshuffle = false\r\n'
     Path("mine.toml").write_text(text, encoding="utf-8-sig")
     answer = cli(f"search {TINY_FLAGS} --data {small_data} --config mine.toml --set k=2 --out run")
     assert answer.code == 0, answer.err
