@@ -1,5 +1,6 @@
 """Reading files safely, and writing them so that no reader ever sees a part of one."""
 
+import io
 import json
 import os
 import tomllib
@@ -42,14 +43,14 @@ def shipped_files(name: str, suffix: str) -> dict[str, Path]:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        content = file.read(MAX_TOML_BYTES + 1)
+    if len(content) > MAX_TOML_BYTES:
+        raise UserError(f"{path}: the limit for a TOML file is 1 MiB.")
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_TOML_BYTES + 1)
-        if len(text) <= MAX_TOML_BYTES:
-            return tomllib.loads(text)
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not TOML in UTF-8: {error}.") from error
-    raise UserError(f"{path}: the limit for a TOML file is 1 MiB.")
 
 
 def load_tensors(file: Path | BinaryIO) -> dict[str, Any]:

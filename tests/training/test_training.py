@@ -76,6 +76,13 @@ def test_evaluation_takes_no_gradients():
     assert not logits.requires_grad
 
 
+def test_the_limit_of_a_toml_file_counts_bytes(cli):
+    Path("long.toml").write_text("# " + "é" * 2**19, encoding="utf-8")
+    answer = cli("search --config long.toml")
+    assert answer.code == 2
+    assert "1 MiB" in answer.err
+
+
 def test_flags_win_over_a_toml_file(cli, small_data):
     text = 'method = "pc-darts"\r\nepochs = 1\rnodes = 1\nK = 4\r\nshuffle = false\r\n'
     Path("mine.toml").write_text(text, encoding="utf-8-sig")
