@@ -1,0 +1,111 @@
+"""What a release stored, computed and offered still opens, holds and works. pin.py wrote it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import acatool
+from tests.helpers import history, logits_of
+from tests.release import jobs
+
+STORED = Path(__file__).with_name("v1")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+ROUNDING = 2e-3  # other processors add float32 numbers in other orders
+
+
+@pytest.fixture(autouse=True)
+def _stored_things_here(_own_folder_and_seed):
+    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
+    for file in Path().rglob("settings.json"):
+        file.write_text(file.read_text().replace("FOLDER", Path.cwd().as_posix()))
+
+
+@pytest.mark.parametrize("name", jobs.SEEDED)
+def test_seeded_losses(name):
+    found = jobs.losses(jobs.SEEDED[name]().folder)
+    assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
+
+
+@pytest.mark.parametrize("name", jobs.INTERRUPTED)
+def test_an_interrupted_run_ends_as_the_release_would_have_ended_it(name):
+    before = history(name)
+    jobs.INTERRUPTED[name](out=name, resume=True)
+    assert history(name)[:1] == before
+    assert jobs.losses(name) == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
+
+
+@pytest.mark.parametrize("name", jobs.FINISHED)
+def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
+    def figures():
+        result = json.loads(Path(name, "result.json").read_text())
+        return [row["accuracy"] for row in result.get("rows", [])] or [result["test_loss"]]
+
+    before = figures()
+    assert "Reproduce" in acatool.report(name).read_text()
+    jobs.FINISHED[name](out=name, resume=True)
+    assert figures() == pytest.approx(before, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "load", "file"),
+    [("run", "load_model", "run/model.onnx"), ("nsa", "nsa_load", "nsa.onnx")],
+)
+def test_models_give_their_logits_in_torch_and_in_old_and_new_files(name, load, file):
+    size, expected = torch.Size([1, 8, 8]), pytest.approx(EXPECTED["logits"][name], abs=1e-5)
+    assert jobs.logits(getattr(acatool, load)(name), size) == expected
+    for path in (file, acatool.export(name, "new.onnx").path):
+        assert jobs.logits(lambda pixels, path=path: logits_of(path, pixels), size) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "data"),
+    [
+        ("run", "run/model.onnx", "digits"),
+        ("nsa", "nsa.onnx", "digits"),
+        ("on-folder", "on-folder.onnx", "photos"),
+        ("on-arrays", "on-arrays.onnx", "arrays.npz"),
+    ],
+)
+def test_models_are_tested_on_the_images_that_the_release_held_out(name, file, data):
+    expected = pytest.approx(EXPECTED["test_loss"][name], rel=1e-5)
+    assert acatool.evaluate(name).loss == expected
+    assert acatool.evaluate(file, data=data).loss == expected
+
+
+def test_weights_keep_their_names_and_order():
+    net = acatool.build("amoebanet", cells=3, layout="imagenet")
+    assert list(net.state_dict()) == EXPECTED["weights"]
+
+
+def test_every_function_keeps_its_arguments():
+    for name, arguments in EXPECTED["arguments"].items():
+        assert [each for each in jobs.arguments(name) if each in arguments] == arguments
+
+
+def test_every_command_keeps_its_flags():
+    now = jobs.flags()
+    for command, flags in EXPECTED["flags"].items():
+        assert set(flags) <= set(now[command]), command
+
+
+@pytest.mark.parametrize("command", jobs.JSON_COMMANDS)
+def test_every_command_keeps_its_json_keys(command):
+    assert set(EXPECTED["json_keys"][command]) <= set(jobs.json_keys(command))
+
+
+@pytest.mark.parametrize("name", ["cut-search", "cut-training", "cut-nsa"])
+def test_every_stored_setting_can_still_be_set(name):
+    """Given back as `--set`, a run's own settings must describe the same run."""
+    stored = json.loads(Path(name, "settings.json").read_text())
+    keys = list(stored)
+    settings = {key: stored[key] for key in keys[keys.index("channels") : keys.index("shape")]}
+    options = jobs.DIGITS | {"settings": settings, "out": name, "resume": True}
+    start = {
+        "cut-search": lambda: acatool.run_search("pc-darts", **options),
+        "cut-training": lambda: acatool.train(jobs.GENOTYPE, se=True, **options),
+        "cut-nsa": lambda: acatool.nsa_train(labels=16, **options),
+    }
+    assert len(history(start[name]().folder)) == 2
