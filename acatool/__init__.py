@@ -24,7 +24,7 @@ _HOMES = {
     "inspect": "plan.inspection",
     "render": "draw.render",
     "build": "nets.target",
-    "load_model": "training.models",
+    "load_model": "models.storage",
     "train": "training.train",
     "run_search": "search.run",
     "export": "deploy.export",
@@ -37,7 +37,7 @@ _HOMES = {
     "nsa_train": "stochastic.train",
     "nsa_diagnose": "stochastic.diagnose",
     "nsa_render": "stochastic.render",
-    "nsa_load": "stochastic.models",
+    "nsa_load": "models.storage",
 }
 __all__ = list(_HOMES)
 
@@ -59,16 +59,16 @@ if TYPE_CHECKING:
     from acatool.genotype.native import save as save
     from acatool.genotype.sampling import sample as sample
     from acatool.genotype.sources import load as load
+    from acatool.models.storage import load_model as load_model
+    from acatool.models.storage import nsa_load as nsa_load
     from acatool.nets.target import build as build
     from acatool.plan.budget import fit as fit
     from acatool.plan.inspection import inspect as inspect
     from acatool.reports.report import report as report
     from acatool.search.run import run_search as run_search
     from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
-    from acatool.stochastic.models import nsa_load as nsa_load
     from acatool.stochastic.render import nsa_render as nsa_render
     from acatool.stochastic.train import nsa_train as nsa_train
-    from acatool.training.models import load_model as load_model
     from acatool.training.train import train as train
 else:
 

@@ -29,6 +29,10 @@ def local() -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) if count() > 1 else 0
 
 
+def on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if count() > 1 else 1
+
+
 def leads() -> bool:
     """One rank speaks and writes."""
     return own() == 0
@@ -42,10 +46,6 @@ def _group() -> Any:
 
 def join(place: "device") -> None:
     if count() > 1 and not _group().is_initialized():
-        import torch
-
-        if place.type == "cuda":
-            torch.cuda.set_device(place)
         backend = "cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo"
         _group().init_process_group(backend, timeout=PATIENCE)
         atexit.register(_group().destroy_process_group)

@@ -5,7 +5,7 @@ import torch
 from acatool.genotype.sources import load
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
-from acatool.search.methods import METHODS, recipes_of
+from acatool.search.methods import METHODS
 from benchmarks.workloads import TRAIN, Workload
 from tests.twins import supernet_gap, target_gap
 
@@ -19,7 +19,7 @@ def largest_gap(works: list[Workload], device: str) -> float:
         if work.name == TRAIN:
             gaps.append(target_gap(make_plan(load(work.genotype), shape), device))
         else:
-            recipe = recipes_of(METHODS[work.name], shape.layout)["paper"]
-            parts = recipe.search_space, recipe.wiring, recipe.edge_normalisation
+            recipe = METHODS[work.name].recipes(shape.layout)["paper"]
+            parts = recipe.search_space, recipe.mixed_op, recipe.edge_normalisation
             gaps.append(supernet_gap(shape, *parts, device))
     return float(torch.tensor(gaps).max())  # unlike Python's max, it keeps a NaN

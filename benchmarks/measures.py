@@ -13,9 +13,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from acatool.nets.compiler import SWITCH
+from acatool.kernels.compiler import SWITCH
+from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.training.capture import WARM_UP_STEPS
-from acatool.training.devices import recycled_memory, synchronise, tuned_kernels
+from acatool.training.devices import synchronise
 from benchmarks.workloads import IMAGE, Workload
 
 LEAST_STEPS = 3

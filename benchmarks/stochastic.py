@@ -2,11 +2,11 @@
 
 import torch
 
+from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.stochastic.recipe import recipes_for
 from acatool.stochastic.steps import StochasticStep
-from acatool.stochastic.train import stochastic_net
+from acatool.stochastic.train import NSA, stochastic_net
 from acatool.training.capture import launcher
-from acatool.training.devices import recycled_memory, tuned_kernels
 from acatool.training.loop import endless
 from acatool.training.setup import make_job, prepare
 from benchmarks.measures import median_seconds
@@ -18,7 +18,7 @@ BATCH_SIZE, ARCHITECTURES = 64, 5000
 def step_milliseconds(variant: str, device: str, seconds: float) -> float:
     """For each image; on a GPU, at the paper's width."""
     recipe, settings = "quick" if device == "cpu" else "paper", {"architectures": ARCHITECTURES}
-    setup = prepare(noise(BATCH_SIZE, device) | {"recipe": recipe, "settings": settings})
+    setup = prepare(NSA, noise(BATCH_SIZE, device) | {"recipe": recipe, "settings": settings})
     recipes = recipes_for(variant, setup.layout, few_labels=False)
     job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
     step = StochasticStep(stochastic_net(job), job.recipe, torch.device(device))

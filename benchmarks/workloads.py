@@ -10,13 +10,16 @@ from torch.utils.data import TensorDataset
 
 from acatool.genotype.sources import load
 from acatool.plan.network import make_plan
-from acatool.search.architecture import Architecture
+from acatool.search.architecture import ArchitectureParameters
+from acatool.search.methods import METHODS
+from acatool.search.progressive import ProgressiveSearch
 from acatool.search.recipe import SearchRecipe
-from acatool.search.run import search_job
-from acatool.search.stages import Stages
+from acatool.search.run import SEARCH, search_job
 from acatool.training.capture import launcher
 from acatool.training.loop import Step, endless
-from acatool.training.setup import Job, RunOptions, prepare
+from acatool.training.settings import RunOptions
+from acatool.training.setup import Job, prepare
+from acatool.training.train import TRAIN as TRAINING
 from acatool.training.train import training_job, training_step
 from tests import plain
 
@@ -48,20 +51,20 @@ class Workload:
         return noise(self.batch_size, device) | {"channels": self.channels, "cells": self.cells}
 
     def _search(self, device: str) -> Job[SearchRecipe]:
-        setup = prepare(self._options(device) | {"settings": {"weights_only_epochs": 0}})
-        return search_job(setup, self.name, None)
+        own = {"method": self.name, "settings": {"weights_only_epochs": 0}}
+        return search_job(prepare(SEARCH, {**self._options(device), **own}))
 
     def fast(self, device: str) -> Callable[[], object]:
         """One step as the loop takes it, augmentation and schedules included."""
         step: Step
         if self.name == TRAIN:
             # `quick` has no auxiliary head and no drop-path, and nor has the plain net.
-            job = training_job(prepare(self._options(device) | {"recipe": "quick"}))
+            job = training_job(prepare(TRAINING, self._options(device) | {"recipe": "quick"}))
             step = training_step(job, make_plan(load(self.genotype), job.shape))
             stream, splits = job.batches(job.setup.data.train), 1
         else:
             search = self._search(device)
-            step = Stages(search)
+            step = ProgressiveSearch(search, METHODS[self.name])
             stream, splits = search.batches(search.setup.data.train), 2
         take, batches = launcher(step, stream.device), endless(stream)
 
@@ -76,13 +79,13 @@ class Workload:
     ) -> tuple[Callable[[Tensor], Tensor], list[Tensor], list[Tensor]]:
         """The plain forward pass, its weights, and its α."""
         if self.name == TRAIN:
-            shape = training_job(prepare(self._options(device))).shape
+            shape = training_job(prepare(TRAINING, self._options(device))).shape
             net = plain.target(shape, load(self.genotype)).to(device)
             return net, list(net.parameters()), []
         job = self._search(device)
         space, normalises = job.recipe.search_space, job.recipe.edge_normalisation
-        net = plain.supernet(job.shape, space, job.recipe.wiring).to(device)
-        tables = Architecture(space, edge_normalisation=normalises).to(device)
+        net = plain.supernet(job.shape, space, job.recipe.mixed_op).to(device)
+        tables = ArchitectureParameters(space, edge_normalisation=normalises).to(device)
         learnt: list[Tensor] = list(tables.parameters())
         return lambda x: net(x, tables.alpha, tables.beta, 0.5), list(net.parameters()), learnt
 

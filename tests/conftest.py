@@ -7,7 +7,7 @@ import torch
 
 import acatool
 from acatool.cli import main
-from acatool.nets import compiler
+from acatool.kernels import compiler
 from tests.helpers import TINY, blobs
 
 torch.set_num_threads(1)  # the suite runs a process on each core
@@ -29,8 +29,8 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 def either_path(request, monkeypatch):
     """The compiled CPU kernel, and the torch layers that serve GPUs and stand in for it."""
     if request.param == "torch":
-        monkeypatch.setattr("acatool.nets.unit.kernel", lambda _: None)
-    elif compiler.kernel(torch.float64) is None:
+        monkeypatch.setattr("acatool.kernels.compiler.library_for", lambda _: None)
+    elif compiler.library_for(torch.float64) is None:
         pytest.skip("needs a C++ compiler")
 
 

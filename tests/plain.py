@@ -104,37 +104,37 @@ class Net(nn.Module):
 
 
 class MixedEdge(nn.Module):
-    def __init__(self, names, width, stride, wiring):
+    def __init__(self, names, width, stride, settings):
         super().__init__()
-        self.names, self.stride, self.wiring = names, stride, wiring
-        self.part = width // wiring.partial
+        self.names, self.stride, self.settings = names, stride, settings
+        self.part = width // settings.partial
         self.ops = nn.ModuleDict({op: operation(op, self.part, stride, False) for op in names})
-        if wiring.auxiliary_skip:
+        if settings.auxiliary_skip:
             self.ops["auxiliary_skip"] = operation("skip_connect", self.part, stride, False)
 
     def forward(self, x, strengths, auxiliary):
         searched, bypass = x[:, : self.part], x[:, self.part :]
         y = sum(p * self.ops[op](searched) for p, op in zip(strengths, self.names, strict=True))
-        if self.wiring.auxiliary_skip:
+        if self.settings.auxiliary_skip:
             y = y + auxiliary * self.ops["auxiliary_skip"](searched)
-        if self.wiring.partial == 1:
+        if self.settings.partial == 1:
             return y
         y = torch.cat(
             [y, F.max_pool2d(bypass, 2, ceil_mode=True) if self.stride > 1 else bypass], 1
         )
-        if self.wiring.shuffle:
-            y = y.unflatten(1, (self.wiring.partial, -1)).transpose(1, 2).flatten(1, 2)
+        if self.settings.shuffle:
+            y = y.unflatten(1, (self.settings.partial, -1)).transpose(1, 2).flatten(1, 2)
         return y
 
 
 class SearchCell(nn.Module):
-    def __init__(self, space, wiring, widths, width, reduces, follows_reduction):
+    def __init__(self, space, settings, widths, width, reduces, follows_reduction):
         super().__init__()
         self.reduces, self.joined = reduces, space.nodes
         self.inputs = adapters(widths, width, follows_reduction, False)
         sources = [source for state in range(2, 2 + space.nodes) for source in range(state)]
         self.edges = nn.ModuleList(
-            MixedEdge(names, width, 2 if reduces and source < 2 else 1, wiring)
+            MixedEdge(names, width, 2 if reduces and source < 2 else 1, settings)
             for names, source in zip(
                 space.reduce if reduces else space.normal, sources, strict=True
             )
@@ -155,9 +155,9 @@ class SearchCell(nn.Module):
         return torch.cat(states[2:], 1)
 
 
-def supernet(shape, space, wiring):
+def supernet(shape, space, settings):
     """Called with images, α, β or None, and the auxiliary skip's weight."""
-    return Net(shape, 3 * shape.channels, lambda *place: SearchCell(space, wiring, *place))
+    return Net(shape, 3 * shape.channels, lambda *place: SearchCell(space, settings, *place))
 
 
 def supernet_pairs(fast, plain):
@@ -171,9 +171,9 @@ def supernet_pairs(fast, plain):
     yield from pair(fast.head, plain.head)
     for ours, theirs in zip(fast.cells, plain.cells, strict=True):
         yield from pair(ours.inputs, theirs.inputs)
-        for bundle in (bundle for fan in ours.fans for bundle in fan):
-            for name, branch in bundle.branches.items():
-                yield from pair(branch, *(theirs.edges[edge].ops[name] for edge in bundle.edges))
+        for mixed_op in (each for of_one_state in ours.mixed_ops for each in of_one_state):
+            for name, op in mixed_op.ops.items():
+                yield from pair(op, *(theirs.edges[row].ops[name] for row in mixed_op.rows))
 
 
 class TargetEdge(nn.Module):

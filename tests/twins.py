@@ -4,10 +4,10 @@ from unittest.mock import patch
 
 import torch
 
-from acatool.nets.fan import Mix
-from acatool.nets.supernet import SuperNet
+from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.nets.target import TargetNet
-from acatool.search.architecture import Architecture
+from acatool.plan.supernet import plan_supernet
+from acatool.search.architecture import ArchitectureParameters
 from tests import plain
 
 
@@ -31,16 +31,20 @@ def _gap(pairs, run_fast, run_plain, shape, device, shared=()):
     return max(((a - b).abs().max() / (b.abs().max() + 1e-3)).item() for a, b in compared)
 
 
-def supernet_gap(shape, space, wiring, edge_normalisation, device="cpu"):
-    fast = SuperNet(shape, space, wiring).double().to(device)
-    slow = plain.supernet(shape, space, wiring).double().to(device)
-    tables = Architecture(space, edge_normalisation=edge_normalisation).double().to(device)
+def supernet_gap(shape, space, settings, edge_normalisation, device="cpu"):
+    fast = SuperNet(plan_supernet(shape, space, settings)).double().to(device)
+    slow = plain.supernet(shape, space, settings).double().to(device)
+    tables = (
+        ArchitectureParameters(space, edge_normalisation=edge_normalisation).double().to(device)
+    )
     for table in tables.parameters():
         torch.nn.init.normal_(table)
     auxiliary = torch.tensor(0.7, dtype=torch.float64, device=device)
     return _gap(
         list(plain.supernet_pairs(fast, slow)),
-        lambda images: fast(images, Mix(*tables(), auxiliary)),
+        lambda images: fast(
+            images, MixWeights(tables.alpha.softmax(-1), tables.edge_weights(), auxiliary)
+        ),
         lambda images: slow(images, tables.alpha, tables.beta, auxiliary),
         shape,
         device,

@@ -105,7 +105,7 @@ def _show_space(counts: "Diversity") -> None:
 
 
 def _show_wirings(nodes: int, as_json: bool) -> None:
-    from acatool.stochastic.wiring import MAX_NODES
+    from acatool.genotype.wiring import MAX_NODES
 
     require_whole("nodes", nodes, 1, MAX_NODES)
     skips = (count := count_wirings(nodes)).bit_length() - 1

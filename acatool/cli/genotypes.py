@@ -15,10 +15,10 @@ from acatool.genotype.sources import shipped
 from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
-    from acatool.plan.inspection import CellFigures
+    from acatool.plan.inspection import InspectedCell
 
 
-def _show_cell(kind: str, cell: "CellFigures") -> None:
+def _show_cell(kind: str, cell: "InspectedCell") -> None:
     show(
         f"\n{kind} cell: depth {cell.depth}, width {cell.width:.3g}, "
         f"{cell.parameter_free_share:.0%} of edges parameter-free, "

@@ -8,7 +8,7 @@ import typer
 
 import acatool
 from acatool import ranks
-from acatool.cli.config import run_options
+from acatool.cli.config import run_arguments
 from acatool.cli.deployment import show_timings
 from acatool.cli.flags import (
     METHOD,
@@ -24,7 +24,7 @@ from acatool.cli.flags import (
 )
 from acatool.cli.output import print_json, show, show_genotype, suggest
 
-REPEATED = ("data", "data_dir", "image_size", "limit", "recipe", "layout")
+REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
 
 
 def _repeated(options: Mapping[str, Any]) -> list[object]:
@@ -42,7 +42,7 @@ def run(
     **flags: Any,
 ) -> None:
     """Search, draw, train, export and benchmark, into one folder."""
-    outcome = acatool.run(**run_options({**flags, "search_epochs": search_epochs}))
+    outcome = acatool.run(**run_arguments({**flags, "search_epochs": search_epochs}))
     if as_json:
         print_json(outcome)
     elif ranks.leads():
@@ -62,7 +62,7 @@ def run(
 @taking(METHOD, RUN, only(SHAPE, "layout", "channels", "cells"))
 def search(as_json: AsJson = False, **flags: Any) -> None:
     """Search for a genotype. --channels and --cells size the super-net."""
-    options = run_options(flags)
+    options = run_arguments(flags)
     found = acatool.run_search(**options)
     if as_json:
         print_json(found)
@@ -75,7 +75,7 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
 @taking(RUN, TRAINED_SHAPE, PICK)
 def train(genotype: GenotypeArgument, as_json: AsJson = False, **flags: Any) -> None:
     """Train a genotype's network from scratch, and test its last epoch."""
-    trained = acatool.train(open_argument(genotype, flags), **run_options(flags))
+    trained = acatool.train(open_argument(genotype, flags), **run_arguments(flags))
     if as_json:
         print_json(trained)
     else:
@@ -88,7 +88,7 @@ def train(genotype: GenotypeArgument, as_json: AsJson = False, **flags: Any) -> 
 def methods(as_json: AsJson = False) -> None:
     """List the search methods, each with the settings in which it differs from DARTS."""
     from acatool.search.methods import DARTS, METHODS
-    from acatool.training.recipes import as_typed
+    from acatool.training.changes import as_text
 
     if as_json:
         print_json(
@@ -99,7 +99,7 @@ def methods(as_json: AsJson = False) -> None:
         own = {k: v for k, v in asdict(method.recipe).items() if v != getattr(DARTS, k)}
         shown = own or asdict(DARTS)
         show(f"{name}: {method.summary}", style="bold")
-        show("  " + " ".join(f"{key}={as_typed(value)}" for key, value in shown.items()))
+        show("  " + " ".join(f"{key}={as_text(value)}" for key, value in shown.items()))
 
 
 PANEL = "Search and train"

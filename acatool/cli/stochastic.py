@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.config import run_options
+from acatool.cli.config import run_arguments
 from acatool.cli.flags import DATA, RUN, SHAPE, STOCHASTIC, AsJson, Device, only, taking
 from acatool.cli.output import print_json, show, suggest
 from acatool.genotype.counts import NSA_NODES
@@ -16,7 +16,7 @@ from acatool.genotype.counts import NSA_NODES
 @taking(STOCHASTIC, RUN, only(SHAPE, "layout", "channels"))
 def train(as_json: AsJson = False, **flags: Any) -> None:
     """Train one set of weights under many random wirings, and test their ensemble."""
-    trained = acatool.nsa_train(**run_options(flags))
+    trained = acatool.nsa_train(**run_arguments(flags))
     if as_json:
         print_json(trained)
     else:

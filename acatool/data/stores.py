@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from acatool import ranks
 from acatool.console import progress
 from acatool.data.augmentation import CROP_DRAWS, crop_and_resize
 from acatool.data.splits import Images
@@ -130,4 +131,4 @@ class Streamed(Images):
 
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")), 1)
+    return max((cores or 1) // ranks.on_this_machine(), 1)

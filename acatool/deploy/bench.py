@@ -4,26 +4,31 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
 
 from acatool.console import progress, warn
 from acatool.deploy.runtime import ProviderError, Session, is_onnx, listed_providers
-from acatool.deploy.weights import Weights, any_model
 from acatool.errors import UserError, brief, require_whole, unknown
 from acatool.genotype.sources import Source
+from acatool.kernels.tuning import tuned_kernels
+from acatool.models.opening import ModelOptions, open_model
 from acatool.plan.shape import ShapeOptions
-from acatool.training.devices import choose_device, synchronise, tuned_kernels
+from acatool.training.devices import choose_device, synchronise
 
 BATCH_SIZES, MAX_BATCH_SIZE, MAX_SECONDS = (1, 8, 32), 65_536, 3600
 WARM_UP_SHARE, LEAST_WARM_UPS, LEAST_RUNS = 0.2, 2, 5
 ALL, TORCH = "all", "torch"
 
-# The provider, the batch size, and a function that runs one batch to its end.
-Trial = tuple[str, int, Callable[[], None]]
+
+class Call(NamedTuple):
+    provider: str
+    batch_size: int
+    run: Callable[[], None]  # one batch, to its end
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def _sessions(path: Path, device: str, name: str) -> Iterator[Session]:
             yield Session(path, device, provider)
 
 
-def _onnx_trials(path: Path, session: Session, batch_sizes: Sequence[int]) -> Iterator[Trial]:
+def _onnx_calls(path: Path, session: Session, batch_sizes: Sequence[int]) -> Iterator[Call]:
     if [each.type for each in session.inputs] != ["tensor(float)"] or not session.inputs[0].shape:
         raise UserError(f"{path} must have exactly one input, a batch of float32 values.")
     batch, *size = session.inputs[0].shape
@@ -63,23 +68,23 @@ def _onnx_trials(path: Path, session: Session, batch_sizes: Sequence[int]) -> It
         warn(f"{path} takes only batches of {batch}.")
         batch_sizes = [batch]
     for batch_size in batch_sizes:
-        yield session.provider, batch_size, session.bound(_pixels(batch_size, size))
+        yield Call(session.provider, batch_size, session.bound(_pixels(batch_size, size)))
 
 
-def _torch_trials(
+def _torch_calls(
     source: Source, batch_sizes: Sequence[int], device: str, shape: ShapeOptions
-) -> Iterator[Trial]:
+) -> Iterator[Call]:
     chosen = choose_device(device)
-    net = any_model(source, Weights(), shape, seed=0)[0].net.to(chosen)
+    net = open_model(source, ModelOptions(shape=shape), random_seed=0).net.to(chosen)
     for batch_size in batch_sizes:
-        pixels = _pixels(batch_size, net.plan.shape.input).to(chosen)
+        pixels = _pixels(batch_size, net.shape.input).to(chosen)
 
         def run(pixels: torch.Tensor = pixels) -> None:
             with torch.inference_mode():
                 net(pixels)
             synchronise(chosen)
 
-        yield f"torch {chosen.type}", batch_size, run
+        yield Call(f"torch {chosen.type}", batch_size, run)
 
 
 def _provider_name(typed: str) -> str:
@@ -102,8 +107,8 @@ def _milliseconds(run: Callable[[], None], seconds: float, least: int) -> list[f
     return times
 
 
-def _time(name: str, trial: Trial, seconds: float) -> Timing:
-    provider, batch_size, run = trial
+def _time(name: str, call: Call, seconds: float) -> Timing:
+    provider, batch_size, run = call
     _milliseconds(run, WARM_UP_SHARE * seconds, LEAST_WARM_UPS)
     times = _milliseconds(run, seconds, LEAST_RUNS)
     median, p90, p99 = np.percentile(times, (50, 90, 99)).tolist()
@@ -133,12 +138,14 @@ def bench(
     with progress("bench", len(runs)) as advance, tuned_kernels():
         for model, engine in runs:
             name = str(model) if isinstance(model, str | Path) else "genotype"
-            trials: Iterable[Trial]
+            calls: Iterable[Call]
             if engine == TORCH:
-                trials = _torch_trials(model, batch_sizes, device, shape)
+                calls = _torch_calls(model, batch_sizes, device, shape)
             else:
                 sessions = _sessions(Path(name), device, engine)
-                trials = (t for s in sessions for t in _onnx_trials(Path(name), s, batch_sizes))
-            results += [_time(name, trial, seconds) for trial in trials]
+                calls = chain.from_iterable(
+                    _onnx_calls(Path(name), session, batch_sizes) for session in sessions
+                )
+            results += [_time(name, call, seconds) for call in calls]
             advance()
     return Benchmark(results, torch.get_num_threads())

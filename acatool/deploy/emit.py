@@ -1,181 +1,24 @@
-"""A target net as an ONNX graph, with each batch norm folded into the convolution before it.
+"""A model as an ONNX file's content."""
 
-onnxruntime keeps a CPU net in a blocked layout only while widths are whole blocks and nothing is
-sliced. So by default every tensor is padded with channels that have zero weights, an operation
-reads its share of a state in place, and its refill is added instead of joined. The function is
-the same. Unpadded, the file holds just the net's own weights.
-"""
-
-from collections.abc import Sequence
-from functools import reduce
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import onnx
 import torch
-from torch import Tensor, nn
 
-from acatool.deploy.graph import Affine, Graph, folded
-from acatool.nets.depthwise import DepthwiseConv
-from acatool.nets.layers import Classifier, Excite, Filler, OffsetConvs
-from acatool.nets.target import TargetCell, TargetEdge
-from acatool.training.models import Model
+from acatool.deploy.emit_cells import emit_cells
+from acatool.deploy.emit_stochastic import emit_ensemble
+from acatool.deploy.graph import Graph
+from acatool.models.model import Model
+from acatool.nets.ensemble import Ensemble
+from acatool.nets.target import TargetNet
 
-BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
-
-
-class Room(NamedTuple):
-    """Where a tensor's true channels lie among all that it has."""
-
-    places: Tensor
-    width: int
-
-    def part(self, start: int, end: int | None = None) -> "Room":
-        return Room(self.places[start:end], self.width)
-
-    def spread(self, values: Tensor, dim: int = 0) -> Tensor:
-        size = (*values.shape[:dim], self.width, *values.shape[dim + 1 :])
-        return values.new_zeros(size).index_copy_(dim, self.places, values)
-
-
-class Planes(NamedTuple):
-    name: str
-    room: Room
-
-
-def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
-    return {"strides": conv.stride, "pads": [*conv.padding] * 2, "dilations": conv.dilation}
-
-
-class _Emitter:
-    def __init__(self, graph: Graph, padded: bool) -> None:
-        self.graph, self.padded = graph, padded
-
-    def room(self, channels: int) -> Room:
-        return Room(torch.arange(channels), channels + (-channels % BLOCK if self.padded else 0))
-
-    def apply(self, op: str, x: Planes, *others: Planes, **attributes: Any) -> Planes:
-        return x._replace(name=self.graph.add(op, x.name, *(o.name for o in others), **attributes))
-
-    def total(self, parts: Sequence[Planes]) -> Planes:
-        return reduce(lambda left, right: self.apply("Add", left, right), parts)
-
-    def joined(self, parts: Sequence[Planes]) -> Planes:
-        places, width = [], 0
-        for part in parts:
-            places.append(part.room.places + width)
-            width += part.room.width
-        return Planes(self.apply("Concat", *parts, axis=1).name, Room(torch.cat(places), width))
-
-    def dense(
-        self, x: Planes, conv: nn.Conv2d, affine: Affine | None, into: Room | None, **changes: Any
-    ) -> Planes:
-        weight, bias = conv.weight, conv.bias
-        if affine:
-            weight, bias = weight * affine[0].view(-1, 1, 1, 1), affine[1]
-        into = into or self.room(len(weight))
-        weight = into.spread(x.room.spread(weight, 1))
-        bias = None if bias is None else into.spread(bias)
-        return Planes(self.graph.conv(x.name, weight, bias, **_sliding(conv) | changes), into)
-
-    def depthwise(self, x: Planes, weight: Tensor, **sliding: Any) -> Planes:
-        """With one filter for all channels if `weight` has just one."""
-        filters = x.room.spread(weight.expand(len(x.room.places), -1, -1, -1))
-        return x._replace(name=self.graph.conv(x.name, filters, group=x.room.width, **sliding))
-
-    def offset_convs(
-        self, x: Planes, module: OffsetConvs, affine: Affine, into: Room | None
-    ) -> Planes:
-        into, halves, start = into or self.room(len(affine[0])), [], 0
-        for shifted, conv in enumerate(module.convs):
-            assert isinstance(conv, nn.Conv2d)
-            end = start + conv.out_channels
-            own = affine[0][start:end], affine[1][start:end]
-            room, start = into.part(start, end) if self.padded else None, end
-            if shifted:  # a filter that picks the odd pixels keeps the blocked layout
-                corner = torch.tensor([[[[0.0, 0], [0, 1]]]])
-                odd = self.depthwise(x, corner, strides=[2, 2], pads=[0, 0, 1, 1])
-                halves.append(self.dense(odd, conv, own, room))
-            else:
-                halves.append(self.dense(x, conv, own, room, strides=[2, 2]))
-        return self.total(halves)._replace(room=into) if self.padded else self.joined(halves)
-
-    def filler(self, x: Planes, module: Filler) -> Planes:
-        graph = self.graph
-        size = graph.add("Shape", graph.slice(x.name, [2, 3], 0, step=module.stride))
-        zeros = graph.add("ConstantOfShape", size)
-        fill = graph.add("RandomNormalLike", zeros) if module.noisy else zeros
-        return x._replace(name=graph.cast(fill, graph.real))
-
-    def layers(self, x: Planes, layers: nn.Module, into: Room | None = None) -> Planes:
-        """`into` is where the last batch norm's channels go."""
-        modules = list(layers.children())
-        for module, after in zip_longest(modules, modules[1:]):
-            norm = after if isinstance(after, nn.BatchNorm2d) else None
-            affine = folded(norm, norm.weight, norm.bias) if norm else None
-            room = into if after is modules[-1] else None
-            match module:
-                case nn.BatchNorm2d():
-                    pass
-                case nn.ReLU():
-                    x = self.apply("Relu", x)
-                case DepthwiseConv():
-                    x = self.depthwise(x, module.weight, **_sliding(module))
-                case nn.Conv2d():
-                    x = self.dense(x, module, affine, room)
-                case OffsetConvs() if affine:
-                    x = self.offset_convs(x, module, affine, room)
-                case nn.MaxPool2d() | nn.AvgPool2d():
-                    op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
-                    strides = [module.stride] * 2
-                    x = self.apply(op, x, kernel_shape=[3, 3], strides=strides, pads=[1] * 4)
-                case Filler():
-                    x = self.filler(x, module)
-                case Excite():
-                    means = self.apply("GlobalAveragePool", x)
-                    hidden = self.apply("Relu", self.dense(means, module.squeeze, None, None))
-                    gates = self.dense(hidden, module.expand, None, x.room)
-                    x = self.apply("Mul", x, self.apply("Sigmoid", gates))
-                case Classifier():
-                    weight = x.room.spread(module.linear.weight, 1)
-                    x = x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias))
-                case _:
-                    raise NotImplementedError(f"no ONNX form for {module}")
-        return x
-
-    def edge(self, x: Planes, edge: TargetEdge) -> list[Planes]:
-        """The terms that the edge adds to its node."""
-        if edge.refill is None:
-            return [self.layers(x, edge.op)]
-        given, terms = edge.widths[0], []
-        for layers, span in ((edge.op, (0, given)), (edge.refill, (given, sum(edge.widths)))):
-            if not self.padded:
-                part = Planes(self.graph.slice(x.name, [1], *span), self.room(span[1] - span[0]))
-                terms.append(self.layers(part, layers))
-                continue
-            room = x.room.part(*span)
-            term = self.layers(x._replace(room=room), layers, room)
-            if not list(layers.parameters()):  # no weights have zeroed the other channels
-                term = self.depthwise(term, torch.ones(1, 1, 1, 1))
-            terms.append(term._replace(room=x.room))
-        return terms if self.padded else [self.joined(terms)]
-
-    def cell(self, older: Planes, newer: Planes, cell: TargetCell) -> Planes:
-        states = [self.layers(older, cell.inputs[0]), self.layers(newer, cell.inputs[1])]
-        for node in cell.edges_by_node():
-            states.append(self.total([t for e in node for t in self.edge(states[e.source], e)]))
-        return self.layers(self.joined([states[state] for state in cell.concat]), cell.gate)
+# Each adds a net's nodes to a graph, and returns the name of the logits.
+EMITTERS: dict[type, Callable[[Any, Graph], str]] = {TargetNet: emit_cells, Ensemble: emit_ensemble}
 
 
 @torch.no_grad()
 def to_onnx(model: Model, precision: str = "fp32", *, padded: bool = True) -> onnx.ModelProto:
-    net, graph, shape = model.net, Graph(precision), model.net.plan.shape
-    emitter, colours = _Emitter(graph, padded), shape.input.channels
-    images = Planes(graph.normalised_input(net.mean, net.std), Room(torch.arange(colours), colours))
-    older = emitter.layers(images, net.stems[0])
-    newer = emitter.layers(older, net.stems[1])
-    for cell in net.cells:
-        assert isinstance(cell, TargetCell)
-        older, newer = newer, emitter.cell(older, newer, cell)
-    logits = emitter.layers(newer, net.head).name
+    graph, shape = Graph(precision, padded=padded), model.net.shape
+    logits = EMITTERS[type(model.net)](model.net, graph)
     return graph.finish(logits, shape.input, shape.classes, model.description())

@@ -11,19 +11,19 @@ from torch import Tensor
 from acatool.data.folders import image_files
 from acatool.data.sources import DataSource, open_data
 from acatool.data.splits import Data
-from acatool.deploy.classifiers import Classifier, Members, open_classifier
 from acatool.deploy.predict import picture_batches
-from acatool.deploy.weights import Weights
+from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.draw.plots import Plot, plot_kind, reliability
 from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
+from acatool.models.opening import ModelOptions
+from acatool.models.scoring import Scores, score
+from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
+from acatool.nets.ensemble import ArchitectureName
 from acatool.plan.shape import ShapeOptions
-from acatool.stochastic.ensemble import Architecture
-from acatool.stochastic.uncertainty import Bin, judge, mutual_information, separation
-from acatool.training.devices import seeded
+from acatool.seeds import seeded
 from acatool.training.reopen import data_of_run, labelled_for, settings_beside
-from acatool.training.scoring import score
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Evaluation:
 
 
 def _other_images(
-    source: DataSource, data_dir: PathLike | None, classifier: Classifier
+    source: DataSource, data_dir: PathLike | None, predictor: Predictor
 ) -> Iterator[Tensor]:
     """Any folder of images, or a data set's test split, in the network's size and colours."""
-    size = classifier.shape.input
+    size = predictor.shape.input
     is_folder = isinstance(source, str | Path) and Path(source).is_dir()
     if is_folder and (files := list(image_files(Path(str(source))))):
-        return picture_batches(files, classifier)
+        return picture_batches(files, predictor)
     test = open_data(source, data_dir, f"{size.height}x{size.width}").open_test()
     chunks = (pixels for pixels, _ in test.chunks())
     if test.size.channels == size.channels:
@@ -62,25 +62,41 @@ def _other_images(
     return (pixels.mean(1, keepdim=True).expand(-1, *size) for pixels in chunks)
 
 
-def evaluate_on(
-    classifier: Classifier, data: Data, seed: int, others: Iterator[Tensor] | None = None
-) -> Evaluation:
-    test = labelled_for(data, classifier.shape, classifier.classes)
-    about = len(test), data.name, data.test_name, classifier.provider
-    ensemble, members = classifier.ensemble, classifier.members
-    with seeded(classifier.device, seed):  # for the noise operation and for dropout
-        if ensemble is None or members is None:
-            tested = score(classifier.classify, test)
-            return Evaluation(tested.accuracy, tested.loss, *about)
-        verdicts, auc = judge(members, test), None
-        if others is not None:
-            strange = torch.cat([mutual_information(members(pixels)) for pixels in others])
-            auc = separation(strange.tolist(), verdicts.information.tolist())
-    figures = verdicts.calibration_error(), float(verdicts.information.mean())
-    doubt = Uncertainty(
-        len(ensemble.choices), ensemble.exact, *figures, verdicts.reliability(), auc
+def _uncertainty(
+    predictor: Predictor, scores: Scores, others: Iterator[Tensor] | None
+) -> Uncertainty | None:
+    if predictor.passes is None:
+        return None
+    ood_auc = None
+    if others is not None:
+        of_others = torch.cat([mutual_information(predictor.members(pixels)) for pixels in others])
+        ood_auc = separation(of_others.tolist(), scores.information.tolist())
+    return Uncertainty(
+        passes=predictor.passes.number,
+        exact=predictor.passes.exact,
+        calibration_error=calibration_error(scores.reliability()),
+        mutual_information=float(scores.information.mean()),
+        reliability=scores.reliability(),
+        ood_auc=ood_auc,
     )
-    return Evaluation(float(verdicts.right.mean()), float(verdicts.loss.mean()), *about, doubt)
+
+
+def evaluate_on(
+    predictor: Predictor, data: Data, seed: int, others: Iterator[Tensor] | None = None
+) -> Evaluation:
+    test = labelled_for(data, predictor.shape, predictor.classes)
+    with seeded(predictor.device, seed):  # for the noise operation and for dropout
+        scores = score(predictor.members, test)
+        uncertainty = _uncertainty(predictor, scores, others)
+    return Evaluation(
+        accuracy=scores.accuracy,
+        loss=scores.loss,
+        images=len(test),
+        data=data.name,
+        split=data.test_name,
+        provider=predictor.provider,
+        uncertainty=uncertainty,
+    )
 
 
 def evaluate(
@@ -92,7 +108,7 @@ def evaluate(
     weights: PathLike | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
-    architecture: Architecture | None = None,
+    architecture: ArchitectureName | None = None,
     passes: int | None = None,
     ood: DataSource | None = None,
     plot: PathLike | None = None,
@@ -103,19 +119,21 @@ def evaluate(
     An NSA run also gives its uncertainty: `ood` names other data to detect, and `plot` a file for
     the reliability plot.
     """
-    members = Members(architecture, passes)
-    classifier = open_classifier(model, device, Weights(weights, mean, std), shape, members)
-    if classifier.ensemble is None and (plot or ood is not None):
+    options = ModelOptions(
+        shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
+    )
+    predictor = open_predictor(model, device, options)
+    if predictor.passes is None and (plot or ood is not None):
         raise UserError("--ood and --plot need an NSA run or its model file.")
-    if ood is not None and classifier.ensemble and len(classifier.ensemble.choices) == 1:
+    if ood is not None and predictor.passes and predictor.passes.number == 1:
         raise UserError("--ood measures how passes disagree, and this net makes only one.")
     if plot:
         plot_kind(plot)
-    run = settings_beside(classifier.file)
-    opened = data_of_run(run, classifier.shape, data, data_dir)
+    run = settings_beside(predictor.file)
+    opened = data_of_run(run, predictor.shape, data, data_dir)
     folder = data_dir or run.get("data_dir")
-    others = None if ood is None else _other_images(ood, folder, classifier)
-    result = evaluate_on(classifier, opened, run.get("seed", 0), others)
+    others = None if ood is None else _other_images(ood, folder, predictor)
+    result = evaluate_on(predictor, opened, run.get("seed", 0), others)
     if plot and (doubt := result.uncertainty):
         Plot([reliability(list(map(vars, doubt.reliability)), doubt.calibration_error)]).write(plot)
     return result

@@ -22,15 +22,16 @@ PRECISIONS = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16}
 Affine = tuple[Tensor, Tensor]  # each channel's scale and shift, in float64
 
 
-def folded(norm: nn.Module, scale: Tensor, shift: Tensor) -> Affine:
+def folded(norm: nn.BatchNorm2d, scale: Tensor, shift: Tensor) -> Affine:
     """What a batch norm does in evaluation, to be folded into the convolution before it."""
     mean, variance = (norm.get_buffer(f"running_{name}").double() for name in ("mean", "var"))
-    gain = scale.double() * (variance + vars(norm)["eps"]).rsqrt()
+    gain = scale.double() * (variance + norm.eps).rsqrt()
     return gain, shift.double() - mean * gain
 
 
 class Graph:
-    def __init__(self, precision: str) -> None:
+    def __init__(self, precision: str, *, padded: bool) -> None:
+        self.padded = padded  # whether tensors may get zero channels, for speed
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.results: dict[str, str] = {}
@@ -38,10 +39,12 @@ class Graph:
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:
         """Add a node and return its output's name. Edges that repeat a node share it."""
-        key = repr((op, inputs, attributes, op.startswith("Random") and len(self.nodes)))
-        if key not in self.results:
-            name = self.results[key] = f"{op.lower()}_{len(self.nodes)}"
+        key = repr((op, inputs, attributes))
+        is_random = op.startswith("Random")  # each such node draws its own numbers
+        if key not in self.results or is_random:
+            name = f"{op.lower()}_{len(self.nodes)}"
             self.nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
+            self.results[key] = name
         return self.results[key]
 
     def constant(self, value: Tensor | Sequence[int], kind: int | None = None) -> str:

@@ -1,6 +1,6 @@
 """Class names and probabilities for image files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,15 +10,16 @@ from torch import Tensor
 from acatool.console import progress
 from acatool.data.folders import image_files
 from acatool.data.pictures import read_picture
-from acatool.deploy.classifiers import Classifier, Members, open_classifier
-from acatool.deploy.weights import Weights
+from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.errors import UserError, require_whole
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
+from acatool.models.opening import ModelOptions
+from acatool.models.uncertainty import mutual_information
+from acatool.nets.classifier import pooled
+from acatool.nets.ensemble import ArchitectureName
 from acatool.plan.shape import MAX_CLASSES
-from acatool.stochastic.ensemble import Architecture, pooled
-from acatool.stochastic.uncertainty import mutual_information
-from acatool.training.devices import seeded
+from acatool.seeds import seeded
 
 BATCH_SIZE = 32
 
@@ -40,8 +41,8 @@ def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
         yield from files
 
 
-def picture_batches(files: Sequence[Path], classifier: Classifier) -> Iterator[Tensor]:
-    size, fraction = classifier.shape.input, classifier.crop_fraction
+def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Tensor]:
+    size, fraction = predictor.shape.input, predictor.crop_fraction
     with progress("predict", len(files)) as advance:
         for start in range(0, len(files), BATCH_SIZE):
             batch = [read_picture(f, size, fraction) for f in files[start : start + BATCH_SIZE]]
@@ -49,11 +50,18 @@ def picture_batches(files: Sequence[Path], classifier: Classifier) -> Iterator[T
             advance(len(batch))
 
 
-def _opinions(classifier: Classifier, pixels: Tensor) -> Iterable[tuple[Tensor, float | None]]:
-    if classifier.members is None:
-        return ((logits, None) for logits in classifier.classify(pixels))
-    members = classifier.members(pixels)
-    return zip(pooled(members), mutual_information(members).tolist(), strict=True)
+def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
+    """From one image's 1×T×K logits."""
+    best = pooled(members)[0].exp().topk(min(top, len(predictor.classes)))
+    names = [predictor.classes[number] for number in best.indices]
+    probabilities = best.values.tolist()
+    return Prediction(
+        image=file,
+        label=names[0],
+        probability=probabilities[0],
+        probabilities=dict(zip(names, probabilities, strict=True)),
+        mutual_information=float(mutual_information(members)) if predictor.passes else None,
+    )
 
 
 def predict(
@@ -61,20 +69,16 @@ def predict(
     *images: PathLike,
     top: int = 5,
     device: str = "auto",
-    architecture: Architecture | None = None,
+    architecture: ArchitectureName | None = None,
     passes: int | None = None,
 ) -> list[Prediction]:
     """Classify image files, or all those in a folder, prepared exactly as in evaluation."""
     require_whole("--top", top, 1, MAX_CLASSES)
-    files, predictions = list(_files(images)), []
-    classifier = open_classifier(model, device, Weights(), {}, Members(architecture, passes))
-    opinions = (
-        o for batch in picture_batches(files, classifier) for o in _opinions(classifier, batch)
-    )
-    with seeded(classifier.device, 0):
-        for file, (logits, information) in zip(files, opinions, strict=True):
-            best = logits.softmax(0).topk(min(top, len(classifier.classes)))
-            names, values = [classifier.classes[i] for i in best.indices], best.values.tolist()
-            likeliest = dict(zip(names, values, strict=True))
-            predictions.append(Prediction(file, names[0], values[0], likeliest, information))
-    return predictions
+    files = list(_files(images))
+    options = ModelOptions(architecture=architecture, passes=passes)
+    predictor = open_predictor(model, device, options)
+    with seeded(predictor.device, 0):
+        batches = map(predictor.members, picture_batches(files, predictor))
+        by_image = (members for batch in batches for members in batch.split(1))
+        pairs = zip(files, by_image, strict=True)
+        return [_prediction(file, members, predictor, top) for file, members in pairs]

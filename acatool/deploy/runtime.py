@@ -8,13 +8,15 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from acatool.console import warn
 from acatool.errors import UserError
 from acatool.training.devices import parse_device
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-ON_GPU = (CUDA, "TensorrtExecutionProvider")
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+ON_GPU = (CUDA, TENSORRT)
 REMOTE = "AzureExecutionProvider"  # it calls a service, and computes nothing
 FATAL_ONLY = 4
+MAX_MESSAGE = 300  # characters of onnxruntime's
 
 
 def is_onnx(source: object) -> bool:
@@ -35,20 +37,70 @@ def _load(model: Path | bytes, providers: list[Any]) -> Any:
     return onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
 
 
-def _load_on(model: Path | bytes, provider: str, index: int) -> Any | None:
-    """onnxruntime lists CUDA even without a driver, and then quietly runs on the CPU."""
-    on_gpu = provider in ON_GPU
-    if provider not in listed_providers().values() or (on_gpu and not torch.cuda.is_available()):
-        return None
-    try:
-        session = _load(model, [(provider, {"device_id": index} if on_gpu else {}), CPU])
-    except Exception:  # onnxruntime's errors have no base class of their own
-        return None
-    return session if provider in session.get_providers() else None
-
-
 class ProviderError(UserError):
     pass
+
+
+def _providers(provider: str, index: int) -> list[Any]:
+    """Each takes the nodes that those before it cannot."""
+    cuda = (CUDA, {"device_id": index, "use_tf32": 0})  # TF32 has only 10 of float32's 23 bits
+    if provider == TENSORRT:
+        return [(TENSORRT, {"device_id": index}), cuda, CPU]
+    return [cuda if provider == CUDA else provider, CPU]
+
+
+def _why_not_loaded(provider: str) -> str:
+    theirs, ours = getattr(onnxruntime, "cuda_version", ""), torch.version.cuda or ""
+    if provider in ON_GPU and theirs and theirs.split(".")[0] != ours.split(".")[0]:
+        return (
+            f"onnxruntime-gpu is built for CUDA {theirs}, and torch brings CUDA {ours}. "
+            "Install builds that match"
+        )
+    return "onnxruntime's own message is above"
+
+
+def _load_on(model: Path | bytes, provider: str, index: int) -> Any:
+    """onnxruntime lists CUDA even without a driver, and then quietly runs on the CPU."""
+    if provider not in listed_providers().values():
+        cause = "this build of onnxruntime lacks it"
+        cause += "; install onnxruntime-gpu" if provider in ON_GPU else ""
+    elif provider in ON_GPU and not torch.cuda.is_available():
+        cause = "it needs a GPU and its driver"
+    else:
+        try:
+            session = _load(model, _providers(provider, index))
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            cause = " ".join(str(error).split())[-MAX_MESSAGE:].rstrip(".")
+        else:
+            if provider in session.get_providers():
+                return session
+            cause = _why_not_loaded(provider)
+    raise ProviderError(f"{provider} does not load: {cause}.")
+
+
+def _load_on_cpu(model: Path | bytes) -> Any:
+    try:
+        return _load(model, [CPU])
+    except Exception as error:
+        name = model if isinstance(model, Path) else "the graph"
+        raise UserError(f"onnxruntime cannot load {name}: {str(error)[:MAX_MESSAGE]}") from error
+
+
+def _load_on_gpu_if_possible(model: Path | bytes, index: int) -> Any:
+    try:
+        return _load_on(model, CUDA, index)
+    except ProviderError as error:
+        session = _load_on_cpu(model)  # first, since the fault may be the file's
+        if torch.cuda.is_available():
+            warn(f"onnxruntime runs on the CPU, because {error}")
+        return session
+
+
+def usable_device(model: Path, device: str) -> str:
+    """The device, or with a warning the CPU if onnxruntime cannot use it."""
+    kind, index = parse_device(device)
+    on_gpu = kind != "cpu" and CUDA in _load_on_gpu_if_possible(model, index).get_providers()
+    return f"cuda:{index}" if on_gpu else "cpu"
 
 
 class Session:
@@ -58,18 +110,16 @@ class Session:
             raise UserError(f"{model} does not exist. `acatool export` writes an ONNX file.")
         kind, self.index = parse_device(device)
         wanted = provider or (CPU if kind == "cpu" else CUDA)
-        session = None if wanted == CPU else _load_on(model, wanted, self.index)
-        if session is None and wanted != CPU and (provider or kind == "cuda"):
-            needs = " It needs a GPU, its driver and onnxruntime-gpu." * (wanted in ON_GPU)
-            raise ProviderError(
-                f"{wanted} was asked for, but it does not load.{needs} "
-                f"Use --{'provider' if provider else 'device'} cpu."
-            )
-        try:
-            self.session = session or _load(model, [CPU])
-        except Exception as error:
-            name = model if isinstance(model, Path) else "the graph"
-            raise UserError(f"onnxruntime cannot load {name}: {str(error)[:300]}") from error
+        if wanted == CPU:
+            self.session = _load_on_cpu(model)
+        elif kind == "auto" and not provider:
+            self.session = _load_on_gpu_if_possible(model, self.index)
+        else:
+            try:
+                self.session = _load_on(model, wanted, self.index)
+            except ProviderError as error:
+                flag = "--provider" if provider else "--device"
+                raise ProviderError(f"{error} Use {flag} cpu.") from error
         self.provider: str = self.session.get_providers()[0]
         self.inputs, self.outputs = self.session.get_inputs(), self.session.get_outputs()
 

@@ -4,14 +4,14 @@ from itertools import pairwise
 from typing import Any
 
 from acatool.draw.dot import MUTED, escaped, new_graph, rows, small
-from acatool.plan.inspection import Stage, stages
+from acatool.plan.inspection import StageCost, stages
 from acatool.plan.network import Plan
 
 FILLS = {"stem": "#eef1f5", "normal": "#d6eaf8", "reduce": "#fbe3c0", "head": "#eef1f5"}
 NAMES = {"stem": "Stem", "normal": "Normal cell", "reduce": "Reduction cell", "head": "Classifier"}
 
 
-def _label(stage: Stage) -> str:
+def _label(stage: StageCost) -> str:
     name = f"<b>{NAMES[stage.kind]}</b>" + (f" × {stage.cells}" if stage.cells > 1 else "")
     width = f", {stage.channels} channels" if stage.channels else ""
     cost = f"{stage.parameters:,} parameters, {stage.macs:,} multiply-adds"

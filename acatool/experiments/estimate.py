@@ -10,12 +10,15 @@ import torch
 
 from acatool.data.batches import Batches
 from acatool.experiments.trials import Arm, Trial, training
+from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.plan.network import make_plan
+from acatool.search.methods import METHODS
+from acatool.search.progressive import ProgressiveSearch
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import divided
-from acatool.search.stages import Stages
+from acatool.seeds import seeded
 from acatool.training.capture import WARM_UP_STEPS, launcher
-from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
+from acatool.training.devices import synchronise
 from acatool.training.loop import Step, endless
 from acatool.training.setup import Setup
 from acatool.training.train import training_step
@@ -53,7 +56,8 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
         job, any_length = arm.search(setup), replace(arm, search_epochs=None)
         if any_length not in timed:
             streams = list(map(job.batches, divided(setup, job.recipe)))
-            timed[any_length] = _epoch_seconds(Stages(job), streams)
+            step = ProgressiveSearch(job, METHODS[str(arm.method)])
+            timed[any_length] = _epoch_seconds(step, streams)
         return timed[any_length] * _first_stage_epochs(job.recipe)
 
     @cache
@@ -63,10 +67,9 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
         stream = job.batches(setup.data.train, job.recipe.cutout)
         return job.recipe.epochs * _epoch_seconds(step, [stream])
 
-    seconds = sum(search(trial.arm) for trial in trials if trial.needs_search) + sum(
-        train(Arm("", trial.arm.space, trial.arm.nodes, (allocation,)))
-        for trial in trials
-        for allocation in trial.untrained
-    )
+    seconds = sum(search(trial.arm) for trial in trials if trial.needs_search)
+    for trial in trials:
+        for allocation in trial.untrained:
+            seconds += train(Arm("", trial.arm.space, trial.arm.nodes, (allocation,)))
     torch.cuda.empty_cache()
     return seconds

@@ -1,7 +1,6 @@
 """The whole job in one folder: search, draw, train, export, test and benchmark."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Unpack
@@ -9,67 +8,55 @@ from typing import Unpack
 from acatool import ranks
 from acatool.console import say, warn
 from acatool.deploy.bench import Timing, bench
-from acatool.deploy.classifiers import Members, open_classifier
 from acatool.deploy.evaluate import evaluate_on
 from acatool.deploy.export import export
-from acatool.deploy.weights import Weights
+from acatool.deploy.predictors import open_predictor
+from acatool.deploy.runtime import usable_device
 from acatool.draw.render import render
-from acatool.errors import UserError, unknown
-from acatool.files import write_json
+from acatool.errors import UserError
 from acatool.genotype.model import Genotype
+from acatool.models.opening import ModelOptions
+from acatool.nets.stack import require_buildable
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import Shape, ShapeOptions
 from acatool.reports.report import report
 from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
-from acatool.search.run import run_search_job, search_job
-from acatool.training.recipes import TrainingRecipe, setting_name
-from acatool.training.runs import DIAGRAM_FILE, ONNX_FILE, RESULT_FILE, RESULT_HEADER, check_free
-from acatool.training.setup import Job, RunOptions, Setup, prepare
-from acatool.training.train import Trained, train_job, training_job
+from acatool.search.run import method_of, run_search_job, search_job
+from acatool.training.ending import Trained, write_result
+from acatool.training.recipe import TrainingRecipe
+from acatool.training.runs import DIAGRAM_FILE, ONNX_FILE, check_free
+from acatool.training.settings import Command, RunOptions
+from acatool.training.setup import Job, Setup, prepare
+from acatool.training.train import train_job, training_job
 
-SETTINGS = {
-    "search": [setting.name for setting in fields(SearchRecipe)],
-    "train": [setting.name for setting in fields(TrainingRecipe)],
-}
+RUN = Command(
+    {"search": SearchRecipe, "train": TrainingRecipe},
+    {
+        "epochs": ("search.epochs", "train.epochs"),
+        "batch_size": ("search.batch_size", "train.batch_size"),
+        "accumulate": ("search.accumulate", "train.accumulate"),
+        "search_epochs": ("search.epochs",),
+        "space": ("search.space",),
+        "channels": ("train.channels",),  # the shape options size the trained net
+        "cells": ("train.cells",),
+    },
+    options=("method", "allocation"),
+)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    folder: Path
+class Outcome(Trained):
     genotype: Genotype
-    test_accuracy: float
-    test_loss: float
-    test_images: int
-    test_split: str
-    parameters: int
-    macs: int
     onnx_accuracy: float
     latency: list[Timing]
 
 
-def _addressed(settings: Mapping[str, object]) -> dict[str, object]:
-    """Give each bare setting the prefix of every stage that has it."""
-    addressed: dict[str, object] = {}
-    for key, value in settings.items():
-        if "." not in key:
-            stages = [stage for stage, names in SETTINGS.items() if setting_name(key) in names]
-            if not stages:
-                raise unknown("setting", key, sorted(set().union(*SETTINGS.values())))
-            addressed |= {f"{stage}.{key}": value for stage in stages}
-    return addressed | {key: value for key, value in settings.items() if "." in key}
-
-
-def make_jobs(
-    setup: Setup, method: str, space: str | None, search_epochs: int | None
-) -> tuple[Job[SearchRecipe], Job[TrainingRecipe]]:
-    """The shape options size the trained net, and `paper` trains it as the method's paper does."""
-    setup = setup.changed({"settings": _addressed(setup.options.get("settings") or {})})
-    epochs = setup.options.get("epochs") if search_epochs is None else search_epochs
-    own: RunOptions = {"channels": None, "cells": None, "align": None, "se": None, "epochs": epochs}
-    search = search_job(setup.changed(own), method, space)
+def make_jobs(setup: Setup) -> tuple[Job[SearchRecipe], Job[TrainingRecipe]]:
+    """`paper` trains the net as the method's paper does."""
+    search = search_job(setup.with_options(align=None, se=None))
     if setup.recipe_name == "paper":
-        setup = replace(setup, recipe_name=METHODS[method.lower()].evaluation)
+        setup = replace(setup, recipe_name=METHODS[method_of(setup)].evaluation)
     return search, training_job(setup)
 
 
@@ -83,46 +70,53 @@ def _draw(genotype: Genotype, shape: Shape, folder: Path) -> None:
 
 def _deploy(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) -> Outcome:
     onnx_file = export(trained.folder, folder / ONNX_FILE).path
-    device = "cpu" if setup.device.type == "cpu" else "auto"
-    classifier = open_classifier(onnx_file, device, Weights(), {}, Members())
-    tested = evaluate_on(classifier, setup.data, setup.seed)
-    figures = {name: value for name, value in vars(trained).items() if name != "folder"}
-    latency = bench(onnx_file, device=device).results
-    outcome = Outcome(folder, genotype, **figures, onnx_accuracy=tested.accuracy, latency=latency)
-    stored = {k: v for k, v in asdict(outcome).items() if k not in ("folder", "genotype")}
-    write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
+    device = usable_device(onnx_file, str(setup.device))
+    tested = evaluate_on(open_predictor(onnx_file, device, ModelOptions()), setup.data, setup.seed)
+    outcome = Outcome(
+        **vars(replace(trained, folder=folder)),
+        genotype=genotype,
+        onnx_accuracy=tested.accuracy,
+        latency=bench(onnx_file, device=device).results,
+    )
+    write_result(outcome)
     report(folder)
     return outcome
 
 
 def run(
-    method: str = "aca",
+    method: str | None = None,
     *,
     space: str | None = None,
     search_epochs: int | None = None,
     allocation: str | None = None,
     **options: Unpack[RunOptions],
 ) -> Outcome:
-    """Search, train the genotype found, and export it."""
-    setup = prepare(options)
-    search, training = make_jobs(setup, method, space, search_epochs)
+    """Search, by default with `aca`, train the genotype found, and export it."""
+    own = {"method": method, "space": space, "search_epochs": search_epochs}
+    setup = prepare(RUN, {**options, **own, "allocation": allocation})
+    allocation = setup.options.get("allocation")
+    search, training = make_jobs(setup)
     # Whatever would stop the training should do so now, and not hours from now.
-    make_plan(resolve(search.recipe.stand_in(), {"allocation": allocation})[0], training.shape)
-    setup.data.open_test()
-    if out := options.get("out"):
-        for stage in SETTINGS:
-            resume = bool(options.get("resume"))
-            ranks.on_leader(partial(check_free, Path(out, stage), resume=resume))
+    stand_in, _ = resolve(search.recipe.stand_in(), {"allocation": allocation})
+    require_buildable(make_plan(stand_in, training.shape).cost.parameters)
+    setup.open_test()
+    if out := setup.options.get("out"):
+        resume = bool(setup.options.get("resume"))
+        for phase in RUN.phases:
+            ranks.on_leader(partial(check_free, Path(out, phase), resume=resume))
 
-    stages = {"search": asdict(search.recipe), "train": asdict(training.recipe)}
-    details = {
-        "method": method.lower(),
-        "allocation": allocation,
-        "shape": training.shape.to_dict(),
-    }
-    folder = setup.open_folder("run", {}, **details, **stages).path
+    folder = setup.open_folder(
+        "run",
+        {},
+        method=method_of(setup),
+        allocation=allocation,
+        shape=training.shape.to_dict(),
+        search=asdict(search.recipe),
+        train=asdict(training.recipe),
+        changes=setup.arguments(setup.changes, RUN.flags),
+    ).path
     say(f"Running into {folder}: search, draw, train, export, benchmark.", style="bold")
-    found = run_search_job(search.into(folder / "search"), method)
+    found = run_search_job(search.into(folder / "search"))
     genotype, _ = resolve(found.genotype, {"allocation": allocation})
     ranks.on_leader(lambda: _draw(genotype, training.shape, folder))
     trained = train_job(training.into(folder / "train"), genotype)

@@ -10,7 +10,7 @@ from acatool.errors import UserError
 from acatool.experiments.design import design_file, read_design
 from acatool.experiments.estimate import estimate
 from acatool.experiments.summary import Row, as_csv, rows_of
-from acatool.experiments.trials import ERROR_FILE, Trial, arms_of, run_options
+from acatool.experiments.trials import ERROR_FILE, STUDY, Trial, arms_of, run_options
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
 from acatool.reports.report import report
@@ -65,9 +65,11 @@ def study(
         )
     file = design_file(file)
     design, devices = read_design(file), devices_named(device)
-    folders = str(data or design.data), str(data_dir) if data_dir else design.data_dir
-    design = replace(design, data=folders[0], data_dir=folders[1])
-    setup = prepare(run_options(design, 0, devices[0]) | {"out": out, "resume": resume})
+    if data:
+        design = replace(design, data=str(data))
+    if data_dir:
+        design = replace(design, data_dir=str(data_dir))
+    setup = prepare(STUDY, run_options(design, 0, devices[0]) | {"out": out, "resume": resume})
     arms, folder = arms_of(design, setup), Path(out or "")
     setup.data.open_test()
     if not estimate_only:

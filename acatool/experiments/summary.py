@@ -55,10 +55,16 @@ def compare(row: Row, other: Row) -> Comparison:
     if not (row.deviation or other.deviation):  # the test would divide by zero
         p_value = float(not difference)
     else:
-        samples = ((each.accuracy, each.deviation, len(each.seeds)) for each in (row, other))
-        p_value = float(
-            ttest_ind_from_stats(*next(samples), *next(samples), equal_var=False).pvalue
+        welch = ttest_ind_from_stats(
+            mean1=row.accuracy,
+            std1=row.deviation,
+            nobs1=len(row.seeds),
+            mean2=other.accuracy,
+            std2=other.deviation,
+            nobs2=len(other.seeds),
+            equal_var=False,
         )
+        p_value = float(welch.pvalue)
     direction = "better" if difference > 0 else "worse"
     return Comparison(difference, p_value, direction if p_value < SIGNIFICANCE else "within noise")
 
@@ -72,7 +78,12 @@ def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
             accuracies = [result["test_accuracy"] for result in results]
             searches = (read_history(trial.search_folder) for trial in done)
             yield Row(
-                *(arm.name, arm.space, arm.nodes, arm.depth, arm.search_epochs, allocation),
+                method=arm.name,
+                space=arm.space,
+                nodes=arm.nodes,
+                depth=arm.depth,
+                search_epochs=arm.search_epochs,
+                allocation=allocation,
                 seeds=[trial.seed for trial in done],
                 accuracies=accuracies,
                 accuracy=fmean(accuracies),
@@ -85,7 +96,9 @@ def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
 
 
 def rows_of(trials: Sequence[Trial]) -> list[Row]:
-    rows = [row for _, same in groupby(trials, lambda t: t.arm) for row in _measured(list(same))]
+    rows: list[Row] = []
+    for _, of_one_arm in groupby(trials, lambda trial: trial.arm):
+        rows += _measured(list(of_one_arm))
     random = {(r.space, r.nodes, r.allocation): r for r in rows if r.method == RANDOM}
     best = max(rows, key=lambda row: row.accuracy, default=None)
 

@@ -16,12 +16,18 @@ from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.plan.network import make_plan
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import run_search_job, search_job
-from acatool.training.recipes import TrainingRecipe
+from acatool.training.recipe import TrainingRecipe
 from acatool.training.runs import RESULT_FILE
-from acatool.training.setup import Job, RunOptions, Setup, prepare
+from acatool.training.settings import Command, RunOptions
+from acatool.training.setup import Job, Setup, prepare
 from acatool.training.train import train_job, training_job
 
 ERROR_FILE = "error.txt"
+STUDY = Command({"search": SearchRecipe, "train": TrainingRecipe}, flags={})
+
+
+def _search(setup: Setup, method: str, settings: Mapping[str, Any]) -> Job[SearchRecipe]:
+    return search_job(setup.with_options(method=method).with_settings("search", settings))
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Arm:
         return "_".join([self.name, self.space, searched if self.method else f"{self.nodes}-nodes"])
 
     def search(self, setup: Setup) -> Job[SearchRecipe]:
-        return search_job(setup.changed({"settings": self.settings}), str(self.method), None)
+        return _search(setup, str(self.method), self.settings)
 
     def drawn(self, seed: int, allocation: str) -> Genotype:
         return sample(self.space, seed=seed, nodes=self.nodes, allocation=allocation)
@@ -50,7 +56,7 @@ class Arm:
 
 def training(design: Design, setup: Setup) -> Job[TrainingRecipe]:
     """One recipe serves every arm, or their accuracies could not be compared."""
-    return training_job(setup.changed({"settings": design.train}))
+    return training_job(setup.with_settings("train", design.train))
 
 
 def arms_of(design: Design, setup: Setup) -> list[Arm]:
@@ -61,24 +67,23 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
         shape = training(design, setup).shape
     for name, method, settings in design.searches():
         with within(name):
-            recipe = search_job(setup.changed({"settings": settings}), method, None).recipe
+            recipe = _search(setup, method, settings).recipe
             stand_in = recipe.stand_in()
             wanted = design.allocations or [recipe.allocation]
             plans = [make_plan(replace(stand_in, allocation=each), shape) for each in wanted]
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
         place = recipe.space, recipe.nodes
         baselines[place] = baselines.get(place, {}) | allocations
-        depth, epochs = recipe.cells, recipe.epochs
         arms.append(
             Arm(
-                name,
-                recipe.space,
-                recipe.nodes,
-                tuple(allocations),
-                method,
-                depth,
-                epochs,
-                settings,
+                name=name,
+                space=recipe.space,
+                nodes=recipe.nodes,
+                allocations=tuple(allocations),
+                method=method,
+                depth=recipe.cells,
+                search_epochs=recipe.epochs,
+                settings=settings,
             )
         )
     random = (Arm(RANDOM, *place, tuple(each)) for place, each in baselines.items())
@@ -136,17 +141,18 @@ class Trial:
     def run(self, device: str) -> None:
         """Do what is left of the trial."""
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
-        setup = prepare(run_options(self.design, self.seed, device)).changed({"resume": True})
+        setup = prepare(STUDY, run_options(self.design, self.seed, device)).with_options(
+            resume=True
+        )
         if self.needs_search:
-            run_search_job(self.arm.search(setup).into(self.search_folder), str(self.arm.method))
+            run_search_job(self.arm.search(setup).into(self.search_folder))
         for allocation in self.untrained:
             if self.arm.method:
                 genotype = replace(load(self.search_folder), allocation=allocation)
             else:
                 genotype = self.arm.drawn(self.seed, allocation)
+            job = training(self.design, setup).into(self.training_folder(allocation))
             try:
-                train_job(
-                    training(self.design, setup).into(self.training_folder(allocation)), genotype
-                )
+                train_job(job, genotype)
             except UserError as error:  # one allocation may diverge where the others do not
                 self.fail(error)

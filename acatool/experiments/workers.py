@@ -10,18 +10,18 @@ import torch
 
 from acatool.errors import UserError
 from acatool.experiments.trials import Trial
-from acatool.training.devices import choose_device
+from acatool.training.devices import find_device
 
 
 def devices_named(names: str) -> list[str]:
     """`auto` and `cuda` are all the GPUs. One that is listed twice takes two trials at once."""
     devices = []
     for name in names.lower().replace(",", " ").split() or ["auto"]:
-        device = choose_device(name)
-        every = device.type == "cuda" and ":" not in name
-        devices += (
-            [f"cuda:{n}" for n in range(torch.cuda.device_count())] if every else [str(device)]
-        )
+        device = find_device(name)
+        if device.type == "cuda" and ":" not in name:
+            devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+        else:
+            devices.append(str(device))
     return devices
 
 
@@ -41,8 +41,6 @@ def _work(trial: Trial, device: str, threads: int) -> None:
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
-    if device != "cpu":
-        torch.cuda.set_device(device)
     _attempt(trial, device)
 
 

@@ -67,16 +67,18 @@ def describe(genotypes: Sequence[Genotype]) -> Population:
     def apart(kind: str, one: int, other: int) -> int:
         return edit_distance(cells[kind][one], cells[kind][other])
 
+    def distance(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+        """Between two genotypes, each given as the classes of its cells."""
+        total = 0
+        for kind, one, other in zip(cells, first, second, strict=True):
+            total += apart(kind, min(one, other), max(one, other))  # one order halves the cache
+        return total
+
     matrix, mean = None, None
     if len(firsts) <= MAX_COMPARED and has_distances(*genotypes):
-        matrix = [
-            [
-                sum(apart(k, *sorted(ends)) for k, *ends in zip(cells, a, b, strict=True))
-                for b in firsts
-            ]
-            for a in firsts
-        ]
-        mean = fmean([matrix[i][j] for i, j in combinations(range(len(firsts)), 2)] or [0])
+        matrix = [[distance(first, second) for second in firsts] for first in firsts]
+        pairs = combinations(range(len(firsts)), 2)
+        mean = fmean([matrix[row][column] for row, column in pairs] or [0])
     return Population(
         len(genotypes),
         len(set(zip(*cells.values(), strict=True))),

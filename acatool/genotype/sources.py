@@ -12,14 +12,21 @@ from typing import Any, BinaryIO
 from acatool.errors import UserError, within
 from acatool.files import PathLike, shipped_files
 from acatool.genotype.dialects.arrays import NPY, PICKLE, ZIP, find_in_arrays
-from acatool.genotype.dialects.finds import Finds
+from acatool.genotype.dialects.found import FoundGenotypes
 from acatool.genotype.dialects.text import find_in_text
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
-from acatool.genotype.stored import STOCHASTIC, read_description, stored_kind
+from acatool.genotype.stored import (
+    SETTINGS_FILE,
+    STOCHASTIC,
+    read_description,
+    read_settings,
+    stored_kind,
+)
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
 GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
+FROM_THE_DATA = ("layout", "input", "classes")
 
 Ops = str | Sequence[str] | None
 
@@ -55,6 +62,17 @@ def _file_of_run(folder: Path, every_epoch: bool) -> Path:
     )
 
 
+def _shape_of_run(folder: Path) -> dict[str, Any]:
+    """A search's own width and depth are its super-net's, and say nothing of the target net."""
+    if not (folder / SETTINGS_FILE).is_file():
+        return {}
+    settings = read_settings(folder)
+    shape: dict[str, Any] = settings.get("shape", {})
+    if settings.get("kind") == "search":
+        return {key: shape[key] for key in FROM_THE_DATA}
+    return shape
+
+
 def _locate(name: str, every_epoch: bool) -> Path:
     path, known = Path(name).expanduser(), shipped()
     if path.is_dir():
@@ -72,12 +90,12 @@ def _locate(name: str, every_epoch: bool) -> Path:
 @dataclass(frozen=True)
 class _Contents:
     place: str
-    finds: Finds
+    genotypes: FoundGenotypes
     shape: Mapping[str, Any] = field(default_factory=dict)
     weights: Path | None = None
 
 
-def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> Finds:
+def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
     holds_arrays = head.startswith((NPY, ZIP, PICKLE))
     limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
     if size > limit or len(content := head + file.read(limit)) > limit:
@@ -103,10 +121,11 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
                     "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
                     "and eval, predict and export take its run."
                 )
-            finds = Finds.of(from_dict(description["genotype"]))
+            genotypes = FoundGenotypes.of(from_dict(description["genotype"]))
             weights = path if kind == "safetensors" else None
-            return _Contents(str(path), finds, description["shape"], weights)
-        return _Contents(str(path), _find(file, head, path.stat().st_size, ops))
+            return _Contents(str(path), genotypes, description["shape"], weights)
+        genotypes = _find(file, head, path.stat().st_size, ops)
+    return _Contents(str(path), genotypes, _shape_of_run(Path(name).expanduser()))
 
 
 def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Opened:
@@ -116,7 +135,9 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
         return Opened(source)
     contents = _contents(os.fspath(source), ops, every_epoch=pick is not None)
     with within(contents.place):
-        return Opened(contents.finds.choose(pick, contents.place), contents.shape, contents.weights)
+        return Opened(
+            contents.genotypes.choose(pick, contents.place), contents.shape, contents.weights
+        )
 
 
 def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
@@ -133,8 +154,8 @@ def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
         return [load(source)]
     contents = _contents(os.fspath(source), ops, every_epoch=False)
     with within(contents.place):
-        if contents.finds.count > MAX_LOADED:
+        if contents.genotypes.count > MAX_LOADED:
             raise UserError(
-                f"it holds {contents.finds.count:,} genotypes; the limit is {MAX_LOADED:,}."
+                f"it holds {contents.genotypes.count:,} genotypes; the limit is {MAX_LOADED:,}."
             )
-        return list(map(contents.finds.read, range(contents.finds.count)))
+        return list(map(contents.genotypes.read, range(contents.genotypes.count)))

@@ -13,6 +13,8 @@ MAX_SPACE_NODES = 16
 NONE, SKIP, NOISE = "none", "skip_connect", "noise"
 POOLS = ("max_pool_3x3", "avg_pool_3x3")
 CONVOLUTIONS = ("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5")
+MAX_POOL, AVG_POOL = POOLS
+SEP_3, SEP_5, DIL_3, DIL_5 = CONVOLUTIONS
 PARAMETER_FREE = (NONE, SKIP, NOISE, *POOLS)
 OPERATIONS = (NONE, *POOLS, SKIP, *CONVOLUTIONS, "sep_conv_7x7", "conv_7x1_1x7", NOISE)
 
@@ -29,10 +31,48 @@ SPACES = {
 # Other names for a list of operations. pt.darts has DARTS's, in another order.
 ALIASES = {"darts": SPACES["s"], "pt.darts": (*SPACES["s"][1:], NONE)}
 
-# RobustDARTS's S1: each edge's pair in the order of `links`, by their positions in `s`.
+# RobustDARTS's S1: each edge's two candidates, in the order of `links`.
 S1 = {
-    "normal": "36 37  37 34 36  13 34 34 36  34 13 36 67 67",
-    "reduce": "12 16  12 12 37  12 14 36 37  12 12 37 37 37",
+    "normal": (
+        # into state 2
+        (SKIP, DIL_3),
+        (SKIP, DIL_5),
+        # into state 3
+        (SKIP, DIL_5),
+        (SKIP, SEP_3),
+        (SKIP, DIL_3),
+        # into state 4
+        (MAX_POOL, SKIP),
+        (SKIP, SEP_3),
+        (SKIP, SEP_3),
+        (SKIP, DIL_3),
+        # into state 5
+        (SKIP, SEP_3),
+        (MAX_POOL, SKIP),
+        (SKIP, DIL_3),
+        (DIL_3, DIL_5),
+        (DIL_3, DIL_5),
+    ),
+    "reduce": (
+        # into state 2
+        (MAX_POOL, AVG_POOL),
+        (MAX_POOL, DIL_3),
+        # into state 3
+        (MAX_POOL, AVG_POOL),
+        (MAX_POOL, AVG_POOL),
+        (SKIP, DIL_5),
+        # into state 4
+        (MAX_POOL, AVG_POOL),
+        (MAX_POOL, SEP_3),
+        (SKIP, DIL_3),
+        (SKIP, DIL_5),
+        # into state 5
+        (MAX_POOL, AVG_POOL),
+        (MAX_POOL, AVG_POOL),
+        (SKIP, DIL_5),
+        (SKIP, DIL_5),
+        (SKIP, DIL_5),
+    ),
 }
 S1_NODES = 4
 
@@ -94,8 +134,4 @@ def make_space(space: str | Sequence[str], nodes: int = 4) -> Space:
         return Space(nodes, rows, rows)
     if nodes > S1_NODES:
         raise UserError(f"s1 names the operations of {S1_NODES} nodes, not of {nodes}.")
-    normal, reduce = (
-        tuple(tuple(SPACES["s"][int(digit)] for digit in pair) for pair in pairs.split()[:edges])
-        for pairs in S1.values()
-    )
-    return Space(nodes, normal, reduce)
+    return Space(nodes, S1["normal"][:edges], S1["reduce"][:edges])

@@ -1,14 +1,15 @@
-"""The description that model files and ONNX files carry, so that each is enough by itself."""
+"""What a model file, an ONNX file or a run folder says about itself, read without torch."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from acatool.errors import UserError
+from acatool.errors import UserError, within
 from acatool.files import check_format
 
 FORMAT, VERSION = "acatool.model", 1
+RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 1, "settings.json"
 KEYS = ("shape", "classes", "crop_fraction")
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
@@ -62,3 +63,14 @@ def read_description(path: Path) -> dict[str, Any]:
         raise
     except (KeyError, ValueError) as error:
         raise UserError(f"its description of the network is damaged ({error}).") from error
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS_FILE
+    with within(path):
+        try:
+            settings = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(f"this is not a run's settings ({error}).") from error
+        check_format(settings, RUN_FORMAT, RUN_VERSION)
+    return settings

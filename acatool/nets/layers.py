@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acatool.nets.depthwise import DepthwiseConv, even_pixels
+from acatool.kernels.depthwise import depthwise_conv, even_pixels
+from acatool.kernels.eager import is_eager
 from acatool.plan import layers as described
 
 VECTOR_WIDTH = 8  # float32 lanes; grouped kernels are slow unless a group fills whole vectors
+# Before this, CUDA's backward pass of a padded channels-last average pool leaves out the padding's
+# offset, and silently gives wrong gradients.
+PADDED_POOL_IS_WRONG_ON_CUDA = torch.__version__ < "2.14.1"
 
 
 def join_channels(parts: list[Tensor], copies: int = 1) -> Tensor:
@@ -23,8 +27,14 @@ def join_channels(parts: list[Tensor], copies: int = 1) -> Tensor:
 class DenseConv(nn.Conv2d):
     def __init__(self, layer: described.Conv, copies: int) -> None:
         widths = copies * layer.inputs, copies * layer.outputs
-        super().__init__(*widths, layer.kernel, layer.stride, layer.padding, 1, copies, False)
+        super().__init__(
+            *widths, layer.kernel, layer.stride, layer.padding, groups=copies, bias=False
+        )
         self.narrow = copies > 1 and bool(layer.outputs % VECTOR_WIDTH)
+
+    def is_pointwise(self) -> bool:
+        slides_plainly = self.stride == (1, 1) and self.padding == (0, 0)
+        return slides_plainly and self.kernel_size == (1, 1) and self.bias is None
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.narrow:
@@ -32,13 +42,65 @@ class DenseConv(nn.Conv2d):
         # One dense kernel with the copies on its diagonal does more sums in less time.
         blocks = self.weight.unflatten(0, (self.groups, -1)).movedim(0, -1)
         dense = blocks.diag_embed(dim1=0, dim2=2).flatten(2, 3).flatten(0, 1)
-        return F.conv2d(input, dense, None, self.stride, self.padding)
+        return F.conv2d(input, dense, self.bias, self.stride, self.padding, self.dilation)
+
+
+class DepthwiseConv(nn.Conv2d):
+    def __init__(self, channels: int, kernel: int, stride: int, dilation: int) -> None:
+        padding = dilation * (kernel // 2)
+        super().__init__(
+            channels, channels, kernel, stride, padding, dilation, groups=channels, bias=False
+        )
+
+    def keeps_size(self) -> bool:
+        """Whether it still slides as it was built to. The fast paths know no other way."""
+        outputs, inputs, side, other_side = self.weight.shape
+        stride, dilation = self.stride, self.dilation
+        if not (isinstance(stride, tuple) and isinstance(dilation, tuple)):
+            return False
+        padding = dilation[0] * (side // 2)
+        return (
+            (outputs, inputs, other_side) == (self.groups, 1, side)
+            and side % 2 == 1
+            and stride == (stride[0], stride[0])
+            and dilation in ((1, 1), (2, 2))
+            and self.padding == (padding, padding)
+            and self.padding_mode == "zeros"
+            and self.bias is None
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and is_eager(input, self.weight) and input.is_cpu):
+            return super().forward(input)
+        if input.ndim != 4 or torch.is_autocast_enabled("cpu") or not self.keeps_size():
+            return super().forward(input)
+        return depthwise_conv(input, self.weight, self.stride[0], self.dilation[0])
+
+
+class AveragePool(nn.AvgPool2d):
+    """3×3 and padded. The padding does not count in the mean."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__(3, stride, padding=1, count_include_pad=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if PADDED_POOL_IS_WRONG_ON_CUDA and input.is_cuda:
+            return self.padded_by_hand(input)
+        return super().forward(input)
+
+    def padded_by_hand(self, x: Tensor) -> Tensor:
+        def window_sums(values: Tensor) -> Tensor:
+            padded = F.pad(values, (1, 1, 1, 1))
+            return F.avg_pool2d(padded, self.kernel_size, self.stride, divisor_override=1)
+
+        pixels_in_window = window_sums(x.new_ones(1, 1, *x.shape[2:]))
+        return window_sums(x) / pixels_in_window
 
 
 class OffsetConvs(nn.Module):
     def __init__(self, layer: described.OffsetConvs, copies: int) -> None:
         super().__init__()
-        self.copies, self.even = copies, layer.outputs % 2 == 0
+        self.copies = copies
         self.convs = nn.ModuleList(
             DenseConv(described.Conv(layer.inputs, width), copies) for width in layer.widths
         )
@@ -47,10 +109,10 @@ class OffsetConvs(nn.Module):
         # The pixels are picked here and not by a stride: on a few channels-last channels, oneDNN's
         # AVX2 weight gradient of a strided 1×1 convolution corrupts memory or never returns.
         # Shifting in zeros keeps the size, so both halves have ⌈n/2⌉ pixels when n is odd.
-        halves = [
-            conv(even_pixels(F.pad(x, (-1, 1, -1, 1)) if shifted else x))
-            for shifted, conv in enumerate(self.convs)
-        ]
+        halves = [self.convs[0](even_pixels(x))]
+        if len(self.convs) > 1:
+            shifted = F.pad(x, (-1, 1, -1, 1))
+            halves.append(self.convs[1](even_pixels(shifted)))
         return join_channels(halves, self.copies)
 
 
@@ -73,11 +135,12 @@ class Excite(nn.Module):
         self.expand = nn.Conv2d(layer.hidden, layer.channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * torch.sigmoid(self.expand(self.squeeze(F.adaptive_avg_pool2d(x, 1)).relu()))
+        hidden = self.squeeze(F.adaptive_avg_pool2d(x, 1)).relu()
+        return x * torch.sigmoid(self.expand(hidden))
 
 
-class Classifier(nn.Module):
-    def __init__(self, layer: described.Classifier) -> None:
+class LinearHead(nn.Module):
+    def __init__(self, layer: described.LinearHead) -> None:
         super().__init__()
         self.linear = nn.Linear(layer.inputs, layer.classes)
 
@@ -86,11 +149,11 @@ class Classifier(nn.Module):
         return logits
 
 
-def make_module(layer: described.Layer, copies: int, affine: bool, tracked: bool) -> nn.Module:
+def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module:
     match layer:
         case described.Relu():
             return nn.ReLU()
-        case described.Norm(channels):
+        case described.Norm(channels, affine):
             return nn.BatchNorm2d(copies * channels, affine=affine, track_running_stats=tracked)
         case described.Conv():
             return DenseConv(layer, copies)
@@ -99,16 +162,14 @@ def make_module(layer: described.Layer, copies: int, affine: bool, tracked: bool
         case described.OffsetConvs():
             return OffsetConvs(layer, copies)
         case described.Pool(kind, stride):
-            if kind == "max":
-                return nn.MaxPool2d(3, stride, 1)
-            return nn.AvgPool2d(3, stride, 1, count_include_pad=False)
+            return nn.MaxPool2d(3, stride, padding=1) if kind == "max" else AveragePool(stride)
         case described.Windows(kernel, stride):
             return nn.AvgPool2d(kernel, stride)
         case described.Filler():
             return Filler(layer)
         case described.Excite():
             return Excite(layer)
-        case described.Classifier():
-            return Classifier(layer)
+        case described.LinearHead():
+            return LinearHead(layer)
         case _:
             assert_never(layer)

@@ -5,11 +5,26 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
-from acatool.nets.chain import Chain
+from acatool.errors import UserError
+from acatool.kernels.eager import is_transformed
+from acatool.nets.relu_conv_bn import make_block
 from acatool.plan.frame import Frame
+
+MAX_PARAMETERS = 500_000_000
+
+
+def require_buildable(parameters: int) -> None:
+    """Refuse a net before its weights fill the memory."""
+    if parameters > MAX_PARAMETERS:
+        raise UserError(
+            f"this net has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            "Make it narrower or shallower."
+        )
 
 
 def channels_last(x: Tensor) -> Tensor:
+    if is_transformed():  # vmap knows no memory formats
+        return x
     return x.contiguous(memory_format=torch.channels_last)
 
 
@@ -35,9 +50,9 @@ class Normalising(nn.Module):
 class Stack(Normalising):
     def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
         super().__init__(frame.stems[0].input.channels)
-        self.stems = nn.ModuleList(Chain(s.layers, tracked=tracked) for s in frame.stems)
+        self.stems = nn.ModuleList(make_block(s.layers, tracked=tracked) for s in frame.stems)
         self.cells = nn.ModuleList(cells)
-        self.head = Chain(frame.head.layers)
+        self.head = make_block(frame.head.layers)
 
     def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # Again after the stem, because a one-channel image has no layout to pass on.

@@ -1,105 +1,129 @@
 """The super-net: every candidate operation on every edge, mixed by its strength."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
-from acatool.genotype.spaces import Space, links
-from acatool.nets.chain import Chain
-from acatool.nets.fan import AUXILIARY_SKIP, Mix, make_fan
-from acatool.nets.stack import Stack, channels_last
-from acatool.plan.frame import STEM_MULTIPLIER, Slot, make_frame
-from acatool.plan.shape import Shape
+from acatool.nets.mixed_op import add_weighted, stack_edges
+from acatool.nets.relu_conv_bn import make_block
+from acatool.nets.stack import Stack, channels_last, require_buildable
+from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan, SuperNetPlan
 
 
-@dataclass(frozen=True)
-class Wiring:
-    """How a mixed edge is put together."""
+class MixWeights(NamedTuple):
+    """What weighs a super-net's edges. The tables' first index is the cell: normal, reduction."""
 
-    partial: int = 1  # PC-DARTS's K: the first 1/K of the channels are searched, the rest bypass
-    shuffle: bool = False
-    auxiliary_skip: bool = False
+    strengths: Tensor  # 2 × edges × operations
+    edge_weights: Tensor | None  # 2 × edges, with edge normalisation
+    auxiliary_skip: Tensor  # a scalar
+    skip_dropout: Tensor | None = None  # a scalar
+
+
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """With a channels-last result."""
+    if x.is_cpu:
+        return F.channel_shuffle(x, groups)
+    return shuffled_by_hand(x, groups)
+
+
+def shuffled_by_hand(x: Tensor, groups: int) -> Tensor:
+    """Torch's own shuffle gives NCHW on CUDA, which slows all that follows."""
+    pixels = x.permute(0, 2, 3, 1)  # N×H×W×C
+    shuffled: Tensor = pixels.unflatten(3, (groups, -1)).transpose(3, 4).flatten(3)
+    return shuffled.permute(0, 3, 1, 2)
 
 
 class SearchCell(nn.Module):
-    def __init__(self, slot: Slot, space: Space, wiring: Wiring) -> None:
+    def __init__(self, plan: SearchCellPlan, settings: MixedOpSettings) -> None:
         super().__init__()
-        self.slot, self.wiring, self.links = slot, wiring, links(space.nodes)
-        self.searched = slot.width // wiring.partial
-        self.inputs = nn.ModuleList(
-            Chain(adapter.layers, affine=False, tracked=False) for adapter in slot.inputs
-        )
-        extra = (AUXILIARY_SKIP,) if wiring.auxiliary_skip else ()
-        leaving: dict[int, dict[int, tuple[str, ...]]] = defaultdict(dict)
-        for edge, (source, _) in enumerate(self.links):
-            leaving[source][edge] = space.cells[slot.kind][edge] + extra
-        self.fans = nn.ModuleList(
-            nn.ModuleList(make_fan(edges, self.searched, slot.stride(source)))
-            for source, edges in leaving.items()
-        )
+        self.plan, self.settings = plan, settings
+        self.inputs = nn.ModuleList(make_block(each.layers, tracked=False) for each in plan.inputs)
+        leaving: dict[int, dict[int, MixedEdgePlan]] = defaultdict(dict)
+        self.rows_into: dict[int, list[int]] = defaultdict(list)
+        for row, edge in enumerate(plan.edges):
+            leaving[edge.source][row] = edge
+            self.rows_into[edge.state].append(row)
+        # For each state, the modules of the edges that leave it.
+        self.mixed_ops = nn.ModuleList(nn.ModuleList(stack_edges(e)) for e in leaving.values())
 
-    def _divide(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
-        if self.wiring.partial == 1:
+    def _split(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
+        """The searched channels, and those that bypass the operations."""
+        if self.settings.partial == 1:
             return state, None
-        searched, bypass = torch.split(state, [self.searched, self.slot.width - self.searched], 1)
-        if self.slot.stride(source) == 2:
+        slot, searched_channels = self.plan.slot, self.plan.searched_channels
+        searched, bypass = torch.split(
+            state, [searched_channels, slot.width - searched_channels], 1
+        )
+        if slot.stride(source) == 2:
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         return channels_last(searched), bypass
 
-    def _unite(self, mixed: Tensor, bypass: Tensor | None) -> Tensor:
-        """Joining and shuffling commute with the sum over edges, so a node does each just once."""
-        if bypass is None:
-            return mixed
-        state = torch.cat([mixed, bypass], 1)
-        return F.channel_shuffle(state, self.wiring.partial) if self.wiring.shuffle else state
+    def _bypassed(
+        self, bypasses: list[Tensor], node: int, edge_weights: Sequence[Tensor] | None
+    ) -> Tensor:
+        """The sum of all earlier states' bypasses, since every one has an edge to the node."""
+        if edge_weights is None:
+            bypasses[:] = [reduce(torch.add, bypasses)]  # the next node goes on from this sum
+            return bypasses[0]
+        total = None
+        for bypass, row in zip(bypasses, self.rows_into[node], strict=True):
+            total = add_weighted(total, bypass, edge_weights[row])
+        assert total is not None
+        return total
 
-    def forward(self, older: Tensor, newer: Tensor, mix: Mix) -> Tensor:
-        cell = int(self.slot.reduces)
-        strengths = mix.strengths[cell]
-        weights = None if mix.edge_weights is None else mix.edge_weights[cell].unbind()
+    def _join(self, mixed: Tensor, bypassed: Tensor) -> Tensor:
+        """Joining and shuffling commute with the sum over edges, so a node does each just once."""
+        state = torch.cat([mixed, bypassed], 1)
+        return channel_shuffle(state, self.settings.partial) if self.settings.shuffle else state
+
+    def forward(self, older: Tensor, newer: Tensor, weights: MixWeights) -> Tensor:
+        kind = int(self.plan.slot.reduces)
+        strengths = weights.strengths[kind]
+        edge_weights = None if weights.edge_weights is None else weights.edge_weights[kind].unbind()
         states = [self.inputs[0](older), self.inputs[1](newer)]
         arriving: dict[int, list[Tensor]] = defaultdict(list)
         bypasses: list[Tensor] = []
-        for source, fan in enumerate(self.fans):
-            searched, bypass = self._divide(states[source], source)
-            for bundle in fan.children():
-                for edge, output in bundle(searched, strengths, mix.skip_dropout).items():
-                    arriving[self.links[edge][1]].append(output)
+        for source, mixed_ops in enumerate(self.mixed_ops):
+            searched, bypass = self._split(states[source], source)
+            for mixed_op in mixed_ops.children():
+                for row, output in mixed_op(searched, strengths, weights.skip_dropout).items():
+                    arriving[self.plan.edges[row].state].append(output)
             if bypass is not None:
-                # Every node hears every earlier state, so unweighted bypasses make a running sum.
-                bypasses = [*bypasses, bypass] if weights else [sum(bypasses, start=bypass)]
-            if (state := source + 1) >= INPUTS:  # it now has all its edges (ACA eq. 2)
-                own = weights[self.links.index((0, state)) :] if weights else ()
-                parts = list(map(torch.mul, bypasses, own)) if weights else bypasses
-                bypassed = reduce(torch.add, parts) if parts else None
-                states.append(self._unite(reduce(torch.add, arriving.pop(state)), bypassed))
+                bypasses.append(bypass)
+            node = source + 1
+            if node >= INPUTS:  # it now has all its edges (ACA eq. 2)
+                state = reduce(torch.add, arriving.pop(node))
+                if bypasses:
+                    state = self._join(state, self._bypassed(bypasses, node, edge_weights))
+                states.append(state)
         return torch.cat(states[INPUTS:], 1)
 
 
 class SuperNet(Stack):
     """Holds the weights but not α. It only ever trains, so it keeps no running statistics."""
 
-    def __init__(self, shape: Shape, space: Space, wiring: Wiring) -> None:
-        frame = make_frame(shape, space.nodes, space.nodes, STEM_MULTIPLIER)
-        cells = (SearchCell(slot, space, wiring) for slot in frame.slots)
-        super().__init__(frame, cells, tracked=False)
-        self.space, self.wiring = space, wiring
+    def __init__(self, plan: SuperNetPlan) -> None:
+        require_buildable(plan.cost.parameters)
+        cells = (SearchCell(cell, plan.settings) for cell in plan.cells)
+        super().__init__(plan.frame, cells, tracked=False)
+        self.plan = plan
 
-    def forward(self, images: Tensor, mix: Mix) -> Tensor:
-        strengths = mix.strengths
-        if self.wiring.auxiliary_skip:
-            strengths = torch.cat(
-                [strengths, mix.auxiliary_skip.expand(*strengths.shape[:2], 1)], 2
-            )
-        if mix.edge_weights is not None:
-            strengths = strengths * mix.edge_weights[..., None]
+    def forward(self, images: Tensor, weights: MixWeights) -> Tensor:
+        strengths = weights.strengths
+        if self.plan.settings.auxiliary_skip:  # it is each edge's last candidate
+            column = weights.auxiliary_skip.expand(*strengths.shape[:2], 1)
+            strengths = torch.cat([strengths, column], 2)
+        if weights.edge_weights is not None:
+            strengths = strengths * weights.edge_weights[..., None]
+        weights = weights._replace(strengths=strengths)
         older, newer = self.first_inputs(images)
         for cell in self.cells:
-            older, newer = newer, cell(older, newer, mix._replace(strengths=strengths))
+            older, newer = newer, cell(older, newer, weights)
         logits: Tensor = self.head(newer)
         return logits

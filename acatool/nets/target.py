@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 from functools import reduce
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
 
-from acatool.errors import UserError
+from acatool.genotype.native import to_dict
 from acatool.genotype.sources import Source
-from acatool.nets.chain import Chain
-from acatool.nets.stack import Stack
+from acatool.nets.classifier import Classifier
+from acatool.nets.relu_conv_bn import make_block
+from acatool.nets.stack import Stack, require_buildable
+from acatool.plan.layers import Cost
 from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
-from acatool.plan.shape import ShapeOptions
-
-MAX_PARAMETERS = 500_000_000
+from acatool.plan.shape import Shape, ShapeOptions
 
 
 def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
@@ -28,8 +28,8 @@ class TargetEdge(nn.Module):
         super().__init__()
         self.source = plan.edge.source
         self.widths = [plan.op_channels, plan.skip_channels]
-        self.op = Chain(plan.op.layers)
-        self.refill = Chain(plan.refill.layers) if plan.refill else None
+        self.op = make_block(plan.op.layers)
+        self.refill = make_block(plan.refill.layers) if plan.refill else None
 
     def forward(self, x: Tensor, drop_path: Tensor | None = None) -> Tensor:
         scales = None if drop_path is None else drop_path_scales(drop_path, x)
@@ -49,9 +49,9 @@ class TargetCell(nn.Module):
     def __init__(self, plan: CellPlan) -> None:
         super().__init__()
         self.concat = plan.concat
-        self.inputs = nn.ModuleList(Chain(adapter.layers) for adapter in plan.slot.inputs)
+        self.inputs = nn.ModuleList(make_block(adapter.layers) for adapter in plan.slot.inputs)
         self.nodes = nn.ModuleList(nn.ModuleList(map(TargetEdge, node)) for node in plan.nodes)
-        self.gate = Chain(plan.gate.layers)
+        self.gate = make_block(plan.gate.layers)
 
     def edges_by_node(self) -> Iterable[Iterable[TargetEdge]]:
         return cast(Iterable[Iterable[TargetEdge]], self.nodes)
@@ -65,18 +65,24 @@ class TargetCell(nn.Module):
         return output
 
 
-class TargetNet(Stack):
+class TargetNet(Stack, Classifier):
     """Maps N×C×H×W pixels in [0, 1] to logits."""
 
     def __init__(self, plan: Plan, *, auxiliary: bool = False) -> None:
-        if plan.cost.parameters > MAX_PARAMETERS:
-            raise UserError(
-                f"this net has {plan.cost.parameters:,} parameters, and the limit is "
-                f"{MAX_PARAMETERS:,}. Use fewer channels or cells."
-            )
+        require_buildable(plan.cost.parameters)
         super().__init__(plan.frame, map(TargetCell, plan.cells))
         self.plan = plan
-        self.auxiliary = Chain(plan.auxiliary.layers) if auxiliary else None
+        self.auxiliary = make_block(plan.auxiliary.layers) if auxiliary else None
+
+    @property
+    def shape(self) -> Shape:
+        return self.plan.shape
+
+    def cost(self) -> Cost:
+        return self.plan.cost
+
+    def description(self) -> dict[str, Any]:
+        return {"genotype": to_dict(self.plan.genotype)}
 
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
         """The logits, followed in training mode by the auxiliary head's if there is one."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from acatool.genotype.model import INPUTS
-from acatool.plan.layers import Block, Classifier, Conv, Norm, Relu, Size, Windows, block
+from acatool.plan.layers import Block, Conv, LinearHead, Norm, Relu, Size, Windows, block
 from acatool.plan.operations import factorized_reduce, projection
 from acatool.plan.shape import Shape
 
@@ -78,7 +78,7 @@ def make_frame(
         output = output.with_channels(width * (reduce_outputs if reduces else normal_outputs))
         slots.append(Slot(reduces, inputs, output))
         older, newer, follows_reduction = newer, output, reduces
-    return Frame(stems, tuple(slots), block((Classifier(newer.channels, shape.classes),), newer))
+    return Frame(stems, tuple(slots), block((LinearHead(newer.channels, shape.classes),), newer))
 
 
 def auxiliary_head(size: Size, classes: int) -> Block:
@@ -92,4 +92,4 @@ def auxiliary_head(size: Size, classes: int) -> Block:
     pooled = (min(size.height, 2), min(size.width, 2))
     squeeze = (Relu(), Windows(kernel, stride), Conv(size.channels, 128), Norm(128))
     expand = (Relu(), Conv(128, 768, pooled, padded=False), Norm(768))
-    return block((*squeeze, *expand, Relu(), Classifier(768, classes)), size)
+    return block((*squeeze, *expand, Relu(), LinearHead(768, classes)), size)

@@ -16,7 +16,7 @@ FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageCost:
     """The stem, a reduction cell, a row of normal cells, or the head."""
 
     kind: str
@@ -28,12 +28,12 @@ class Stage:
     activation_bytes: int
 
 
-def _stage(kind: str, cells: int, channels: int | None, output: Size, cost: Cost) -> Stage:
+def _stage(kind: str, cells: int, channels: int | None, output: Size, cost: Cost) -> StageCost:
     memory = FLOAT32_BYTES * cost.activations
-    return Stage(kind, cells, channels, output, cost.parameters, cost.macs, memory)
+    return StageCost(kind, cells, channels, output, cost.parameters, cost.macs, memory)
 
 
-def stages(plan: Plan) -> list[Stage]:
+def stages(plan: Plan) -> list[StageCost]:
     first, second = plan.frame.stems
     found = [_stage("stem", 0, None, second.output, first.cost + second.cost)]
     for (kind, width), group in groupby(plan.cells, lambda cell: (cell.slot.kind, cell.slot.width)):
@@ -44,7 +44,7 @@ def stages(plan: Plan) -> list[Stage]:
 
 
 @dataclass(frozen=True)
-class EdgeFigures:
+class InspectedEdge:
     state: int
     source: int
     op: str
@@ -54,9 +54,9 @@ class EdgeFigures:
 
 
 @dataclass(frozen=True)
-class CellFigures:
+class InspectedCell:
     channels: list[int]  # the widths at which the network holds this cell
-    edges: list[EdgeFigures]
+    edges: list[InspectedEdge]
     concat: tuple[int, ...]
     depth: int
     width: float
@@ -64,15 +64,23 @@ class CellFigures:
     unused_states: list[int]
 
 
-def _cell_figures(cell: Cell, planned: list[CellPlan]) -> CellFigures:
+def _inspect_cell(cell: Cell, planned: list[CellPlan]) -> InspectedCell:
     by_width = {each.slot.width: each for each in planned}
     edges = []
     for index, node in enumerate(cell.nodes):
         for position, edge in enumerate(node):
             copies = [each.nodes[index][position] for each in by_width.values()]
-            widths = [copy.op_channels for copy in copies], [copy.skip_channels for copy in copies]
-            edges.append(EdgeFigures(index + INPUTS, edge.source, edge.op, edge.strength, *widths))
-    return CellFigures(
+            edges.append(
+                InspectedEdge(
+                    state=index + INPUTS,
+                    source=edge.source,
+                    op=edge.op,
+                    strength=edge.strength,
+                    op_channels=[copy.op_channels for copy in copies],
+                    skip_channels=[copy.skip_channels for copy in copies],
+                )
+            )
+    return InspectedCell(
         list(by_width),
         edges,
         cell.concat,
@@ -93,14 +101,14 @@ class Inspection:
     macs: int
     activation_bytes: int
     auxiliary_parameters: int
-    stages: list[Stage]
-    cells: dict[str, CellFigures]
+    stages: list[StageCost]
+    cells: dict[str, InspectedCell]
     warnings: list[str]
 
 
 def inspect_plan(plan: Plan) -> Inspection:
     cells = {
-        kind: _cell_figures(cell, [each for each in plan.cells if each.slot.kind == kind])
+        kind: _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
         for kind, cell in plan.genotype.cells.items()
     }
     warnings = [

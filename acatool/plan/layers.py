@@ -47,6 +47,7 @@ class Relu:
 @dataclass(frozen=True)
 class Norm:
     channels: int
+    affine: bool = True  # it learns a scale and a shift
 
 
 @dataclass(frozen=True)
@@ -121,14 +122,14 @@ class Excite:
 
 
 @dataclass(frozen=True)
-class Classifier:
+class LinearHead:
     """A global average pool and a linear layer with bias."""
 
     inputs: int
     classes: int
 
 
-Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Excite | Classifier
+Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Excite | LinearHead
 Layers = tuple[Layer, ...]
 
 
@@ -145,8 +146,8 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
     match layer:
         case Relu():
             return size, Cost()
-        case Norm(channels):
-            return size, Cost(parameters=2 * channels)
+        case Norm(channels, affine):
+            return size, Cost(parameters=2 * channels if affine else 0)
         case Conv(inputs, outputs, kernel, stride, padded):
             result = size.strided(stride) if padded else _slide(size, kernel, stride)
             return _convolution(result.with_channels(outputs), inputs * prod(kernel))
@@ -161,7 +162,7 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
         case Excite(channels):
             weights = 2 * channels * layer.hidden
             return size, Cost(weights + layer.hidden + channels, weights)
-        case Classifier(inputs, classes):
+        case LinearHead(inputs, classes):
             return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes)
         case _:
             assert_never(layer)

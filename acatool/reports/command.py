@@ -23,20 +23,25 @@ def _flags(settings: Record) -> Iterator[tuple[str, object]]:
         yield from ((name, settings[name]) for name in ("data", "data_dir"))
         return
     yield from ((name, settings[name]) for name in (*OWN.get(kind, ()), *SHARED))
+    changes = dict(settings["changes"])
+    changed_settings = changes.pop("settings")
     if kind == "run":
-        yield "space", settings["search"]["space"]
-        yield "search_epochs", settings["search"]["epochs"]
-    for name, value in settings["changes"].items():
-        if name == "settings":
-            yield from (("set", f"{key}={each}") for key, each in value.items())
-        else:
-            yield "nodes" if (kind, name) == ("nsa", "cells") else name, value
+        search = settings["search"]
+        changes |= {"space": search["space"], "search_epochs": search["epochs"]}
+    for name, value in changes.items():
+        yield "nodes" if (kind, name) == ("nsa", "cells") else name, value
+    for key, value in changed_settings.items():
+        if key != "space":  # a search's is a flag above
+            yield "set", f"{key}={value}"
 
 
 def command(settings: Record) -> str:
     launcher = ["torchrun", "--nproc-per-node", str(settings["ranks"]), "-m"]
     words = [*(launcher if settings["ranks"] > 1 else []), "acatool", *COMMANDS[settings["kind"]]]
     for name, value in _flags(settings):
-        if value is not None:
-            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value is not None:
+            words += [flag, str(value)]
     return shlex.join(words)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from acatool.draw.cells import TITLES
 from acatool.draw.page import Section, Table
 from acatool.genotype.model import Genotype
-from acatool.plan.inspection import CellFigures, Inspection, inspect
+from acatool.plan.inspection import InspectedCell, Inspection, inspect
 from acatool.reports.parts import diagrams
 from acatool.training.runs import Record
 
 
-def _allocation(kind: str, cell: CellFigures) -> Table:
+def _allocation(kind: str, cell: InspectedCell) -> Table:
     rows = [
         [
             f"{edge.source} → {edge.state}",

@@ -9,20 +9,18 @@ from acatool.errors import UserError, choose
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
+from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.reports.command import command
-from acatool.reports.network import latency_section, network_section
-from acatool.reports.parts import learning
+from acatool.reports.network import latency_section
 from acatool.reports.search import search_sections
-from acatool.reports.stochastic import stochastic_sections
 from acatool.reports.study import study_sections
+from acatool.reports.training import training_sections
 from acatool.training.runs import (
     DESIGN_FILE,
     REPORT_FILE,
-    SETTINGS_FILE,
     Record,
     read_history,
     read_result,
-    read_settings,
 )
 
 HEADLINES = {
@@ -40,24 +38,17 @@ def _search(folder: Path) -> list[Section]:
     return search_sections(read_history(folder))
 
 
-def _training(folder: Path) -> list[Section]:
-    if not (file := folder / GENOTYPE_FILE).exists():
-        return []
-    network = network_section(load(file), read_settings(folder)["shape"])
-    return [network, *learning("Training", read_history(folder))]
-
-
 def _whole_run(folder: Path) -> list[Section]:
     timings = read_result(folder).get("latency")
     latency = [latency_section(timings)] if timings else []
-    return [*_search(folder / "search"), *_training(folder / "train"), *latency]
+    return [*_search(folder / "search"), *training_sections(folder / "train"), *latency]
 
 
 KINDS: dict[str, tuple[str, Callable[[Path], list[Section]]]] = {
     "search": ("{method} search", _search),
-    "train": ("Training", _training),
+    "train": ("Training", training_sections),
     "run": ("{method} search and training", _whole_run),
-    "nsa": ("{variant} training", stochastic_sections),
+    "nsa": ("{variant} training", training_sections),
     "study": ("{design[title]}", lambda folder: study_sections(read_result(folder))),
 }
 

@@ -10,7 +10,7 @@ from acatool.genotype.spaces import Space
 INITIAL_SCALE = 1e-3
 
 
-class Architecture(nn.Module):
+class ArchitectureParameters(nn.Module):
     """Each table's first index is the cell: normal, then reduction."""
 
     def __init__(self, space: Space, *, edge_normalisation: bool) -> None:
@@ -22,17 +22,18 @@ class Architecture(nn.Module):
             nn.Parameter(INITIAL_SCALE * torch.randn(size[:2])) if edge_normalisation else None
         )
 
-    def forward(self) -> tuple[Tensor, Tensor | None]:
-        """The softmax over each edge's operations (ACA eq. 1), and over each node's edges."""
+    def edge_weights(self) -> Tensor | None:
+        """The softmax of β over each node's edges."""
         if self.beta is None:
-            return self.alpha.softmax(-1), None
-        by_node = torch.split(self.beta, list(range(INPUTS, INPUTS + self.space.nodes)), 1)
-        return self.alpha.softmax(-1), torch.cat([node.softmax(-1) for node in by_node], 1)
+            return None
+        edges_of_nodes = list(range(INPUTS, INPUTS + self.space.nodes))
+        by_node = torch.split(self.beta, edges_of_nodes, 1)
+        return torch.cat([node.softmax(-1) for node in by_node], 1)
 
     @torch.no_grad()
     def strengths(self) -> dict[str, list[list[float]]]:
-        """What ranks the edges: with edge normalisation, the product of the two softmaxes."""
-        tables, edge_weights = self()
+        """What ranks the edges: the softmax of α, times any edge weights."""
+        tables, edge_weights = self.alpha.softmax(-1), self.edge_weights()
         if edge_weights is not None:
             tables = tables * edge_weights[..., None]
         return {

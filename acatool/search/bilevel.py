@@ -10,22 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.data.batches import Batch
-from acatool.nets.fan import Mix
-from acatool.nets.supernet import SuperNet
-from acatool.search.architecture import Architecture
+from acatool.kernels.precision import autocast, full_precision
+from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.search.architecture import ArchitectureParameters
+from acatool.search.method import Method, Progress
 from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
-from acatool.training.descent import (
-    Figures,
-    WeightDescent,
+from acatool.seeds import forked_random
+from acatool.training.optimiser import (
+    Metrics,
+    WeightOptimiser,
     accuracy,
-    descend,
+    clip_and_step,
     gradients,
     restore_moments,
 )
-from acatool.training.devices import autocast, forked_random, full_precision
 
 ALPHA_BETAS = (0.5, 0.999)
+# A part of a weight's name in the super-net, and what the checkpoint format has for it.
+STORED_NAMES = {"mixed_ops": "fans", "ops": "branches"}
 
 
 @contextmanager
@@ -41,14 +44,29 @@ def _learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterato
             tensor.requires_grad_(True)
 
 
+def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
+    def rename(name: str) -> str:
+        return ".".join(names.get(part, part) for part in name.split("."))
+
+    return {rename(name): tensor for name, tensor in weights.items()}
+
+
+def _prefixed(split: str, metrics: Metrics) -> Metrics:
+    return {f"{split}_{name}": value for name, value in metrics.items()}
+
+
 class BilevelStep:
     """One stage of a search: a super-net, its α, and their optimisers."""
 
-    def __init__(self, net: SuperNet, recipe: SearchRecipe, device: torch.device) -> None:
-        self.net, self.recipe, self.device = net.to(device), recipe, device
-        self.descent = WeightDescent(net, recipe)
-        self.architecture = Architecture(net.space, edge_normalisation=recipe.edge_normalisation)
-        self.alphas = list(self.architecture.to(device).parameters())
+    def __init__(
+        self, net: SuperNet, method: Method, recipe: SearchRecipe, device: torch.device
+    ) -> None:
+        self.net, self.method, self.recipe, self.device = net.to(device), method, recipe, device
+        self.optimiser = WeightOptimiser(net, recipe)
+        self.architecture = ArchitectureParameters(
+            net.plan.space, edge_normalisation=recipe.edge_normalisation
+        ).to(device)
+        self.alphas = list(self.architecture.parameters())  # α, and then any β
         self.alpha_optimiser = torch.optim.Adam(
             self.alphas,
             recipe.alpha_learning_rate,
@@ -57,78 +75,109 @@ class BilevelStep:
             fused=True,
             capturable=device.type == "cuda",
         )
+        self.progress = Progress(torch.zeros((), device=device), recipe.epochs)
         self.auxiliary_skip = torch.ones((), device=device)
         self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
         self.learns_alpha = True
 
     def schedule(self, stage: int, position: float) -> None:
-        self.descent.schedule(position)
-        self.learns_alpha = self.recipe.learns_alpha_in(int(position))
-        self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(int(position)))
+        epoch = int(position)
+        self.optimiser.schedule(position)
+        self.learns_alpha = self.recipe.learns_alpha_in(epoch)
+        self.progress.epoch.fill_(epoch)
+        self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))
         if self.skip_dropout is not None:
-            self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, int(position)))
+            self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
 
-    def measure(self, batch: Batch, precision: str | None = None) -> tuple[Tensor, Figures]:
+    def measure(
+        self, batch: Batch, precision: str | None = None, *, perturbed: bool = False
+    ) -> tuple[Tensor, Metrics]:
         images, labels = batch
-        strengths, edge_weights = self.architecture()
-        mix = Mix(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
+        strengths = self.method.mix(self.architecture.alpha, self.progress)
+        if perturbed and self.method.perturb:
+            strengths = self.method.perturb(strengths, self.progress)
+        edge_weights = self.architecture.edge_weights()
+        weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
         with autocast(self.device, precision or self.recipe.precision):
-            logits = self.net(images, mix)
+            logits = self.net(images, weights)
         loss = F.cross_entropy(logits.to(strengths.dtype), labels)
         return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
 
     def _gradients(
         self, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
-    ) -> tuple[Sequence[Tensor], Figures]:
-        with _learning_only(wanted, [*self.alphas, *self.descent.weights]):
+    ) -> tuple[Sequence[Tensor], Metrics]:
+        with _learning_only(wanted, [*self.alphas, *self.optimiser.weights]):
             measure = partial(self.measure, precision=precision)
             return gradients(measure, batch, wanted, self.recipe.accumulate)
 
-    def alpha_gradient(
-        self, training: Batch, validation: Batch
-    ) -> tuple[Sequence[Tensor], Figures]:
-        if self.recipe.order == 1:
-            return self._gradients(validation, self.alphas)
-        figures: Figures = {}
+    def _second_order(self, training: Batch, validation: Batch) -> tuple[Sequence[Tensor], Metrics]:
+        metrics: Metrics = {}
+
+        def of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
+            found, _ = self._gradients(training, wanted)
+            return found
 
         def of_validation(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
             found, measured = self._gradients(validation, wanted)
-            figures.update(measured)
+            metrics.update(measured)
             return found
 
-        def precisely(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
+        def precisely_of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
             with forked_random(self.device), full_precision():
-                return self._gradients(training, wanted, "float32")[0]
+                found, _ = self._gradients(training, wanted, "float32")
+            return found
 
         found = unrolled_gradient(
-            self.descent.weights,
+            self.optimiser.weights,
             self.alphas,
-            training=lambda wanted: self._gradients(training, wanted)[0],
+            training=of_training,
             validation=of_validation,
-            precise_training=precisely,
-            drift=self.descent.drift(),
-            rate=self.descent.rate,
+            precise_training=precisely_of_training,
+            drift=self.optimiser.drift(),
+            rate=self.optimiser.rate,
         )
-        return found, figures
+        return found, metrics
 
-    def __call__(self, *batches: Batch) -> Figures:
-        training, validation = batches
-        splits = {}
-        if self.learns_alpha:
-            found, splits["validation"] = self.alpha_gradient(training, validation)
-            for alpha, gradient in zip(self.alphas, found, strict=True):
-                alpha.grad = gradient.contiguous()
-            descend(self.alpha_optimiser, self.recipe.alpha_gradient_clip)
+    def alpha_gradient(
+        self, training: Batch, validation: Batch
+    ) -> tuple[Sequence[Tensor], Metrics]:
+        if self.recipe.order == 1:
+            found, metrics = self._gradients(validation, self.alphas)
+        else:
+            found, metrics = self._second_order(training, validation)
+        if self.method.penalty:
+            penalty = self.method.penalty(self.architecture.alpha, self.progress)
+            of_penalty = torch.autograd.grad(penalty, self.alphas, materialize_grads=True)
+            found = torch._foreach_add(list(found), list(of_penalty))
+        return found, metrics
+
+    def _step_alpha(self, training: Batch, validation: Batch) -> Metrics:
+        found, metrics = self.alpha_gradient(training, validation)
+        for alpha, gradient in zip(self.alphas, found, strict=True):
+            alpha.grad = gradient.contiguous()
+        clip_and_step(self.alpha_optimiser, self.recipe.alpha_gradient_clip)
+        return metrics
+
+    def _step_weights(self, training: Batch) -> Metrics:
         with _learning_only((), self.alphas):
-            splits = {"train": self.descent.minimise(self.measure, training), **splits}
-        return {f"{split}_{k}": v for split, figures in splits.items() for k, v in figures.items()}
+            return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
+
+    def __call__(self, *batches: Batch) -> Metrics:
+        training, validation = batches
+        of_validation = self._step_alpha(training, validation) if self.learns_alpha else {}
+        of_training = self._step_weights(training)
+        return _prefixed("train", of_training) | _prefixed("validation", of_validation)
 
     def state_dict(self) -> dict[str, Any]:
-        moments = self.alpha_optimiser.state_dict()["state"]
-        tables = self.architecture.state_dict()
-        return {**self.descent.state_dict(), "architecture": tables, "alpha_optimiser": moments}
+        state = self.optimiser.state_dict()
+        return state | {
+            "net": _renamed(state["net"], STORED_NAMES),
+            "architecture": self.architecture.state_dict(),
+            "alpha_optimiser": self.alpha_optimiser.state_dict()["state"],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.descent.load_state_dict(state)
+        own_names = {stored: own for own, stored in STORED_NAMES.items()}
+        self.optimiser.load_state_dict({**state, "net": _renamed(state["net"], own_names)})
         self.architecture.load_state_dict(state["architecture"])
         restore_moments(self.alpha_optimiser, state["alpha_optimiser"])

@@ -1,18 +1,11 @@
-"""Search methods. Each is a row of settings for the one super-net and the one step."""
+"""The table of search methods."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from acatool.search.method import Method
 from acatool.search.recipe import SearchRecipe
-from acatool.training.recipes import IMAGENET_AUGMENTATION, customised
 
-
-@dataclass(frozen=True)
-class Method:
-    summary: str
-    recipe: SearchRecipe  # as published for CIFAR
-    evaluation: str = "paper"  # the training recipe that its paper judges genotypes by
-    imagenet: SearchRecipe | None = None
-
+DEFAULT_METHOD = "aca"
 
 DARTS = SearchRecipe()
 PC_DARTS = replace(
@@ -102,14 +95,3 @@ METHODS = {
         replace(_allocating(PC_DARTS_IMAGENET), shuffle=False),
     ),
 }
-
-
-def recipes_of(method: Method, layout: str) -> dict[str, SearchRecipe]:
-    """`quick` keeps the method, with an α rate that moves the strengths in a hundred steps."""
-    paper = method.recipe
-    short = customised(paper, {"epochs": 3 if paper.prune_to else 6})
-    quick = replace(short, batch_size=64, learning_rate=0.05, alpha_learning_rate=0.03)
-    if layout == "cifar":
-        return {"paper": paper, "quick": quick}
-    recipes = {"paper": method.imagenet or paper, "quick": quick}
-    return {name: replace(recipe, **IMAGENET_AUGMENTATION) for name, recipe in recipes.items()}

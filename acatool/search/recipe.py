@@ -7,9 +7,9 @@ from acatool.errors import UserError
 from acatool.genotype.derive import derive
 from acatool.genotype.model import Genotype
 from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
-from acatool.nets.supernet import Wiring
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
-from acatool.training.recipes import Recipe, number, one_of
+from acatool.plan.supernet import MixedOpSettings
+from acatool.training.recipe import Recipe, number, one_of
 
 DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
 
@@ -66,7 +66,10 @@ class SearchRecipe(Recipe):
     def stand_in(self) -> Genotype:
         """A genotype that this search could find, to try later stages on before it has run."""
         space = self.search_space
-        even = {k: [[1 / len(ops)] * len(ops) for ops in rows] for k, rows in space.cells.items()}
+        even = {
+            kind: [[1 / len(ops)] * len(ops) for ops in candidates]
+            for kind, candidates in space.cells.items()
+        }
         return derive(even, space, self.allocation)
 
     @property
@@ -74,8 +77,8 @@ class SearchRecipe(Recipe):
         return make_space(self.space, self.nodes)
 
     @property
-    def wiring(self) -> Wiring:
-        return Wiring(self.partial, self.shuffle, self.auxiliary_skip != "off")
+    def mixed_op(self) -> MixedOpSettings:
+        return MixedOpSettings(self.partial, self.shuffle, self.auxiliary_skip != "off")
 
     @property
     def stages(self) -> int:

@@ -11,14 +11,21 @@ from acatool.errors import choose
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import save
 from acatool.genotype.sources import GENOTYPE_FILE
-from acatool.genotype.spaces import space_name
 from acatool.genotype.structure import collapse_warning
-from acatool.search.methods import METHODS, recipes_of
+from acatool.search.methods import DEFAULT_METHOD, METHODS
+from acatool.search.progressive import ProgressiveSearch
 from acatool.search.recipe import SearchRecipe
-from acatool.search.stages import Stages
+from acatool.seeds import seeded
 from acatool.training.devices import device_name
-from acatool.training.loop import fit
-from acatool.training.setup import Job, RunOptions, Setup, make_job, prepare
+from acatool.training.loop import run_epochs
+from acatool.training.settings import Command, RunOptions, recipe_flags
+from acatool.training.setup import Job, Setup, make_job, prepare
+
+SEARCH = Command(
+    {"search": SearchRecipe},
+    recipe_flags("search") | {"space": ("search.space",)},
+    options=("method",),
+)
 
 
 @dataclass(frozen=True)
@@ -36,21 +43,27 @@ def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
     return hold_out(train, recipe.alpha_every, setup.seed)
 
 
-def search_job(setup: Setup, method: str, space: str | None) -> Job[SearchRecipe]:
-    recipes = recipes_of(choose("method", method, METHODS), setup.layout)
-    if space is not None:
-        recipes = {name: replace(each, space=space_name(space)) for name, each in recipes.items()}
+def method_of(setup: Setup) -> str:
+    name = str(setup.options.get("method", DEFAULT_METHOD))
+    choose("method", name, METHODS)
+    return name.lower()
+
+
+def search_job(setup: Setup) -> Job[SearchRecipe]:
+    recipes = METHODS[method_of(setup)].recipes(setup.layout)
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
     return job
 
 
-def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
+def run_search_job(job: Job[SearchRecipe]) -> Found:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     for_weights, for_alpha = divided(setup, recipe)
-    streams, stages = [job.batches(for_weights), job.batches(for_alpha)], Stages(job)
+    method = method_of(setup)
+    streams = [job.batches(for_weights), job.batches(for_alpha)]
+    search = ProgressiveSearch(job, METHODS[method])
     held = {} if data.validation is not None else {"alpha": for_alpha}
-    run = job.open_folder("search", held, method=method.lower())
+    run = job.open_folder("search", held, method=method)
     depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
     origin = "held out of train" if held else "the val split"
     say(f"Searching {data} into {run.path}", style="bold")
@@ -59,11 +72,11 @@ def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
         f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})\n  {job}"
     )
 
-    history = fit("search", stages, streams, recipe.stages * recipe.epochs, setup.seed, run)
+    history = run_epochs("search", search, streams, recipe.stages * recipe.epochs, setup.seed, run)
 
     provenance = {
         "tool": f"acatool {__version__}",
-        "method": method.lower(),
+        "method": method,
         "space": recipe.space,
         "data": Path(data.name).name,
         "images": len(data.train),
@@ -73,7 +86,8 @@ def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
         "seed": setup.seed,
         "device": device_name(setup.device),
     }
-    genotype = replace(stages.genotype(), provenance=provenance)
+    with seeded(setup.device, setup.seed):
+        genotype = replace(search.genotype(), provenance=provenance)
     ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
     if warning := collapse_warning(genotype):
         warn(warning)
@@ -81,7 +95,8 @@ def run_search_job(job: Job[SearchRecipe], method: str) -> Found:
 
 
 def run_search(
-    method: str = "aca", *, space: str | None = None, **options: Unpack[RunOptions]
+    method: str | None = None, *, space: str | None = None, **options: Unpack[RunOptions]
 ) -> Found:
-    """Search for a genotype."""
-    return run_search_job(search_job(prepare(options), method, space), method)
+    """Search for a genotype, by default with `aca`."""
+    setup = prepare(SEARCH, {**options, "method": method, "space": space})
+    return run_search_job(search_job(setup))

@@ -28,10 +28,11 @@ def unrolled_gradient(
     resolve tiny changes of the weights, and draw the same random numbers each time.
     """
     values = [weight.detach() for weight in weights]
-    start = torch._foreach_mul(values, 1)
+    start = torch._foreach_mul(values, 1)  # copies, in one launch
 
     def move(direction: Tensors, length: Tensor | float) -> None:
-        torch._foreach_copy_(values, torch._foreach_add(start, [length * d for d in direction]))
+        shifts = [length * part for part in direction]
+        torch._foreach_copy_(values, torch._foreach_add(start, shifts))
 
     try:
         move(torch._foreach_add(list(training(weights)), list(drift)), -rate)

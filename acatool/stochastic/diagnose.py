@@ -15,12 +15,15 @@ from acatool.data.splits import Images, evenly
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
 from acatool.errors import UserError, require_whole
 from acatool.files import PathLike, write_json
-from acatool.stochastic.ensemble import choice_of, ensemble_of
-from acatool.stochastic.models import read_stochastic, stochastic_file
-from acatool.stochastic.network import Choice, StochasticNet
-from acatool.stochastic.uncertainty import separation
-from acatool.stochastic.wiring import FIRST_UNSEEN_SEED, seeded_links
-from acatool.training.devices import choose_device, full_precision, recycled_memory, seeded
+from acatool.genotype.wiring import FIRST_UNSEEN_SEED, seeded_links
+from acatool.kernels.precision import full_precision
+from acatool.kernels.tuning import recycled_memory
+from acatool.models.storage import read_stochastic
+from acatool.models.uncertainty import separation
+from acatool.nets.ensemble import choice_of, ensemble_of
+from acatool.nets.stochastic import Choice, StochasticNet
+from acatool.seeds import seeded
+from acatool.training.devices import choose_device
 from acatool.training.reopen import data_of_run, labelled_for, settings_beside
 from acatool.training.runs import RESULT_HEADER, Record, read_history
 
@@ -77,7 +80,8 @@ def _accuracies(
                 passes.append(net(images, choice, drops=drops).softmax(1).cpu())
                 advance()
             alone = torch.stack(passes)
-            right += (torch.stack([alone, alone.cumsum(0)]).argmax(3) == test.labels[index]).sum(2)
+            predictions = torch.stack([alone, alone.cumsum(0)]).argmax(3)  # 2 × choices × images
+            right += (predictions == test.labels[index]).sum(2)
     each, together = (right / len(test)).tolist()
     return each, together
 
@@ -123,14 +127,13 @@ def nsa_diagnose(
 ) -> Diagnosis:
     """Write diagnosis.json and diagnosis.svg, by default into the run. `limit` caps the images."""
     require_whole("--architectures", architectures, 2, MAX_COMPARED)
-    model, place = read_stochastic(run), choose_device(device)
-    net, file = model.net.to(place), stochastic_file(run) or Path(run)
+    model, net = read_stochastic(run)
+    place, file = choose_device(device), model.file or Path(run)
+    net.to(place)
     settings = settings_beside(file)
     opened = data_of_run(settings, net.shape, data, data_dir)
-    test, fixed = (
-        labelled_for(opened, net.shape, model.classes),
-        evenly(opened.train, FIXED_BATCH, 0),
-    )
+    test = labelled_for(opened, net.shape, model.classes)
+    fixed = evenly(opened.train, FIXED_BATCH, 0)
     if limit is not None:
         require_whole("--limit", limit, 2, 10**12)
         test, fixed = evenly(test, limit, 0), evenly(fixed, limit, 0)
@@ -165,16 +168,16 @@ def nsa_diagnose(
     folder, history = Path(out or file.parent), read_history(file.parent)
     gap = fmean(abs(a - b) for a, b in zip(seen.batch, seen.running, strict=True))
     diagnosis = Diagnosis(
-        folder / FIGURE_FILE,
-        len(test),
-        history,
-        seen,
-        gap,
-        variance,
-        len(fixed),
-        unseen,
-        auc,
-        curve,
+        figure=folder / FIGURE_FILE,
+        test_images=len(test),
+        learning_curves=history,
+        seen=seen,
+        batch_norm_gap=gap,
+        mean_variance=variance,
+        fixed_batch=len(fixed),
+        unseen=unseen,
+        seen_auc=auc,
+        ensemble_accuracy=curve,
     )
     found = {name: value for name, value in asdict(diagnosis).items() if name != "figure"}
     write_json(folder / DIAGNOSIS_FILE, RESULT_HEADER | found)

@@ -5,14 +5,15 @@ from typing import Any
 
 from acatool.errors import UserError
 from acatool.genotype.counts import NSA_NODES
-from acatool.stochastic.wiring import MAX_ARCHITECTURES, MAX_NODES
-from acatool.training.recipes import IMAGENET_AUGMENTATION, MAX_EPOCHS, Recipe, number
+from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES
+from acatool.training.presets import IMAGENET_AUGMENTATION
+from acatool.training.recipe import MAX_EPOCHS, SupervisedRecipe, number
 
 DEFAULT_VARIANT = "nsa-i"
 
 
 @dataclass(frozen=True, kw_only=True)
-class StochasticRecipe(Recipe):
+class StochasticRecipe(SupervisedRecipe):
     cells: int = number(NSA_NODES, 1, MAX_NODES)  # the nodes in a stage
     architectures: int = number(5, 1, MAX_ARCHITECTURES)
     per_example: bool = False  # else a batch shares its architecture
@@ -20,7 +21,6 @@ class StochasticRecipe(Recipe):
     conditional_norm: bool = False
     residual: bool = False  # one fixed wiring, in place of the seeded ones
     dropout: float = number(0, 0, 0.99)  # stays on in the ensemble's passes
-    cutout: int = number(16, 0, 10_000, follows="side")
     auxiliary_weight: float = number(0.1)
     # The rest counts only when some images have no label.
     consistency: float = number(20)

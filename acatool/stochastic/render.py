@@ -11,7 +11,7 @@ from acatool.draw.plots import Panel, Plot, colour
 from acatool.errors import UserError, require_whole, within
 from acatool.files import PathLike, write_json
 from acatool.genotype.counts import NSA_NODES, NSA_STAGES
-from acatool.stochastic.wiring import (
+from acatool.genotype.wiring import (
     MAX_ARCHITECTURES,
     WIRINGS_FILE,
     Wiring,
@@ -68,17 +68,15 @@ def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
 
 def find_wirings(names: Sequence[int | PathLike], nodes: int = NSA_NODES) -> list[Wiring]:
     """Indices count in the run folder among the names, or else in the seeded set."""
-    runs = [
-        Path(str(name)) for name in names if as_index(name) is None and Path(str(name)).is_dir()
-    ]
-    indices = [index for name in names if (index := as_index(name)) is not None]
+    indices = [index for index in map(as_index, names) if index is not None]
+    runs = [name for name in names if as_index(name) is None and Path(str(name)).is_dir()]
     wirings = []
     for name in names or [0]:
-        if (index := as_index(name)) is None:
-            is_run = Path(str(name)) in runs
-            wirings += (
-                wirings_of_run(Path(str(name)), indices) if is_run else [named_wiring(name, nodes)]
-            )
+        index = as_index(name)
+        if name in runs:
+            wirings += wirings_of_run(Path(str(name)), indices)
+        elif index is None:
+            wirings.append(named_wiring(name, nodes))
         elif not runs:
             require_index(index, MAX_ARCHITECTURES)
             wirings.append(named_wiring(f"seed:{index + 1}", nodes))

@@ -1,8 +1,7 @@
 """Training a network with stochastic architectures."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, fields, replace
 from typing import Unpack
 
 import torch
@@ -12,11 +11,12 @@ from acatool.console import say
 from acatool.data.batches import Batches
 from acatool.data.splits import Data, Images, hold_out
 from acatool.errors import UserError, choose, require_whole
-from acatool.files import write_atomically, write_json
-from acatool.genotype.sources import MODEL_FILE
-from acatool.stochastic.ensemble import ensemble_of
-from acatool.stochastic.models import StochasticModel, member_classifier
-from acatool.stochastic.network import Family, StochasticNet
+from acatool.files import write_atomically
+from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
+from acatool.models.uncertainty import Bin, calibration_error
+from acatool.nets.ensemble import ensemble_of
+from acatool.nets.stochastic import Family, StochasticNet
+from acatool.seeds import seeded
 from acatool.stochastic.recipe import (
     DEFAULT_VARIANT,
     NEED_LABELS,
@@ -25,31 +25,27 @@ from acatool.stochastic.recipe import (
     recipes_for,
 )
 from acatool.stochastic.steps import FewLabelsStep, StochasticStep, TwoViews
-from acatool.stochastic.uncertainty import Bin, judge
-from acatool.stochastic.wiring import RESIDUAL, WIRINGS_FILE, Wiring
-from acatool.training.devices import seeded
-from acatool.training.loop import fit
-from acatool.training.models import save_model
-from acatool.training.runs import RESULT_FILE, RESULT_HEADER
-from acatool.training.setup import Job, RunOptions, make_job, prepare
+from acatool.training.ending import Trained, save_and_test, write_result
+from acatool.training.loop import run_epochs
+from acatool.training.settings import Command, RunOptions, recipe_flags
+from acatool.training.setup import Job, Setup, make_job, prepare
 
+NSA = Command(
+    {"train": StochasticRecipe},
+    recipe_flags("train") | {"nodes": ("train.cells",), "architectures": ("train.architectures",)},
+    options=("variant", "labels"),
+)
 VALIDATION_EVERY = 10
 
 
 @dataclass(frozen=True)
-class TrainedStochastic:
-    """The test figures are the ensemble's."""
+class TrainedStochastic(Trained):
+    """The test figures and the multiply-adds are the ensemble's."""
 
-    folder: Path
     variant: str
     architectures: int
-    parameters: int
     epoch: int  # whose weights were kept
     passes: int
-    test_accuracy: float
-    test_loss: float
-    test_images: int
-    test_split: str
     calibration_error: float
     mutual_information: float
     reliability: list[Bin]
@@ -65,13 +61,15 @@ def _with_few_labels(data: Data, labels: int, seed: int) -> dict[str, Images]:
     pool, validation = data.train, data.validation
     if validation is None:
         pool, validation = hold_out(pool, VALIDATION_EVERY, seed)
-    if labels > (most := len(pool) - 2 * ranks.count()):
+    most = len(pool) - 2 * ranks.count()
+    if labels > most:
         raise UserError(
             f"--labels {labels:,} leaves no batch of unlabelled images beside the validation "
             f"split. Give at most {most:,}, or leave it out to use every label."
         )
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
-    labelled, unlabelled = (pool.select(i.sort().values) for i in order.tensor_split([labels]))
+    labelled = pool.select(order[:labels].sort().values)
+    unlabelled = pool.select(order[labels:].sort().values)
     return {"labelled": labelled, "unlabelled": unlabelled, "validation": validation}
 
 
@@ -85,9 +83,8 @@ def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
 
 def _half_batches(job: Job[StochasticRecipe], split: Images) -> Batches:
     half = max(job.recipe.batch_size // (2 * ranks.count()), 2) * ranks.count()
-    one = replace(job, recipe=replace(job.recipe, batch_size=half)).batches(
-        split, job.recipe.cutout
-    )
+    halved = replace(job, recipe=replace(job.recipe, batch_size=half))
+    one = halved.batches(split, job.recipe.cutout)
     views = TwoViews if job.recipe.consistency else Batches
     return views(one.split, one.batch_size, one.augmentation, one.device)
 
@@ -98,78 +95,73 @@ def _wirings(net: StochasticNet) -> str:
     return "".join(f"{json.dumps(each.to_dict(), separators=(',', ':'))}\n" for each in wirings)
 
 
+def _variant_of(setup: Setup) -> str:
+    variant = str(setup.options.get("variant", DEFAULT_VARIANT)).strip().lower()
+    choose("variant", variant, VARIANTS)
+    if variant in NEED_LABELS and "labels" not in setup.options:
+        raise UserError(f"--variant {variant} is a baseline for few labels. Add --labels N.")
+    if setup.options.get("align") or setup.options.get("se"):
+        raise UserError("align and se belong to a genotype's network, not to NSA.")
+    return variant
+
+
+def _step_and_streams(
+    job: Job[StochasticRecipe], splits: dict[str, Images]
+) -> tuple[StochasticStep, list[Batches]]:
+    net, recipe, device = stochastic_net(job), job.recipe, job.setup.device
+    if not splits:
+        return StochasticStep(net, recipe, device), [
+            job.batches(job.setup.data.train, recipe.cutout)
+        ]
+    streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
+    return FewLabelsStep(net, recipe, device, splits["validation"]), streams
+
+
 def nsa_train(
     *,
-    variant: str = DEFAULT_VARIANT,
+    variant: str | None = None,
     architectures: int | None = None,
     labels: int | None = None,
     nodes: int | None = None,
     **options: Unpack[RunOptions],
 ) -> TrainedStochastic:
     """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
-    choose("variant", variant := variant.strip().lower(), VARIANTS)
-    if variant in NEED_LABELS and labels is None:
-        raise UserError(f"--variant {variant} is a baseline for few labels. Add --labels N.")
-    if options.get("align") or options.get("se"):
-        raise UserError("align and se belong to a genotype's network, not to NSA.")
-    given = {"architectures": architectures, "cells": nodes}
-    settings = {
-        **(options.get("settings") or {}),
-        **{k: v for k, v in given.items() if v is not None},
-    }
-    setup = prepare(options | {"settings": settings})
-    data, device = setup.data, setup.device
+    own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
+    setup = prepare(NSA, {**options, **own})
+    data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
     splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
     recipes = recipes_for(variant, setup.layout, few_labels=bool(splits))
     job = make_job(setup, "train", recipes, lambda _: len(data.train))
-    recipe, net, test = job.recipe, stochastic_net(job), data.open_test()
-    if splits:
-        step: StochasticStep = FewLabelsStep(net, recipe, device, splits["validation"])
-        streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
-    else:
-        step, streams = (
-            StochasticStep(net, recipe, device),
-            [job.batches(data.train, recipe.cutout)],
-        )
+    setup.open_test()  # a fault in it should show now, and not after the training
+    step, streams = _step_and_streams(job, splits)
+    recipe, net = job.recipe, step.net
     recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
     run = job.open_folder("nsa", recorded, variant=variant, labels=labels)
     ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(net)))
-    parameters = sum(p.numel() for name, p in net.named_parameters() if "auxiliary" not in name)
     say(f"Training {variant} on {data} into {run.path}", style="bold")
     say(
         f"  architectures: {recipe.architectures:,}; 3 stages of {recipe.cells} nodes from "
-        f"{recipe.channels} channels; {parameters:,} parameters\n  {job}"
+        f"{recipe.channels} channels; {net.parameter_count():,} parameters\n  {job}"
     )
     if splits:
         say(f"  images: {', '.join(f'{len(split):,} {name}' for name, split in splits.items())}")
 
-    epoch = len(fit("train", step, streams, recipe.epochs, setup.seed, run))
+    epoch = len(run_epochs("train", step, streams, recipe.epochs, setup.seed, run))
 
     if isinstance(step, FewLabelsStep):
         net.load_state_dict(step.best["net"])
         epoch = step.best["epoch"]
-    model = StochasticModel(net, data.classes, data.crop_fraction)
-    ranks.on_leader(lambda: save_model(model, run.path / MODEL_FILE))
-    for statistic in net.buffers():  # all ranks test the net that was saved
-        ranks.follow_leader(statistic)
     ensemble = ensemble_of(net)
-    with seeded(device, setup.seed):
-        verdicts = judge(member_classifier(ensemble, device), test, shared=True)
+    trained, scores = save_and_test(setup, ensemble, run.path)
     result = TrainedStochastic(
-        folder=run.path,
+        **vars(trained),
         variant=variant,
         architectures=recipe.architectures,
-        parameters=parameters,
         epoch=epoch,
-        passes=len(ensemble.choices),
-        test_accuracy=float(verdicts.right.mean()),
-        test_loss=float(verdicts.loss.mean()),
-        test_images=len(test),
-        test_split=data.test_name,
-        calibration_error=verdicts.calibration_error(),
-        mutual_information=float(verdicts.information.mean()),
-        reliability=verdicts.reliability(),
+        passes=ensemble.passes.number,
+        calibration_error=calibration_error(scores.reliability()),
+        mutual_information=float(scores.information.mean()),
+        reliability=scores.reliability(),
     )
-    figures = {name: value for name, value in asdict(result).items() if name != "folder"}
-    ranks.on_leader(lambda: write_json(run.path / RESULT_FILE, RESULT_HEADER | figures))
+    ranks.on_leader(lambda: write_result(result))
     return result

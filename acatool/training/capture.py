@@ -1,5 +1,6 @@
 """Replaying a step as a CUDA graph: one launch in place of thousands."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -10,8 +11,8 @@ from torch import Tensor
 from acatool import ranks
 from acatool.console import warn
 from acatool.data.batches import Batch
-from acatool.training.descent import Figures
-from acatool.training.devices import forked_random
+from acatool.seeds import forked_random
+from acatool.training.optimiser import Metrics
 
 WARM_UP_STEPS = 3  # the optimisers make their buffers, and cuDNN picks its algorithms
 TOLERANCE = 0.1  # of a step's effect. Kernels that add in any order differ by far less.
@@ -22,7 +23,7 @@ class Capturable(Protocol):
     def variant(self) -> Hashable | None:
         """Steps of one variant launch the same kernels. `None` is never captured."""
 
-    def __call__(self, *batches: Batch) -> Figures:
+    def __call__(self, *batches: Batch) -> Metrics:
         """Learn from one batch of each stream and return measures of it. This is the device's
         part: its shapes are fixed and it reads nothing back."""
 
@@ -45,7 +46,7 @@ class CudaRecorder:
         finally:
             main.wait_stream(self.stream)
 
-    def record(self, work: Callable[[], Figures]) -> tuple[Callable[[], None], Figures]:
+    def record(self, work: Callable[[], Metrics]) -> tuple[Callable[[], None], Metrics]:
         """A function that does the work, and the tensors that it overwrites with the results."""
         generator = torch.cuda.default_generators[self.device.index]
         graph, spare = torch.cuda.CUDAGraph(), generator.clone_state()
@@ -60,10 +61,22 @@ class CudaRecorder:
         return graph.replay, results
 
 
-def _tensors(state: object) -> list[Tensor]:
-    if isinstance(state, Mapping):
-        return [tensor for part in state.values() for tensor in _tensors(part)]
-    return [state] if isinstance(state, Tensor) else []
+def _named_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in state.items():
+        if isinstance(value, Mapping):
+            yield from _named_tensors(value)
+        elif isinstance(value, Tensor):
+            yield str(name), value
+
+
+def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
+    """Weights, biases, running means and so on, each apart. In one sum the running statistics
+    would drown the rest, and a replay that trains nothing would pass."""
+    kinds = defaultdict(list)
+    for part, value in state.items():
+        for name, tensor in _named_tensors({part: value}):
+            kinds[part, name.rpartition(".")[2]].append(tensor)
+    return list(kinds.values())
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -86,9 +99,9 @@ class Replayed:
         self.step, self.recorder, self.failed = step, recorder, False
         self.variant: Hashable | None = None
         self.warmed = 0
-        self.replay: Callable[..., Figures] | None = None
+        self.replay: Callable[..., Metrics] | None = None
 
-    def __call__(self, *batches: Batch) -> Figures:
+    def __call__(self, *batches: Batch) -> Metrics:
         if self.step.variant != self.variant:
             self.variant, self.warmed, self.replay = self.step.variant, 0, None
         if self.replay:
@@ -101,11 +114,11 @@ class Replayed:
         with self.recorder.aside():
             return self.step(*batches)
 
-    def _capture(self, like: Sequence[Batch]) -> Callable[..., Figures]:
+    def _capture(self, like: Sequence[Batch]) -> Callable[..., Metrics]:
         slots = [(torch.zeros_like(images), torch.zeros_like(labels)) for images, labels in like]
         launch, results = self.recorder.record(lambda: self.step(*slots))
 
-        def replay(*batches: Batch) -> Figures:
+        def replay(*batches: Batch) -> Metrics:
             for (images, labels), batch in zip(slots, batches, strict=True):
                 images.copy_(batch[0])
                 labels.copy_(batch[1])
@@ -114,20 +127,20 @@ class Replayed:
 
         return replay
 
-    def _capture_and_check(self, batches: Sequence[Batch]) -> Figures:
+    def _capture_and_check(self, batches: Sequence[Batch]) -> Metrics:
         """Take one step both ways, from the same state and with the same random numbers."""
-        parts = [found for part in self.step.state_dict().values() if (found := _tensors(part))]
+        parts = _by_kind(self.step.state_dict())
         before = list(map(_flat, parts))
         with forked_random(self.recorder.device), self.recorder.aside():
-            figures = self.step(*batches)
+            metrics = self.step(*batches)
         after = list(map(_flat, parts))
         try:
             for part, values in zip(parts, before, strict=True):
                 _overwrite(part, values)
             replay = self._capture(batches)
-            measured = _flat(_tensors(replay(*batches)))
+            measured = _flat(list(replay(*batches).values()))
             agreed = all(map(_agree, map(_flat, parts), after, before))
-            if not (agreed and _agree(measured, _flat(_tensors(figures)), 0)):
+            if not (agreed and _agree(measured, _flat(list(metrics.values())), 0)):
                 raise RuntimeError("its result differs from the eager step's")
             self.replay = replay
         except RuntimeError as error:
@@ -135,10 +148,10 @@ class Replayed:
             warn(f"going on without a CUDA graph, which is slower and no less exact: {cause}")
         for part, values in zip(parts, after, strict=True):
             _overwrite(part, values)
-        return figures
+        return metrics
 
 
-def launcher(step: Capturable, device: torch.device) -> Callable[..., Figures]:
+def launcher(step: Capturable, device: torch.device) -> Callable[..., Metrics]:
     """The fastest way to take the step. Exchanges between ranks stay out of graphs."""
     alone_on_gpu = device.type == "cuda" and ranks.count() == 1
     return Replayed(step, CudaRecorder(device)) if alone_on_gpu else step

@@ -14,9 +14,11 @@ from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
+from acatool.kernels.tuning import recycled_memory, tuned_kernels
+from acatool.seeds import seeded
 from acatool.training.capture import Capturable, launcher
-from acatool.training.descent import Figures
-from acatool.training.devices import recycled_memory, seeded, synchronise, tuned_kernels
+from acatool.training.devices import synchronise
+from acatool.training.optimiser import Metrics
 from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
 
 STOP = "stopped_early"  # a step ends its run by setting this in its summary
@@ -27,14 +29,14 @@ class Step(Capturable, Protocol):
         """Set whatever changes over the run, `position` epochs in. This is the host's part."""
 
     def summary(self) -> Record:
-        """What the history keeps of the epoch just ended, besides the measures."""
+        """What the history keeps of the epoch just ended, besides the metrics."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 def _run_epoch(
     step: Step,
-    take: Callable[..., Figures],
+    take: Callable[..., Metrics],
     streams: Sequence[Batches],
     epoch: int,
     advance: Callable[[], None],
@@ -73,12 +75,12 @@ def _all_finite(value: object) -> bool:
 
 def _report(record: Record, epochs: int) -> None:
     left = (epochs - record["epoch"]) * record["seconds"]
-    figures = (
+    metrics = (
         f"{name.replace('_', ' ')} {value:.3f}"
         for name, value in record.items()
         if name.endswith(("_loss", "_accuracy"))
     )
-    say(f"epoch {record['epoch']}/{epochs}  {'  '.join(figures)}  {clock(left)} left")
+    say(f"epoch {record['epoch']}/{epochs}  {'  '.join(metrics)}  {clock(left)} left")
 
 
 @contextmanager
@@ -101,7 +103,7 @@ def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
         ) from error
 
 
-def fit(
+def run_epochs(
     title: str, step: Step, streams: Sequence[Batches], epochs: int, seed: int, run: RunFolder
 ) -> list[Record]:
     """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`."""

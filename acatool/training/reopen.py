@@ -12,8 +12,8 @@ from acatool.data.sources import DIGITS, DataSource, open_data
 from acatool.data.splits import Data, Images
 from acatool.errors import UserError, brief
 from acatool.files import PathLike
+from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.plan.shape import Shape
-from acatool.training.runs import SETTINGS_FILE, read_settings
 
 
 def settings_beside(file: Path | None) -> dict[str, Any]:

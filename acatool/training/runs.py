@@ -16,10 +16,11 @@ from acatool import __version__, ranks
 from acatool.errors import UserError, brief, within
 from acatool.files import PathLike, check_format, load_tensors, write_atomically, write_json
 from acatool.genotype.sources import GENOTYPE_FILE, HISTORY_FILE, MODEL_FILE
+from acatool.genotype.stored import RUN_FORMAT, RUN_VERSION, SETTINGS_FILE, read_settings
 
-RUN_FORMAT, CHECKPOINT_FORMAT, VERSION = "acatool.run", "acatool.checkpoint", 1
+CHECKPOINT_FORMAT, VERSION = "acatool.checkpoint", 1
 RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
-SETTINGS_FILE, CHECKPOINT_FILE = "settings.json", "checkpoint.pt"
+CHECKPOINT_FILE = "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
@@ -45,17 +46,6 @@ UNPRINTABLE = {
 }
 
 Record = dict[str, Any]
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    path = folder / SETTINGS_FILE
-    with within(path):
-        try:
-            settings = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(f"this is not a run's settings ({error}).") from error
-        check_format(settings, RUN_FORMAT, VERSION)
-    return settings
 
 
 def read_history(folder: Path) -> list[Record]:
@@ -132,7 +122,7 @@ class RunFolder:
         else:
             versions = {"acatool": __version__, "python": platform.python_version()}
             versions |= {name: version(name) for name in ("torch", "numpy")}
-            header = {"format": RUN_FORMAT, "version": VERSION}
+            header = {"format": RUN_FORMAT, "version": RUN_VERSION}
             write_json(self.path / SETTINGS_FILE, {**header, **settings, "versions": versions})
         if held_out:
             header = {"format": "acatool.splits", "version": VERSION}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypedDict
+from typing import Any, Generic
 
 import torch
 
@@ -11,64 +11,57 @@ from acatool import ranks
 from acatool.console import say
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
-from acatool.data.sources import DIGITS, DataSource, open_data
+from acatool.data.sources import DIGITS, open_data
 from acatool.data.splits import Data, Images, limited
-from acatool.errors import UserError, choose, require_seed, unknown
-from acatool.files import PathLike
+from acatool.errors import UserError, choose, require_seed
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
+from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
-from acatool.training.recipes import R, as_typed, customised, read_changes, rescaled
+from acatool.training.recipe import R
 from acatool.training.runs import RunFolder, check_free
-
-STAGES = ("search", "train")
-RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
-
-
-class RunOptions(TypedDict, total=False):
-    """The keyword arguments of every run; `None` leaves the default. See docs/commands.md."""
-
-    data: DataSource | None
-    data_dir: PathLike | None
-    image_size: int | str | None
-    limit: int | None
-    recipe: str | None
-    epochs: int | None
-    batch_size: int | None
-    accumulate: int | None
-    settings: Mapping[str, object] | None
-    layout: str | None
-    channels: int | None
-    cells: int | None
-    align: int | None
-    se: bool | None
-    seed: int | None
-    device: str | None
-    out: PathLike | None
-    resume: bool | None
-    tensorboard: bool | None
-
-
-def _typed_changes(options: RunOptions) -> dict[str, Any]:
-    """What the user changed about the recipe, from which a report rebuilds the command."""
-    flags = {name: options.get(name) for name in (*RECIPE_FLAGS, "layout", "align", "se")}
-    given = (options.get("settings") or {}).items()
-    settings = {key: as_typed(value) for key, value in given if value is not None}
-    return {name: value for name, value in flags.items() if value} | {"settings": settings}
+from acatool.training.settings import (
+    Changes,
+    Command,
+    Flags,
+    as_arguments,
+    by_phase,
+    merge,
+    recipe_flags,
+)
 
 
 @dataclass(frozen=True)
 class Setup:
     """What a run works on. Making one checks the options and writes nothing."""
 
-    options: RunOptions
+    command: Command
+    options: Mapping[str, Any]  # those that are no recipe's
+    changes: Changes
     data: Data
     device: torch.device
     seed: int
     recipe_name: str
     layout: str
 
-    def changed(self, changes: RunOptions) -> "Setup":
-        return replace(self, options=self.options | changes)
+    def with_options(self, **options: Any) -> "Setup":
+        return replace(self, options={**self.options, **options})
+
+    def with_settings(self, phase: str, settings: Mapping[str, object]) -> "Setup":
+        """One more layer, for one phase."""
+        alone = replace(self.command, phases={phase: self.command.phases[phase]})
+        own = self.changes[phase] | by_phase(alone, settings)[phase]
+        return replace(self, changes=self.changes | {phase: own})
+
+    def open_test(self) -> Images:
+        with ranks.one_first():  # it may be a download
+            return self.data.open_test()
+
+    def arguments(self, changes: Changes, flags: Flags) -> dict[str, Any]:
+        """What the user changed, from which a report rebuilds the command."""
+        shape = {name: self.options.get(name) for name in ("layout", "align", "se")}
+        return {name: value for name, value in shape.items() if value} | as_arguments(
+            changes, flags
+        )
 
     def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
         """`held_out` names the splits that the run made itself, besides those of the data."""
@@ -82,7 +75,6 @@ class Setup:
             "seed": self.seed,
             "recipe": self.recipe_name,
             **details,
-            "changes": _typed_changes(options),
             "data_fingerprint": self.data.fingerprint,
             "test_split": self.data.test_name,
             "device": device_name(self.device),
@@ -95,10 +87,8 @@ class Setup:
         return RunFolder(options.get("out"), settings, members, resume=resume, tensorboard=board)
 
 
-def prepare(options: RunOptions) -> Setup:
-    for key in options:
-        if key not in RunOptions.__annotations__:
-            raise unknown("option", key, RunOptions.__annotations__)
+def prepare(command: Command, call: Mapping[str, Any]) -> Setup:
+    options, changes = merge(command, call)
     device = choose_device(options.get("device") or "auto")
     seed, limit, source = options.get("seed") or 0, options.get("limit"), options.get("data")
     require_seed(seed)
@@ -113,7 +103,7 @@ def prepare(options: RunOptions) -> Setup:
     layout = choose("layout", options.get("layout") or layout_for(data.train.size), LAYOUTS).layout
     if layout != "cifar" and not options.get("layout"):
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
-    return Setup(options, data, device, seed, recipe.lower(), layout)
+    return Setup(command, options, changes, data, device, seed, recipe.lower(), layout)
 
 
 def _whole_batch(wanted: int, images: int) -> int:
@@ -134,6 +124,7 @@ class Job(Generic[R]):
     """A setup with its recipe fitted to it."""
 
     setup: Setup
+    phase: str
     recipe: R
     shape: Shape
 
@@ -146,11 +137,18 @@ class Job(Generic[R]):
         return Batches(split, size, augmentation, self.setup.device)
 
     def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
-        shape = self.shape.to_dict()
-        return self.setup.open_folder(kind, held_out, **details, **asdict(self.recipe), shape=shape)
+        own = {self.phase: self.setup.changes[self.phase]}
+        return self.setup.open_folder(
+            kind,
+            held_out,
+            **details,
+            **asdict(self.recipe),
+            shape=self.shape.to_dict(),
+            changes=self.setup.arguments(own, recipe_flags(self.phase)),
+        )
 
     def into(self, folder: Path) -> "Job[R]":
-        return replace(self, setup=self.setup.changed({"out": folder}))
+        return replace(self, setup=self.setup.with_options(out=folder))
 
     def __str__(self) -> str:
         recipe = self.recipe
@@ -162,28 +160,15 @@ class Job(Generic[R]):
         )
 
 
-def _for_stage(settings: Mapping[str, object], stage: str) -> dict[str, object]:
-    """`search.x` and `train.x` hold for one stage only, and win over a bare `x`."""
-    own = {}
-    for key, value in sorted(settings.items(), key=lambda item: "." in item[0]):
-        prefix, dot, name = key.lower().rpartition(".")
-        if dot and prefix.strip() not in STAGES:
-            raise unknown("stage", prefix, STAGES)
-        if not dot or prefix.strip() == stage:
-            own[name] = value
-    return own
-
-
 def make_job(
-    setup: Setup, stage: str, recipes: Mapping[str, R], images: Callable[[R], int]
+    setup: Setup, phase: str, recipes: Mapping[str, R], images: Callable[[R], int]
 ) -> Job[R]:
     """Fit the named recipe to the data and the user's changes. An epoch has `images` images."""
     data, options, size = setup.data, setup.options, setup.data.train.size
     recipe = choose("recipe", setup.recipe_name, recipes)
     scale = min(size.height, size.width) / LAYOUTS[setup.layout].input.height
     recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
-    changes = read_changes(recipe, {key: options.get(key) for key in RECIPE_FLAGS})
-    changes |= read_changes(recipe, _for_stage(options.get("settings") or {}, stage))
+    changes = typed_changes(recipe, setup.changes[phase])
     wanted = replace(recipe, **changes)
     changes["batch_size"] = _whole_batch(wanted.batch_size, images(wanted))
     recipe = customised(recipe, changes)
@@ -192,4 +177,4 @@ def make_job(
         {"input": size, "classes": len(data.classes)},
         {"align": options.get("align"), "se": options.get("se")},
     )
-    return Job(setup, recipe, shape)
+    return Job(setup, phase, recipe, shape)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import acatool
 from acatool.deploy.emit import to_onnx
-from acatool.deploy.weights import random_model
+from acatool.models.opening import random_model
 from acatool.plan.network import plan_source
 from tests.helpers import cell, finish, genotypes, logits_of, start
 

@@ -84,10 +84,10 @@ def test_a_killed_study_resumes_without_redoing_a_trial(design):
 def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     search = trials.run_search_job
 
-    def fail_once(job, method):
+    def fail_once(job):
         if job.setup.seed == 0:
             raise RuntimeError("<b>out of memory")
-        return search(job, method)
+        return search(job)
 
     with monkeypatch.context() as patch:
         patch.setattr(trials, "run_search_job", fail_once)
@@ -137,7 +137,9 @@ def test_a_bad_file_is_refused_before_any_trial(cli, design, head, message):
 @pytest.mark.parametrize("name", shipped_files("studies", ".toml"))
 def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     design = read_design(shipped_files("studies", ".toml")[name])
-    setup = prepare(trials.run_options(design, 0, "cpu") | {"data": small_data, "limit": None})
+    setup = prepare(
+        trials.STUDY, trials.run_options(design, 0, "cpu") | {"data": small_data, "limit": None}
+    )
     arms = trials.arms_of(design, setup)
     searched = {(arm.space, arm.nodes) for arm in arms if arm.method}
     assert searched == {(arm.space, arm.nodes) for arm in arms if not arm.method} != set()

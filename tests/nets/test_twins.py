@@ -9,10 +9,10 @@ import torch.nn.functional as F
 import acatool
 from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
-from acatool.nets.depthwise import DepthwiseConv
-from acatool.nets.supernet import Wiring
+from acatool.nets.layers import DepthwiseConv
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
+from acatool.plan.supernet import MixedOpSettings
 from acatool.search.methods import METHODS
 from tests.helpers import DEVICES, cell
 from tests.twins import supernet_gap, target_gap
@@ -26,14 +26,22 @@ pytestmark = pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("method", METHODS)
 def test_each_methods_supernet(method, device):
     recipe = METHODS[method].recipe
-    parts = recipe.search_space, recipe.wiring, recipe.edge_normalisation
+    parts = recipe.search_space, recipe.mixed_op, recipe.edge_normalisation
     assert supernet_gap(SMALL, *parts, device) < EXACT
 
 
 @pytest.mark.parametrize("space", [*SPACES, "s1", ",".join(OPERATIONS)])
 def test_each_spaces_supernet(space):
     nodes = 4 if space == "s1" else 2
-    assert supernet_gap(SMALL, make_space(space, nodes), Wiring(2, True, True), True) < EXACT
+    assert (
+        supernet_gap(
+            SMALL,
+            make_space(space, nodes),
+            MixedOpSettings(2, shuffle=True, auxiliary_skip=True),
+            True,
+        )
+        < EXACT
+    )
 
 
 @pytest.mark.parametrize(
@@ -45,9 +53,10 @@ def test_each_spaces_supernet(space):
     ],
 )
 def test_supernets_of_other_shapes(shape):
-    wiring = Wiring(2, True, True)
+    settings = MixedOpSettings(2, shuffle=True, auxiliary_skip=True)
     assert (
-        supernet_gap(make_shape(SMALL.to_dict(), shape), make_space("s", 2), wiring, False) < EXACT
+        supernet_gap(make_shape(SMALL.to_dict(), shape), make_space("s", 2), settings, False)
+        < EXACT
     )
 
 

@@ -1,15 +1,18 @@
 import math
-from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import acatool
 from acatool.genotype.spaces import make_space
 from acatool.nets.supernet import SuperNet
+from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
+from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
+from tests import plain
 from tests.helpers import DEVICES, history
 
 ALLOCATIONS = {"aca": "adaptive", "p-aca": "adaptive", "pc-aca": "adaptive", "darts-s": "fixed:8"}
@@ -41,8 +44,28 @@ def test_every_method_and_space_finds_a_genotype_that_trains(method, space, tiny
 def test_super_nets_have_as_many_weights_as_the_public_programs(method, weights):
     recipe = METHODS[method].recipe
     shape = make_shape({"channels": recipe.channels, "cells": recipe.cells})
-    net = SuperNet(shape, recipe.search_space, recipe.wiring)
-    assert sum(weight.numel() for weight in net.parameters()) == weights
+    net = SuperNet(plan_supernet(shape, recipe.search_space, recipe.mixed_op))
+    assert sum(weight.numel() for weight in net.parameters()) == weights == net.plan.cost.parameters
+
+
+def test_a_super_net_costs_what_its_plan_says():
+    shape = make_shape({"channels": 8, "cells": 4, "input": "3x9x12"})
+    space, settings = make_space("s", 2), MixedOpSettings(2, auxiliary_skip=True)
+    twin = plain.supernet(shape, space, settings)
+    with FlopCounterMode(display=False) as counter:
+        twin(torch.rand(2, *shape.input), torch.zeros(2, 5, 8), None, 1.0)
+    cost = plan_supernet(shape, space, settings).cost
+    assert cost.macs == counter.get_total_flops() // 4
+    assert cost.parameters == sum(weight.numel() for weight in twin.parameters())
+
+
+def test_a_candidate_would_cost_what_the_target_net_pays_for_it():
+    shape, genotype = make_shape({"channels": 8, "cells": 4}), acatool.load("darts_v2")
+    supernet = plan_supernet(shape, make_space("s"), MixedOpSettings(partial=4))
+    for searched, target in zip(supernet.cells, make_plan(genotype, shape).cells, strict=True):
+        costs = {(e.source, e.state, c.op): c.kept for e in searched.edges for c in e.candidates}
+        for state, node in enumerate(target.nodes, 2):
+            assert [costs[e.edge.source, state, e.edge.op] for e in node] == [e.cost for e in node]
 
 
 def test_alpha_rests_in_the_weights_only_epochs(tiny):
@@ -50,16 +73,6 @@ def test_alpha_rests_in_the_weights_only_epochs(tiny):
     found = acatool.run_search("pc-darts", **tiny | {"epochs": 3}, settings=settings)
     first, second, third = (epoch["strengths"] for epoch in history(found.folder))
     assert first == second != third
-
-
-def test_the_auxiliary_skip_decays_linearly():
-    recipe = replace(METHODS["aca"].recipe, epochs=4)
-    assert list(map(recipe.auxiliary_skip_in, range(5))) == [1, 0.75, 0.5, 0.25, 0]
-
-
-def test_p_darts_drops_skips_on_its_published_schedule():
-    rates = [METHODS["p-darts"].recipe.skip_dropout_in(1, epoch) for epoch in (0, 9, 10, 15)]
-    assert rates == pytest.approx([0.4 * 24 / 25, 0.4 * 15 / 25, 0.4, 0.4 / math.e])
 
 
 def test_a_collapsed_search_warns(tiny, capsys):

@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from acatool.nets.stochastic import Family, StochasticNet
 from acatool.plan.shape import Shape, Size
-from acatool.stochastic.network import Family, StochasticNet
 from acatool.stochastic.recipe import recipes_for
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from acatool.errors import UserError
-from acatool.stochastic.ensemble import ensemble_of
-from acatool.stochastic.wiring import from_dict, named_wiring, read_wiring
+from acatool.genotype.wiring import from_dict, named_wiring, read_wiring
+from acatool.nets.ensemble import ensemble_of
 from tests.helpers import DEVICES
 from tests.stochastic.plain import build, plain_logits, scrambled
 
@@ -31,17 +31,31 @@ def test_the_space_is_counted(cli):
     assert str(2**108) in cli("diversity --space nsa --json").out
 
 
+@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", ["nsa", "nsa-i", "nsa-id", "residual"])
-def test_the_batched_pass_equals_the_plain_one_with_its_gradients(variant, device):
+def test_the_batched_pass_equals_the_plain_one_with_its_gradients(variant, device, fused):
     net = scrambled(build(variant)).to(device)
     images = torch.rand(6, 3, 7, 10, dtype=torch.float64, device=device, requires_grad=True)
     index = net.draw(6 if net.family.per_example else 1)
     results = []
-    for logits in net(images, net.choose(index)), plain_logits(net, images, index.expand(6)):
+    ours = net.heads(images, net.choose(index), fused=fused)[0]
+    for logits in ours, plain_logits(net, images, index.expand(6)):
         gradients = torch.autograd.grad(logits.sin().sum(), [images, *net.parameters()])
         results.append([logits, *gradients])
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-10)
+
+
+def test_a_loaded_net_can_be_differentiated_twice_and_from_a_hook():
+    net, index = scrambled(build("nsa-id")), torch.arange(4)
+    images, results = torch.rand(4, 3, 7, 10, dtype=torch.float64, requires_grad=True), []
+    features = []
+    net.stages[1].nodes[1].norm.register_forward_hook(lambda *call: features.append(call[2]))
+    for logits in net(images, net.choose(index)), plain_logits(net, images, index):
+        (inner,) = torch.autograd.grad(features.pop(0).sin().sum(), images, retain_graph=True)
+        (slope,) = torch.autograd.grad(logits.sin().sum(), images, create_graph=True)
+        results.append([inner, *torch.autograd.grad(slope.square().sum(), [*net.parameters()])])
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("size", [(3, 7, 10), (1, 1, 1)])

@@ -9,9 +9,14 @@ from PIL import Image
 from scipy.stats import entropy, mannwhitneyu
 
 import acatool
+from acatool.models.uncertainty import (
+    calibration_error,
+    mutual_information,
+    reliability_bins,
+    separation,
+)
 from acatool.stochastic.diagnose import mean_variance
 from acatool.stochastic.recipe import NEED_LABELS, VARIANTS
-from acatool.stochastic.uncertainty import Verdicts, mutual_information, separation
 from tests.helpers import TINY, blobs, history, logits_of, same, state_of
 from tests.stochastic.plain import build
 
@@ -53,6 +58,27 @@ def test_other_data_is_told_apart_by_mutual_information(run, cli, small_data):
     Image.fromarray(blobs(1)[0][0]).save("one.png")
     (prediction,) = cli("predict", run.folder, "one.png --json").json["predictions"]
     assert 0 < prediction["mutual_information"] < math.log(3)
+
+
+def test_strange_images_raise_the_mutual_information(run, small_data):
+    """An inverted detector would give less than a half."""
+    black_and_white = 255 * np.random.default_rng(0).integers(0, 2, (30, 8, 8, 3), "uint8")
+    labels = np.arange(30) % 2
+    np.savez(
+        "odd.npz", x_train=black_and_white, y_train=labels, x_test=black_and_white, y_test=labels
+    )
+    net = acatool.nsa_load(run.folder)
+
+    def information(file):
+        pixels = torch.tensor(np.load(file)["x_test"] / 255).float().permute(0, 3, 1, 2)
+        with torch.no_grad():
+            p = net.members(pixels).softmax(2).double().numpy()
+        return entropy(p.mean(1), axis=1) - entropy(p, axis=2).mean(1)
+
+    expected = mannwhitneyu(information("odd.npz"), information(small_data)).statistic / (30 * 21)
+    found = acatool.evaluate(run.folder, ood="odd.npz").uncertainty.ood_auc
+    assert found == pytest.approx(expected, abs=0.01)
+    assert found > 0.7
 
 
 def test_diagnosing_leaves_the_model_as_it_was(run, cli):
@@ -99,8 +125,8 @@ def test_the_measures_of_uncertainty():
     high, low = [3, 2, 2, 5], [2, 1, 4]
     assert separation(high, low) == pytest.approx(mannwhitneyu(high, low).statistic / 12)
     right, confidence = torch.tensor([1.0, 0, 1, 1]), torch.tensor([1, 0.96, 0.5, 0.52])
-    verdicts = Verdicts(right, right, confidence, right)
-    assert verdicts.calibration_error() == pytest.approx((0.98 - 0.5 + 1 - 0.51) / 2)
+    error = calibration_error(reliability_bins(confidence, right))
+    assert error == pytest.approx((0.98 - 0.5 + 1 - 0.51) / 2)
 
 
 def test_wirings_are_drawn_and_saved(run, cli):

@@ -54,6 +54,17 @@ class Forgetful(Tape):
         super().replay()
 
 
+class Idle(Tape):
+    """Keeps the momentum and the running statistics right, and leaves the weights as they were."""
+
+    def replay(self):
+        [weights] = [args[0] for op, args, *_ in self.calls if "sgd" in str(op)]
+        before = [weight.detach().clone() for weight in weights]
+        super().replay()
+        for weight, value in zip(weights, before, strict=True):
+            weight.data.copy_(value)
+
+
 class Broken(Tape):
     def __torch_dispatch__(self, op, *rest):
         if "sgd" in str(op):
@@ -80,7 +91,9 @@ JOBS = {
 
 @pytest.fixture
 def both_ways(tiny, monkeypatch):
-    monkeypatch.setattr("acatool.nets.unit.kernel", lambda _: None)  # the layers that GPUs run
+    monkeypatch.setattr(
+        "acatool.kernels.compiler.library_for", lambda _: None
+    )  # the layers that GPUs run
 
     def run(job, tape):
         eager = JOBS[job](**tiny).folder
@@ -96,9 +109,12 @@ def test_replaying_equals_stepping(both_ways, job, variants):
     assert tape.replays > tape.recordings == variants
 
 
-@pytest.mark.parametrize(("tape", "cause"), [(Forgetful, "differs"), (Broken, "not permitted")])
-def test_a_bad_graph_is_dropped_with_a_notice_and_no_harm(both_ways, tape, cause, capsys):
-    assert same(*both_ways("aca", tape()))
+@pytest.mark.parametrize(
+    ("job", "tape", "cause"),
+    [("aca", Forgetful, "differs"), ("train", Idle, "differs"), ("aca", Broken, "not permitted")],
+)
+def test_a_bad_graph_is_dropped_with_a_notice_and_no_harm(both_ways, job, tape, cause, capsys):
+    assert same(*both_ways(job, tape()))
     assert cause in " ".join(capsys.readouterr().err.split())
 
 

@@ -1,16 +1,19 @@
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.helpers import TINY, finish, history, same, start
+from tests.training import halves
 
+LAUNCH = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 # Each rank keeps the parameters that it ends with, and the first batch that it saw.
 WORKER = """
 import os, torch, acatool
-from acatool.training.descent import WeightDescent
-from acatool.search.architecture import Architecture
+from acatool.training.optimiser import WeightOptimiser
+from acatool.search.architecture import ArchitectureParameters
 
-kept, minimise, forward = {}, WeightDescent.minimise, Architecture.forward
+kept, minimise, forward = {}, WeightOptimiser.minimise, ArchitectureParameters.edge_weights
 def spy(self, measure, batch):
     kept.setdefault("batch", batch[0])
     kept["weights"] = dict(enumerate(self.weights))
@@ -18,7 +21,7 @@ def spy(self, measure, batch):
 def spy_alpha(self):
     kept["alpha"] = dict(self.named_parameters())
     return forward(self)
-WeightDescent.minimise, Architecture.forward = spy, spy_alpha
+WeightOptimiser.minimise, ArchitectureParameters.edge_weights = spy, spy_alpha
 
 for method in ("pc-aca", "darts-v2"):
     found = acatool.run_search(method, **OPTIONS, settings={"nodes": 1})
@@ -36,8 +39,7 @@ torch.save(kept, f"train-{os.environ['RANK']}.pt")
 
 def test_two_ranks_end_with_the_same_parameters(small_data, cli):
     Path("worker.py").write_text(f"OPTIONS = {TINY | {'data': str(small_data)}}\n{WORKER}")
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    finish(start(*launch.split(), "worker.py"))
+    finish(start(*LAUNCH.split(), "worker.py"))
     for job in ("pc-aca", "darts-v2", "nsa", "nsa-id", "train"):
         first, second = (torch.load(f"{job}-{rank}.pt", weights_only=True) for rank in (0, 1))
         batches = first.pop("batch"), second.pop("batch")
@@ -53,3 +55,12 @@ def test_two_ranks_end_with_the_same_parameters(small_data, cli):
     alone = cli("eval runs/train-1 --json").json
     assert first["tested"][0] == 21
     assert abs(first["tested"][1] - alone["loss"]) < 1e-5
+
+
+def test_two_ranks_take_the_steps_of_one_process(small_data):
+    """Batch norm sees a rank's half of the batch, as it sees a piece under `accumulate`."""
+    finish(start(*LAUNCH.split(), "-m", "tests.training.halves", small_data))
+    alone, shared = halves.work(small_data, pieces=2), torch.load("ranks.pt", weights_only=True)
+    torch.testing.assert_close(shared, alone, atol=1e-4, rtol=1e-3)
+    losses = [[epoch["train_loss"] for epoch in history(name)] for name in ("pieces-1", "pieces-2")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

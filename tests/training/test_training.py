@@ -6,10 +6,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import acatool
-from acatool.training.descent import WeightDescent
-from acatool.training.recipes import TRAINING_RECIPES, Recipe, customised
-from acatool.training.scoring import torch_classifier
-from tests.helpers import DEVICES, TINY_FLAGS, history, state_of
+from acatool.models.scoring import in_torch
+from acatool.training.optimiser import WeightOptimiser
+from acatool.training.recipe import Recipe
+from tests.helpers import DEVICES, history, state_of
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -31,29 +31,11 @@ def test_accumulating_takes_the_same_step():
     def stepped(pieces):
         torch.manual_seed(1)
         net = torch.nn.Linear(4, 1)
-        descent = WeightDescent(net, Recipe(accumulate=pieces))
-        descent.minimise(lambda piece: ((net(piece[0]) - piece[1]).square().mean(), {}), batch)
+        optimiser = WeightOptimiser(net, Recipe(accumulate=pieces))
+        optimiser.minimise(lambda piece: ((net(piece[0]) - piece[1]).square().mean(), {}), batch)
         return net.state_dict()
 
     torch.testing.assert_close(stepped(3), stepped(1))
-
-
-def test_the_cosine_schedule_is_torchs():
-    optimiser = torch.optim.SGD([torch.zeros(1)], 0.025)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 50, 0.001)
-    for epoch in range(50):
-        ours = Recipe(final_learning_rate=0.001).rate_at(epoch + 0.5)
-        assert ours == pytest.approx(schedule.get_last_lr()[0])
-        optimiser.step()
-        schedule.step()
-
-
-def test_rates_follow_the_batch_and_warm_ups_the_epochs():
-    paper = TRAINING_RECIPES["imagenet"]["paper"]
-    assert [paper.rate_at(epoch) for epoch in (0, 4)] == [0.1, 0.5]
-    smaller = customised(paper, {"batch_size": 256, "epochs": 50})
-    assert (smaller.learning_rate, smaller.warmup_epochs) == (0.125, 1)
-    assert customised(paper, {"batch_size": 256, "learning_rate": 0.3}).learning_rate == 0.3
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_state(tiny):
@@ -66,30 +48,16 @@ def test_running_out_of_memory_names_the_cure(tiny, monkeypatch):
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(WeightDescent, "minimise", exhausted)
+    monkeypatch.setattr(WeightOptimiser, "minimise", exhausted)
     with pytest.raises(acatool.UserError, match=r"batch size 8.*--batch-size"):
         acatool.run_search(**tiny)
 
 
 def test_evaluation_takes_no_gradients():
-    logits = torch_classifier(torch.nn.Linear(2, 2), torch.device("cpu"))(torch.ones(1, 2))
+    logits = in_torch(acatool.build("darts_v1", cells=3), torch.device("cpu"))(
+        torch.ones(1, 3, 8, 8)
+    )
     assert not logits.requires_grad
-
-
-def test_the_limit_of_a_toml_file_counts_bytes(cli):
-    Path("long.toml").write_text("# " + "é" * 2**19, encoding="utf-8")
-    answer = cli("search --config long.toml")
-    assert answer.code == 2
-    assert "1 MiB" in answer.err
-
-
-def test_flags_win_over_a_toml_file(cli, small_data):
-    text = 'method = "pc-darts"\r\nepochs = 1\rnodes = 1\nK = 4\r\nshuffle = false\r\n'
-    Path("mine.toml").write_text(text, encoding="utf-8-sig")
-    answer = cli(f"search {TINY_FLAGS} --data {small_data} --config mine.toml --set k=2 --out run")
-    assert answer.code == 0, answer.err
-    stored = json.loads(Path("run/settings.json").read_text())
-    assert (stored["method"], stored["partial"], stored["shuffle"]) == ("pc-darts", 2, False)
 
 
 @pytest.mark.parametrize(

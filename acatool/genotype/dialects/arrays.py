@@ -8,7 +8,7 @@ from typing import Any
 from acatool.errors import UserError
 from acatool.files import load_tensors
 from acatool.genotype.dialects.alphas import from_tables, table_key
-from acatool.genotype.dialects.finds import Finds
+from acatool.genotype.dialects.found import FoundGenotypes
 from acatool.genotype.native import from_dict
 
 NPY, ZIP, PICKLE = b"\x93NUMPY", b"PK\x03\x04", b"\x80"
@@ -57,16 +57,16 @@ def _entries(value: Mapping[Any, Any], room: int = MAX_NESTING) -> Iterator[tupl
             yield str(key), item
 
 
-def find_in_arrays(content: bytes, ops: str | Sequence[str] | None) -> Finds:
+def find_in_arrays(content: bytes, ops: str | Sequence[str] | None) -> FoundGenotypes:
     stored = _load(content)
     if stored.get("format") == "acatool.checkpoint":
         epochs = [record["genotype"] for record in stored["history"] if "genotype" in record]
         if epochs:
-            return Finds(len(epochs), lambda index: from_dict(epochs[index]))
+            return FoundGenotypes(len(epochs), lambda index: from_dict(epochs[index]))
     tables = {key: _listed(item) for name, item in _entries(stored) if (key := table_key(name))}
     if not tables:
         raise UserError(
             "found no alphas_normal or alphas_reduce in it. If it holds a network's weights, "
             "name the genotype and give this file as --weights."
         )
-    return Finds(1, lambda _: from_tables(tables, ops))
+    return FoundGenotypes(1, lambda _: from_tables(tables, ops))

@@ -13,7 +13,7 @@ from typing import Any
 
 from acatool.errors import UserError
 from acatool.genotype.dialects.alphas import TABLE_NAME, from_tables
-from acatool.genotype.dialects.finds import Finds
+from acatool.genotype.dialects.found import FoundGenotypes
 from acatool.genotype.dialects.keyed import from_choices
 from acatool.genotype.dialects.listed import from_compact, from_fields
 from acatool.genotype.dialects.literals import MAX_CHARACTERS, enclosing_brace, read_literal
@@ -70,7 +70,7 @@ def _starts(text: str, pattern: re.Pattern[str]) -> list[int]:
     return [start for start in starts if bisect(bounds, start) % 2 == 0]
 
 
-def _finds(text: str, starts: list[int], read: Callable[[int], Genotype]) -> Finds:
+def _found_at(text: str, starts: list[int], read: Callable[[int], Genotype]) -> FoundGenotypes:
     def read_number(index: int) -> Genotype:
         try:
             return read(starts[index])
@@ -78,10 +78,10 @@ def _finds(text: str, starts: list[int], read: Callable[[int], Genotype]) -> Fin
             line = text.count("\n", 0, starts[index]) + 1
             raise UserError(f"the genotype at line {line:,}: {error}") from None
 
-    return _with_default(Finds(len(starts), read_number), text, starts)
+    return _with_default(FoundGenotypes(len(starts), read_number), text, starts)
 
 
-def _with_default(finds: Finds, text: str, starts: list[int]) -> Finds:
+def _with_default(genotypes: FoundGenotypes, text: str, starts: list[int]) -> FoundGenotypes:
     lines = [_line_before(text, start) for start in starts]
     if SKIP_LIMIT in text:
         names = {}
@@ -90,17 +90,17 @@ def _with_default(finds: Finds, text: str, starts: list[int]) -> Finds:
             limit = re.search(rf"{SKIP_LIMIT}(\d+)", before)
             names[f"skips-{limit[1]}" if limit else "unrestricted"] = index
         remark = " from P-DARTS, one for each limit on skips. Its authors use 2"
-        return replace(finds, names=names, default=None, remark=remark)
+        return replace(genotypes, names=names, default=None, remark=remark)
     assigned = map(ASSIGNED.fullmatch, lines)
     names = {found[1]: index for index, found in enumerate(assigned) if found}
     if len(names) > 1 or (names and len(starts) == 1):
         for alias, name in ALIAS.findall(text):
             if name in names:
                 names[alias] = names[name]
-        return replace(finds, names=names, default=None, remark=" with different names")
+        return replace(genotypes, names=names, default=None, remark=" with different names")
     if best := [i for i, line in enumerate(lines) if re.search(r"(?i)best[ _]?geno", line)]:
-        return replace(finds, default=best[-1], remark="which it calls the best")
-    return finds
+        return replace(genotypes, default=best[-1], remark="which it calls the best")
+    return genotypes
 
 
 def _is_ours(value: Any) -> bool:
@@ -112,7 +112,7 @@ def _is_ours(value: Any) -> bool:
     )
 
 
-def _listed(text: str) -> Finds | None:
+def _listed(text: str) -> FoundGenotypes | None:
     def read(start: int) -> Genotype:
         value = read_literal(text, start if text[start] == "G" else enclosing_brace(text, start))
         if not isinstance(value, dict):
@@ -120,21 +120,23 @@ def _listed(text: str) -> Finds | None:
         return from_dict(value) if _is_ours(value) else from_fields(value)
 
     starts = sorted(_starts(text, CALL) + _starts(text, NORMAL)) or _starts(text, REDUCE)
-    return _finds(text, starts, read) if starts else None
+    return _found_at(text, starts, read) if starts else None
 
 
-def _keyed(text: str) -> Finds | None:
+def _keyed(text: str) -> FoundGenotypes | None:
     def read(start: int) -> Genotype:
         value = read_literal(text, enclosing_brace(text, start))
         return from_choices(value if isinstance(value, dict) else {})
 
     starts = _starts(text, CHOICES)
-    return _finds(text, starts, read) if starts else None
+    return _found_at(text, starts, read) if starts else None
 
 
-def _compact(text: str) -> Finds | None:
+def _compact(text: str) -> FoundGenotypes | None:
     starts = _starts(text, COMPACT)
-    return _finds(text, starts, lambda s: from_compact(read_literal(text, s))) if starts else None
+    return (
+        _found_at(text, starts, lambda s: from_compact(read_literal(text, s))) if starts else None
+    )
 
 
 def _numbers(printed: str) -> list[Any]:
@@ -147,7 +149,7 @@ def _numbers(printed: str) -> list[Any]:
     return table if printed.count("[") > 1 else table[0]
 
 
-def _tables(text: str, ops: str | Sequence[str] | None) -> Finds | None:
+def _tables(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
     groups: list[dict[tuple[str, str], str]] = []
     for symbol, kind, printed in NAMED_TABLE.findall(text):
         if not groups or (symbol, kind) in groups[-1]:
@@ -162,10 +164,10 @@ def _tables(text: str, ops: str | Sequence[str] | None) -> Finds | None:
     def read(index: int) -> Genotype:
         return from_tables({key: _numbers(table) for key, table in groups[index].items()}, ops)
 
-    return Finds(len(groups), read) if groups else None
+    return FoundGenotypes(len(groups), read) if groups else None
 
 
-def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> Finds:
+def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
     """With `ops`, α tables are preferred to the genotypes that a log prints beside them."""
     whole, complaint = None, ""
     if len(text) <= MAX_CHARACTERS and text.lstrip().startswith("{"):
@@ -175,11 +177,12 @@ def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> Finds:
             except ValueError as error:
                 complaint = f" As JSON it is malformed or cut short ({error})."
     if _is_ours(whole):
-        return Finds.of(from_dict(whole))
+        return FoundGenotypes.of(from_dict(whole))
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    finds = _tables(text, ops) if ops else None
-    if finds := finds or _listed(text) or _keyed(text) or _tables(text, ops) or _compact(text):
-        return finds
+    genotypes = _tables(text, ops) if ops else None
+    genotypes = genotypes or _listed(text) or _keyed(text) or _tables(text, ops) or _compact(text)
+    if genotypes:
+        return genotypes
     if NAS_BENCH_201.search(text):
         raise UserError("this is a NAS-Bench-201 cell, which is not a DARTS genotype.")
     raise UserError(

@@ -1,0 +1,191 @@
+"""A target net as an ONNX graph, with each batch norm folded into the convolution before it.
+
+onnxruntime keeps a CPU net in a blocked layout only while widths are whole blocks and nothing is
+sliced. So by default every tensor is padded with channels that have zero weights, an operation
+reads its share of a state in place, and its refill is added instead of joined. The function is
+the same. Unpadded, the file holds just the net's own weights.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acatool.deploy.graph import Affine, Graph, folded
+from acatool.nets.layers import DepthwiseConv, Excite, Filler, LinearHead, OffsetConvs
+from acatool.nets.target import TargetCell, TargetEdge, TargetNet
+
+BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
+
+
+class ChannelMap(NamedTuple):
+    """Where a tensor's true channels lie among all that it has."""
+
+    places: Tensor
+    width: int
+
+    def part(self, start: int, end: int | None = None) -> "ChannelMap":
+        return ChannelMap(self.places[start:end], self.width)
+
+    def spread(self, values: Tensor, dim: int = 0) -> Tensor:
+        size = (*values.shape[:dim], self.width, *values.shape[dim + 1 :])
+        return values.new_zeros(size).index_copy_(dim, self.places, values)
+
+
+class Features(NamedTuple):
+    """A tensor of the graph."""
+
+    name: str
+    channels: ChannelMap
+
+
+def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
+    return {"strides": conv.stride, "pads": [*conv.padding] * 2, "dilations": conv.dilation}
+
+
+class _Emitter:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.padded = graph, graph.padded
+
+    def fresh_map(self, channels: int) -> ChannelMap:
+        padding = -channels % BLOCK if self.padded else 0
+        return ChannelMap(torch.arange(channels), channels + padding)
+
+    def apply(self, op: str, x: Features, *others: Features, **attributes: Any) -> Features:
+        return x._replace(name=self.graph.add(op, x.name, *(o.name for o in others), **attributes))
+
+    def total(self, parts: Sequence[Features]) -> Features:
+        return reduce(lambda left, right: self.apply("Add", left, right), parts)
+
+    def joined(self, parts: Sequence[Features]) -> Features:
+        places, width = [], 0
+        for part in parts:
+            places.append(part.channels.places + width)
+            width += part.channels.width
+        return Features(
+            self.apply("Concat", *parts, axis=1).name, ChannelMap(torch.cat(places), width)
+        )
+
+    def dense(
+        self,
+        x: Features,
+        conv: nn.Conv2d,
+        affine: Affine | None,
+        into: ChannelMap | None,
+        **changes: Any,
+    ) -> Features:
+        weight, bias = conv.weight, conv.bias
+        if affine:
+            weight, bias = weight * affine[0].view(-1, 1, 1, 1), affine[1]
+        into = into or self.fresh_map(len(weight))
+        weight = into.spread(x.channels.spread(weight, 1))
+        bias = None if bias is None else into.spread(bias)
+        return Features(self.graph.conv(x.name, weight, bias, **_sliding(conv) | changes), into)
+
+    def depthwise(self, x: Features, weight: Tensor, **sliding: Any) -> Features:
+        """With one filter for all channels if `weight` has just one."""
+        filters = x.channels.spread(weight.expand(len(x.channels.places), -1, -1, -1))
+        return x._replace(name=self.graph.conv(x.name, filters, group=x.channels.width, **sliding))
+
+    def offset_convs(
+        self, x: Features, module: OffsetConvs, affine: Affine, into: ChannelMap | None
+    ) -> Features:
+        into = into or self.fresh_map(len(affine[0]))
+        halves, start = [], 0
+        for shifted, conv in enumerate(module.convs):
+            assert isinstance(conv, nn.Conv2d)
+            end = start + conv.out_channels
+            own = affine[0][start:end], affine[1][start:end]
+            place = into.part(start, end) if self.padded else None
+            start = end
+            if shifted:  # a filter that picks the odd pixels keeps the blocked layout
+                corner = torch.tensor([[[[0.0, 0], [0, 1]]]])
+                odd = self.depthwise(x, corner, strides=[2, 2], pads=[0, 0, 1, 1])
+                halves.append(self.dense(odd, conv, own, place))
+            else:
+                halves.append(self.dense(x, conv, own, place, strides=[2, 2]))
+        return self.total(halves)._replace(channels=into) if self.padded else self.joined(halves)
+
+    def filler(self, x: Features, module: Filler) -> Features:
+        graph = self.graph
+        size = graph.add("Shape", graph.slice(x.name, [2, 3], 0, step=module.stride))
+        zeros = graph.add("ConstantOfShape", size)
+        fill = graph.add("RandomNormalLike", zeros) if module.noisy else zeros
+        return x._replace(name=graph.cast(fill, graph.real))
+
+    def layers(self, x: Features, layers: nn.Module, into: ChannelMap | None = None) -> Features:
+        """`into` is where the last batch norm's channels go."""
+        modules = list(layers.children())
+        for module, after in zip_longest(modules, modules[1:]):
+            norm = after if isinstance(after, nn.BatchNorm2d) else None
+            affine = folded(norm, norm.weight, norm.bias) if norm else None
+            place = into if after is modules[-1] else None
+            match module:
+                case nn.BatchNorm2d():
+                    pass
+                case nn.ReLU():
+                    x = self.apply("Relu", x)
+                case DepthwiseConv():
+                    x = self.depthwise(x, module.weight, **_sliding(module))
+                case nn.Conv2d():
+                    x = self.dense(x, module, affine, place)
+                case OffsetConvs() if affine:
+                    x = self.offset_convs(x, module, affine, place)
+                case nn.MaxPool2d() | nn.AvgPool2d():
+                    op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
+                    strides = [module.stride] * 2
+                    x = self.apply(op, x, kernel_shape=[3, 3], strides=strides, pads=[1] * 4)
+                case Filler():
+                    x = self.filler(x, module)
+                case Excite():
+                    means = self.apply("GlobalAveragePool", x)
+                    hidden = self.apply("Relu", self.dense(means, module.squeeze, None, None))
+                    gates = self.dense(hidden, module.expand, None, x.channels)
+                    x = self.apply("Mul", x, self.apply("Sigmoid", gates))
+                case LinearHead():
+                    weight = x.channels.spread(module.linear.weight, 1)
+                    x = x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias))
+                case _:
+                    raise NotImplementedError(f"no ONNX form for {module}")
+        return x
+
+    def edge(self, x: Features, edge: TargetEdge) -> list[Features]:
+        """The terms that the edge adds to its node."""
+        if edge.refill is None:
+            return [self.layers(x, edge.op)]
+        given, terms = edge.widths[0], []
+        for layers, span in ((edge.op, (0, given)), (edge.refill, (given, sum(edge.widths)))):
+            if not self.padded:
+                part = Features(
+                    self.graph.slice(x.name, [1], *span), self.fresh_map(span[1] - span[0])
+                )
+                terms.append(self.layers(part, layers))
+                continue
+            place = x.channels.part(*span)
+            term = self.layers(x._replace(channels=place), layers, place)
+            if not list(layers.parameters()):  # no weights have zeroed the other channels
+                term = self.depthwise(term, torch.ones(1, 1, 1, 1))
+            terms.append(term._replace(channels=x.channels))
+        return terms if self.padded else [self.joined(terms)]
+
+    def cell(self, older: Features, newer: Features, cell: TargetCell) -> Features:
+        states = [self.layers(older, cell.inputs[0]), self.layers(newer, cell.inputs[1])]
+        for node in cell.edges_by_node():
+            terms = [term for edge in node for term in self.edge(states[edge.source], edge)]
+            states.append(self.total(terms))
+        return self.layers(self.joined([states[state] for state in cell.concat]), cell.gate)
+
+
+def emit_cells(net: TargetNet, graph: Graph) -> str:
+    emitter, colours = _Emitter(graph), net.shape.input.channels
+    unpadded = ChannelMap(torch.arange(colours), colours)
+    images = Features(graph.normalised_input(net.mean, net.std), unpadded)
+    older = emitter.layers(images, net.stems[0])
+    newer = emitter.layers(older, net.stems[1])
+    for cell in net.cells:
+        assert isinstance(cell, TargetCell)
+        older, newer = newer, emitter.cell(older, newer, cell)
+    return emitter.layers(newer, net.head).name

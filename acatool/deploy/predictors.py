@@ -1,0 +1,62 @@
+"""A trained network ready to classify, whether it runs in torch or in onnxruntime."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from acatool.deploy.runtime import Session, is_onnx
+from acatool.errors import within
+from acatool.genotype.sources import Source
+from acatool.genotype.stored import read_description
+from acatool.models.opening import ModelOptions, open_model
+from acatool.models.scoring import Members, in_torch
+from acatool.nets.classifier import Passes
+from acatool.plan.shape import Shape, make_shape
+from acatool.training.devices import choose_device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predictor:
+    members: Members
+    passes: Passes | None  # of an ensemble whose members can be told apart
+    shape: Shape
+    classes: tuple[str, ...]
+    crop_fraction: float
+    file: Path | None
+    provider: str
+    device: torch.device  # whose random numbers it draws
+
+
+def _onnx_predictor(path: Path, device: str) -> Predictor:
+    session = Session(path, device)
+    with within(path):
+        description = read_description(path)
+    return Predictor(
+        members=lambda pixels: session(pixels)[:, None],
+        passes=None,
+        shape=make_shape(description["shape"]),
+        classes=tuple(description["classes"]),
+        crop_fraction=description["crop_fraction"],
+        file=path,
+        provider=session.provider,
+        device=torch.device("cpu"),
+    )
+
+
+def open_predictor(source: Source, device: str, options: ModelOptions) -> Predictor:
+    if is_onnx(source) and options.weights is None:
+        options.refuse_members()
+        return _onnx_predictor(Path(str(source)), device)
+    chosen = choose_device(device)
+    model = open_model(source, options)
+    return Predictor(
+        members=in_torch(model.net, chosen),
+        passes=model.net.passes,
+        shape=model.net.shape,
+        classes=model.classes,
+        crop_fraction=model.crop_fraction,
+        file=model.file,
+        provider=f"torch {chosen.type}",
+        device=chosen,
+    )

@@ -1,0 +1,88 @@
+"""Building the CPU kernel for this very processor, once, with the machine's C++ compiler."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from acatool.console import say
+
+SOURCES = tuple(Path(__file__).with_name(name) for name in ("relu_conv_bn.cpp", "lanes.h"))
+C_TYPES = {torch.float32: "float", torch.float64: "double"}
+FLAGS = ("-std=c++17", "-O3", "-fno-tree-vectorize", "-fPIC", "-shared")
+# Apple's driver refuses -fopenmp, but its front end knows it. Torch has loaded the runtime.
+APPLE_OPENMP = ("-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup")
+# Not -march=native: the machines of a cluster share one home folder, and so one cache.
+# Nor -march=x86-64-v3, which gcc only knows from version 11.
+AVX2 = ("-mavx2", "-mfma", "-mbmi2")
+AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+INSTRUCTIONS = {"AVX2": AVX2, "AVX512": (*AVX512, "-mprefer-vector-width=512")}
+SWITCH = "ACATOOL_CPU_KERNEL"
+MAX_MESSAGE = 600  # characters of the compiler's
+
+
+def _compiler() -> list[str]:
+    """CXX is a program, perhaps with arguments."""
+    named = os.environ.get("CXX") or "c++"
+    if shutil.which(named):
+        return [named]
+    if sys.platform == "win32":  # there a backslash separates folders, and escapes nothing
+        named = named.replace("\\", "\\\\")
+    return shlex.split(named)
+
+
+def compile_command(dtype: torch.dtype, capability: str) -> list[str]:
+    openmp = APPLE_OPENMP if sys.platform == "darwin" else ("-fopenmp",)
+    instructions = INSTRUCTIONS.get(capability, ())
+    return [*_compiler(), *FLAGS, *openmp, *instructions, f"-Dreal={C_TYPES[dtype]}"]
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def build(dtype: torch.dtype, capability: str) -> ctypes.CDLL:
+    """A library's name ends in the digest of its bytes: loading a damaged one is a bus error."""
+    command = compile_command(dtype, capability)
+    ingredients = [repr((command, capability)).encode(), *map(Path.read_bytes, SOURCES)]
+    stem = f"kernel-{_digest(b''.join(ingredients))}"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "acatool")
+    for library in folder.glob(f"{stem}-*.so"):
+        if library.stem == f"{stem}-{_digest(library.read_bytes())}":
+            return ctypes.CDLL(str(library))
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other ranks may be building too
+        draft = Path(scratch, f"{stem}.so")
+        subprocess.run([*command, SOURCES[0], "-o", draft], check=True, capture_output=True)
+        library = draft.replace(folder / f"{stem}-{_digest(draft.read_bytes())}.so")
+    return ctypes.CDLL(str(library))
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, subprocess.CalledProcessError):
+        return str(error)
+    message = error.stderr.decode(errors="replace").strip()[:MAX_MESSAGE]
+    return message or f"{error.cmd[0]} ended with status {error.returncode}"
+
+
+@cache
+def library_for(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """None if it is switched off or cannot be built. Torch's own layers then do the work."""
+    if dtype not in C_TYPES or os.environ.get(SWITCH) == "0":
+        return None
+    try:
+        return build(dtype, torch.backends.cpu.get_cpu_capability())
+    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+        say(
+            "The fast CPU kernel could not be built, so this takes about three times as long. "
+            f"It needs a C++ compiler with OpenMP; {SWITCH}=0 silences this.\n{_reason(error)}"
+        )
+        return None

@@ -1,0 +1,105 @@
+"""`acatool::relu_conv_bn`: ReLU, a depthwise and a pointwise convolution, and batch norm.
+
+    y = onto + scale · normalised(pointwise(depthwise(relu(x)))) + shift
+
+The statistics are the batch's. The operator also returns the convolutions' `product`, which is all
+that its backward pass keeps, and the `moments`: each channel's mean, then its variance.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acatool.kernels import cpu, stock
+from acatool.kernels.eager import is_eager, is_watched
+from acatool.kernels.geometry import Geometry
+
+BACK_ENDS = {"cpu": cpu}  # by device type. Each has `takes`, `forward` and `backward`.
+
+_library = torch.library.Library("acatool", "DEF")
+_library.define(
+    "relu_conv_bn(Tensor x, Tensor? depthwise, Tensor pointwise, Tensor? scale, Tensor? shift, "
+    "Tensor? onto, int[] geometry, float eps) -> (Tensor y, Tensor product, Tensor moments)"
+)
+_library.define(
+    "relu_conv_bn_backward(Tensor gradient, Tensor x, Tensor? depthwise, Tensor pointwise, "
+    "Tensor? scale, Tensor product, Tensor moments, int[] geometry, float eps, bool[] wanted) "
+    "-> (Tensor? x, Tensor? depthwise, Tensor? pointwise, Tensor scale, Tensor shift)"
+)
+for _device, _back_end in BACK_ENDS.items():
+    _library.impl("relu_conv_bn", _back_end.forward, _device.upper())
+    _library.impl("relu_conv_bn_backward", _back_end.backward, _device.upper())
+
+relu_conv_bn: Callable[..., tuple[Tensor, Tensor, Tensor]] = torch.ops.acatool.relu_conv_bn.default
+_backward = torch.ops.acatool.relu_conv_bn_backward.default
+
+
+def is_available(x: Tensor) -> bool:
+    """Whether a back end would take this input, here and now."""
+    if not is_eager(x) or is_watched():
+        return False
+    back_end = BACK_ENDS.get(x.device.type)
+    return back_end is not None and back_end.takes(x)
+
+
+def _shapes(
+    x: Tensor,
+    depthwise: Tensor | None,
+    pointwise: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    onto: Tensor | None,
+    geometry: list[int],
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    size = Geometry(*geometry).output_size(x, pointwise)
+    y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    return y, torch.empty_like(y), x.new_empty(2, size[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    x, depthwise, pointwise, scale, shift, _, geometry, eps = inputs
+    _, product, moments = output
+    ctx.geometry, ctx.eps = Geometry(*geometry), eps
+    ctx.save_for_backward(x, depthwise, pointwise, scale, shift, product, moments)
+    ctx.mark_non_differentiable(product, moments)
+    ctx.set_materialize_grads(False)
+
+
+def _stock_gradients(ctx: Any, gradient: Tensor, learnt: list[Any]) -> list[Tensor | None]:
+    """By running the block again in torch's operators, which can be differentiated twice."""
+    twice = torch.is_grad_enabled()
+    wanted = ctx.needs_input_grad[: len(learnt)]
+    with torch.enable_grad():
+        # Aliases, or a scale that also made x would get x's gradient too.
+        aliases: list[Any] = [
+            None if tensor is None else tensor.view_as(tensor) for tensor in learnt
+        ]
+        x, depthwise, pointwise, scale, shift = aliases
+        y = stock.forward(x, depthwise, pointwise, scale, shift, ctx.geometry, ctx.eps)
+    inputs = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
+    found = iter(torch.autograd.grad(y, inputs, gradient, create_graph=twice) if inputs else ())
+    return [next(found) if wants else None for wants in wanted]
+
+
+def _gradients(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if gradient is None:
+        return (None,) * len(ctx.needs_input_grad)
+    *learnt, product, moments = ctx.saved_tensors
+    wanted = ctx.needs_input_grad
+    if torch.is_grad_enabled() or not is_eager(gradient):
+        found = _stock_gradients(ctx, gradient, learnt)
+    else:
+        x, depthwise, pointwise, scale, _shift = learnt
+        saved = (x, depthwise, pointwise, scale, product, moments)
+        found = _backward(gradient, *saved, ctx.geometry, ctx.eps, wanted[:3])
+    of_inputs = [*found, gradient, None, None]  # `onto` is only added
+    return tuple(each if wants else None for each, wants in zip(of_inputs, wanted, strict=True))
+
+
+torch.library.register_fake("acatool::relu_conv_bn", _shapes, lib=_library)
+torch.library.register_autograd(
+    "acatool::relu_conv_bn", _gradients, setup_context=_save, lib=_library
+)

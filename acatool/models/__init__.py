@@ -1,0 +1,1 @@
+"""A trained net with its classes and preprocessing: saving, opening, others' weights, scoring."""

@@ -1,0 +1,105 @@
+"""DARTS's mixed operation, for several edges at once. docs/architecture.md has a picture.
+
+The edges that leave one state all read the same tensor. So an operation that E of them hold runs
+once, E times as wide, with each edge's weights in its own block of channels. Convolutions are
+grouped by edge and batch norm is per channel, so the edges never mix.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from acatool.genotype.spaces import NONE, SKIP
+from acatool.nets.relu_conv_bn import ReLUConvBN, make_block, repeated
+from acatool.plan.layers import Filler
+from acatool.plan.supernet import Candidate, MixedEdgePlan
+
+
+def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
+    """total + weights · x, with one weight for each channel or for all.
+
+    The weights stay float32 under autocast. In bfloat16 a search's first strengths are all equal.
+    """
+    weights = weights.view(-1, 1, 1)
+    weighted = x * weights if total is None else torch.addcmul(total, x, weights)
+    return weighted.to(x.dtype)
+
+
+class StackedOp(nn.Module):
+    """One candidate operation, on `copies` edges side by side."""
+
+    def __init__(self, candidate: Candidate, copies: int) -> None:
+        super().__init__()
+        layers = candidate.searched.layers
+        self.copies = copies
+        self.is_identity_skip = candidate.op == SKIP and not layers
+        self.is_noise = any(isinstance(layer, Filler) for layer in layers)
+        has_weights = candidate.searched.cost.parameters > 0
+        self.body = make_block(layers, copies=copies if has_weights else 1, tracked=False)
+
+    def forward(
+        self, x: Tensor, strengths: Tensor, skip_dropout: Tensor | None, total: Tensor | None
+    ) -> Tensor:
+        """Add the edges' outputs to the `total`. There is a strength for each output channel."""
+        if isinstance(self.body, ReLUConvBN):
+            y: Tensor = self.body(x, strengths, total)
+            return y
+        if self.is_noise:  # each edge draws its own
+            y = self.body(repeated(x, self.copies))
+        else:  # without weights, one result serves all edges
+            y = repeated(self.body(x), self.copies)
+        if self.is_identity_skip and skip_dropout is not None:
+            kept = torch.rand_like(y, dtype=strengths.dtype) >= skip_dropout
+            y = y * kept
+            strengths = strengths / (1 - skip_dropout)
+        return add_weighted(total, y, strengths)
+
+
+class MixedOp(nn.Module):
+    """Σ strength · op(x) over some operations (ACA eq. 1), for each of the edges that hold them."""
+
+    positions: Tensor
+
+    def __init__(self, edges: Mapping[int, MixedEdgePlan], ops: Sequence[str]) -> None:
+        """The `edges` are keyed by their row of α."""
+        super().__init__()
+        self.rows = tuple(edges)
+        first = edges[self.rows[0]]
+        self.channels = first.candidates[0].searched.input.channels
+        candidates = {candidate.op: candidate for candidate in first.candidates}
+        self.ops = nn.ModuleDict({op: StackedOp(candidates[op], len(edges)) for op in ops})
+        # operations × stacked channels: where each channel's strength is in the flattened table
+        by_edge = [[_position(row, edge, op) for row, edge in edges.items()] for op in ops]
+        by_channel = torch.tensor(by_edge).repeat_interleave(self.channels, 1)
+        self.register_buffer("positions", by_channel, persistent=False)
+
+    def forward(self, x: Tensor, table: Tensor, skip_dropout: Tensor | None) -> dict[int, Tensor]:
+        """Each edge's output, by its row of the `table` of strengths."""
+        strengths = table.flatten().index_select(0, self.positions.flatten())
+        by_op = strengths.view_as(self.positions).unbind()
+        total = None
+        for op, own_strengths in zip(self.ops.values(), by_op, strict=True):
+            total = op(x, own_strengths, skip_dropout, total)
+        assert total is not None
+        return dict(zip(self.rows, torch.split(total, self.channels, 1), strict=True))
+
+
+def _position(row: int, edge: MixedEdgePlan, op: str) -> int:
+    ops = [candidate.op for candidate in edge.candidates]
+    return row * len(ops) + ops.index(op)
+
+
+def stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
+    """For the edges that leave one state. Operations that exactly the same edges hold share a
+    module, so there is just one unless the edges have different candidates, as in S1."""
+    rows_holding: dict[str, list[int]] = defaultdict(list)
+    for row, edge in edges.items():
+        for candidate in edge.candidates:
+            if candidate.op != NONE:  # it takes its share of the softmax and adds nothing
+                rows_holding[candidate.op].append(row)
+    ops_held_by: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for op, rows in rows_holding.items():
+        ops_held_by[tuple(rows)].append(op)
+    return [MixedOp({row: edges[row] for row in held}, ops) for held, ops in ops_held_by.items()]

@@ -1,0 +1,191 @@
+"""ReLU, convolution and batch norm: what nearly all of a DARTS network is made of."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import NamedTuple, TypeGuard
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
+
+from acatool.kernels import fused
+from acatool.kernels.eager import is_eager
+from acatool.kernels.geometry import Geometry, fits
+from acatool.nets.layers import DenseConv, DepthwiseConv, OffsetConvs, make_module
+from acatool.plan.layers import Layers, Norm, Relu
+
+
+def repeated(x: Tensor, copies: int) -> Tensor:
+    return torch.cat([x] * copies, 1) if copies > 1 else x
+
+
+class ReLUConvBN(nn.Sequential):
+    """Its children run in order, as in any Sequential. A separable convolution has two rounds.
+
+    Where the fused operator gives exactly what a round's children would, it runs in their place.
+    That is decided anew in each call, so children can be frozen, hooked, changed and replaced.
+    """
+
+    copies = 1  # in a super-net, the edges that stand side by side and all read the same input
+
+    def forward(
+        self, input: Tensor, scale: Tensor | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """A super-net multiplies each channel by a `scale`, and adds that `onto` a running sum."""
+        *earlier, last = _rounds(self)
+        x, copies = input, self.copies
+        for layers in earlier:
+            x = _run(layers, x, copies)
+            copies = 1  # from here on each edge has channels of its own
+        return _run(last, x, copies, scale, onto)
+
+
+def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.Sequential:
+    """The module for a plan's layers. `tracked` batch norms keep running statistics."""
+    modules = [make_module(layer, copies, tracked) for layer in layers]
+    if layers and isinstance(layers[0], Relu) and isinstance(layers[-1], Norm):
+        block = ReLUConvBN(*modules)
+        block.copies = copies
+        return block
+    return nn.Sequential(*modules)
+
+
+def _rounds(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
+    """Cut after each batch norm."""
+    rounds: list[list[nn.Module]] = [[]]
+    for layer in layers:
+        if rounds[-1] and isinstance(rounds[-1][-1], nn.BatchNorm2d):
+            rounds.append([])
+        rounds[-1].append(layer)
+    return rounds
+
+
+def _run(
+    layers: Sequence[nn.Module],
+    x: Tensor,
+    copies: int,
+    scale: Tensor | None = None,
+    onto: Tensor | None = None,
+) -> Tensor:
+    if fused.is_available(x):
+        y = _run_fused(layers, x, copies, scale, onto)
+        if y is not None:
+            return y
+    x = repeated(x, copies)
+    for layer in layers[:-1]:
+        x = layer(x)
+    if layers:
+        x = layers[-1](x) if scale is None else _scaled(layers[-1], x, scale)
+    return x if onto is None else onto + x
+
+
+def _is_bare(norm: nn.BatchNorm2d) -> bool:
+    return norm.weight is None and norm.running_mean is None
+
+
+def _scaled(layer: nn.Module, x: Tensor, scale: Tensor) -> Tensor:
+    """A search's batch norm has no scale of its own, so it can apply this one in the same pass."""
+    if type(layer) is nn.BatchNorm2d and _is_bare(layer) and _is_untouched(layer):
+        return F.batch_norm(x, None, None, scale, training=True, eps=layer.eps)
+    y: Tensor = layer(x) * scale.view(-1, 1, 1)
+    return y
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    """Whether calling it would run its class's `forward` and nothing else."""
+    hooked = (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _has_any_global_hook()
+    )
+    return not hooked and "forward" not in module.__dict__
+
+
+class _Convolutions(NamedTuple):
+    depthwise: Tensor | None
+    pointwise: Tensor
+    geometry: Geometry
+
+
+def _is_pointwise(conv: nn.Module) -> TypeGuard[DenseConv]:
+    return type(conv) is DenseConv and conv.is_pointwise() and _is_untouched(conv)
+
+
+@cache
+def _offset_filters(channels: int, copies: int, dtype: torch.dtype) -> Tensor:
+    """2×2 filters that pick the even pixels of one copy of x, and the odd ones of the next."""
+    even_and_odd = torch.eye(2, dtype=dtype).diag_embed()  # 2×2×2
+    return even_and_odd.repeat_interleave(channels, 0).repeat(copies, 1, 1).unsqueeze(1)
+
+
+def _offset_convolutions(halves: OffsetConvs, x: Tensor, copies: int) -> _Convolutions | None:
+    """A factorized reduce is a depthwise filter that picks pixels, and a grouped pointwise one."""
+    convs = [conv for conv in halves.convs if _is_pointwise(conv)]
+    if len(convs) != 2 or x.ndim != 4:
+        return None
+    even, odd = convs
+    if even.weight.shape != odd.weight.shape or not even.groups == odd.groups == halves.copies:
+        return None
+    by_edge = [conv.weight.unflatten(0, (halves.copies, -1)) for conv in convs]
+    pointwise = torch.stack(by_edge, 1).flatten(0, 2)
+    picks = _offset_filters(x.shape[1], halves.copies, x.dtype)
+    return _Convolutions(picks, pointwise, Geometry(2 * copies, 2 * halves.copies, stride=2))
+
+
+def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convolutions | None:
+    """The layers between the ReLU and the batch norm, if the operator has a form for them."""
+    match layers:
+        case [DepthwiseConv() as first, DenseConv() as second]:
+            if type(first) is DepthwiseConv and first.keeps_size() and _is_pointwise(second):
+                geometry = Geometry(copies, second.groups, first.stride[0], first.dilation[0])
+                return _Convolutions(first.weight, second.weight, geometry)
+        case [DenseConv() as conv]:
+            if _is_pointwise(conv):
+                return _Convolutions(None, conv.weight, Geometry(copies, conv.groups))
+        case [OffsetConvs() as halves]:
+            if type(halves) is OffsetConvs:
+                return _offset_convolutions(halves, x, copies)
+    return None
+
+
+def _run_fused(
+    layers: Sequence[nn.Module], x: Tensor, copies: int, scale: Tensor | None, onto: Tensor | None
+) -> Tensor | None:
+    """None where the operator would differ from the layers in any way."""
+    if len(layers) < 3 or not all(map(_is_untouched, layers)):
+        return None
+    relu, *between, norm = layers
+    if type(relu) is not nn.ReLU or relu.inplace:
+        return None
+    if type(norm) is not nn.BatchNorm2d or not norm.training:
+        return None
+    if scale is None:
+        scale = norm.weight
+    elif not _is_bare(norm):
+        return None
+    convolutions = _convolutions(between, x, copies)
+    if convolutions is None:
+        return None
+    tensors = (x, convolutions.depthwise, convolutions.pointwise, scale, norm.bias, onto)
+    if not (is_eager(*tensors) and fits(*tensors, convolutions.geometry)):
+        return None
+    y, _, moments = fused.relu_conv_bn(*tensors, convolutions.geometry, norm.eps)
+    if norm.track_running_stats:
+        _update_statistics(norm, moments, count=y.numel() // y.shape[1])
+    return y
+
+
+def _update_statistics(norm: nn.BatchNorm2d, moments: Tensor, count: int) -> None:
+    """As the batch norm itself would, after `count` values in each channel."""
+    mean, variance = moments
+    momentum = norm.momentum
+    if norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+        if momentum is None:  # a plain average
+            momentum = 1 / int(norm.num_batches_tracked)
+    if norm.running_mean is not None and norm.running_var is not None:
+        norm.running_mean.lerp_(mean, momentum or 0)
+        norm.running_var.lerp_(variance * (count / (count - 1)), momentum or 0)

@@ -1,0 +1,99 @@
+"""The plan of a super-net: every candidate operation of every edge, with what it costs."""
+
+from dataclasses import dataclass, replace
+
+from acatool.genotype.spaces import NONE, SKIP, Space, links
+from acatool.plan.frame import STEM_MULTIPLIER, Frame, Slot, make_frame
+from acatool.plan.layers import Block, Cost, Layers, Norm, Pool, block
+from acatool.plan.operations import operation
+from acatool.plan.shape import Shape
+
+AUXILIARY_SKIP = "auxiliary_skip"  # DARTS-'s: a skip that is weighted by a schedule, not by α
+
+
+@dataclass(frozen=True)
+class MixedOpSettings:
+    partial: int = 1  # PC-DARTS's K: the first 1/K of the channels are searched, the rest bypass
+    shuffle: bool = False
+    auxiliary_skip: bool = False
+
+
+@dataclass(frozen=True)
+class Candidate:
+    op: str
+    searched: Block  # as the super-net runs it, on the searched channels
+    kept: Cost  # what it would cost in a target net of this shape, on all channels
+
+
+@dataclass(frozen=True)
+class MixedEdgePlan:
+    source: int
+    state: int
+    candidates: tuple[Candidate, ...]  # in the order of α's columns; then any auxiliary skip
+
+    @property
+    def cost(self) -> Cost:
+        """`none` takes its share of the softmax, and never runs."""
+        running = (each.searched.cost for each in self.candidates if each.op != NONE)
+        return sum(running, Cost())
+
+
+@dataclass(frozen=True)
+class SearchCellPlan:
+    slot: Slot
+    searched_channels: int
+    inputs: tuple[Block, ...]
+    edges: tuple[MixedEdgePlan, ...]  # in the order of α's rows
+
+    @property
+    def cost(self) -> Cost:
+        parts: list[Block | MixedEdgePlan] = [*self.inputs, *self.edges]
+        return sum((part.cost for part in parts), Cost())
+
+
+@dataclass(frozen=True)
+class SuperNetPlan:
+    shape: Shape
+    space: Space
+    settings: MixedOpSettings
+    frame: Frame
+    cells: tuple[SearchCellPlan, ...]
+
+    @property
+    def cost(self) -> Cost:
+        parts: list[Block | SearchCellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
+        return sum((part.cost for part in parts), Cost())
+
+
+def _as_searched(layers: Layers) -> Layers:
+    """Batch norms learn no scale, which would compete with the strengths."""
+    return tuple(replace(each, affine=False) if isinstance(each, Norm) else each for each in layers)
+
+
+def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> Candidate:
+    name = SKIP if op == AUXILIARY_SKIP else op
+    size, stride = slot.size(source), slot.stride(source)
+    kept = block(operation(name, slot.width, stride), size)
+    layers = operation(name, searched_channels, stride)
+    if layers and isinstance(layers[-1], Pool):  # so that all candidates have one scale
+        layers += (Norm(searched_channels),)
+    searched = block(_as_searched(layers), size.with_channels(searched_channels))
+    return Candidate(op, searched, kept.cost)
+
+
+def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCellPlan:
+    searched_channels = slot.width // settings.partial
+    extra = (AUXILIARY_SKIP,) if settings.auxiliary_skip else ()
+    edges = []
+    for (source, state), ops in zip(links(space.nodes), space.cells[slot.kind], strict=True):
+        candidates = (_candidate(op, source, slot, searched_channels) for op in ops + extra)
+        edges.append(MixedEdgePlan(source, state, tuple(candidates)))
+    inputs = (block(_as_searched(adapter.layers), adapter.input) for adapter in slot.inputs)
+    return SearchCellPlan(slot, searched_channels, tuple(inputs), tuple(edges))
+
+
+def plan_supernet(shape: Shape, space: Space, settings: MixedOpSettings) -> SuperNetPlan:
+    frame = make_frame(shape, space.nodes, space.nodes, STEM_MULTIPLIER)
+    planned = {slot: _plan_cell(slot, space, settings) for slot in dict.fromkeys(frame.slots)}
+    cells = tuple(planned[slot] for slot in frame.slots)
+    return SuperNetPlan(shape, space, settings, frame, cells)

@@ -1,0 +1,122 @@
+"""Gradients over the pieces of a batch and over the ranks, and the step on a network's weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from acatool import ranks
+from acatool.training.recipe import Recipe
+from acatool.training.schedules import learning_rate_at
+
+Metrics = dict[str, Tensor]  # scalars for the history, left on the device
+Measure = Callable[[Any], tuple[Tensor, Metrics]]  # a batch's mean loss, and its metrics
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).float().mean()
+
+
+def _pieces(batch: Sequence[Tensor], count: int) -> list[tuple[tuple[Tensor, ...], float]]:
+    """Each with its share of the batch. Batch norm needs two images in a piece."""
+    count = min(count, len(batch[0]) // 2)
+    pieces = zip(*(tensor.tensor_split(count) for tensor in batch), strict=True)
+    return [(piece, len(piece[0]) / len(batch[0])) for piece in pieces]
+
+
+def _add_metrics(total: Metrics, metrics: Metrics, share: float) -> None:
+    for name, value in metrics.items():
+        total[name] = total.get(name, 0) + share * value
+
+
+def gradients(
+    measure: Measure, batch: Sequence[Tensor], wanted: Sequence[Tensor], pieces: int
+) -> tuple[Sequence[Tensor], Metrics]:
+    """Of the mean loss over the whole batch, on all ranks."""
+    total: Sequence[Tensor] = ()
+    means: Metrics = {}
+    for piece, share in _pieces(batch, pieces):
+        loss, metrics = measure(piece)
+        found = torch.autograd.grad(share * loss, wanted, materialize_grads=True)
+        total = torch._foreach_add(list(total), list(found)) if total else found
+        _add_metrics(means, metrics, share)
+    return ranks.mean(total), means
+
+
+def clip_and_step(optimiser: torch.optim.Optimizer, clip: float) -> None:
+    """Apply the gradients that the optimiser's parameters hold."""
+    if clip:
+        nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], clip, foreach=True)
+    optimiser.step()
+
+
+class _Measured(nn.Module):
+    """Makes any measure of a net its forward pass, which is all that DDP watches."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, measure: Measure, batch: Sequence[Tensor]) -> tuple[Tensor, Metrics]:
+        return measure(batch)
+
+
+class WeightOptimiser:
+    """Fused SGD on a recipe's schedule. The rate is a tensor, so a captured step sees it change."""
+
+    def __init__(self, net: nn.Module, recipe: Recipe) -> None:
+        self.net, self.recipe, self.weights = net, recipe, list(net.parameters())
+        self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
+        self.sgd = torch.optim.SGD(
+            self.weights,
+            self.rate,
+            recipe.momentum,
+            weight_decay=recipe.weight_decay,
+            nesterov=recipe.nesterov and recipe.momentum > 0,
+            fused=True,
+        )
+        self.measured: nn.Module = _Measured(net)
+        if ranks.count() > 1:  # a node that reaches no output leaves its weights unused
+            self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
+
+    def schedule(self, position: float) -> None:
+        self.rate.fill_(learning_rate_at(self.recipe, position))
+
+    def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Metrics:
+        self.sgd.zero_grad()  # first, because a failed capture leaves some behind
+        pieces = _pieces(batch, self.recipe.accumulate)
+        unshared = getattr(self.measured, "no_sync", nullcontext)
+        means: Metrics = {}
+        for number, (piece, share) in enumerate(pieces, 1):
+            is_last = number == len(pieces)  # the ranks exchange their sums just once
+            with nullcontext() if is_last else unshared():
+                loss, metrics = self.measured(measure, piece)
+                (share * loss).backward()
+            _add_metrics(means, metrics, share)
+        clip_and_step(self.sgd, self.recipe.gradient_clip)
+        return means
+
+    def drift(self) -> list[Tensor]:
+        """What the next step will add to each weight's gradient: momentum and weight decay."""
+        recipe, state = self.recipe, self.sgd.state
+        return [
+            recipe.weight_decay * weight.detach()
+            + recipe.momentum * state.get(weight, {}).get("momentum_buffer", 0)
+            for weight in self.weights
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"net": self.net.state_dict(), "optimiser": self.sgd.state_dict()["state"]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.net.load_state_dict(state["net"])
+        restore_moments(self.sgd, state["optimiser"])
+        self.sgd.param_groups[0]["lr"] = self.rate  # loading put a copy there
+
+
+def restore_moments(optimiser: torch.optim.Optimizer, moments: Mapping[int, Any]) -> None:
+    """Checkpoints hold no optimiser options: they follow from the recipe and from the device."""
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})

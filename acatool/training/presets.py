@@ -1,0 +1,54 @@
+"""The training recipes that have names."""
+
+from dataclasses import replace
+from typing import Any
+
+from acatool.training.recipe import TrainingRecipe
+
+IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
+_CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
+_IMAGENET = TrainingRecipe(
+    channels=48,
+    cells=14,
+    epochs=250,
+    batch_size=256,
+    learning_rate=0.1,
+    schedule="linear",
+    weight_decay=3e-5,
+    jitter=0.4,
+    cutout=0,
+    drop_path=0,
+    label_smoothing=0.1,
+    **IMAGENET_AUGMENTATION,
+)
+_IMAGENET_LARGE_BATCH = replace(_IMAGENET, batch_size=1024, learning_rate=0.5, warmup_epochs=5)
+_QUICK = TrainingRecipe(
+    epochs=10,
+    learning_rate=0.1,
+    warmup_epochs=1,
+    schedule_every="step",
+    cutout=0,
+    drop_path=0,
+    auxiliary_weight=0,
+    label_smoothing=0.1,
+)
+
+# By layout. `paper` is ACA's, which follows DARTS on CIFAR and PC-DARTS on ImageNet.
+TRAINING_RECIPES = {
+    "cifar": {
+        "paper": _CIFAR,
+        "quick": _QUICK,
+        "darts": _CIFAR,
+        "darts-minus": _CIFAR,
+        "pc-darts": replace(_CIFAR, drop_path=0.3),
+        "p-darts": replace(_CIFAR, drop_path=0.3, batch_size=128),
+    },
+    "imagenet": {
+        "paper": _IMAGENET_LARGE_BATCH,
+        "quick": replace(_QUICK, **IMAGENET_AUGMENTATION),
+        "darts": replace(_IMAGENET, batch_size=128, schedule="exponential"),
+        "darts-minus": _IMAGENET,
+        "pc-darts": _IMAGENET_LARGE_BATCH,
+        "p-darts": _IMAGENET,
+    },
+}

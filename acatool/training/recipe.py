@@ -1,0 +1,78 @@
+"""Recipes: the settings of a run, and their limits."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from acatool.errors import UserError, brief, unknown
+from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
+
+MAX_EPOCHS, MAX_BATCH_SIZE = 100_000, 1_000_000
+
+
+def number(default: Any, least: float = 0, most: float = 1e30, *, follows: str = "") -> Any:
+    """A numeric setting. It scales with the setting that it `follows`, unless it is set too."""
+    return field(default=default, metadata={"range": (least, most), "follows": follows})
+
+
+def one_of(*choices: str) -> Any:
+    """A setting that is one of a few words, by default the first."""
+    return field(default=choices[0], metadata={"choices": choices})
+
+
+def _require_within(name: str, value: Any, least: float, most: float) -> None:
+    numbers = value if isinstance(value, tuple) else (value,)
+    if not all(least <= each <= most for each in numbers):
+        raise UserError(f"{name} must be from {least:,g} to {most:,g}, not {brief(value)}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """What search and training share."""
+
+    channels: int = number(16, 1, MAX_CHANNELS)
+    cells: int = number(5, 1, MAX_CELLS)
+    epochs: int = number(50, 1, MAX_EPOCHS)
+    batch_size: int = number(64, 2, MAX_BATCH_SIZE)
+    accumulate: int = number(1, 1, MAX_BATCH_SIZE)  # a batch passes through in this many pieces
+    learning_rate: float = number(0.025, follows="batch_size")
+    final_learning_rate: float = number(0, follows="batch_size")
+    warmup_epochs: float = number(0, follows="epochs")
+    schedule: str = one_of("cosine", "linear", "exponential", "steps")
+    milestones: tuple[float, ...] = number((), 0, 1)  # for steps, as shares of the run
+    schedule_every: str = one_of("epoch", "step")
+    momentum: float = number(0.9, 0, 0.999)
+    nesterov: bool = False
+    weight_decay: float = number(3e-4)
+    gradient_clip: float = number(5)  # 0 turns it off
+    crop_padding: int = number(4, 0, 10_000, follows="side")
+    flip: bool = True
+    resized_crop: bool = False
+    jitter: float = number(0, 0, 1)
+    precision: str = one_of("auto", "float32", "bfloat16")
+    cuda_graph: bool = True
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            choices, limits = setting.metadata.get("choices"), setting.metadata.get("range")
+            if choices and value not in choices:
+                raise unknown(setting.name, value, choices)
+            if limits and value is not None:
+                _require_within(setting.name, value, *limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedRecipe(Recipe):
+    """What the training of a cell net and of an NSA net share."""
+
+    cutout: int = number(16, 0, 10_000, follows="side")
+    auxiliary_weight: float = number(0.4)  # 0 leaves the auxiliary head out
+    label_smoothing: float = number(0, 0, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRecipe(SupervisedRecipe):
+    drop_path: float = number(0.2, 0, 0.99)  # reached at the end, rising from 0
+
+
+R = TypeVar("R", bound=Recipe)

@@ -1,0 +1,74 @@
+"""The step of every training with labels. A kind of net says only how its heads are computed."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from acatool.data.batches import Batch
+from acatool.kernels.precision import autocast
+from acatool.nets.target import TargetNet
+from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
+from acatool.training.recipe import SupervisedRecipe, TrainingRecipe
+from acatool.training.runs import Record
+
+
+class TrainingStep(ABC):
+    def __init__(self, net: nn.Module, recipe: SupervisedRecipe, device: torch.device) -> None:
+        self.device = device
+        self.optimiser = WeightOptimiser(net.to(device), recipe)
+        self.label_smoothing = recipe.label_smoothing
+        self.auxiliary_weight = recipe.auxiliary_weight
+        self.variant = "train" if recipe.cuda_graph else None
+
+    @abstractmethod
+    def heads(self, images: Tensor) -> list[Tensor]:
+        """The logits, and then any auxiliary head's."""
+
+    def loss(self, heads: Sequence[Tensor], labels: Tensor) -> tuple[Tensor, Metrics]:
+        main, *auxiliary = (
+            F.cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)
+            for logits in heads
+        )
+        metrics = {"train_loss": main.detach(), "train_accuracy": accuracy(heads[0], labels)}
+        return main + self.auxiliary_weight * sum(auxiliary), metrics
+
+    def measure(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        images, labels = batch
+        return self.loss(self.heads(images), labels)
+
+    def schedule(self, position: float) -> None:
+        self.optimiser.schedule(position)
+
+    def __call__(self, *batches: Batch) -> Metrics:
+        return self.optimiser.minimise(self.measure, *batches)
+
+    def summary(self) -> Record:
+        return {"learning_rate": self.optimiser.rate.item()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimiser.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.optimiser.load_state_dict(state)
+
+
+class TargetStep(TrainingStep):
+    def __init__(self, net: TargetNet, recipe: TrainingRecipe, device: torch.device) -> None:
+        super().__init__(net, recipe, device)
+        self.net, self.recipe = net, recipe
+        self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
+
+    def schedule(self, position: float) -> None:
+        super().schedule(position)
+        if self.drop_path is not None:
+            done = math.floor(position) / self.recipe.epochs
+            self.drop_path.fill_(self.recipe.drop_path * done)
+
+    def heads(self, images: Tensor) -> list[Tensor]:
+        with autocast(self.device, self.recipe.precision):
+            return self.net.heads(images, self.drop_path)

@@ -1,0 +1,163 @@
+"""The operator and its compiled back end, against torch's own layers."""
+
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from acatool.kernels import compiler, stock
+from acatool.kernels.fused import relu_conv_bn
+from acatool.kernels.geometry import Geometry
+from tests.helpers import finish, start
+
+HAS_KERNEL = compiler.library_for(torch.float32) is not None
+needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="needs a C++ compiler")
+CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
+EPS = 1e-3
+
+
+def layers(x, depthwise, pointwise, scale, shift, onto, geometry):
+    x = x.repeat(1, geometry.copies, 1, 1).relu()
+    pad = geometry.dilation * (depthwise.shape[-1] // 2)
+    x = F.conv2d(x, depthwise, None, geometry.stride, pad, geometry.dilation, len(depthwise))
+    x = F.conv2d(x, pointwise, groups=geometry.groups)
+    return onto + F.batch_norm(x, None, None, scale, shift, training=True, eps=EPS)
+
+
+def pointwise_only(x, weight):
+    return relu_conv_bn(x, None, weight, None, None, None, Geometry(), EPS)
+
+
+def random_case(rng):
+    inputs, outputs, copies = rng.randint(2, 35), rng.randint(1, 20), rng.randint(1, 3)
+    geometry = Geometry(copies, copies, rng.randint(1, 2), rng.randint(1, 2))
+    size, sides = rng.choice([1, 3, 5, 7]), (rng.randint(1, 9), rng.randint(3, 9))
+    whole = torch.randn(5, inputs + 3, *sides).contiguous(memory_format=torch.channels_last)
+    shapes = [(copies * inputs, 1, size, size), (copies * outputs, inputs, 1, 1)]
+    weights = [torch.randn(shape) for shape in (*shapes, copies * outputs, copies * outputs)]
+    onto = torch.randn(5, copies * outputs, *(-(-n // geometry.stride) for n in sides))
+    return [whole[:, 1:-2], *weights, onto], geometry
+
+
+@needs_kernel
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
+    own = torch.backends.cpu.get_cpu_capability()
+    if capability not in CAPABILITIES[: CAPABILITIES.index(own) + 1 if own in CAPABILITIES else 1]:
+        pytest.skip("this processor lacks it")
+    library, rng = compiler.build(torch.float32, capability), random.Random(0)
+    monkeypatch.setattr(compiler, "library_for", lambda _: library)
+    for _ in range(60):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: rng.randint(1, 3))
+        tensors, geometry = random_case(rng)
+        wanted = [each.requires_grad_() for each in rng.sample(tensors, rng.randint(1, 6))]
+        ours = relu_conv_bn(*tensors, geometry, EPS)[0]
+        theirs = layers(*(tensor.double() for tensor in tensors), geometry).float()
+        pull = torch.randn_like(theirs)
+        found, expected = ((y, *torch.autograd.grad(y, wanted, pull)) for y in (ours, theirs))
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_stock_form_is_the_layers():
+    rng = random.Random(1)
+    for _ in range(10):
+        tensors, geometry = random_case(rng)
+        *learnt, onto = (tensor.double() for tensor in tensors)
+        expected = layers(*learnt, onto, geometry)
+        torch.testing.assert_close(onto + stock.forward(*learnt, geometry, EPS), expected)
+
+
+@needs_kernel
+def test_the_operator_passes_torchs_own_checks():
+    tensors, geometry = random_case(random.Random(2))
+    arguments = [*(tensor.clone().requires_grad_() for tensor in tensors), list(geometry), EPS]
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    assert set(torch.library.opcheck(relu_conv_bn, arguments, test_utils=checks).values()) == {
+        "SUCCESS"
+    }
+
+
+@needs_kernel
+def test_second_derivatives_where_one_tensor_is_both_scale_and_part_of_x():
+    def twice_used(x, depthwise, pointwise, scale):
+        x = x * scale.view(-1, 1, 1)
+        return relu_conv_bn(x, depthwise, pointwise, scale, None, x, Geometry(), EPS)[0]
+
+    shapes = [(2, 2, 3, 3), (2, 1, 3, 3), (2, 2, 1, 1), (2,)]
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    once, graphed = (
+        torch.autograd.grad(twice_used(*tensors).sin().sum(), tensors, create_graph=twice)
+        for twice in (False, True)
+    )
+    torch.testing.assert_close(once, graphed)
+    assert torch.autograd.gradgradcheck(twice_used, tensors)
+
+
+@needs_kernel
+def test_a_large_mean_costs_the_variance_no_digits():
+    x = 1000 + torch.rand(4, 1, 16, 16)
+    mean, variance = pointwise_only(x, torch.ones(1, 1, 1, 1))[2]
+    assert mean.item() == pytest.approx(x.double().mean().item(), rel=1e-6)
+    assert variance.item() == pytest.approx(x.double().var(correction=0).item(), rel=1e-3)
+
+
+@needs_kernel
+def test_nan_is_passed_on_as_torch_does():
+    x = torch.full((2, 3, 4, 4), torch.nan)
+    assert pointwise_only(x, torch.ones(2, 3, 1, 1))[0].isnan().all()
+
+
+@pytest.mark.parametrize("pointwise", [torch.ones(2, 4, 1, 1), torch.ones(2, 3, 1, 1).double()])
+def test_weights_that_do_not_fit_never_reach_the_kernel(pointwise):
+    with pytest.raises(RuntimeError, match="does not fit"):
+        pointwise_only(torch.ones(2, 3, 4, 4), pointwise)
+
+
+@needs_kernel
+def test_a_kernel_without_memory_raises_and_does_not_abort():
+    x, depthwise, pointwise = torch.ones(2, 1, 2, 2), torch.ones(1, 1, 3, 3), torch.ones(1, 1, 1, 1)
+    with pytest.raises(MemoryError):  # a canvas with a border of ten million pixels
+        relu_conv_bn(x, depthwise, pointwise, None, None, None, Geometry(dilation=10**7), EPS)
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv(compiler.SWITCH, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("no-such-compiler", "no-such-compiler"),
+        ("sh -c 'echo no OpenMP here >&2; exit 1'", "no OpenMP here"),
+    ],
+)
+def test_a_failed_build_gives_the_compilers_words(command, cause, own_cache, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", command)
+    assert compiler.library_for.__wrapped__(torch.float32) is None
+    assert cause in capsys.readouterr().err
+
+
+@needs_kernel
+def test_a_damaged_library_is_built_again(own_cache):
+    build = "import torch; from acatool.kernels import compiler; compiler.build(torch.float32, '')"
+    finish(start("-c", build))
+    (library,) = Path("acatool").glob("*.so")
+    whole = library.read_bytes()
+    library.write_bytes(whole[: len(whole) // 2])
+    assert compiler.build(torch.float32, "").forward
+
+
+def test_other_systems_get_commands_that_their_compilers_take(monkeypatch):
+    monkeypatch.setenv("CXX", r'"C:\Program Files\g++.exe" -IC:\include')
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    monkeypatch.setattr(sys, "platform", "win32")
+    command = compiler.compile_command(torch.float32, "AVX512")
+    assert command[:2] == [r"C:\Program Files\g++.exe", r"-IC:\include"]
+    assert not any(flag.startswith("-march") for flag in command)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert "-Xpreprocessor -fopenmp" in " ".join(compiler.compile_command(torch.float32, "DEFAULT"))
