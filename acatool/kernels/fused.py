@@ -59,15 +59,6 @@ def _shapes(
     return y, torch.empty_like(y), x.new_empty(2, size[1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    x, depthwise, pointwise, scale, shift, _, geometry, eps = inputs
-    _, product, moments = output
-    ctx.geometry, ctx.eps = Geometry(*geometry), eps
-    ctx.save_for_backward(x, depthwise, pointwise, scale, shift, product, moments)
-    ctx.mark_non_differentiable(product, moments)
-    ctx.set_materialize_grads(False)
-
-
 def _stock_gradients(ctx: Any, gradient: Tensor, learnt: list[Any]) -> list[Tensor | None]:
     """By running the block again in torch's operators, which can be differentiated twice."""
     twice = torch.is_grad_enabled()
@@ -84,22 +75,35 @@ def _stock_gradients(ctx: Any, gradient: Tensor, learnt: list[Any]) -> list[Tens
     return [next(found) if wants else None for wants in wanted]
 
 
-def _gradients(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if gradient is None:
-        return (None,) * len(ctx.needs_input_grad)
-    *learnt, product, moments = ctx.saved_tensors
-    wanted = ctx.needs_input_grad
-    if torch.is_grad_enabled() or not is_eager(gradient):
-        found = _stock_gradients(ctx, gradient, learnt)
-    else:
-        x, depthwise, pointwise, scale, _shift = learnt
-        saved = (x, depthwise, pointwise, scale, product, moments)
-        found = _backward(gradient, *saved, ctx.geometry, ctx.eps, wanted[:3])
-    of_inputs = [*found, gradient, None, None]  # `onto` is only added
-    return tuple(each if wants else None for each, wants in zip(of_inputs, wanted, strict=True))
+class _Differentiated(torch.autograd.Function):
+    """Not torch.library.register_autograd, whose general wrapper slows every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        x, depthwise, pointwise, scale, shift, _, geometry, eps = inputs
+        with torch._C._AutoDispatchBelowAutograd():
+            y, product, moments = relu_conv_bn(*inputs)
+        ctx.geometry, ctx.eps = Geometry(*geometry), eps
+        ctx.save_for_backward(x, depthwise, pointwise, scale, shift, product, moments)
+        ctx.mark_non_differentiable(product, moments)
+        ctx.set_materialize_grads(False)
+        return y, product, moments
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad
+        if gradient is None:
+            return (None,) * len(wanted)
+        *learnt, product, moments = ctx.saved_tensors
+        if torch.is_grad_enabled() or not is_eager(gradient):
+            found = _stock_gradients(ctx, gradient, learnt)
+        else:
+            x, depthwise, pointwise, scale, _shift = learnt
+            saved = (x, depthwise, pointwise, scale, product, moments)
+            found = _backward(gradient, *saved, ctx.geometry, ctx.eps, wanted[:3])
+        of_inputs = [*found, gradient, None, None]  # `onto` is only added
+        return tuple(each if wants else None for each, wants in zip(of_inputs, wanted, strict=True))
 
 
 torch.library.register_fake("acatool::relu_conv_bn", _shapes, lib=_library)
-torch.library.register_autograd(
-    "acatool::relu_conv_bn", _gradients, setup_context=_save, lib=_library
-)
+_library.impl("relu_conv_bn", _Differentiated.apply, "Autograd")

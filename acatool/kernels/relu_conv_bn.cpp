@@ -73,7 +73,7 @@ struct Matrix {
 struct Layout : Arguments {
   long channels, depth, padding, out_height, out_width, pixels, canvas_width, canvas_size;
   std::vector<long> origins, taps;  // in a canvas: each output's window, and the places in one
-  Vectors filters;
+  Vectors filters, flipped_filters;
 
   explicit Layout(const Arguments& arguments) : Arguments(arguments) {
     channels = inputs * copies, depth = vectors(channels), padding = dilation * ((kernel - 1) / 2);
@@ -90,6 +90,8 @@ struct Layout : Arguments {
       for (long c = 0; c < channels; c++)
         scalars(&filters[t * depth])[c] = depthwise ? depthwise[c * kernel * kernel + t] : 1;
     }
+    for (long t = kernel * kernel - 1; t >= 0; t--)
+      for (long v = 0; v < depth; v++) flipped_filters.push_back(filters[t * depth + v]);
   }
 
   // Calls visit(input, output, position in `pointwise`).
@@ -117,20 +119,32 @@ struct Layout : Arguments {
     });
   }
 
-  void paint_gradient(long image, Vectors& canvas) const {
-    each_input(image, canvas, [&](long pixel, long c, long count, real* place) {
-      vec sum = {}, zero = {}, value = load(x + pixel * x_pitch + c, count);
-      for (long t = 0; t < copies; t++) sum += load(place + t * inputs, count);
-      store(x_gradient + pixel * inputs + c, value <= 0 ? zero : sum, count);
-    });
+  // From the gradients of a pixel's copies, through the ReLU.
+  void store_x_gradient(long pixel, long c, long count, const real* place) const {
+    vec sum = {}, zero = {}, value = load(x + pixel * x_pitch + c, count);
+    for (long t = 0; t < copies; t++) sum += load(place + t * inputs, count);
+    store(x_gradient + pixel * inputs + c, value <= 0 ? zero : sum, count);
   }
 
-  void filter(const Vectors& canvas, long p, Vectors& block) const {
+  // At stride 1, x's gradient is a convolution with the flipped filters. That keeps its sums in
+  // registers, where scattering each output's gradient over its window stores once for each tap.
+  bool gathers() const { return stride == 1 && kernel % 2; }
+
+  void gather_x_gradient(long image, const Vectors& canvas, Vectors& block) const {
+    for (long p = 0; p < pixels; p += BLOCK) {
+      filter(flipped_filters, canvas, p, block);
+      for (long j = 0; j < std::min(BLOCK, pixels - p); j++)
+        for (long c = 0; c < inputs; c += LANES)
+          store_x_gradient(image * pixels + p + j, c, inputs - c, scalars(&block[j * depth]) + c);
+    }
+  }
+
+  void filter(const Vectors& weights, const Vectors& canvas, long p, Vectors& block) const {
     for (long v = 0; v < depth; v++) {
       vec sums[BLOCK] = {};
       for (size_t t = 0; t < taps.size(); t++)
         for (long j = 0; j < BLOCK; j++)
-          sums[j] += filters[t * depth + v] * canvas[origins[p + j] + taps[t] + v];
+          sums[j] += weights[t * depth + v] * canvas[origins[p + j] + taps[t] + v];
       for (long j = 0; j < BLOCK; j++) block[j * depth + v] = sums[j];
     }
   }
@@ -207,7 +221,7 @@ static void run_forward(const Layout& u) {
     for (long n = 0; n < u.images; n++) {
       u.paint(n, canvas);
       for (long p = 0; p < u.pixels; p += BLOCK) {
-        u.filter(canvas, p, filtered);
+        u.filter(u.filters, canvas, p, filtered);
         matrix.multiply(filtered, block);
         for (long j = 0; j < std::min(BLOCK, u.pixels - p); j++)
           for (long v = 0; v < matrix.row; v++)
@@ -272,6 +286,7 @@ static void run_backward(const Layout& u) {
   // Each thread has its own sums, added in a fixed order, so that a run repeats bit for bit.
   std::vector<Matrix> matrices(u.threads, Matrix(u.channels, u.outputs, u.groups));
   std::vector<Vectors> filters(u.threads, Vectors(u.filters.size()));
+  const long centre = u.taps[u.taps.size() / 2];
   const bool learns = u.depthwise_gradient || u.pointwise_gradient;
   std::vector<Scratch> scratch = scratches(u, learns, u.x_gradient);
 #pragma omp parallel num_threads(u.threads)
@@ -283,7 +298,7 @@ static void run_backward(const Layout& u) {
 #pragma omp for schedule(static)
     for (long n = 0; n < u.images; n++) {
       if (learns) u.paint(n, canvas);
-      std::fill(back.begin(), back.end(), vec{});
+      if (!u.gathers()) std::fill(back.begin(), back.end(), vec{});
       for (long p = 0; p < u.pixels; p += BLOCK) {
         for (long j = 0, at = n * u.pixels + p; j < BLOCK; j++, at++)
           for (long v = 0, o = 0; v < row; v++, o += LANES)
@@ -291,7 +306,7 @@ static void run_backward(const Layout& u) {
                 : gain[v] * (incoming(at, o, u.outputs - o) - level[v] -
                              slope[v] * (u.product_at(at, o) - mean[v]));
         if (u.pointwise_gradient) {
-          u.filter(canvas, p, filtered);
+          u.filter(u.filters, canvas, p, filtered);
           matrices[omp_get_thread_num()].add_gradient(filtered, block);
         }
         transposed.multiply(block, filtered);
@@ -302,13 +317,22 @@ static void run_backward(const Layout& u) {
             for (long j = 0; j < BLOCK; j++) sum += values[j] * canvas[origins[j] + tap];
             own_filters[filter] += sum;
           });
-        if (u.x_gradient)
+        if (u.x_gradient && u.gathers())
+          for (long j = 0; j < std::min(BLOCK, u.pixels - p); j++)
+            for (long v = 0; v < u.depth; v++)
+              back[origins[j] + centre + v] = filtered[j * u.depth + v];
+        else if (u.x_gradient)
           u.each_tap(filtered, [&](long filter, long tap, const vec* values) {
             const vec weight = u.filters[filter];
             for (long j = 0; j < BLOCK; j++) back[origins[j] + tap] += weight * values[j];
           });
       }
-      if (u.x_gradient) u.paint_gradient(n, back);
+      if (u.x_gradient && u.gathers())
+        u.gather_x_gradient(n, back, filtered);
+      else if (u.x_gradient)
+        u.each_input(n, back, [&](long pixel, long c, long count, real* place) {
+          u.store_x_gradient(pixel, c, count, place);
+        });
     }
   }
   for (long thread = 0, taps = u.taps.size(); thread < u.threads; thread++) {
