@@ -25,6 +25,7 @@ _HOMES = {
     "render": "draw.render",
     "build": "nets.target",
     "load_model": "models.storage",
+    "save_model": "models.opening",
     "train": "training.train",
     "run_search": "search.run",
     "export": "deploy.export",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from acatool.genotype.native import save as save
     from acatool.genotype.sampling import sample as sample
     from acatool.genotype.sources import load as load
+    from acatool.models.opening import save_model as save_model
     from acatool.models.storage import load_model as load_model
     from acatool.models.storage import nsa_load as nsa_load
     from acatool.nets.target import build as build

@@ -1,11 +1,17 @@
 """The one exception that acatool raises on purpose, and help with wording it."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import TypeVar
 
 T = TypeVar("T")
+# How torch, oneDNN, onnxruntime and protobuf say it.
+NO_MEMORY = re.compile(
+    r"(?i)allocate memory|out of memory|bad_alloc|failed to allocate|MemoryError|alloc failed"
+    r"|could not (create|execute) a primitive$"
+)
 
 
 class UserError(ValueError):
@@ -25,6 +31,19 @@ def within(place: object) -> Iterator[None]:
         yield
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
+
+
+@contextmanager
+def explaining_memory(message: str) -> Iterator[None]:
+    """Turn any library's way of running out of memory into a UserError."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if NO_MEMORY.search(f"{type(error).__name__}: {error}"):
+            raise UserError(message) from error
+        raise
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:

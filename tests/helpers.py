@@ -12,8 +12,9 @@ import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
+from PIL import Image
 
-from acatool import Cell, Edge, Genotype
+from acatool import Cell, Edge, Genotype, sample
 from acatool.genotype.spaces import OPERATIONS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -22,6 +23,8 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 TINY = {"recipe": "quick", "epochs": 2, "batch_size": 8, "channels": 4, "cells": 3, "device": "cpu"}
+BRIEF = TINY | {"epochs": 1}
+SMALL_CELL = sample(nodes=1)
 TINY_FLAGS = "--recipe quick --batch-size 8 --channels 4 --cells 3 --device cpu"
 CODES = {
     "s3": "sep_conv_3x3",
@@ -48,6 +51,14 @@ def blobs(count, size=(8, 8, 3), classes=3, seed=0):
     labels = np.arange(count) % classes
     noise = np.random.default_rng(seed).integers(0, 60, (count, *size))
     return (noise + (180 // classes * labels).reshape(-1, *[1] * len(size))).astype("uint8"), labels
+
+
+def fill(folder, count=12, size=(8, 8, 3), classes=("cat", "dog"), seed=0):
+    for number, (image, label) in enumerate(
+        zip(*blobs(count, size, len(classes), seed), strict=True)
+    ):
+        Path(folder, classes[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(Path(folder, classes[label], f"{number}.png"))
 
 
 @st.composite

@@ -11,9 +11,10 @@ import typer
 from acatool import __version__, ranks
 from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
 from acatool.console import say
-from acatool.errors import UserError
+from acatool.errors import UserError, explaining_memory
 
 USER_ERROR = 2
+NO_MEMORY = "memory ran out. Lower --batch-size, --image-size, --channels or --cells."
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -44,7 +45,10 @@ def _interrupt(*_: object) -> None:
 def main(arguments: list[str] | None = None) -> None:
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     try:
-        with redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()):
+        with (
+            redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()),
+            explaining_memory(NO_MEMORY),
+        ):
             app(arguments, prog_name="acatool")
     except (UserError, OSError) as error:
         message = str(error)

@@ -11,6 +11,7 @@ from acatool.cli.flags import (
     DATA,
     MEMBERS,
     PICK,
+    RESULTS,
     SHAPE,
     UNCERTAINTY,
     WEIGHTS,
@@ -20,7 +21,7 @@ from acatool.cli.flags import (
     numbers,
     taking,
 )
-from acatool.cli.output import print_json, show, show_table, suggest
+from acatool.cli.output import print_json, show, show_classes, show_table, suggest
 from acatool.genotype.sources import Source, open_source
 
 if TYPE_CHECKING:
@@ -31,8 +32,10 @@ ModelArgument = Annotated[
 ]
 
 
-def _with_numbers(options: dict[str, Any]) -> dict[str, Any]:
-    return options | {flag: numbers(f"--{flag}", options[flag] or []) for flag in ("mean", "std")}
+def with_numbers(options: dict[str, Any]) -> dict[str, Any]:
+    return options | {
+        flag: numbers(f"--{flag}", options[flag]) for flag in ("mean", "std") if options[flag]
+    }
 
 
 def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
@@ -41,19 +44,20 @@ def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
     return [open_source(name, **picking) if any(picking.values()) else name for name in names]
 
 
-@taking(DATA, MEMBERS, UNCERTAINTY, WEIGHTS, SHAPE, PICK)
+@taking(DATA, RESULTS, MEMBERS, UNCERTAINTY, WEIGHTS, SHAPE, PICK)
 def evaluate(
     model: ModelArgument,
     device: Device = "auto",
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Measure test accuracy, by default on the data that the run trained on."""
+    """Test a model on images that it has not seen, by default those that its run held out."""
     (source,) = _picked([model], options)
-    result = acatool.evaluate(source, device=device, **_with_numbers(options))
+    result = acatool.evaluate(source, device=device, **with_numbers(options))
     if as_json:
         print_json(result)
         return
+    show_classes(result.classes, result.balanced_accuracy)
     show(
         f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4f} on {result.images:,} "
         f"{result.split} images of {result.data}, with {result.provider}"
@@ -107,7 +111,7 @@ def export(
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
     (source,) = _picked([genotype], options)
     exported = acatool.export(
-        source, out, seed=seed, precision=precision, padded=padded, **_with_numbers(options)
+        source, out, seed=seed, precision=precision, padded=padded, **with_numbers(options)
     )
     if as_json:
         print_json(exported)

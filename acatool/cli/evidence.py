@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, RUN, AsJson, only, taking
+from acatool.cli.flags import DATA, RUN, THUMBNAILS, AsJson, only, taking
 from acatool.cli.output import print_json, show, show_table
 from acatool.console import clock
 from acatool.files import shipped_files
@@ -51,13 +51,15 @@ def study(
         raise typer.Exit(1)
 
 
+@taking(THUMBNAILS, only(DATA, "data"))
 def report(
     run: Annotated[Path, typer.Argument(help="The folder of any run or study.")],
     out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None,
     as_json: AsJson = False,
+    **options: Any,
 ) -> None:
     """Write one HTML page about a run, which needs no other file and no network."""
-    path = acatool.report(run, out)
+    path = acatool.report(run, out, thumbnails=bool(options["thumbnails"]), data=options["data"])
     if as_json:
         print_json({"path": path})
     else:

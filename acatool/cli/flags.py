@@ -57,7 +57,7 @@ PICK = _group(
 TRAINED_SHAPE = only(SHAPE, "layout", "channels", "cells", "allocation", "align", "se")
 DATA = _group(
     "Data",
-    data=(str, "A folder, an .npz file, digits, cifar10, cifar100, svhn or fashion-mnist."),
+    data=(str, "A folder, a .csv or .npz file, digits, cifar10, cifar100, svhn or fashion-mnist."),
     data_dir=(Path, "Where named data sets are found or downloaded to. By default ./data."),
 )
 RUN = {
@@ -120,9 +120,26 @@ UNCERTAINTY = _group(
     ood=(str, "Other data or any folder of images, to detect by mutual information."),
     plot=(Path, "Draw the reliability plot into this .svg, .png or .pdf."),
 )
+RESULTS = _group(
+    "Results",
+    errors=(Path, "List the images that it gets wrong in this .csv, the worst first."),
+    confusion=(Path, "Draw the confusion matrix into this .svg, .png or .pdf."),
+)
+THUMBNAILS = _group(
+    "Results",
+    thumbnails=(
+        bool,
+        "Show the worst mistakes in the page. These are your images.",
+        "--thumbnails",
+    ),
+)
+FREEZE = _group(
+    "Weights",
+    freeze=(str, "Keep these as they are: stem, cells, or the stem and the first N cells."),
+)
 WEIGHTS = _group(
     "Weights",
-    weights=(Path, "A training run, its model.safetensors, or a state dict that DARTS saved."),
+    weights=(Path, "A training run, its model.safetensors, or a state dict: ours or DARTS's."),
     mean=(list[str], "Each channel's mean, for another program's weights."),
     std=(list[str], "Each channel's deviation, likewise."),
 )

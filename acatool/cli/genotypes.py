@@ -12,10 +12,11 @@ from acatool.console import warn
 from acatool.errors import UserError
 from acatool.files import write_atomically
 from acatool.genotype.sources import shipped
+from acatool.genotype.stored import require_expendable
 from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
-    from acatool.plan.inspection import InspectedCell
+    from acatool.plan.inspection import InspectedCell, Inspection
 
 
 def _show_cell(kind: str, cell: "InspectedCell") -> None:
@@ -38,6 +39,26 @@ def _show_cell(kind: str, cell: "InspectedCell") -> None:
     )
 
 
+def _show_costs(found: "Inspection", activation_bytes: int) -> None:
+    def megabytes(count: int) -> str:
+        return f"{count / 1e6:,.2f} MB"
+
+    rows: list[tuple[object, ...]] = []
+    for stage in found.stages:
+        place = stage.kind, stage.cells or None, stage.channels, stage.output
+        rows.append((*place, stage.parameters, stage.macs, megabytes(stage.activation_bytes)))
+    rows.append(
+        ("total", None, None, None, found.parameters, found.macs, megabytes(activation_bytes))
+    )
+    costs = (">parameters", ">multiply-adds", ">activations")
+    show()
+    show_table(("stage", ">cells", ">width", "output", *costs), rows)
+    show(
+        f"\nFor one image, in float32. The auxiliary head, used only in training, "
+        f"adds {found.auxiliary_parameters:,} parameters."
+    )
+
+
 @taking(SHAPE, PICK)
 def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
     """Show a genotype's edges, their allocated widths, and the network's exact cost."""
@@ -48,29 +69,8 @@ def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any)
         show(f"{make_shape(found.shape)}, allocation {found.allocation}")
         for kind, cell in found.cells.items():
             _show_cell(kind, cell)
-        show()
-        rows = [
-            (
-                s.kind,
-                s.cells or None,
-                s.channels,
-                s.output,
-                s.parameters,
-                s.macs,
-                s.activation_bytes,
-            )
-            for s in found.stages
-        ]
-        total = ("total", None, None, None, found.parameters, found.macs, found.activation_bytes)
-        costs = (">parameters", ">multiply-adds", ">activations")
-        show_table(
-            ("stage", ">cells", ">width", "output", *costs),
-            ((*row[:-1], f"{row[-1] / 1e6:,.2f} MB") for row in (*rows, total)),
-        )
-        show(
-            f"\nFor one image, in float32. The auxiliary head, used only in training, "
-            f"adds {found.auxiliary_parameters:,} parameters."
-        )
+        if found.activation_bytes is not None:
+            _show_costs(found, found.activation_bytes)
     for warning in found.warnings:
         warn(warning)
 
@@ -118,6 +118,7 @@ def convert(
     if out:
         if out.exists() and Path(genotype).exists() and out.samefile(genotype):
             raise UserError(f"{out} is the file being read. Give -o another name.")
+        require_expendable(out)
         write_atomically(out, converted.text)
     if as_json:
         print_json({"path": out, "format": form.lower(), **vars(converted)})

@@ -2,17 +2,23 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from acatool.console import say
+from acatool.console import percent, say
 from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.native import to_dict
+
+if TYPE_CHECKING:
+    from acatool.models.by_class import ClassResult
+
+MAX_CLASSES_SHOWN = 25
 
 
 def _plain(value: object) -> object:
@@ -67,6 +73,21 @@ def show_genotype(genotype: Genotype) -> None:
         ),
     )
     show()
+
+
+def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> None:
+    """Of very many classes, those that are found least often."""
+    shown = [each for each in classes if each.images or each.precision is not None]
+    hidden = max(len(shown) - MAX_CLASSES_SHOWN, 0)
+    if hidden:
+        shown = sorted(shown, key=lambda each: each.recall or 0)[:MAX_CLASSES_SHOWN]
+    rows = (
+        (each.name, each.images, percent(each.recall), percent(each.precision)) for each in shown
+    )
+    show_table(("class", ">images", ">recall", ">precision"), rows)
+    if hidden:
+        show(f"These have the lowest recall. --json has the other {hidden:,} classes too.")
+    show(f"\nBalanced accuracy: {balanced_accuracy:.2%}")
 
 
 def suggest(*arguments: object) -> None:

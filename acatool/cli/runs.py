@@ -9,20 +9,23 @@ import typer
 import acatool
 from acatool import ranks
 from acatool.cli.config import run_arguments
-from acatool.cli.deployment import show_timings
+from acatool.cli.deployment import show_timings, with_numbers
 from acatool.cli.flags import (
+    FREEZE,
     METHOD,
     PICK,
+    RESULTS,
     RUN,
     SHAPE,
+    THUMBNAILS,
     TRAINED_SHAPE,
+    WEIGHTS,
     AsJson,
-    GenotypeArgument,
     only,
     open_argument,
     taking,
 )
-from acatool.cli.output import print_json, show, show_genotype, suggest
+from acatool.cli.output import print_json, show, show_classes, show_genotype, suggest
 
 REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
 
@@ -33,7 +36,7 @@ def _repeated(options: Mapping[str, Any]) -> list[object]:
     return [part for name in given for part in (f"--{name.replace('_', '-')}", options[name])]
 
 
-@taking(METHOD, RUN, TRAINED_SHAPE)
+@taking(METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
 def run(
     search_epochs: Annotated[
         int | None, typer.Option(help="--epochs for the search alone.")
@@ -47,15 +50,15 @@ def run(
         print_json(outcome)
     elif ranks.leads():
         show_genotype(outcome.genotype)
-        show(f"{outcome.parameters:,} parameters, {outcome.macs:,} multiply-adds")
+        show(f"{outcome.parameters:,} parameters, {outcome.macs:,} multiply-adds\n")
+        show_classes(outcome.classes, outcome.balanced_accuracy)
         show(
             f"Accuracy on {outcome.test_images:,} {outcome.test_split} images: "
             f"{outcome.test_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
         )
         show_timings(outcome.latency)
-        show(
-            f"\nIn {outcome.folder}: {', '.join(sorted(p.name for p in outcome.folder.iterdir()))}"
-        )
+        files = sorted(path.name for path in outcome.folder.glob("[!.]*"))
+        show(f"\nIn {outcome.folder}: {', '.join(files)}")
     suggest("inspect", outcome.folder)
 
 
@@ -72,13 +75,22 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
     suggest("train", found.folder, *_repeated(options))
 
 
-@taking(RUN, TRAINED_SHAPE, PICK)
-def train(genotype: GenotypeArgument, as_json: AsJson = False, **flags: Any) -> None:
-    """Train a genotype's network from scratch, and test its last epoch."""
-    trained = acatool.train(open_argument(genotype, flags), **run_arguments(flags))
+@taking(RUN, TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK)
+def train(
+    genotype: Annotated[
+        str | None,
+        typer.Argument(help="A genotype in any form. acatool's own --weights bring theirs."),
+    ] = None,
+    as_json: AsJson = False,
+    **flags: Any,
+) -> None:
+    """Train a genotype's network, afresh or on from --weights, and test its last epoch."""
+    opened = open_argument(genotype, flags) if genotype else None
+    trained = acatool.train(opened, **run_arguments(with_numbers(flags)))
     if as_json:
         print_json(trained)
     else:
+        show_classes(trained.classes, trained.balanced_accuracy)
         images = f"{trained.test_images:,} {trained.test_split} images"
         show(f"Accuracy on {images}: {trained.test_accuracy:.2%}")
         show(f"Wrote {trained.folder / 'model.safetensors'}")

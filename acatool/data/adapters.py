@@ -1,8 +1,9 @@
 """Any torch Dataset of (image, label) pairs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -11,14 +12,19 @@ from torch.utils.data import IterableDataset
 
 from acatool.console import progress, warn
 from acatool.data.augmentation import crop_and_resize
-from acatool.data.folders import SPLIT_NAMES, common_size
-from acatool.data.pictures import is_grey, to_pixels
-from acatool.data.splits import Data, Images, assemble
-from acatool.data.stores import Streamed, resized
+from acatool.data.collection import Collection
+from acatool.data.identity import digest_of_pixels
+from acatool.data.images import Images
+from acatool.data.listings import common_size
+from acatool.data.names import SPLIT_WORDS
+from acatool.data.pictures import Look, look_at, range_of, to_pixels
+from acatool.data.reading import Reading
+from acatool.data.stores import Streamed, in_colours, resized
 from acatool.errors import UserError, brief, choose
 from acatool.plan.layers import Size
 
 DATASET_PREFIX = "Dataset:"
+REREADINGS = 12  # of one image, to notice a transform that is random
 
 
 def _as_stored(image: Any) -> Tensor:
@@ -37,85 +43,103 @@ def _as_stored(image: Any) -> Tensor:
 class Items:
     dataset: Any
     size: Size
+    reading: Reading
 
     def read(self, row: int, crop: Tensor | None) -> Tensor:
         image = self.dataset[row][0]
         if isinstance(image, Image.Image):
-            return to_pixels(image, self.size, crop=crop)
+            return to_pixels(image, self.size, self.reading, crop)
         images = resized(_as_stored(image)[None], self.size.height, self.size.width)
-        if images.shape[3] not in (1, self.size.channels):
-            raise UserError(
-                f"image {row} has {images.shape[3]} channels, not {self.size.channels}."
-            )
-        images = images.expand(-1, -1, -1, self.size.channels)
+        images = in_colours(images, self.size.channels)
+        if self.reading.pixel_range and not images.is_floating_point():
+            images = images / 255
         return (images if crop is None else crop_and_resize(images, crop[None]))[0]
 
 
-def _survey(dataset: Any) -> tuple[list[Any], list[tuple[bool, int, int]], int, float]:
-    """The labels, the kinds of image, the most channels, and the value of white."""
-    labels, kinds, channels, whites, outside = [], [], 1, set(), False
+class Survey(NamedTuple):
+    labels: list[Any]
+    looks: list[Look]
+    white: float  # of its tensors and arrays, and of its pictures of 8 bits
+
+
+def _label(label: Any) -> str | int:
+    if isinstance(label, str):
+        return label
+    if torch.as_tensor(label).numel() != 1:
+        raise UserError(f"a Dataset's label must be one number or name, not {brief(label)}.")
+    return int(torch.as_tensor(label))
+
+
+def _survey(dataset: Any) -> Survey:
+    labels, looks, whites, outside = [], [], set(), False
     with progress("check", len(dataset)) as advance:
         for row in range(len(dataset)):
             item = dataset[row]
             if not isinstance(item, Sequence) or len(item) != 2:
                 raise UserError(f"a Dataset's items must be (image, label), not {brief(item)}.")
             image, label = item
+            labels.append(_label(label))
             if isinstance(image, Image.Image):
-                own, height, width, white = 1 if is_grey(image) else 3, *image.size[::-1], 255
+                looks.append(look_at(image))
+                whites.add(255)
             else:
                 stored = _as_stored(image)
-                height, width, own = stored.shape
+                height, width, channels = stored.shape
+                digest = digest_of_pixels(stored.numpy(force=True))
+                looks.append(Look(Size(channels, height, width), digest))
                 white = 255 if stored.dtype == torch.uint8 else 1
+                whites.add(white)
                 outside |= not 0 <= stored.min() <= stored.max() <= white
-            if not isinstance(label, str) and torch.as_tensor(label).numel() != 1:
-                raise UserError(
-                    f"a Dataset's label must be one number or name, not {brief(label)}."
-                )
-            labels.append(label if isinstance(label, str) else int(torch.as_tensor(label)))
-            kinds.append((own == 1, height, width))
-            channels = max(channels, own)
-            whites.add(white)
             advance()
     if len(whites) != 1:
         raise UserError("a Dataset must hold images, and all as bytes or all as floats.")
     if outside:
         warn("the Dataset's pixels leave [0, 1]. The trained net will expect them scaled alike.")
-    return labels, kinds, channels, whites.pop()
+    return Survey(labels, looks, whites.pop())
 
 
-def open_datasets(source: Any, sides: tuple[int, int] | None) -> Data:
+def _varies(dataset: Any, look: Look) -> bool:
+    return any(_survey([dataset[0]]).looks[0].digest != look.digest for _ in range(REREADINGS))
+
+
+def open_datasets(source: Any, reading: Reading) -> Collection:
     """One Dataset, or a mapping of train, val and test to one each."""
     given = source if isinstance(source, Mapping) else {"train": source}
-    datasets = {
-        choose("split", name, SPLIT_NAMES): list(each)
-        if isinstance(each, IterableDataset)
-        else each
-        for name, each in given.items()
-    }
+    datasets = {}
+    for name, each in given.items():
+        is_stream = isinstance(each, IterableDataset)
+        datasets[choose("split", name, SPLIT_WORDS)] = list(each) if is_stream else each
     if "train" not in datasets or not all(hasattr(each, "__len__") for each in datasets.values()):
         raise UserError("data must be a name, a path, a Dataset, or a dict of them with a train.")
-    labels, kinds, channels, white = _survey(datasets["train"])
-    size, values = common_size(kinds, sides).with_channels(channels), sorted(set(labels))
+    train = _survey(datasets["train"])
+    size, values = common_size(train.looks, reading), sorted(set(train.labels))
     numbers = {value: number for number, value in enumerate(values)}
+    scaled = replace(reading, pixel_range=range_of(train.looks, reading))
 
     def open_split(name: str) -> Images:
-        own, *_, own_white = (labels, white) if name == "train" else _survey(datasets[name])
-        if strangers := set(own) - set(numbers):
+        own = train if name == "train" else _survey(datasets[name])
+        if strangers := set(own.labels) - set(numbers):
             raise UserError(f"the {name} label {brief(strangers.pop())} has no training images.")
-        if own_white != white:
+        if own.white != train.white:
             raise UserError(f"the train and {name} images must both be bytes, or both floats.")
-        index = torch.tensor([numbers[label] for label in own])
-        reader, rows = Items(datasets[name], size), torch.arange(len(own))
         return Streamed(
-            reader=reader, rows=rows, labels=index, size=size, white=white
+            reader=Items(datasets[name], size, scaled),
+            rows=torch.arange(len(own.labels)),
+            labels=torch.tensor([numbers[label] for label in own.labels]),
+            size=size,
+            white=1 if scaled.pixel_range else train.white,
+            all_digests=torch.tensor([look.digest for look in own.looks]),
         ).kept_if_small()
 
     names = getattr(datasets["train"], "classes", ())
     named = all(isinstance(value, int) and 0 <= value < len(names) for value in values)
-    return assemble(
-        DATASET_PREFIX + type(given.get("train", source)).__name__,
-        [str(names[value] if named else value) for value in values],
-        open_split("train"),
-        open_split("val") if "val" in datasets else None,
-        (lambda: open_split("test")) if "test" in datasets else None,
+    openers = {name: cache(partial(open_split, name)) for name in datasets}
+    return Collection(
+        name=DATASET_PREFIX + type(given.get("train", source)).__name__,
+        classes=tuple(str(names[value] if named else value) for value in values),
+        open_train=openers["train"],
+        open_validation=openers.get("val"),
+        open_test=openers.get("test"),
+        pixel_range=scaled.pixel_range,
+        changeable=_varies(datasets["train"], train.looks[0]),
     )

@@ -73,7 +73,7 @@ def cut_out(pixels: Tensor, side: int, fill: Tensor) -> Tensor:
     return torch.where(blank[..., None], fill, pixels)
 
 
-def _grey(pixels: Tensor) -> Tensor:
+def grey(pixels: Tensor) -> Tensor:
     if pixels.shape[3] != len(LUMA):
         return pixels
     red, green, blue = (share * pixels[..., i, None] for i, share in enumerate(LUMA))
@@ -85,10 +85,10 @@ def jittered(pixels: Tensor, amount: float) -> Tensor:
     draws = amount * (2 * torch.rand(4, len(pixels), 1, 1, 1, device=pixels.device) - 1)
     brightness, contrast, saturation, hue = draws.unbind()
     pixels = (pixels * (1 + brightness)).clamp(0, 1)
-    pixels = pixels.lerp(_grey(pixels).mean((1, 2, 3), keepdim=True), -contrast).clamp(0, 1)
+    pixels = pixels.lerp(grey(pixels).mean((1, 2, 3), keepdim=True), -contrast).clamp(0, 1)
     if pixels.shape[3] != len(LUMA):
         return pixels
-    pixels = pixels.lerp(_grey(pixels), -saturation).clamp(0, 1)
+    pixels = pixels.lerp(grey(pixels), -saturation).clamp(0, 1)
     axis, angle = pixels.mean(3, keepdim=True), math.pi * hue
     across = (pixels.roll(1, 3) - pixels.roll(-1, 3)) / math.sqrt(3)
     return (axis + (pixels - axis) * angle.cos() + across * angle.sin()).clamp(0, 1)

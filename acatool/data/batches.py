@@ -7,7 +7,7 @@ from torch import Tensor
 
 from acatool import ranks
 from acatool.data.augmentation import Augmentation, cut_out, jittered, shift_and_flip
-from acatool.data.splits import Images
+from acatool.data.images import Images
 
 Batch = tuple[Tensor, Tensor]  # N×C×H×W pixels in [0, 1], channels-last, and their labels
 
@@ -19,17 +19,31 @@ class Batches:
     """
 
     def __init__(
-        self, split: Images, batch_size: int, augmentation: Augmentation, device: torch.device
+        self,
+        split: Images,
+        batch_size: int,
+        augmentation: Augmentation,
+        device: torch.device,
+        *,
+        balanced: bool = False,
     ) -> None:
         self.split, self.batch_size, self.augmentation = split.to(device), batch_size, augmentation
-        self.device = device
+        self.device, self.balanced = device, balanced
         self.fill = torch.tensor(augmentation.fill, device=device)
 
     def __len__(self) -> int:
         return len(self.split) // self.batch_size
 
+    def _order(self) -> Tensor:
+        """An epoch's images. If `balanced`, every class is as likely, so rare images repeat."""
+        labels = self.split.labels
+        if not self.balanced:
+            return torch.randperm(len(labels), device=self.device)
+        chances = 1 / labels.bincount()[labels]
+        return torch.multinomial(chances, len(labels), replacement=True)
+
     def __iter__(self) -> Iterator[Batch]:
-        order = ranks.follow_leader(torch.randperm(len(self.split), device=self.device))
+        order = ranks.follow_leader(self._order())
         parts = order[: len(self) * self.batch_size].view(len(self), ranks.count(), -1)
         own = parts[:, ranks.own()].unbind()
         fetched = self.split.fetch(own, resized_crop=self.augmentation.resized_crop)

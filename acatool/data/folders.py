@@ -1,36 +1,22 @@
-"""A folder of class folders, with or without train/, val/ and test/ above them."""
+"""A folder of class folders, with or without the splits' folders above them."""
 
 import os
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from statistics import median_low
-from typing import Any
 
-import numpy as np
-import torch
-from PIL import ExifTags
-from torch import Tensor
+from acatool.console import say, warn
+from acatool.data.collection import Collection
+from acatool.data.listings import Listing, make_listing, open_listings
+from acatool.data.names import USUAL_SPLIT_NAMES, split_named
+from acatool.data.pictures import SUFFIXES
+from acatool.data.reading import Reading
+from acatool.errors import UserError
 
-from acatool.console import progress, say
-from acatool.data.pictures import SUFFIXES, is_grey, opened, read_picture
-from acatool.data.splits import Data, Images, assemble
-from acatool.data.stores import Streamed
-from acatool.errors import UserError, brief
-from acatool.plan.layers import Size
-from acatool.plan.shape import LAYOUTS, layout_for
-
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-LARGEST_DEFAULT_SIDE = LAYOUTS["imagenet"].input.height
-IMAGENET_CROP_FRACTION = 224 / 256
-MAX_DEPTH, CHECKED_AT_ONCE = 8, 1024  # folders below a class folder; images
+MAX_DEPTH = 8  # folders below a class folder
+NOT_PICTURES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".db", ".ini", ".xmp", ".aae")
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -42,141 +28,142 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(entries, key=_class_name)
 
 
+def _subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in _visible(folder) if entry.is_dir()]
+
+
 def _class_name(folder: Path) -> str:
     """macOS stores an accent as a character of its own."""
     return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="replace"))
 
 
-def image_files(folder: Path, room: int = MAX_DEPTH) -> Iterator[Path]:
-    if not room:
+def _files_below(folder: Path, depth: int = 0) -> Iterator[Path]:
+    if depth > MAX_DEPTH:
         raise UserError(f"{folder} is more than {MAX_DEPTH} folders deep. Does a link loop?")
     for entry in _visible(folder):
         if entry.is_dir():
-            yield from image_files(entry, room - 1)
-        elif entry.suffix.lower() in SUFFIXES:
+            yield from _files_below(entry, depth + 1)
+        else:
             yield entry
 
 
-@dataclass(frozen=True)
-class Listing:
-    root: Path
-    names: Any  # one array of bytes: a list of a million paths would be copied into every worker
-    counts: dict[str, int]  # by class, in the order of `names`
+class Omissions:
+    """Whatever may be an image and is not read. Nothing is left out without a word."""
 
-    def path(self, row: int) -> Path:
-        return self.root / os.fsdecode(self.names[row])
+    def __init__(self) -> None:
+        self.files: dict[str, list[Path]] = defaultdict(list)
+
+    def images_among(self, files: Iterator[Path]) -> list[Path]:
+        images = []
+        for file in files:
+            suffix = file.suffix.lower()
+            if not file.exists():
+                self.files["links that lead nowhere"].append(file)
+            elif suffix in SUFFIXES:
+                images.append(file)
+            elif suffix not in NOT_PICTURES:
+                kind = f"{suffix} files" if suffix else "files without a suffix"
+                self.files[f"{kind}, which acatool does not read"].append(file)
+        return images
+
+    def report(self) -> None:
+        for reason, files in self.files.items():
+            if files:
+                warn(f"left out: {reason} ({len(files):,}), such as {files[0]}.")
+
+
+def image_files(folder: Path) -> list[Path]:
+    omissions = Omissions()
+    files = omissions.images_among(_files_below(folder))
+    omissions.report()
+    return files
 
 
 def _list(root: Path, folder: Path) -> Listing:
-    classes: dict[str, list[bytes]] = {}
-    for each in filter(Path.is_dir, _visible(folder)):
-        if files := [os.fsencode(file.relative_to(root)) for file in image_files(each)]:
-            classes.setdefault(_class_name(each), []).extend(files)
+    omissions = Omissions()
+    classes: dict[str, list[Path]] = defaultdict(list)
+    for each in _subfolders(folder):
+        if files := omissions.images_among(_files_below(each)):
+            classes[_class_name(each)] += [file.relative_to(root) for file in files]
         else:
             say(f"{each} holds no images, so it is not a class.")
+    loose = omissions.images_among(entry for entry in _visible(folder) if not entry.is_dir())
+    if classes:
+        omissions.files["images outside any class folder"] = loose
+    omissions.report()
     if not classes:
         raise UserError(
             f"{folder} holds no class folders with images. Put each class's images in a folder "
-            f"named after it, as in {folder / 'cat' / '1.jpg'}."
+            f"named after it, as in {folder / 'cat' / '1.jpg'}, or list them in a CSV file."
         )
-    names = np.array([name for files in classes.values() for name in files])
-    return Listing(root, names, {name: len(files) for name, files in classes.items()})
+    return make_listing(root, classes)
 
 
-def _look_at(path: Path) -> tuple[bool, int, int]:
-    """Decode it all, so that a file that is cut short is found now."""
-    with opened(path) as image:
-        width, height = image.size
-        turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9)
-        image.draft(None, (1, 1))
-        image.load()
-        return (is_grey(image), width, height) if turned else (is_grey(image), height, width)
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often gives `seg_train/seg_train`."""
+    match _subfolders(folder):
+        case [inner] if inner.name.lower() == folder.name.lower() and _subfolders(inner):
+            return inner
+    return folder
 
 
-def _survey(listing: Listing) -> Counter[tuple[bool, int, int]]:
-    """How many images are grey or not, by height and width."""
-    kinds: Counter[tuple[bool, int, int]] = Counter()
-    rows = range(len(listing.names))
-    with ThreadPoolExecutor() as pool, progress("check", len(rows[::CHECKED_AT_ONCE])) as advance:
-        for start in rows[::CHECKED_AT_ONCE]:
-            kinds.update(pool.map(_look_at, map(listing.path, rows[start:][:CHECKED_AT_ONCE])))
-            advance()
-    return kinds
+def _candidates(folders: list[Path], *, usual_only: bool) -> dict[str, list[Path]]:
+    """The folders that are named like each split. A usual name comes before any other."""
+    usual: dict[str, list[Path]] = defaultdict(list)
+    others: dict[str, list[Path]] = defaultdict(list)
+    for folder in folders:
+        if split := USUAL_SPLIT_NAMES.get(folder.name.lower()):
+            usual[split].append(folder)
+        elif not usual_only and (split := split_named(folder.name)):
+            others[split].append(folder)
+    if not usual and len(others) == 1 and len(folders) > 1:  # such as a class `freight_train`
+        return {}
+    return others | usual
 
 
-def common_size(kinds: Iterable[tuple[bool, int, int]], sides: tuple[int, int] | None) -> Size:
-    """Their own size if they share one, else a square of the median shorter side, up to 224."""
-    listed = list(kinds)
-    found = {(height, width) for _, height, width in listed}
-    if sides is None:
-        sides = next(iter(found))
-        if len(found) > 1 or max(sides) > LARGEST_DEFAULT_SIDE:
-            side = min(median_low(min(h, w) for _, h, w in listed), LARGEST_DEFAULT_SIDE)
-            sides = side, side
-            say(f"The images are resized to {side}×{side}; --image-size chooses another size.")
-    return Size(1 if all(grey for grey, _, _ in listed) else 3, *sides)
+def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
+    inner = {tuple(each.name for each in _subfolders(folder)) for folder in folders}
+    if len(folders) > 1 and len(inner) == 1 and len(shared := inner.pop()) > 1:
+        warn(
+            f"the classes of {root} are taken to be {', '.join(f.name for f in folders[:4])}, "
+            f"although each holds the same folders: {', '.join(shared[:4])}. If either level is "
+            "the splits, lay them out as train/CLASS, val/CLASS and test/CLASS."
+        )
 
 
-@dataclass(frozen=True)
-class Files:
-    listing: Listing
-    size: Size
-    crop_fraction: float
-
-    def read(self, row: int, crop: Tensor | None) -> Tensor:
-        return read_picture(self.listing.path(row), self.size, self.crop_fraction, crop)
+def _is_labelled(test: Path, train: Path) -> bool:
+    own = {folder.name for folder in _subfolders(test)}
+    return len(own) > 1 or bool(own & {folder.name for folder in _subfolders(train)})
 
 
-def _images(listing: Listing, classes: Sequence[str], size: Size, crop_fraction: float) -> Images:
-    numbers = {name: number for number, name in enumerate(classes)}
-    labels = torch.tensor([numbers[name] for name in listing.counts])
-    return Streamed(
-        reader=Files(listing, size, crop_fraction),
-        rows=torch.arange(len(listing.names)),
-        labels=labels.repeat_interleave(torch.tensor(list(listing.counts.values()))),
-        size=size,
-        white=255,
-        names=listing.names,
-    ).kept_if_small()
-
-
-def _split_folders(root: Path) -> dict[str, Path]:
-    folders = [folder for folder in _visible(root) if folder.is_dir()]
-    splits = {SPLIT_NAMES[f.name.lower()]: f for f in folders if f.name.lower() in SPLIT_NAMES}
+def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
+    folders = _subfolders(root)
+    candidates = _candidates(folders, usual_only=usual_only)
+    named = [folder for each in candidates.values() for folder in each]
     # A class may be called train. A split holds folders, and a class holds images.
-    nested = any(child.is_dir() for folder in splits.values() for child in _visible(folder))
-    if not splits or (not nested and len(splits) < len(folders)):
+    all_usual = all(folder.name.lower() in USUAL_SPLIT_NAMES for folder in folders)
+    if not named or not (all_usual or any(map(_subfolders, named))):
+        _warn_of_splits_as_classes(root, folders)
         return {"train": root}
-    if "train" not in splits:
-        raise UserError(
-            f"{root} has {', '.join(f.name for f in splits.values())} but no train folder."
-        )
+    if "train" not in candidates:
+        raise UserError(f"{root} has {', '.join(f.name for f in named)} but no train folder.")
+    splits = {}
+    for split, (first, *rivals) in candidates.items():
+        if rivals:
+            raise UserError(
+                f"{first} and {rivals[0].name} could both be the {split} split. "
+                "Merge them, or rename one."
+            )
+        splits[split] = _unwrapped(first)
+    if unused := [folder.name for folder in folders if folder not in named]:
+        warn(f"left out of {root}, as no train, val or test split: {', '.join(unused)}.")
+    if "test" in splits and not usual_only and not _is_labelled(splits["test"], splits["train"]):
+        instead = "val is the test split" if "val" in splits else "a test split is held out"
+        say(f"{splits.pop('test')} has no class folders, and so no labels: {instead}.")
     return splits
 
 
-def open_folder(root: Path, sides: tuple[int, int] | None) -> Data:
-    folders = _split_folders(root)
-    train = _list(root, folders["train"])
-    classes, size = list(train.counts), common_size(_survey(train).elements(), sides)
-    # Training images stay whole for the random crop, and so does a test split held out of them.
-    zooms = layout_for(size) == "imagenet" and len(folders) > 1
-    fraction = IMAGENET_CROP_FRACTION if zooms else 1
-
-    def open_split(name: str) -> Images:
-        listing = _list(root, folders[name])
-        if strangers := [each for each in listing.counts if each not in train.counts]:
-            raise UserError(
-                f"the class {brief(strangers[0])} is in {folders[name]} but has no images in "
-                f"{folders['train']}. Add some there, or remove the class."
-            )
-        _survey(listing)
-        return _images(listing, classes, size, fraction)
-
-    data = assemble(
-        str(root.resolve()),
-        classes,
-        _images(train, classes, size, 1),
-        open_split("val") if "val" in folders else None,
-        (lambda: open_split("test")) if "test" in folders else None,
-    )
-    return replace(data, crop_fraction=fraction)
+def open_folder(root: Path, reading: Reading) -> Collection:
+    folders = _split_folders(_unwrapped(root), usual_only=reading.usual_names_only)
+    listers = {split: partial(_list, root, folder) for split, folder in folders.items()}
+    return open_listings(str(root.resolve()), listers, reading)

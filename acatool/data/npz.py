@@ -4,6 +4,8 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from acatool.data.splits import Data, Images, assemble
+from acatool.console import say, warn
+from acatool.data.collection import Collection
+from acatool.data.identity import digests_of
+from acatool.data.images import Images
+from acatool.data.names import SPLIT_WORDS, words_of
+from acatool.data.reading import PixelRange, Reading, range_for
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
 
-# The names of a split's images and labels: MedMNIST's, then Keras's.
-NAMINGS = (("{}_images", "{}_labels"), ("x_{}", "y_{}"))
+# A key is one of these and perhaps a split: MedMNIST's train_images, Keras's x_train, and the like.
+ROLES = {
+    **dict.fromkeys(("x", "images", "image", "imgs", "data", "inputs"), "images"),
+    **dict.fromkeys(("y", "labels", "label", "targets", "target"), "labels"),
+}
+USUAL_KEYS = [
+    naming.format(split)
+    for split in ("train", "val", "test")
+    for naming in ("{}_images", "{}_labels", "x_{}", "y_{}")
+]
 MAX_UNPACKED_BYTES = 32 * 2**30
 COLOUR_COUNTS = (1, 3, 4)
 
@@ -39,19 +54,38 @@ def _archive(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _keys(stored: Iterable[str], split: str) -> list[str]:
-    """The keys of a split's images and labels, or none if the archive lacks the split."""
-    spelt = {key.lower(): key for key in stored}
-    for naming in NAMINGS:
-        wanted = [name.format(split) for name in naming]
-        if missing := [key for key in wanted if key not in spelt]:
-            if len(missing) == 1:
-                raise ValueError(f"it lacks {missing[0]}")
-        else:
-            return [spelt[key] for key in wanted]
-    if split == "train":
-        raise ValueError(f"it holds only {brief(sorted(spelt))}")
-    return []
+def _meaning(key: str) -> tuple[str, str] | None:
+    """The split and the role of an array."""
+    words = words_of(key)
+    roles = [ROLES[word] for word in words if word in ROLES]
+    splits = [SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS]
+    if len(roles) != 1 or len(splits) > 1 or len(words) > len(roles) + len(splits):
+        return None
+    return splits[0] if splits else "train", roles[0]
+
+
+def _keys(stored: Iterable[str], reading: Reading) -> dict[str, dict[str, str]]:
+    """By split, the keys of its images and of its labels."""
+    keys: dict[str, dict[str, str]] = {}
+    unused = []
+    for key in sorted(stored, key=lambda key: key.lower() not in USUAL_KEYS):
+        is_usual = key.lower() in USUAL_KEYS
+        split, role = _meaning(key.lower() if is_usual else key) or ("", "")
+        if role and role not in keys.get(split, ()) and (is_usual or not reading.usual_names_only):
+            keys.setdefault(split, {})[role] = key
+        elif key != "classes":
+            unused.append(key)
+    if "train" not in keys:
+        raise ValueError(f"it holds only {brief(sorted(stored))}")
+    if unused:
+        warn(f"left out of the archive, as no images or labels of a split: {', '.join(unused)}.")
+    if keys.get("test", {}).keys() == {"images"}:
+        instead = "val is the test split" if "val" in keys else "a test split is held out"
+        say(f"{keys.pop('test')['images']} has no labels: {instead}.")
+    for own in keys.values():
+        if len(own) == 1:
+            raise ValueError(f"it lacks the partner of {next(iter(own.values()))}")
+    return keys
 
 
 def _images(name: str, images: Array) -> Array:
@@ -69,77 +103,96 @@ def _images(name: str, images: Array) -> Array:
     return images
 
 
-def _white(name: str, images: Array) -> float:
+def _pixel_range(name: str, images: Array, reading: Reading) -> PixelRange | None:
     if images.dtype == np.uint8:
-        return 255
-    if images.dtype == np.uint16:
-        return 65535
+        return None
     least, most = float(images.min()), float(images.max())
-    if not 0 <= least <= most <= 255:
-        raise UserError(
-            f"{name} runs from {least:g} to {most:g}. "
-            "Give plain pixels in [0, 1] or [0, 255]: acatool normalises them itself."
-        )
-    return 1 if most <= 1 else 255
+    if not np.isfinite([least, most]).all():
+        raise UserError(f"{name} holds NaN or infinity. Replace those values.")
+    if reading.as_version_1:
+        return (0, 65535) if images.dtype == np.uint16 else (0, 1 if most <= 1 else 255)
+    return range_for(least, most, images.dtype.kind != "f", reading.pixel_range)
+
+
+def _as_text(values: Array) -> Array:
+    """Bytes are names in UTF-8."""
+    return np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values
 
 
 def _labels(name: str, labels: Array, count: int) -> Array:
+    if labels.ndim == 2 and len(labels) == count and labels.shape[1] > 1:
+        is_binary = labels.dtype.kind in "buif" and np.isin(labels, (0, 1)).all()
+        if not (is_binary and (labels.sum(1) == 1).all()):
+            raise UserError(
+                f"{name} has {labels.shape[1]} columns, but is not one-hot. "
+                "Give exactly one label for each image."
+            )
+        return np.asarray(labels.argmax(1))
     if labels.shape not in ((count,), (count, 1)):
         raise UserError(
             f"{name} has shape {labels.shape} for {count:,} images. "
-            "Give exactly one label for each image: N or N×1."
+            "Give exactly one label for each image: N, N×1 or one-hot."
         )
     if labels.dtype.kind == "f":
         if not np.all(np.isfinite(labels) & (labels == labels.round())):
             raise UserError(f"{name} holds fractions. Give whole numbers or names.")
         labels = labels.astype(np.int64)
-    return labels.reshape(count)
+    return _as_text(labels.reshape(count))
 
 
-def open_npz(path: Path) -> Data:
+def _stored(images: Array, labels: Array, pixel_range: PixelRange | None) -> Images:
+    digests, numbers = digests_of(images), torch.from_numpy(labels)
+    if pixel_range is None:
+        return resident(torch.from_numpy(np.ascontiguousarray(images)), numbers, 255, digests)
+    black, white = pixel_range
+    values = np.ascontiguousarray(images - float(black) if black else images, np.float32)
+    return resident(torch.from_numpy(values), numbers, white - black, digests)
+
+
+def open_npz(path: Path, reading: Reading) -> Collection:
     with _archive(path) as arrays:
-        keys = {split: _keys(arrays, split) for split in ("train", "val", "test")}
+        keys = _keys(list(arrays), reading)
         names = arrays.get("classes")
 
-    def read(split: str) -> tuple[Array, Array, float]:
-        images_key, labels_key = keys[split]
+    def read(split: str) -> tuple[Array, Array]:
+        images_key, labels_key = keys[split]["images"], keys[split]["labels"]
         with _archive(path) as arrays:
             images, labels = arrays[images_key], arrays[labels_key]
         images = _images(images_key, images)
-        return images, _labels(labels_key, labels, len(images)), _white(images_key, images)
+        return images, _labels(labels_key, labels, len(images))
 
-    def numbered(images: Array, labels: Array) -> Images:
+    def open_split(split: str) -> Images:
+        images, labels = read(split)
         if strange := np.setdiff1d(labels, values).tolist():
             raise UserError(f"{path}: the label {strange[0]!r} has no training images.")
-        stored = np.ascontiguousarray(images, np.uint8 if images.dtype == np.uint8 else np.float32)
-        index = np.searchsorted(values, labels)
-        return resident(torch.from_numpy(stored), torch.from_numpy(index), white)
-
-    def open_split(name: str) -> Images:
-        images, labels, own_white = read(name)
-        split = numbered(images, labels)
-        if split.size != train.size or own_white != white:
+        own_range = _pixel_range(keys[split]["images"], images, replace(reading, pixel_range=scale))
+        opened = _stored(images, np.searchsorted(values, labels), own_range)
+        if opened.size != train.size:
             raise UserError(
-                f"{path}: the training images are {train.size} in [0, {white}] and the {name} "
-                f"images {split.size} in [0, {own_white}]. Store both alike."
+                f"{path}: the training images are {train.size} and the {split} images "
+                f"{opened.size}. Store both alike."
             )
-        return split
+        return opened
 
-    images, labels, white = read("train")
+    images, labels = read("train")
     values = np.unique(labels)
-    train = numbered(images, labels)
-    return assemble(
-        str(path.resolve()),
-        _class_names(values, names),
-        train,
-        open_split("val") if keys["val"] else None,
-        (lambda: open_split("test")) if keys["test"] else None,
+    own_range = _pixel_range(keys["train"]["images"], images, reading)
+    scale = own_range or reading.pixel_range
+    train = _stored(images, np.searchsorted(values, labels), own_range)
+    openers = {split: cache(partial(open_split, split)) for split in keys}
+    return Collection(
+        name=str(path.resolve()),
+        classes=_class_names(values, names),
+        open_train=lambda: train,
+        open_validation=openers.get("val"),
+        open_test=openers.get("test"),
+        pixel_range=None if reading.as_version_1 else scale,
     )
 
 
 def _class_names(values: Array, names: Array | None) -> tuple[str, ...]:
     if names is not None and values.dtype.kind in "ui":
-        names = names.ravel()
+        names = _as_text(names.ravel())
         if len(names) == len(values):
             values = names
         elif values[0] >= 0 and values[-1] < len(names):

@@ -5,6 +5,7 @@ import pickletools
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from acatool.data.splits import Data, Images, Statistics, assemble
+from acatool.data.collection import Collection
+from acatool.data.images import Images, Statistics
 from acatool.data.stores import resident
 from acatool.errors import UserError
 
@@ -48,10 +50,12 @@ Arrays = tuple[Any, Any]  # N×H×W×C images and their labels
 
 def _content(path: Path) -> bytes:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
+        content = bytearray()
+        while len(content) <= MAX_FILE_BYTES and (piece := file.read(2**20)):
+            content += piece
     if len(content) > MAX_FILE_BYTES:
         raise ValueError(f"{path.name} is larger than 1 GiB")
-    return content
+    return bytes(content)
 
 
 def _pickled(path: Path) -> list[Any]:
@@ -121,7 +125,7 @@ def _split(folder: Path, classes: int, read: Callable[[], list[Arrays]]) -> Imag
         ) from error
 
 
-def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> Data:
+def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> Collection:
     count, label_bytes = (10, 1) if name == "cifar10" else (100, 2)
 
     def split(files: list[Path]) -> Images:
@@ -134,24 +138,34 @@ def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> Data:
         raise UserError(f"cannot read the class names in {folder}: {error}.") from error
     if len(classes) != count:
         raise UserError(f"{folder} names {len(classes)} classes, not {count}. Fetch it again.")
-    place = str(folder.resolve())
-    return assemble(
-        place, classes, images, None, lambda: split([test]), statistics=STATISTICS[name]
+    return Collection(
+        name=str(folder.resolve()),
+        classes=tuple(classes),
+        open_train=lambda: images,
+        open_test=cache(lambda: split([test])),
+        statistics=STATISTICS[name],
+        published=True,
     )
 
 
-def _open_idx(folder: Path, *, fashion: bool) -> Data:
+def _open_idx(folder: Path, *, fashion: bool) -> Collection:
     """MNIST and Fashion-MNIST have the same file names, so only the folder's name tells."""
     classes = FASHION_CLASSES if fashion else tuple(map(str, range(len(FASHION_CLASSES))))
 
     def split(name: str) -> Images:
         return _split(folder, len(classes), lambda: [_idx_pair(folder, name)])
 
-    place = str(folder.resolve())
-    return assemble(place, classes, split("train"), None, lambda: split("t10k"), flip=fashion)
+    return Collection(
+        name=str(folder.resolve()),
+        classes=classes,
+        open_train=cache(lambda: split("train")),
+        open_test=cache(lambda: split("t10k")),
+        flip=fashion,
+        published=True,
+    )
 
 
-def open_originals(root: Path, name: str | None = None) -> Data | None:
+def open_originals(root: Path, name: str | None = None) -> Collection | None:
     """The data set whose files are in `root` or in their usual folder below it, if any."""
     names = [name] if name else list(SUBFOLDERS)
     for folder in (root, *(root / sub for each in names for sub in SUBFOLDERS.get(each, ()))):

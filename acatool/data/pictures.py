@@ -1,16 +1,21 @@
 """One image file as pixels. Training, evaluation and prediction all read through here."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from acatool.data.augmentation import crop_boxes
+from acatool.data.identity import digest_of_jpeg, digest_of_pixels
+from acatool.data.reading import PixelRange, Reading, range_for
+from acatool.data.stores import in_colours
 from acatool.errors import UserError, brief, require_whole
 from acatool.plan.layers import Size
 from acatool.plan.shape import MAX_SIDE
@@ -18,6 +23,7 @@ from acatool.plan.shape import MAX_SIDE
 SUFFIXES = (
     ".jpg",
     ".jpeg",
+    ".jpe",
     ".jfif",
     ".png",
     ".bmp",
@@ -27,6 +33,8 @@ SUFFIXES = (
     ".tiff",
     ".ppm",
     ".pgm",
+    ".pbm",
+    ".pnm",
     ".avif",
 )
 # By name, so that a file's content cannot send Pillow to a decoder that runs another program.
@@ -64,29 +72,99 @@ def is_grey(image: Image.Image) -> bool:
     return Image.getmodebase(image.mode) == "L"
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit and float values instead of scaling them."""
+def _other_bytes(image: Image.Image) -> Image.Image | None:
+    """Of 16-bit colour, Pillow keeps the high bytes. With the order swapped, it gives the low."""
+    tiles = getattr(image, "tile", None) or ()
+    arguments = [each.args if isinstance(each.args, tuple) else (each.args,) for each in tiles]
+    if not tiles or not re.fullmatch(r"RGBA?;16[BLN]", str(arguments[0][0])):
+        return None
+    with Image.open(getattr(image, "filename", ""), formats=FORMATS) as again:
+        again.tile = []
+        for tile, (mode, *rest) in zip(tiles, arguments, strict=True):
+            swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
+            again.tile.append(tile._replace(args=(swapped, *rest) if rest else swapped))
+        return ImageOps.exif_transpose(again)
+
+
+def _deep_values(image: Image.Image) -> NDArray[Any] | None:
+    """H×W×C, if the image has more than 8 bits. Pillow's own conversions would crush those."""
+    if image.mode.startswith(("I", "F")):
+        values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        return np.where(np.isfinite(values), values, 0) if image.mode == "F" else values
+    low = _other_bytes(image) if getattr(image, "filename", "") else None
+    if low is None:
+        return None
+    high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    return np.asarray(256 * high + np.asarray(low))[..., :3]
+
+
+class Look(NamedTuple):
+    """What one pass over an image tells."""
+
+    size: Size
+    digest: int
+    extremes: tuple[float, float] | None = None  # if it has more than 8 bits
+    whole: bool = True  # whether its values are integers
+
+
+def look_at(image: Image.Image) -> Look:
+    values = _deep_values(image)
+    if values is None:
+        channels = 1 if is_grey(image) else 3
+        pixels = np.atleast_3d(np.asarray(_in_mode(image, channels)))
+        return Look(Size(channels, *pixels.shape[:2]), digest_of_pixels(pixels))
+    height, width, channels = values.shape
+    extremes = float(values.min()), float(values.max())
+    size = Size(channels, height, width)
+    return Look(size, digest_of_pixels(values), extremes, whole=values.dtype.kind != "f")
+
+
+def look_at_file(path: Path) -> Look:
+    """It is decoded to its end, so that a file that is cut short is found now."""
+    with opened(path) as image:
+        if image.format not in ("JPEG", "MPO"):
+            return look_at(image)
+        width, height = image.size
+        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9):
+            width, height = height, width
+        image.draft(None, (1, 1))  # at an eighth of its size, which is quicker
+        image.load()
+        return Look(
+            Size(1 if is_grey(image) else 3, height, width), digest_of_jpeg(path.read_bytes())
+        )
+
+
+def range_of(looks: Sequence[Look], reading: Reading) -> PixelRange | None:
+    """The one scale of all images that have more than 8 bits, if any has."""
+    extremes = [look.extremes for look in looks if look.extremes]
+    if not extremes or reading.as_version_1:
+        return reading.pixel_range
+    least, most = min(low for low, _ in extremes), max(high for _, high in extremes)
+    return range_for(least, most, all(look.whole for look in looks), reading.pixel_range)
+
+
+def _eight_bit_of_version_1(image: Image.Image) -> Image.Image:
+    """Models that record no scale were trained on deep images that were scaled like this."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+    white = 65535
+    if image.mode == "F":
+        white = 1 if values.max() <= 1 else 255
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
 def _in_mode(image: Image.Image, channels: int) -> Image.Image:
     if channels not in MODES:
         raise UserError(f"an image file has 1, 3 or 4 channels, and this needs {channels}.")
-    image = _eight_bit(ImageOps.exif_transpose(image))
+    image = _eight_bit_of_version_1(ImageOps.exif_transpose(image))
     if image.has_transparency_data and channels != 4:  # as a viewer shows it: on white
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(MODES[channels])
 
 
-def to_pixels(
-    image: Image.Image, size: Size, crop_fraction: float = 1, crop: Tensor | None = None
-) -> Tensor:
-    """H×W×C uint8: the centre at the wanted proportions, or the crop that the draws choose."""
-    image = _in_mode(image, size.channels)
+def _resized(image: Image.Image, size: Size, crop_fraction: float, crop: Tensor | None) -> Tensor:
+    """H×W×C: the centre at the wanted proportions, or the crop that the draws choose."""
     width, height = image.size
     if crop is None:
         scale = crop_fraction * min(width / size.width, height / size.height)
@@ -96,11 +174,24 @@ def to_pixels(
         left, top, across, down = crop_boxes(crop.double(), width / height).tolist()
     box = (left * width, top * height, min(left + across, 1) * width, min(top + down, 1) * height)
     resized = image.resize((size.width, size.height), Image.Resampling.BILINEAR, box)
-    return torch.from_numpy(np.array(resized)).view(size.height, size.width, size.channels)
+    return torch.from_numpy(np.array(resized)).view(size.height, size.width, -1)
 
 
-def read_picture(
-    path: Path, size: Size, crop_fraction: float = 1, crop: Tensor | None = None
+def to_pixels(
+    image: Image.Image, size: Size, reading: Reading, crop: Tensor | None = None
 ) -> Tensor:
+    """H×W×C. Bytes; or, where the reading has a range, floats that are 1 for its white."""
+    fraction = reading.crop_fraction or 1
+    values = _deep_values(image) if reading.pixel_range else None
+    if values is None or reading.pixel_range is None:
+        pixels = _resized(_in_mode(image, size.channels), size, fraction, crop)
+        return pixels / 255 if reading.pixel_range else pixels
+    black, white = reading.pixel_range
+    scaled = ((values.astype(np.float64) - black) / (white - black)).astype(np.float32)
+    planes = [_resized(Image.fromarray(p), size, fraction, crop) for p in scaled.transpose(2, 0, 1)]
+    return in_colours(torch.cat(planes, 2)[None], size.channels)[0]
+
+
+def read_picture(path: Path, size: Size, reading: Reading, crop: Tensor | None = None) -> Tensor:
     with opened(path) as image:
-        return to_pixels(image, size, crop_fraction, crop)
+        return to_pixels(image, size, reading, crop)

@@ -13,17 +13,25 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from acatool.console import say
 from acatool.data.adapters import DATASET_PREFIX, open_datasets
+from acatool.data.collection import Collection
 from acatool.data.folders import open_folder
+from acatool.data.identity import Seen
+from acatool.data.images import Images
 from acatool.data.npz import open_npz
 from acatool.data.originals import STATISTICS, open_originals
 from acatool.data.pictures import parse_image_size
-from acatool.data.splits import Data, Images, assemble
-from acatool.data.stores import Resident, resident, resized
+from acatool.data.reading import Reading
+from acatool.data.splits import Data, divide
+from acatool.data.stores import resident
+from acatool.data.tables import TABLE_SUFFIXES, open_table
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike
+from acatool.plan.layers import Size
 
 DIGITS, DEFAULT_FOLDER = "digits", "data"
+DIGITS_SIZE = Size(1, 8, 8)
 DOWNLOADS = {
     "cifar10": "CIFAR10",
     "cifar100": "CIFAR100",
@@ -34,23 +42,36 @@ DOWNLOADS = {
 DataSource = PathLike | Dataset[Any] | Mapping[str, Dataset[Any]]
 
 
-def _open_digits() -> Data:
+def _open_digits() -> Collection:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.uint8).unsqueeze(3)
-    classes = list(map(str, digits.target_names))
-    return assemble(DIGITS, classes, resident(images, torch.tensor(digits.target), 16))
+    pool = resident(images, torch.tensor(digits.target), 16)
+    classes = tuple(map(str, digits.target_names))
+    return Collection(name=DIGITS, classes=classes, open_train=lambda: pool, published=True)
 
 
-def _download(name: str, folder: Path) -> Data:
+def _fetch_again(dataset: Any, folder: Path) -> None:
+    """torchvision takes the MNIST family's unpacked files for whole if they are there at all."""
+    from torchvision.datasets import utils
+
+    raw = str(folder / dataset.__name__ / "raw")
+    for file, md5 in dataset.resources:
+        utils.download_and_extract_archive(dataset.mirrors[0] + file, raw, filename=file, md5=md5)
+
+
+def _download(name: str, folder: Path, *, damaged: bool) -> Collection:
     from torchvision import datasets
 
     def fetch(split: str) -> Any:
         which = {"split": split} if name == "svhn" else {"train": split == "train"}
+        dataset = getattr(datasets, DOWNLOADS[name])
         try:
             with redirect_stdout(sys.stderr):
-                return getattr(datasets, DOWNLOADS[name])(folder, download=True, **which)
+                if damaged and split == "train" and hasattr(dataset, "mirrors"):
+                    _fetch_again(dataset, folder)
+                return dataset(folder, download=True, **which)
         except (OSError, RuntimeError, EOFError, HTTPException) as error:
             reason = " ".join(str(error).split())[:200]
             raise UserError(
@@ -66,59 +87,57 @@ def _download(name: str, folder: Path) -> Data:
         return resident(stored, torch.as_tensor(dataset.targets), 255)
 
     train = fetch("train")
-    return assemble(
-        name,
-        getattr(train, "classes", list(map(str, range(10)))),
-        images(train),
-        open_test=lambda: images(fetch("test")),
+    return Collection(
+        name=name,
+        classes=tuple(getattr(train, "classes", map(str, range(10)))),
+        open_train=cache(lambda: images(train)),
+        open_test=cache(lambda: images(fetch("test"))),
         flip=name != "svhn",
         statistics=STATISTICS.get(name),
+        published=True,
     )
 
 
-def _open_arrays(source: str, folder: PathLike | None) -> Data | None:
-    """Whatever comes as arrays of one size. A folder of image files does not."""
-    path, name = (
-        Path(source).expanduser(),
-        source.lower().replace("_", "-").replace("cifar-", "cifar"),
-    )
+def _open_named(name: str, folder: Path) -> Collection:
+    try:
+        found = open_originals(folder, name)
+        if found and found.open_test:  # a download may have stopped in any of its files
+            found.open_train()
+            found.open_test()
+    except UserError as error:
+        say(f"Fetching {name} again: {error}")
+        return _download(name, folder, damaged=True)
+    return replace(found, name=name) if found else _download(name, folder, damaged=False)
+
+
+def open_collection(source: DataSource, folder: PathLike | None, reading: Reading) -> Collection:
+    """`folder` is where named data sets are downloaded to, or found."""
+    if not isinstance(source, str | os.PathLike):
+        return open_datasets(source, reading)
+    typed = os.fspath(source)
+    path = Path(typed).expanduser()
+    name = typed.lower().replace("_", "-").replace("cifar-", "cifar")
     if name == DIGITS:
         return _open_digits()
     if name in DOWNLOADS and not (folder is None and path.is_dir()):
-        place = Path(folder or DEFAULT_FOLDER).expanduser()
-        return replace(open_originals(place, name) or _download(name, place), name=name)
+        return _open_named(name, Path(folder or DEFAULT_FOLDER).expanduser())
     if path.is_dir():
-        return open_originals(path)
+        return open_originals(path) or open_folder(path, reading)
     if path.is_file():
-        return open_npz(path)
-    if source.startswith(DATASET_PREFIX):
+        is_table = path.suffix.lower() in TABLE_SUFFIXES
+        return open_table(path, reading) if is_table else open_npz(path, reading)
+    if typed.startswith(DATASET_PREFIX):
         raise UserError("this run trained on a torch Dataset. Name its test images as the data.")
     if path.suffix or len(path.parts) > 1:
         raise UserError(
-            f"{source} does not exist. Give a folder, an .npz file or a data set's name."
+            f"{typed} does not exist. Give a folder, a .csv or .npz file, or a data set's name."
         )
-    raise unknown("data set or folder", source, [DIGITS, *DOWNLOADS])
-
-
-def _at_size(data: Data, sides: tuple[int, int]) -> Data:
-    def change(split: Images) -> Images:
-        assert isinstance(split, Resident)
-        store = resized(split.store[split.rows], *sides)
-        return resident(store, split.labels, split.white)
-
-    validation = data.validation and change(data.validation)
-    open_test = cache(lambda: change(data.open_test()))
-    return replace(data, train=change(data.train), validation=validation, open_test=open_test)
+    raise unknown("data set or folder", typed, [DIGITS, *DOWNLOADS])
 
 
 def open_data(
     source: DataSource, folder: PathLike | None = None, image_size: int | str | None = None
 ) -> Data:
-    """`folder` is where named data sets are downloaded to, or found."""
-    sides = None if image_size is None else parse_image_size(image_size)
-    if not isinstance(source, str | os.PathLike):
-        return open_datasets(source, sides)
-    data = _open_arrays(os.fspath(source), folder)
-    if data is None:
-        return open_folder(Path(source).expanduser(), sides)
-    return _at_size(data, sides) if sides and sides != data.train.size[1:] else data
+    """For a model without a past."""
+    reading = Reading(sides=None if image_size is None else parse_image_size(image_size))
+    return divide(open_collection(source, folder, reading), reading, Seen())

@@ -1,78 +1,47 @@
-"""Labelled images, and ways to divide them."""
+"""A run's data: which images it learns from, and which it is tested on."""
 
 import hashlib
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from acatool.console import say, warn
+from acatool.data.collection import Collection
+from acatool.data.identity import Seen
+from acatool.data.images import Images, Statistics, evenly, hold_out, measure
+from acatool.data.names import distinct
+from acatool.data.reading import PixelRange, Reading
+from acatool.data.stores import as_read
 from acatool.errors import UserError, brief, require_whole
-from acatool.plan.layers import Size
 
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
 TEST_EVERY, TEST_SEED = 5, 0  # not the run's seed, so that no run trains on another's test images
-MAX_MEASURED, PIXELS_PER_CHUNK = 10_000, 128 * 32 * 32
-
-
-@dataclass(frozen=True, kw_only=True)
-class Images(ABC):
-    """Some rows of a store of images, in memory or not."""
-
-    rows: Tensor
-    labels: Tensor
-    size: Size
-    white: float  # the stored value that becomes 1
-    names: Any = None  # an array of each row's file name, if it has one
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def select(self, index: Tensor | slice) -> "Images":
-        return replace(self, rows=self.rows[index], labels=self.labels[index])
-
-    def members(self) -> list[Any]:
-        """What a run records of a split that it made."""
-        rows = self.rows.tolist()
-        return rows if self.names is None else [os.fsdecode(self.names[row]) for row in rows]
-
-    @abstractmethod
-    def to(self, device: torch.device) -> "Images":
-        """With rows and labels on the device, and the images too if they fit."""
-
-    @abstractmethod
-    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
-        """The images at each tensor of positions: N×H×W×C as stored, on the labels' device."""
-
-    def pixels(self, stored: Tensor) -> Tensor:
-        """What `fetch` gives, as N×C×H×W float32 in [0, 1]."""
-        return stored.permute(0, 3, 1, 2).float() / self.white
-
-    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The pixels of all images in order, with their labels."""
-        count = max(PIXELS_PER_CHUNK // (self.size.height * self.size.width), 8)
-        batches = torch.split(torch.arange(len(self)), count) if len(self) else ()
-        for index, images in zip(batches, self.fetch(batches), strict=True):
-            yield self.pixels(images), self.labels[index]
+HELD_OUT, TRAINING = "held-out", "training"
 
 
 @dataclass(frozen=True)
+class Test:
+    images: Images
+    name: str  # test, val or held-out; or `training`, if there are no others
+
+
+@dataclass(frozen=True, kw_only=True)
 class Data:
     name: str  # what `--data` takes to open it again
     classes: tuple[str, ...]
     train: Images
     validation: Images | None  # α's, if the data has a split for it
-    open_test: Callable[[], Images]  # on demand, so that a search never reads it
+    open_test: Callable[[], Test]  # on demand, so that a search never reads it
     test_name: str
     statistics: Statistics
     flip: bool  # whether a mirror image shows the same class
     fingerprint: str
+    seen: Seen  # with all of `train`, even where a limit leaves some of it out
     held_out: Mapping[str, Images] = field(default_factory=dict)
-    crop_fraction: float = 1  # of an image file, the centre that evaluation sees
+    crop_fraction: float = 1
+    pixel_range: PixelRange | None = None
 
     def __str__(self) -> str:
         return (
@@ -81,78 +50,124 @@ class Data:
         )
 
 
-def measure(split: Images) -> Statistics:
-    sample = split.select(slice(None, None, -(-len(split) // MAX_MEASURED)))
-    total = squares = torch.zeros(split.size.channels, dtype=torch.float64)
-    for pixels, _ in sample.chunks():
-        total = total + pixels.double().mean((2, 3)).sum(0)
-        squares = squares + pixels.double().square().mean((2, 3)).sum(0)
-    mean = total / len(sample)
-    deviation = (squares / len(sample) - mean.square()).clamp(min=0).sqrt()
-    deviation[deviation < 1e-6] = 1  # a constant channel, such as an opaque alpha
-    return tuple(mean.tolist()), tuple(deviation.tolist())
+def even_split(pool: Images) -> tuple[Images, Images]:
+    """A fifth of each class. Any change to the pool draws it afresh, so it is for fixed sets."""
+    return hold_out(pool, TEST_EVERY, TEST_SEED)
 
 
-def assemble(
-    name: str,
-    classes: Sequence[str],
-    train: Images,
-    validation: Images | None = None,
-    open_test: Callable[[], Images] | None = None,
-    *,
-    flip: bool | None = None,
-    statistics: Statistics | None = None,
-) -> Data:
-    """Data from the splits that it came with. Without a test split, val serves, as on ImageNet;
-    without either, one is held out."""
-    if len(classes) < 2:
-        raise UserError(f"{name} has only the class {brief(classes[0])}. Give two or more.")
-    ends = next(train.fetch([torch.tensor([0, len(train) - 1])])).numpy().tobytes()
-    identity = repr((classes, train.labels.tolist(), train.members())).encode() + ends
-    test_name, held_out = "test", {}
-    if open_test is None:
-        if validation is None:
-            train, test = hold_out(train, TEST_EVERY, TEST_SEED)
-            test_name, held_out = "held-out", {"test": test}
-        else:
-            test_name, test, validation = "val", validation, None
-        open_test = lambda: test  # noqa: E731
-    # Colour images are taken for photographs; grey ones are often writing, which a flip changes.
-    flip = train.size.channels > 1 if flip is None else flip
-    splits = train, validation, cache(open_test), test_name
-    fingerprint = hashlib.sha256(identity).hexdigest()[:16]
-    return Data(
-        name, tuple(classes), *splits, statistics or measure(train), flip, fingerprint, held_out
+def _held_by_content(pool: Images, seen: Seen, classes: Sequence[str]) -> Tensor:
+    """Each image's side follows from that image alone, unless a side would then be empty."""
+    digests = pool.digests()
+    is_free = ~torch.isin(digests, seen.trained)
+    held = (digests % TEST_EVERY == 0) | torch.isin(digests, seen.held_out)
+    held &= is_free
+    for label in _absent(pool.labels[~held], len(classes)):
+        say(f"The class {brief(classes[label])} has too few images to hold any out.")
+        held &= ~torch.isin(digests, digests[pool.labels == label])
+    if not held.any():  # a handful of images: take one of each class that can spare it
+        for label in range(len(classes)):
+            own = pool.labels == label
+            if len(digests[own].unique()) > 1 and (own & is_free).any():
+                held |= digests == digests[own & is_free].min()
+    if not held.any() or held.all():
+        raise UserError("no class has a second, new image to hold out. Give more images.")
+    return held
+
+
+def _absent(labels: Tensor, classes: int) -> list[int]:
+    absent: list[int] = (labels.bincount(minlength=classes) == 0).nonzero().flatten().tolist()
+    return absent
+
+
+def without_trained(test: Images, name: str, trained: Tensor, *, published: bool) -> Test:
+    """No image is scored as held out if the model could learn from it, or from a copy of it."""
+    known = torch.isin(test.digests(), trained)
+    count = int(known.sum())
+    if not count:
+        return Test(test, name)
+    if count == len(test):
+        warn("the model trained on all of these images, so its figures say nothing of new ones.")
+        return Test(test, TRAINING)
+    copies = f"{count:,} of the {len(test):,} {name} images are copies of training images"
+    if published:
+        warn(f"{copies}. They stay in, so that the figures compare with published ones.")
+        return Test(test, name)
+    warn(f"{copies}, and are left out.")
+    return Test(test.select(~known), name)
+
+
+def _without_held_out(train: Images, seen: Seen) -> Images:
+    known = torch.isin(train.digests(), seen.held_out) & ~torch.isin(train.digests(), seen.trained)
+    if known.all():
+        raise UserError("the model has held all of these images out, so none is left to train on.")
+    if known.any():
+        say(f"{int(known.sum()):,} training images were held out before, and stay out.")
+    return train.select(~known)
+
+
+def _fingerprint(classes: Sequence[str], splits: Sequence[Images]) -> str:
+    content = hashlib.sha256(repr(list(classes)).encode())
+    for split in splits:
+        content.update(repr((split.labels.tolist(), split.digests().tolist())).encode())
+    return content.hexdigest()[:16]
+
+
+def _fingerprint_of_version_1(classes: Sequence[str], pool: Images) -> str:
+    ends = next(pool.fetch([torch.tensor([0, len(pool) - 1])])).numpy().tobytes()
+    contents = (
+        repr((kind(classes), pool.labels.tolist(), pool.members())) for kind in (list, tuple)
     )
+    # The class names came as a list from some sources, and as a tuple from others.
+    return " ".join(hashlib.sha256(each.encode() + ends).hexdigest()[:16] for each in contents)
 
 
-def _by_class(labels: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The positions, shuffled within each class; and each one's rank and class size."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
-    counts = labels.bincount()
-    ranks = torch.cat([torch.arange(count) for count in counts.tolist()])
-    return order[labels[order].argsort(stable=True)], ranks, counts.repeat_interleave(counts)
+def divide(source: Collection, reading: Reading, seen: Seen) -> Data:
+    """Use the splits that the source has, and hold a test split out if it has none."""
+    if len(source.classes) < 2:
+        raise UserError(
+            f"{source.name} has only the class {brief(source.classes[0])}. Give two or more."
+        )
+    pool, own_test = source.open_train(), source.own_test()
+    validation = source.open_validation() if source.open_validation and source.open_test else None
+    held_out = {}
+    if own_test:
+        train = _without_held_out(pool, seen)
+    elif source.published or source.changeable or reading.as_version_1:
+        train, held_out["test"] = even_split(pool)
+    else:
+        held = _held_by_content(pool, seen, source.classes)
+        train, held_out["test"] = pool.select(~held), pool.select(held)
+    test_name, open_whole_test = own_test or (HELD_OUT, lambda: held_out["test"])
+    trained = torch.cat([seen.trained, train.digests()])
 
+    @cache
+    def open_test() -> Test:
+        whole = as_read(open_whole_test(), reading)
+        is_standard = source.published and own_test is not None
+        return without_trained(whole, test_name, trained, published=is_standard)
 
-def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
-    """The rest, and one image in `every` of each class, but never a class's only image."""
-    order, ranks, sizes = _by_class(split.labels, seed)
-    held = torch.where(sizes < every, ranks == 1, torch.arange(len(order)) % every == every - 1)
-    if not held.any():
-        raise UserError("no class has a second image to hold out. Give more images.")
-    return split.select(order[~held].sort().values), split.select(order[held].sort().values)
-
-
-def share_of(split: Images, share: float, seed: int) -> Images:
-    """That share of each class, rounded up."""
-    order, ranks, sizes = _by_class(split.labels, seed)
-    return split.select(order[ranks < share * sizes.double()].sort().values)
-
-
-def evenly(split: Images, count: int, seed: int) -> Images:
-    """At most `count` images, spread over the classes as evenly as they allow."""
-    order, ranks, _ = _by_class(split.labels, seed)
-    return split.select(order[ranks.argsort(stable=True)[:count]].sort().values)
+    if source.changeable:
+        fingerprint = _fingerprint(source.classes, [replace(pool, all_digests=pool.rows)])
+    elif reading.as_version_1:
+        fingerprint = _fingerprint_of_version_1(source.classes, pool)
+    else:
+        fingerprint = _fingerprint(source.classes, [pool, validation] if validation else [pool])
+    return Data(
+        name=source.name,
+        classes=distinct(source.classes),
+        train=as_read(train, reading),
+        validation=as_read(validation, reading) if validation else None,
+        open_test=open_test,
+        test_name=test_name,
+        statistics=source.statistics or measure(train),
+        # Colour images are taken for photographs; grey ones are often writing.
+        flip=train.size.channels > 1 if source.flip is None else source.flip,
+        fingerprint=fingerprint,
+        seen=replace(seen, trained=trained, complete=seen.complete and not source.changeable),
+        held_out=held_out,
+        crop_fraction=source.crop_fraction,
+        pixel_range=source.pixel_range,
+    )
 
 
 def limited(data: Data, limit: int, seed: int) -> Data:

@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from acatool import ranks
-from acatool.console import progress
-from acatool.data.augmentation import CROP_DRAWS, crop_and_resize
-from acatool.data.splits import Images
+from acatool.console import progress, say
+from acatool.data.augmentation import CROP_DRAWS, crop_and_resize, grey
+from acatool.data.identity import digests_of
+from acatool.data.images import Images
+from acatool.data.reading import Reading
 from acatool.errors import UserError
 from acatool.plan.layers import Size
 
@@ -32,7 +34,8 @@ class Resident(Images):
         if device.type == "cpu" or len(self) * self.store[0].nbytes > MAX_RESIDENT_BYTES:
             return replace(moved, rows=self.rows)
         own = self.store[self.rows].to(device)
-        return replace(moved, store=own, rows=torch.arange(len(self), device=device), names=None)
+        rows = torch.arange(len(self), device=device)
+        return replace(moved, store=own, rows=rows, all_digests=self.digests(), names=None)
 
     def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
         for index in batches:
@@ -40,12 +43,45 @@ class Resident(Images):
             yield crop_and_resize(images) if resized_crop else images
 
 
-def resident(store: Tensor, labels: Tensor, white: float) -> Resident:
+def resident(
+    store: Tensor, labels: Tensor, white: float, digests: Tensor | None = None
+) -> Resident:
+    """The `digests` are those of the images before any change; by default, of the store's."""
     count, height, width, channels = store.shape
-    size, rows = Size(channels, height, width), torch.arange(count)
     return Resident(
-        store=store.contiguous(), rows=rows, labels=labels.long(), size=size, white=white
+        store=store.contiguous(),
+        rows=torch.arange(count),
+        labels=labels.long(),
+        size=Size(channels, height, width),
+        white=white,
+        all_digests=digests_of(store.numpy()) if digests is None else digests,
     )
+
+
+def in_colours(images: Tensor, channels: int) -> Tensor:
+    """N×H×W×C images, turned from grey to colour or back."""
+    own = images.shape[3]
+    if own == channels:
+        return images
+    if (own, channels) == (1, 3):
+        return images.expand(-1, -1, -1, channels)
+    if (own, channels) == (3, 1):
+        values = grey(images.float())
+        return values if images.is_floating_point() else values.round().to(images.dtype)
+    raise UserError(f"the images have {own} channels, and {channels} are needed.")
+
+
+def as_read(split: Images, reading: Reading) -> Images:
+    """Arrays in the size and colours that are asked for. Files are read so from the start."""
+    sides = reading.sides or (split.size.height, split.size.width)
+    size = Size(reading.channels or split.size.channels, *sides)
+    if size == split.size or not isinstance(split, Resident):
+        return split
+    if reading.for_testing:
+        say(f"The images are {split.size}, and are brought to the model's {size}.")
+    store = in_colours(resized(split.store[split.rows], *sides), size.channels)
+    changed = resident(store, split.labels, split.white, split.digests())
+    return replace(changed, names=split.members())
 
 
 def resized(images: Tensor, height: int, width: int) -> Tensor:
@@ -126,7 +162,8 @@ class Streamed(Images):
             for images in self.fetch(batches):
                 parts.append(images.clone())  # out of shared memory, which holds few files
                 advance()
-        return replace(resident(torch.cat(parts), self.labels, self.white), names=self.names)
+        kept = resident(torch.cat(parts), self.labels, self.white, self.digests())
+        return replace(kept, names=self.names)
 
 
 def _cores() -> int:

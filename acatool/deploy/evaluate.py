@@ -8,22 +8,25 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
+from acatool.console import warn
 from acatool.data.folders import image_files
-from acatool.data.sources import DataSource, open_data
-from acatool.data.splits import Data
+from acatool.data.sources import DataSource, open_collection
+from acatool.data.stores import as_read
 from acatool.deploy.predict import picture_batches
 from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.draw.plots import Plot, plot_kind, reliability
 from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
+from acatool.models.by_class import ClassResult, by_class
+from acatool.models.mistakes import Details
 from acatool.models.opening import ModelOptions
 from acatool.models.scoring import Scores, score
 from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
 from acatool.nets.ensemble import ArchitectureName
 from acatool.plan.shape import ShapeOptions
 from acatool.seeds import seeded
-from acatool.training.reopen import data_of_run, labelled_for, settings_beside
+from acatool.training.reopen import Reopened, reopen
 
 
 @dataclass(frozen=True)
@@ -44,22 +47,24 @@ class Evaluation:
     data: str
     split: str
     provider: str
-    uncertainty: Uncertainty | None = None  # of an NSA run
+    balanced_accuracy: float
+    classes: list[ClassResult]
+    confusion: list[list[int]] | None
+    warnings: list[str]
+    uncertainty: Uncertainty | None  # of an NSA run
 
 
 def _other_images(
     source: DataSource, data_dir: PathLike | None, predictor: Predictor
 ) -> Iterator[Tensor]:
     """Any folder of images, or a data set's test split, in the network's size and colours."""
-    size = predictor.shape.input
     is_folder = isinstance(source, str | Path) and Path(source).is_dir()
-    if is_folder and (files := list(image_files(Path(str(source))))):
+    if is_folder and (files := image_files(Path(str(source)))):
         return picture_batches(files, predictor)
-    test = open_data(source, data_dir, f"{size.height}x{size.width}").open_test()
-    chunks = (pixels for pixels, _ in test.chunks())
-    if test.size.channels == size.channels:
-        return chunks
-    return (pixels.mean(1, keepdim=True).expand(-1, *size) for pixels in chunks)
+    reading = predictor.past.card.reading(predictor.shape.input)
+    found = open_collection(source, data_dir, reading)
+    _, open_images = found.own_test() or ("", found.open_train)
+    return (pixels for pixels, _ in as_read(open_images(), reading).chunks())
 
 
 def _uncertainty(
@@ -81,26 +86,16 @@ def _uncertainty(
     )
 
 
-def evaluate_on(
-    predictor: Predictor, data: Data, seed: int, others: Iterator[Tensor] | None = None
-) -> Evaluation:
-    test = labelled_for(data, predictor.shape, predictor.classes)
-    with seeded(predictor.device, seed):  # for the noise operation and for dropout
-        scores = score(predictor.members, test)
-        uncertainty = _uncertainty(predictor, scores, others)
-    return Evaluation(
-        accuracy=scores.accuracy,
-        loss=scores.loss,
-        images=len(test),
-        data=data.name,
-        split=data.test_name,
-        provider=predictor.provider,
-        uncertainty=uncertainty,
-    )
+def score_unseen(
+    predictor: Predictor, data: DataSource | None, data_dir: PathLike | None
+) -> tuple[Reopened, Scores]:
+    reopened = reopen(predictor.past, predictor.shape, data, data_dir)
+    with seeded(predictor.device, reopened.seed):  # for the noise operation and for dropout
+        return reopened, score(predictor.members, reopened.test.images)
 
 
 def evaluate(
-    model: Source,
+    model: Source | torch.nn.Module,
     *,
     data: DataSource | None = None,
     data_dir: PathLike | None = None,
@@ -112,13 +107,17 @@ def evaluate(
     passes: int | None = None,
     ood: DataSource | None = None,
     plot: PathLike | None = None,
+    errors: PathLike | None = None,
+    confusion: PathLike | None = None,
     **shape: Unpack[ShapeOptions],
 ) -> Evaluation:
     """Test a run, a model file or an ONNX file, by default on the data of the run that holds it.
 
+    `errors` names a CSV file for the images that it gets wrong, and `confusion` a picture.
     An NSA run also gives its uncertainty: `ood` names other data to detect, and `plot` a file for
     the reliability plot.
     """
+    details = Details(errors, confusion)
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
@@ -129,11 +128,25 @@ def evaluate(
         raise UserError("--ood measures how passes disagree, and this net makes only one.")
     if plot:
         plot_kind(plot)
-    run = settings_beside(predictor.file)
-    opened = data_of_run(run, predictor.shape, data, data_dir)
-    folder = data_dir or run.get("data_dir")
+    folder = data_dir or predictor.past.run_settings().get("data_dir")
     others = None if ood is None else _other_images(ood, folder, predictor)
-    result = evaluate_on(predictor, opened, run.get("seed", 0), others)
-    if plot and (doubt := result.uncertainty):
+    reopened, scores = score_unseen(predictor, data, data_dir)
+    with seeded(predictor.device, reopened.seed, 0):
+        doubt = _uncertainty(predictor, scores, others)
+    if plot and doubt:
         Plot([reliability(list(map(vars, doubt.reliability)), doubt.calibration_error)]).write(plot)
-    return result
+    classes = predictor.past.card.classes
+    details.write(scores, reopened.test.images, classes)
+    results = by_class(scores, classes)
+    for warning in results.warnings:
+        warn(warning)
+    return Evaluation(
+        accuracy=scores.accuracy,
+        loss=scores.loss,
+        images=len(scores.labels),
+        data=reopened.source.name,
+        split=reopened.test.name,
+        provider=predictor.provider,
+        **vars(results),
+        uncertainty=doubt,
+    )

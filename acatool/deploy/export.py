@@ -17,7 +17,7 @@ from acatool.errors import UserError, choose, require_seed
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.models.model import Model
-from acatool.models.opening import ModelOptions, open_model
+from acatool.models.opening import ModelOptions, Weights, open_model
 from acatool.nets.ensemble import ArchitectureName
 from acatool.nets.layers import Filler
 from acatool.plan.layers import Size
@@ -70,10 +70,10 @@ def _checked_file(model: Model, precision: str, padded: bool) -> tuple[onnx.Mode
 
 
 def export(
-    genotype: Source,
+    genotype: Source | nn.Module,
     out: PathLike = "model.onnx",
     *,
-    weights: PathLike | None = None,
+    weights: Weights | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     seed: int = 0,
@@ -83,7 +83,7 @@ def export(
     passes: int | None = None,
     **shape: Unpack[ShapeOptions],
 ) -> Exported:
-    """Write a network as ONNX. A training run brings its weights; else they are random.
+    """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
     Zero channels pad the net to the widths that run fastest, unless `padded` is off. An NSA run
     gives its ensemble, or one `architecture`.
@@ -97,11 +97,10 @@ def export(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
     model = open_model(genotype, options, random_seed=seed)
-    trained = model.file is not None
-    if not trained:
+    if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
-    model = replace(model, net=model.net.exportable())
+    model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
     proto, error = _checked_file(model, precision, padded)
     content, cost = proto.SerializeToString(), model.net.cost()
     path = write_atomically(out, content)
-    return Exported(path, trained, precision, len(content), cost.parameters, cost.macs, error)
+    return Exported(path, model.trained, precision, len(content), cost.parameters, cost.macs, error)

@@ -4,6 +4,7 @@ Graphs are written directly, because tracing a net of a thousand layers takes mi
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
 from acatool import __version__
+from acatool.data.images import Statistics
 from acatool.genotype.stored import pack
 from acatool.plan.layers import Size
 
@@ -27,6 +29,17 @@ def folded(norm: nn.BatchNorm2d, scale: Tensor, shift: Tensor) -> Affine:
     mean, variance = (norm.get_buffer(f"running_{name}").double() for name in ("mean", "var"))
     gain = scale.double() * (variance + norm.eps).rsqrt()
     return gain, shift.double() - mean * gain
+
+
+def statistics_of(path: Path) -> Statistics:
+    """The mean and the deviation in a file's first two nodes; nothing, if they are not there."""
+    graph = onnx.load(path, load_external_data=False).graph
+    constants = {each.name: each for each in graph.initializer}
+    first = [node.input[1] for node in graph.node[:2] if node.op_type in ("Sub", "Div")]
+    if len(first) != 2 or not constants.keys() >= set(first):
+        return (), ()
+    mean, std = (numpy_helper.to_array(constants[name]).ravel().tolist() for name in first)
+    return tuple(mean), tuple(std)
 
 
 class Graph:

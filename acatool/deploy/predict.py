@@ -1,7 +1,7 @@
 """Class names and probabilities for image files."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from acatool.console import progress
 from acatool.data.folders import image_files
-from acatool.data.pictures import read_picture
+from acatool.data.listings import look_at_files
+from acatool.data.pictures import range_of, read_picture
 from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.errors import UserError, require_whole
 from acatool.files import PathLike
@@ -35,25 +36,30 @@ class Prediction:
 
 def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
     for path in map(Path, images):
-        files = list(image_files(path)) if path.is_dir() else [path]
+        files = image_files(path) if path.is_dir() else [path]
         if not files:
             raise UserError(f"{path} holds no images.")
         yield from files
 
 
 def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Tensor]:
-    size, fraction = predictor.shape.input, predictor.crop_fraction
+    size = predictor.shape.input
+    reading = predictor.past.card.reading(size)
+    reading = replace(reading, pixel_range=range_of(look_at_files(files), reading))
     with progress("predict", len(files)) as advance:
         for start in range(0, len(files), BATCH_SIZE):
-            batch = [read_picture(f, size, fraction) for f in files[start : start + BATCH_SIZE]]
-            yield torch.stack(batch).permute(0, 3, 1, 2).float() / 255
+            batch = [
+                read_picture(file, size, reading) for file in files[start : start + BATCH_SIZE]
+            ]
+            pixels = torch.stack(batch).permute(0, 3, 1, 2)
+            yield pixels if pixels.is_floating_point() else pixels / 255
             advance(len(batch))
 
 
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
     """From one image's 1×T×K logits."""
-    best = pooled(members)[0].exp().topk(min(top, len(predictor.classes)))
-    names = [predictor.classes[number] for number in best.indices]
+    best = pooled(members)[0].exp().topk(min(top, len(predictor.past.card.classes)))
+    names = [predictor.past.card.classes[number] for number in best.indices]
     probabilities = best.values.tolist()
     return Prediction(
         image=file,

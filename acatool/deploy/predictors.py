@@ -5,15 +5,18 @@ from pathlib import Path
 
 import torch
 
+from acatool.deploy.graph import statistics_of
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import within
 from acatool.genotype.sources import Source
 from acatool.genotype.stored import read_description
+from acatool.models.model import read_card
 from acatool.models.opening import ModelOptions, open_model
 from acatool.models.scoring import Members, in_torch
 from acatool.nets.classifier import Passes
 from acatool.plan.shape import Shape, make_shape
 from acatool.training.devices import choose_device
+from acatool.training.reopen import Past
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +24,7 @@ class Predictor:
     members: Members
     passes: Passes | None  # of an ensemble whose members can be told apart
     shape: Shape
-    classes: tuple[str, ...]
-    crop_fraction: float
-    file: Path | None
+    past: Past
     provider: str
     device: torch.device  # whose random numbers it draws
 
@@ -32,19 +33,20 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
     session = Session(path, device)
     with within(path):
         description = read_description(path)
+        card = read_card(description)
     return Predictor(
         members=lambda pixels: session(pixels)[:, None],
         passes=None,
         shape=make_shape(description["shape"]),
-        classes=tuple(description["classes"]),
-        crop_fraction=description["crop_fraction"],
-        file=path,
+        past=Past(card=card, statistics=statistics_of(path), file=path),
         provider=session.provider,
         device=torch.device("cpu"),
     )
 
 
-def open_predictor(source: Source, device: str, options: ModelOptions) -> Predictor:
+def open_predictor(
+    source: Source | torch.nn.Module, device: str, options: ModelOptions
+) -> Predictor:
     if is_onnx(source) and options.weights is None:
         options.refuse_members()
         return _onnx_predictor(Path(str(source)), device)
@@ -54,9 +56,7 @@ def open_predictor(source: Source, device: str, options: ModelOptions) -> Predic
         members=in_torch(model.net, chosen),
         passes=model.net.passes,
         shape=model.net.shape,
-        classes=model.classes,
-        crop_fraction=model.crop_fraction,
-        file=model.file,
+        past=Past(card=model.card, statistics=model.statistics(), file=model.file),
         provider=f"torch {chosen.type}",
         device=chosen,
     )

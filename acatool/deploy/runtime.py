@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from acatool.console import warn
-from acatool.errors import UserError
+from acatool.errors import NO_MEMORY, UserError
 from acatool.training.devices import parse_device
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
@@ -82,6 +82,8 @@ def _load_on_cpu(model: Path | bytes) -> Any:
     try:
         return _load(model, [CPU])
     except Exception as error:
+        if NO_MEMORY.search(repr(error)):
+            raise
         name = model if isinstance(model, Path) else "the graph"
         raise UserError(f"onnxruntime cannot load {name}: {str(error)[:MAX_MESSAGE]}") from error
 

@@ -20,6 +20,17 @@ class Picture:
 
 
 @dataclass(frozen=True)
+class Thumbnail:
+    caption: str
+    name: str
+    png: bytes
+
+    @property
+    def address(self) -> str:
+        return f"data:image/png;base64,{b64encode(self.png).decode()}"
+
+
+@dataclass(frozen=True)
 class Heat:
     """A table's value, shaded by its `level` from 0 to 1."""
 
@@ -44,6 +55,7 @@ class Section:
     pictures: Sequence[Picture] = ()
     tables: Sequence[Table] = ()
     code: Sequence[str] = ()
+    thumbnails: Sequence[Thumbnail] = ()
     frames: Sequence["Section"] = ()  # a slider shows one of these at a time
 
 
@@ -53,6 +65,7 @@ class Page:
     subtitle: str
     headlines: Mapping[str, str] = field(default_factory=dict)
     sections: Sequence[Section] = ()
+    warnings: Sequence[str] = ()
 
     def html(self) -> str:
         from jinja2 import Template

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 
 KINDS = ("svg", "png", "pdf")
+MAX_LABELLED_CLASSES, MAX_LABEL = 30, 18
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -136,6 +138,28 @@ def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
         axes.legend(loc="upper left")
 
     return draw
+
+
+def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plot:
+    """Shaded by the share of each row, so that a rare class shows as clearly as a common one."""
+    shares = [[count / max(sum(row), 1) for count in row] for row in counts]
+    labels = [name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…" for name in names]
+
+    def draw(axes: Any) -> None:
+        axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+        axes.set(title="Confusion", xlabel="predicted class", ylabel="true class")
+        axes.spines[:].set_visible(True)
+        if len(names) > MAX_LABELLED_CLASSES:
+            return
+        axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), labels)
+        for row, column in product(range(len(names)), repeat=2):
+            if count := counts[row][column]:
+                ink = "white" if shares[row][column] > 0.55 else INK
+                axes.text(column, row, count, ha="center", va="center", color=ink, fontsize=8)
+
+    side = 2.4 + 0.3 * min(len(names), MAX_LABELLED_CLASSES)
+    return Plot([draw], inches=(side, side))
 
 
 def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:

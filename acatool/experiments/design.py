@@ -100,10 +100,17 @@ def _design(table: Mapping[str, Any]) -> Design:
         require_seed(seed)
     if not (design.methods and design.seeds) or len(set(design.seeds)) < len(design.seeds):
         raise UserError("name at least one method and one seed, and each seed once.")
-    axes = (value for value in vars(design).values() if isinstance(value, list) and value)
-    if (trials := prod(map(len, axes))) > MAX_TRIALS:
-        raise UserError(f"it asks for {trials:,} trials; the limit is {MAX_TRIALS:,}.")
+    axes = (design.methods, design.spaces, design.depths, design.search_epochs)
+    searches = prod(len(axis) or 1 for axis in axes)
+    require_few_trials((searches + 1) * len(design.seeds))  # with one random baseline, at least
     return design
+
+
+def require_few_trials(trials: int) -> None:
+    if trials > MAX_TRIALS:
+        raise UserError(
+            f"it asks for {trials:,} trials, baselines included; the limit is {MAX_TRIALS:,}."
+        )
 
 
 def design_file(source: PathLike) -> Path:

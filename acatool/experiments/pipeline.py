@@ -8,14 +8,15 @@ from typing import Unpack
 from acatool import ranks
 from acatool.console import say, warn
 from acatool.deploy.bench import Timing, bench
-from acatool.deploy.evaluate import evaluate_on
 from acatool.deploy.export import export
 from acatool.deploy.predictors import open_predictor
 from acatool.deploy.runtime import usable_device
 from acatool.draw.render import render
 from acatool.errors import UserError
+from acatool.files import PathLike
 from acatool.genotype.model import Genotype
 from acatool.models.opening import ModelOptions
+from acatool.models.scoring import score
 from acatool.nets.stack import require_buildable
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import Shape, ShapeOptions
@@ -23,7 +24,7 @@ from acatool.reports.report import report
 from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import method_of, run_search_job, search_job
-from acatool.training.ending import Trained, write_result
+from acatool.training.ending import DETAILS, Trained, write_result
 from acatool.training.recipe import TrainingRecipe
 from acatool.training.runs import DIAGRAM_FILE, ONNX_FILE, check_free
 from acatool.training.settings import Command, RunOptions
@@ -41,7 +42,7 @@ RUN = Command(
         "channels": ("train.channels",),  # the shape options size the trained net
         "cells": ("train.cells",),
     },
-    options=("method", "allocation"),
+    options=("method", "allocation", "thumbnails", *DETAILS),
 )
 
 
@@ -71,7 +72,8 @@ def _draw(genotype: Genotype, shape: Shape, folder: Path) -> None:
 def _deploy(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) -> Outcome:
     onnx_file = export(trained.folder, folder / ONNX_FILE).path
     device = usable_device(onnx_file, str(setup.device))
-    tested = evaluate_on(open_predictor(onnx_file, device, ModelOptions()), setup.data, setup.seed)
+    predictor = open_predictor(onnx_file, device, ModelOptions())
+    tested = score(predictor.members, setup.data.open_test().images)
     outcome = Outcome(
         **vars(replace(trained, folder=folder)),
         genotype=genotype,
@@ -79,7 +81,7 @@ def _deploy(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) ->
         latency=bench(onnx_file, device=device).results,
     )
     write_result(outcome)
-    report(folder)
+    report(folder, thumbnails=bool(setup.options.get("thumbnails")), data=setup.options.get("data"))
     return outcome
 
 
@@ -89,11 +91,15 @@ def run(
     space: str | None = None,
     search_epochs: int | None = None,
     allocation: str | None = None,
+    errors: PathLike | None = None,
+    confusion: PathLike | None = None,
+    thumbnails: bool | None = None,
     **options: Unpack[RunOptions],
 ) -> Outcome:
     """Search, by default with `aca`, train the genotype found, and export it."""
     own = {"method": method, "space": space, "search_epochs": search_epochs}
-    setup = prepare(RUN, {**options, **own, "allocation": allocation})
+    shown = {"errors": errors, "confusion": confusion, "thumbnails": thumbnails}
+    setup = prepare(RUN, {**options, **own, **shown, "allocation": allocation})
     allocation = setup.options.get("allocation")
     search, training = make_jobs(setup)
     # Whatever would stop the training should do so now, and not hours from now.
@@ -105,7 +111,7 @@ def run(
         for phase in RUN.phases:
             ranks.on_leader(partial(check_free, Path(out, phase), resume=resume))
 
-    folder = setup.open_folder(
+    opened = setup.open_folder(
         "run",
         {},
         method=method_of(setup),
@@ -114,10 +120,12 @@ def run(
         search=asdict(search.recipe),
         train=asdict(training.recipe),
         changes=setup.arguments(setup.changes, RUN.flags),
-    ).path
-    say(f"Running into {folder}: search, draw, train, export, benchmark.", style="bold")
-    found = run_search_job(search.into(folder / "search"))
-    genotype, _ = resolve(found.genotype, {"allocation": allocation})
-    ranks.on_leader(lambda: _draw(genotype, training.shape, folder))
-    trained = train_job(training.into(folder / "train"), genotype)
-    return ranks.on_leader(lambda: _deploy(setup, folder, genotype, trained))
+    )
+    with opened:
+        folder = opened.path
+        say(f"Running into {folder}: search, draw, train, export, benchmark.", style="bold")
+        found = run_search_job(search.into(folder / "search"))
+        genotype, _ = resolve(found.genotype, {"allocation": allocation})
+        ranks.on_leader(lambda: _draw(genotype, training.shape, folder))
+        trained = train_job(training.into(folder / "train"), genotype)
+        return ranks.on_leader(lambda: _deploy(setup, folder, genotype, trained))

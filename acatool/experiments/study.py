@@ -7,16 +7,16 @@ from pathlib import Path
 from acatool import ranks
 from acatool.console import clock, say
 from acatool.errors import UserError
-from acatool.experiments.design import design_file, read_design
+from acatool.experiments.design import Design, design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
 from acatool.experiments.summary import Row, as_csv, rows_of
-from acatool.experiments.trials import ERROR_FILE, STUDY, Trial, arms_of, run_options
+from acatool.experiments.trials import ERROR_FILE, STUDY, Arm, Trial, arms_of, run_options
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
 from acatool.reports.report import report
 from acatool.reports.study import study_plot
 from acatool.training.runs import DESIGN_FILE, PLOT_FILE, RESULT_FILE, RESULT_HEADER, TABLE_FILE
-from acatool.training.setup import prepare
+from acatool.training.setup import Setup, prepare
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,25 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
     return outcome
 
 
+def _trials(design: Design, arms: Sequence[Arm], folder: Path) -> list[Trial]:
+    return [Trial(design, arm, seed, folder) for arm in arms for seed in design.seeds]
+
+
+def _left(trials: Sequence[Trial]) -> list[Trial]:
+    """A seed at a time, so that a study that is cut short still compares all of its arms."""
+    turns = {seed: turn for turn, seed in enumerate(trials[0].design.seeds)}
+    return sorted((trial for trial in trials if trial.untrained), key=lambda t: turns[t.seed])
+
+
+def _announce(trials: Sequence[Trial], setup: Setup, devices: Sequence[str]) -> float:
+    """Say what is left to do, and return the seconds that it should take."""
+    left = _left(trials)
+    say(f"{trials[0].design.title}: {len(trials)} trials on {setup.data}", style="bold")
+    seconds = estimate(left, setup) / max(min(len(devices), len(left)), 1)
+    say(f"  {len(left)} to run, in about {clock(seconds)} on {', '.join(devices)}")
+    return seconds
+
+
 def study(
     file: PathLike,
     *,
@@ -70,21 +89,19 @@ def study(
     if data_dir:
         design = replace(design, data_dir=str(data_dir))
     setup = prepare(STUDY, run_options(design, 0, devices[0]) | {"out": out, "resume": resume})
-    arms, folder = arms_of(design, setup), Path(out or "")
-    setup.data.open_test()
-    if not estimate_only:
-        stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
-        folder = setup.open_folder("study", {}, design=stored).path
-        write_atomically(folder / DESIGN_FILE, file.read_bytes())
-    trials = [Trial(design, arm, seed, folder) for arm in arms for seed in design.seeds]
-    # A seed at a time, so that a study that is cut short still compares all of its arms.
-    left = sorted((t for t in trials if t.untrained), key=lambda t: design.seeds.index(t.seed))
-    say(f"{design.title}: {len(trials)} trials on {setup.data}", style="bold")
-    seconds = estimate(left, setup) / max(min(len(devices), len(left)), 1)
-    say(f"  {len(left)} to run, in about {clock(seconds)} on {', '.join(devices)}")
+    arms = arms_of(design, setup)
+    require_few_trials(len(arms) * len(design.seeds))
+    setup.open_test()
     if estimate_only:
-        return Study(None, len(trials), seconds, [], {})
-    for count, trial in enumerate(finished(left, devices), len(trials) - len(left) + 1):
-        _summarise(folder, trials, seconds)
-        say(f"Trial {count} of {len(trials)} has ended: {trial.folder}", style="bold")
-    return _summarise(folder, trials, seconds)
+        trials = _trials(design, arms, Path(out or ""))
+        return Study(None, len(trials), _announce(trials, setup, devices), [], {})
+    stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
+    with setup.open_folder("study", {}, design=stored) as opened:
+        folder = opened.path
+        write_atomically(folder / DESIGN_FILE, file.read_bytes())
+        trials = _trials(design, arms, folder)
+        seconds, left = _announce(trials, setup, devices), _left(trials)
+        for count, trial in enumerate(finished(left, devices), len(trials) - len(left) + 1):
+            _summarise(folder, trials, seconds)
+            say(f"Trial {count} of {len(trials)} has ended: {trial.folder}", style="bold")
+        return _summarise(folder, trials, seconds)

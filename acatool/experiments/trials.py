@@ -141,9 +141,8 @@ class Trial:
     def run(self, device: str) -> None:
         """Do what is left of the trial."""
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
-        setup = prepare(STUDY, run_options(self.design, self.seed, device)).with_options(
-            resume=True
-        )
+        options = run_options(self.design, self.seed, device)
+        setup = prepare(STUDY, {**options, "out": self.study, "resume": True})
         if self.needs_search:
             run_search_job(self.arm.search(setup).into(self.search_folder))
         for allocation in self.untrained:

@@ -8,6 +8,7 @@ from acatool.errors import UserError, brief, unknown, within
 from acatool.files import PathLike, check_format, write_atomically
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
 from acatool.genotype.spaces import spelled
+from acatool.genotype.stored import require_expendable
 
 FORMAT, VERSION = "acatool.genotype", 1
 MAX_PROVENANCE_DEPTH = 32
@@ -96,4 +97,5 @@ def to_json(genotype: Genotype) -> str:
 
 def save(genotype: Genotype, path: PathLike) -> Path:
     """Write a genotype as JSON."""
+    require_expendable(path)
     return write_atomically(path, to_json(genotype))

@@ -25,6 +25,7 @@ from acatool.genotype.stored import (
 )
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
+PIECE_BYTES = 2**16
 GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
 FROM_THE_DATA = ("layout", "input", "classes")
 
@@ -98,10 +99,14 @@ class _Contents:
 def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
     holds_arrays = head.startswith((NPY, ZIP, PICKLE))
     limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
-    if size > limit or len(content := head + file.read(limit)) > limit:
+    content = bytearray(head)
+    # In pieces, since a pipe has no size, and one read would reserve the whole limit.
+    while max(size, len(content)) <= limit and (piece := file.read(PIECE_BYTES)):
+        content += piece
+    if max(size, len(content)) > limit:
         raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
     if holds_arrays:
-        return find_in_arrays(content, ops)
+        return find_in_arrays(bytes(content), ops)
     text = content.decode(json.detect_encoding(head), errors="replace")
     del content
     return find_in_text(text, ops)

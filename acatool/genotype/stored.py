@@ -1,16 +1,27 @@
 """What a model file, an ONNX file or a run folder says about itself, read without torch."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from acatool.errors import UserError, within
-from acatool.files import check_format
+from acatool.files import PathLike, check_format
 
 FORMAT, VERSION = "acatool.model", 1
 RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 1, "settings.json"
+RECORDS = (
+    *(SETTINGS_FILE, "genotype.json", "history.jsonl", "result.json", "result.csv", "splits.json"),
+    *("design.toml", "wirings.jsonl", "diagnosis.json"),
+)
+SEARCH_WEIGHTS = (
+    "these are a search's weights, with every candidate operation on every edge, and no genotype's "
+    "network can use them. Take the genotype from the search's log, and `acatool train` it."
+)
+BINARY_STARTS = (b"PK\x03\x04", b"\x80", b"\x93NUMPY")  # an archive, a pickle, an array
 KEYS = ("shape", "classes", "crop_fraction")
+LATER_KEYS = ("pixel_range", "seen")  # a file may lack these
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
 
@@ -49,6 +60,15 @@ def _metadata(path: Path) -> Mapping[str, str]:
         raise UserError("this is not a safetensors file, or it is cut short.") from error
 
 
+def is_our_model(path: Path) -> bool:
+    return _metadata(path).get("format") == FORMAT
+
+
+def is_of_a_search(names: Iterable[str]) -> bool:
+    """Whether weights of these names are a super-net's: DARTS's and its forks', or our own."""
+    return any(re.search(r"\._ops\.\d+\.(_ops|m_ops)\.|\.fans\.", name) for name in names)
+
+
 def read_description(path: Path) -> dict[str, Any]:
     """The `KEYS` and the network of a model or ONNX file that acatool wrote."""
     metadata = _metadata(path)
@@ -58,7 +78,8 @@ def read_description(path: Path) -> dict[str, Any]:
         check_format({"format": FORMAT, "version": int(metadata["version"])}, FORMAT, VERSION)
         entries = {"crop_fraction": "1", **metadata}
         network = STOCHASTIC if STOCHASTIC in entries else "genotype"
-        return {key: json.loads(entries[key]) for key in (network, *KEYS)}
+        later = (key for key in LATER_KEYS if key in entries)
+        return {key: json.loads(entries[key]) for key in (network, *KEYS, *later)}
     except UserError:
         raise
     except (KeyError, ValueError) as error:
@@ -74,3 +95,16 @@ def read_settings(folder: Path) -> dict[str, Any]:
             raise UserError(f"this is not a run's settings ({error}).") from error
         check_format(settings, RUN_FORMAT, RUN_VERSION)
     return settings
+
+
+def require_expendable(path: PathLike) -> None:
+    """Refuse to write a genotype or a wiring over a run's file, or over weights or data."""
+    target = Path(path)
+    if not target.is_file():
+        return
+    with target.open("rb") as file:
+        head = file.read(9)
+    if stored_kind(head) or head.startswith(BINARY_STARTS):
+        raise UserError(f"{target} holds weights or data, which would be lost. Give another name.")
+    if target.name in RECORDS and (target.parent / SETTINGS_FILE).exists():
+        raise UserError(f"{target} belongs to a run, and would be lost. Give another name.")

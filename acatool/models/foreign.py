@@ -1,36 +1,31 @@
 """Weights that quark0/darts or one of its forks saved."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from acatool.console import say
 from acatool.data.originals import STATISTICS
-from acatool.errors import UserError, within
-from acatool.files import load_tensors
+from acatool.errors import UserError
+from acatool.genotype.model import INPUTS
 from acatool.genotype.sources import Opened
-from acatool.models.model import Model, numbered_classes
+from acatool.models.own import stack_shape
 from acatool.nets.layers import OffsetConvs
 from acatool.nets.target import TargetCell, TargetNet
-from acatool.plan.network import plan_source
-from acatool.plan.shape import LAYOUTS, ShapeOptions
+from acatool.plan.network import CellPlan, plan_source
+from acatool.plan.shape import ShapeOptions
 
 # The auxiliary head, counters that torch 0.3 lacks, and what the thop profiler leaves behind.
 UNUSED = re.compile(r"^auxiliary_head\.|(num_batches_tracked|total_ops|total_params)$")
 REDUCE_NAMES = {"1.convs.0.": "conv_1.", "1.convs.1.": "conv_2.", "2.": "bn."}
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    stored: Mapping[Any, Any] = load_tensors(path)
-    stored = next(
-        (stored[key] for key in ("state_dict", "model") if isinstance(stored.get(key), dict)),
-        stored,
-    )
-    named = {str(key).removeprefix("module."): value for key, value in stored.items()}
-    return {k: v for k, v in named.items() if isinstance(v, Tensor) and not UNUSED.search(k)}
+BY_NODE = re.compile(r"\._ops\.\d+\.\d+\.\d+\.")  # FairDARTS: by node, source and repetition
+OTHER_FORK = (
+    "They come from a fork that builds its layers differently, which may change more than weights "
+    "can show. Export them with that fork's own code, or train the genotype anew."
+)
 
 
 def _shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -41,13 +36,7 @@ def _shape(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
             raise UserError(f"it has no {key}, so it is not a network that DARTS saved.")
     first, projection, classifier = (tensors[key] for key in keys)
     cells = len({key.split(".")[1] for key in tensors if key.startswith("cells.")})
-    return {
-        "layout": layout,
-        "channels": len(projection) // (2 if cells < 3 else 1),  # then the first cell reduces
-        "cells": cells,
-        "classes": len(classifier),
-        "input": LAYOUTS[layout].input.with_channels(first.shape[1]),
-    }
+    return stack_shape(layout, first, projection, classifier, cells)
 
 
 def _named(layers: nn.Module, prefix: str, inner: str = "op.") -> Iterator[tuple[str, Tensor]]:
@@ -61,31 +50,68 @@ def _named(layers: nn.Module, prefix: str, inner: str = "op.") -> Iterator[tuple
             yield prefix + inner + name, tensor
 
 
-def _their_names(net: TargetNet) -> Iterator[tuple[str, Tensor]]:
-    for index, stem in enumerate(net.stems):
-        yield from _named(
-            stem, "stem." if net.plan.shape.layout == "cifar" else f"stem{index}.", ""
-        )
+def _edge_names(plan: CellPlan, *, by_node: bool) -> Iterator[str]:
+    repetitions: Counter[tuple[int, int]] = Counter()
+    for state, node in enumerate(plan.nodes, INPUTS):
+        for edge in node:
+            source = edge.edge.source
+            number = repetitions.total()
+            yield f"{state}.{source}.{repetitions[state, source]}" if by_node else str(number)
+            repetitions[state, source] += 1
+
+
+def _their_edges(net: TargetNet, *, by_node: bool) -> Iterator[tuple[str, str, nn.Module]]:
+    """Each edge's prefix, its operation, and our layers for it."""
     for number, (cell, plan) in enumerate(zip(net.cells, net.plan.cells, strict=True)):
+        assert isinstance(cell, TargetCell)
+        edges = (edge for node in cell.edges_by_node() for edge in node)
+        ops = (edge.edge.op for node in plan.nodes for edge in node)
+        for name, op, edge in zip(_edge_names(plan, by_node=by_node), ops, edges, strict=True):
+            yield f"cells.{number}._ops.{name}.", op, edge.op
+
+
+def _their_names(net: TargetNet, *, by_node: bool) -> Iterator[tuple[str, Tensor]]:
+    for index, stem in enumerate(net.stems):
+        prefix = "stem." if net.plan.shape.layout == "cifar" else f"stem{index}."
+        yield from _named(stem, prefix, "")
+    for number, cell in enumerate(net.cells):
         assert isinstance(cell, TargetCell)
         for index, adapter in enumerate(cell.inputs):
             yield from _named(adapter, f"cells.{number}.preprocess{index}.")
-        edges = (edge for node in cell.edges_by_node() for edge in node)
-        ops = (edge.edge.op for node in plan.nodes for edge in node)
-        for index, (edge, op) in enumerate(zip(edges, ops, strict=True)):
-            inner = "" if op == "conv_7x1_1x7" else "op."
-            yield from _named(edge.op, f"cells.{number}._ops.{index}.", inner)
+    for prefix, op, layers in _their_edges(net, by_node=by_node):
+        yield from _named(layers, prefix, "" if op == "conv_7x1_1x7" else "op.")
     yield from _named(net.head.get_submodule("0.linear"), "classifier.", "")
 
 
+def _refuse_other_layers(net: TargetNet, tensors: Mapping[str, Tensor], by_node: bool) -> None:
+    """Name the difference where it lies in the program, and not in the genotype."""
+    for prefix, op, _ in _their_edges(net, by_node=by_node):
+        own = [name for name in tensors if name.startswith(prefix)]
+        if "pool" in op and own and all(tensors[name].ndim == 1 for name in own):
+            raise UserError(
+                f"these weights have a batch norm after each pool ({own[0]}), as DrNAS's do, "
+                f"and DARTS's network has none. {OTHER_FORK}"
+            )
+    for name, _ in _their_names(net, by_node=by_node):
+        layer, _, kind = name.rpartition(".")
+        if kind == "running_mean" and name in tensors and f"{layer}.weight" not in tensors:
+            raise UserError(
+                f"the batch norm {layer} has no scale and shift in these weights (affine=False), "
+                f"and DARTS's network has both. {OTHER_FORK}"
+            )
+
+
 def _fill(net: TargetNet, tensors: dict[str, Tensor]) -> None:
+    by_node = any(map(BY_NODE.search, tensors))
+    _refuse_other_layers(net, tensors, by_node)
     cure = "Is this the genotype that the weights were trained with?"
-    for name, ours in _their_names(net):
+    for name, ours in _their_names(net, by_node=by_node):
         if UNUSED.search(name):
             continue
         if name not in tensors:
             raise UserError(f"the genotype needs {name}, which the file lacks. {cure}")
-        if (theirs := tensors.pop(name)).shape != ours.shape:
+        theirs = tensors.pop(name)
+        if theirs.shape != ours.shape:
             sizes = f"{list(theirs.shape)} in the file and {list(ours.shape)} in the genotype's net"
             raise UserError(f"{name} is {sizes}. {cure}")
         ours.copy_(theirs)
@@ -110,20 +136,19 @@ def _normalise(net: TargetNet, mean: Sequence[float] | None, std: Sequence[float
     net.set_normalisation(*chosen.values())
 
 
-def foreign_model(
+def foreign_net(
     opened: Opened,
-    path: Path,
+    state: Mapping[str, Tensor],
     options: ShapeOptions,
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
-) -> Model:
+) -> TargetNet:
     """The network's size is read from the weights; only the input's sides cannot be."""
-    with within(path):
-        tensors = _read(path)
-        plan = plan_source(Opened(opened.genotype, _shape(tensors)), options)
-        if plan.genotype.allocation != "none" or plan.shape.se:
-            raise UserError("DARTS's networks have no refills or SE. Use --allocation none.")
-        net = TargetNet(plan)
-        _fill(net, tensors)
+    tensors = {name: tensor for name, tensor in state.items() if not UNUSED.search(name)}
+    plan = plan_source(Opened(opened.genotype, _shape(tensors)), options)
+    if plan.genotype.allocation != "none" or plan.shape.se:
+        raise UserError("DARTS's networks have no refills or SE. Use --allocation none.")
+    net = TargetNet(plan)
+    _fill(net, tensors)
     _normalise(net, mean, std)
-    return Model(net.eval(), numbered_classes(plan.shape.classes), file=path)
+    return net.eval()

@@ -1,29 +1,92 @@
 """The one kind of model: a net of any sort, with what it takes to use it on images."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from acatool.data.identity import UNKNOWN, Seen, packed, unpacked
+from acatool.data.images import Statistics
+from acatool.data.names import distinct
+from acatool.data.reading import PixelRange, Reading
+from acatool.errors import UserError
 from acatool.nets.classifier import Classifier
+from acatool.plan.layers import Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """What a model's files say of it, besides its net."""
+
+    classes: tuple[str, ...]
+    crop_fraction: float = 1  # of an image file, the centre that the net is shown
+    pixel_range: PixelRange | None = None  # of images that have more than 8 bits
+    as_version_1: bool = False  # it records no `pixel_range`, not even that it has none
+    seen: Seen | None = UNKNOWN  # None if its file has no such record, and it may be worked out
+
+    def reading(self, size: Size) -> Reading:
+        """How to prepare images for it."""
+        return Reading(
+            sides=(size.height, size.width),
+            channels=size.channels,
+            crop_fraction=self.crop_fraction,
+            pixel_range=self.pixel_range,
+            for_testing=True,
+            as_version_1=self.as_version_1,
+        )
+
+    def for_deployment(self) -> "Card":
+        """Only further training needs the images that were held out."""
+        if self.seen is None:
+            return self
+        return replace(self, seen=Seen(self.seen.trained, complete=self.seen.complete))
+
+    def to_dict(self) -> dict[str, Any]:
+        entries: dict[str, Any] = {"classes": self.classes, "crop_fraction": self.crop_fraction}
+        if not self.as_version_1:
+            entries["pixel_range"] = self.pixel_range
+        if self.seen is not None:
+            entries["seen"] = {
+                "trained": packed(self.seen.trained),
+                "held_out": packed(self.seen.held_out),
+                "complete": self.seen.complete,
+            }
+        return entries
+
+
+def read_card(description: Mapping[str, Any]) -> Card:
+    try:
+        seen, pixel_range = description.get("seen"), description.get("pixel_range")
+        if seen is not None:
+            seen = Seen(unpacked(seen["trained"]), unpacked(seen["held_out"]), seen["complete"])
+        return Card(
+            classes=distinct(description["classes"]),
+            crop_fraction=description["crop_fraction"],
+            pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
+            as_version_1="pixel_range" not in description,
+            seen=seen,
+        )
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise UserError(f"its description of the model is damaged ({error}).") from error
+
+
+def unnamed_card(classes: int) -> Card:
+    """For a net of whose classes and past nothing is known."""
+    return Card(classes=tuple(map(str, range(classes))))
 
 
 @dataclass(frozen=True)
 class Model:
     net: Classifier
-    classes: tuple[str, ...]
-    crop_fraction: float = 1  # of an image file, the centre that the net is shown
+    card: Card
     file: Path | None = None  # where it was read from
+    trained: bool = True  # else its weights are random
 
     def description(self) -> dict[str, Any]:
         """What its files carry besides the weights."""
-        return {
-            **self.net.description(),
-            "shape": self.net.shape.to_dict(),
-            "classes": self.classes,
-            "crop_fraction": self.crop_fraction,
-        }
+        return {**self.net.description(), "shape": self.net.shape.to_dict(), **self.card.to_dict()}
 
-
-def numbered_classes(count: int) -> tuple[str, ...]:
-    """For a net whose classes have no names."""
-    return tuple(map(str, range(count)))
+    def statistics(self) -> Statistics:
+        """Those that it normalises with."""
+        mean, std = (self.net.stored_part().get_buffer(name) for name in ("mean", "std"))
+        return tuple(mean.flatten().tolist()), tuple(std.flatten().tolist())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from acatool import ranks
 from acatool.console import progress
-from acatool.data.splits import Images
+from acatool.data.images import Images
 from acatool.kernels.precision import full_precision
 from acatool.models.uncertainty import Bin, mutual_information, reliability_bins
 from acatool.nets.classifier import Classifier, pooled

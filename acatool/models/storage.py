@@ -10,8 +10,8 @@ from acatool.errors import UserError, within
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.native import from_dict
 from acatool.genotype.sources import MODEL_FILE, Source, open_source
-from acatool.genotype.stored import STOCHASTIC, pack, read_description, stored_kind
-from acatool.models.model import Model
+from acatool.genotype.stored import STOCHASTIC, is_our_model, pack, read_description, stored_kind
+from acatool.models.model import Model, read_card
 from acatool.nets.classifier import Classifier
 from acatool.nets.ensemble import ArchitectureName, Ensemble, ensemble_of
 from acatool.nets.stochastic import Family, StochasticNet
@@ -39,7 +39,7 @@ def stochastic_file(source: object) -> Path | None:
     if not path.is_file():
         return None
     with within(path), path.open("rb") as file:
-        is_model = stored_kind(file.read(9)) == "safetensors"
+        is_model = stored_kind(file.read(9)) == "safetensors" and is_our_model(path)
         return path if is_model and STOCHASTIC in read_description(path) else None
 
 
@@ -74,7 +74,9 @@ def read_model(source: Source) -> Model:
             net.stored_part().load_state_dict(safetensors.torch.load_file(path))
         except RuntimeError as error:
             raise UserError("its weights do not fit the network that it describes.") from error
-    return Model(net.eval(), tuple(description["classes"]), description["crop_fraction"], path)
+        card = read_card(description)
+    net.stored_card = card.to_dict()
+    return Model(net.eval(), card, path)
 
 
 def read_stochastic(run: PathLike) -> tuple[Model, StochasticNet]:
@@ -94,5 +96,7 @@ def nsa_load(
     run: PathLike, *, architecture: ArchitectureName | None = None, passes: int | None = None
 ) -> Ensemble:
     """An NSA run's ensemble, or one architecture, as a torch module in evaluation mode."""
-    _, net = read_stochastic(run)
-    return ensemble_of(net, architecture, passes).eval()
+    model, net = read_stochastic(run)
+    ensemble = ensemble_of(net, architecture, passes)
+    ensemble.stored_card = model.net.stored_card
+    return ensemble.eval()

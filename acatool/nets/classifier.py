@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -24,6 +25,8 @@ def pooled(members: Tensor) -> Tensor:
 
 class Classifier(nn.Module, ABC):
     """Maps N×C×H×W pixels in [0, 1] to N×K logits. A cell net is an ensemble of one member."""
+
+    stored_card: Mapping[str, Any] = {}  # what the file that it came from said of it
 
     @property
     @abstractmethod

@@ -94,6 +94,16 @@ class TargetNet(Stack, Classifier):
                 auxiliary.append(self.auxiliary(newer))
         return [self.head(newer), *auxiliary]
 
+    def features(self, images: Tensor) -> list[Tensor]:
+        """As a backbone: the cells' last N×C×H×W output at each resolution, finest first."""
+        older, newer = self.first_inputs(images)
+        found = []
+        for index, (cell, plan) in enumerate(zip(self.cells, self.plan.cells, strict=True)):
+            if plan.slot.reduces and index:
+                found.append(newer)
+            older, newer = newer, cell(older, newer, None)
+        return [*found, newer]
+
     def forward(self, images: Tensor) -> Tensor:
         return self.heads(images)[0]
 

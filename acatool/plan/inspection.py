@@ -1,15 +1,16 @@
 """A network's edges, widths and costs, as plain figures."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Unpack
 
+from acatool.errors import unknown
 from acatool.genotype import structure
 from acatool.genotype.model import INPUTS, Cell
 from acatool.genotype.sources import Source
-from acatool.genotype.spaces import PARAMETER_FREE
+from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP
 from acatool.plan.layers import Cost, Size
-from acatool.plan.network import CellPlan, Plan, plan_source
+from acatool.plan.network import CellPlan, Plan, make_plan, resolve
 from acatool.plan.shape import ShapeOptions
 
 FLOAT32_BYTES = 4
@@ -93,13 +94,16 @@ def _inspect_cell(cell: Cell, planned: list[CellPlan]) -> InspectedCell:
 
 @dataclass(frozen=True)
 class Inspection:
-    """Costs are for one image, and leave the auxiliary head out."""
+    """Costs are for one image, and leave the auxiliary head out.
+
+    With an operation that acatool does not know they are None, and there are no stages.
+    """
 
     shape: dict[str, Any]
     allocation: str
-    parameters: int
-    macs: int
-    activation_bytes: int
+    parameters: int | None
+    macs: int | None
+    activation_bytes: int | None
     auxiliary_parameters: int
     stages: list[StageCost]
     cells: dict[str, InspectedCell]
@@ -131,6 +135,28 @@ def inspect_plan(plan: Plan) -> Inspection:
     )
 
 
+def _with_one_op(cell: Cell, op: str) -> Cell:
+    nodes = (tuple(replace(edge, op=op) for edge in node) for node in cell.nodes)
+    return Cell(tuple(nodes), cell.concat)
+
+
 def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
     """The edges, widths and exact costs of a genotype's network. Nothing is built."""
-    return inspect_plan(plan_source(genotype, shape))
+    resolved, full_shape = resolve(genotype, shape)
+    ops = {edge.op for cell in resolved.cells.values() for _, edge in cell.edges()}
+    strangers = sorted(ops - set(OPERATIONS))
+    if not strangers:
+        return inspect_plan(make_plan(resolved, full_shape))
+    # Widths do not depend on the operations, so any will do in the plan.
+    normal, reduce = (_with_one_op(cell, SKIP) for cell in resolved.cells.values())
+    plan = make_plan(replace(resolved, normal=normal, reduce=reduce), full_shape)
+    found = inspect_plan(replace(plan, genotype=resolved))
+    notes = [f"{unknown('operation', op, OPERATIONS)} Its cost is not known." for op in strangers]
+    return replace(
+        found,
+        parameters=None,
+        macs=None,
+        activation_bytes=None,
+        stages=[],
+        warnings=[*notes, *found.warnings],
+    )

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from acatool.genotype.sources import GENOTYPE_FILE
+from acatool.training.changes import as_text
 from acatool.training.runs import DESIGN_FILE, Record
 
 COMMANDS = {
@@ -14,7 +15,12 @@ COMMANDS = {
     "nsa": ["nsa", "train"],
 }
 SHARED = ("data", "data_dir", "image_size", "limit", "recipe", "seed")
-OWN = {"search": ("method", "space"), "run": ("method", "allocation"), "nsa": ("variant", "labels")}
+OWN = {
+    "train": ("weights", "mean", "std"),
+    "search": ("method", "space"),
+    "run": ("method", "allocation"),
+    "nsa": ("variant", "labels"),
+}
 
 
 def _flags(settings: Record) -> Iterator[tuple[str, object]]:
@@ -22,7 +28,7 @@ def _flags(settings: Record) -> Iterator[tuple[str, object]]:
     if kind == "study":  # its file holds the rest
         yield from ((name, settings[name]) for name in ("data", "data_dir"))
         return
-    yield from ((name, settings[name]) for name in (*OWN.get(kind, ()), *SHARED))
+    yield from ((name, settings.get(name)) for name in (*OWN.get(kind, ()), *SHARED))
     changes = dict(settings["changes"])
     changed_settings = changes.pop("settings")
     if kind == "run":
@@ -43,5 +49,5 @@ def command(settings: Record) -> str:
         if value is True:
             words.append(flag)
         elif value is not None:
-            words += [flag, str(value)]
+            words += [flag, as_text(value) if isinstance(value, list) else str(value)]
     return shlex.join(words)

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from acatool.console import clock
+from acatool.data.sources import DataSource
 from acatool.draw.page import Page, Section, Table
 from acatool.errors import UserError, choose
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
+from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
 from acatool.reports.search import search_sections
@@ -25,6 +27,7 @@ from acatool.training.runs import (
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
+    "balanced_accuracy": ("Balanced accuracy", "{:.2%}"),
     "onnx_accuracy": ("In onnxruntime", "{:.2%}"),
     "calibration_error": ("Calibration error", "{:.4f}"),
     "architectures": ("Architectures", "{:,}"),
@@ -86,8 +89,27 @@ def _reproduction(folder: Path, settings: Record) -> Section:
     return Section("Reproduce", text and f"The second box is {text}.", tables=[table], code=code)
 
 
-def report(run: PathLike, out: PathLike | None = None) -> Path:
-    """Write a run's page, by default as report.html in its folder. It need not have finished."""
+def _test_sections(folder: Path, thumbnails: bool, data: DataSource | None) -> list[Section]:
+    result = read_result(folder)
+    sections = [classes_section(result)] if "classes" in result else []
+    if thumbnails:
+        if "test_accuracy" not in result:
+            raise UserError(f"--thumbnails shows a model's mistakes, and {folder} has no model.")
+        sections.append(mistakes_section(folder, data))
+    return sections
+
+
+def report(
+    run: PathLike,
+    out: PathLike | None = None,
+    *,
+    thumbnails: bool = False,
+    data: DataSource | None = None,
+) -> Path:
+    """Write a run's page, by default as report.html in its folder. It need not have finished.
+
+    `thumbnails` puts the worst mistakes into it: images of the `data`, by default of the run's.
+    """
     folder = Path(run).expanduser()
     if not (folder / SETTINGS_FILE).is_file():
         raise UserError(f"{run} holds no {SETTINGS_FILE}. Name the folder of a run or a study.")
@@ -96,8 +118,16 @@ def report(run: PathLike, out: PathLike | None = None) -> Path:
         raise UserError(f"cannot write a report into {file}. End its name in .html.")
     settings = read_settings(folder)
     title, gather = choose("kind of run", str(settings.get("kind")), KINDS)
-    sections = [*gather(folder), _reproduction(folder, settings)]
+    sections = [
+        *_test_sections(folder, thumbnails, data),
+        *gather(folder),
+        _reproduction(folder, settings),
+    ]
     page = Page(
-        title.format_map(settings), _subtitle(folder, settings), dict(_headlines(folder)), sections
+        title=title.format_map(settings),
+        subtitle=_subtitle(folder, settings),
+        headlines=dict(_headlines(folder)),
+        sections=sections,
+        warnings=read_result(folder).get("warnings", ()),
     )
     return write_atomically(file, page.html())

@@ -6,10 +6,11 @@ from typing import Unpack
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
-from acatool.data.splits import Images, hold_out, share_of
+from acatool.data.images import Images, hold_out, share_of
 from acatool.errors import choose
+from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import save
+from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.structure import collapse_warning
 from acatool.search.methods import DEFAULT_METHOD, METHODS
@@ -56,27 +57,11 @@ def search_job(setup: Setup) -> Job[SearchRecipe]:
     return job
 
 
-def run_search_job(job: Job[SearchRecipe]) -> Found:
+def _provenance(job: Job[SearchRecipe]) -> dict[str, object]:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
-    for_weights, for_alpha = divided(setup, recipe)
-    method = method_of(setup)
-    streams = [job.batches(for_weights), job.batches(for_alpha)]
-    search = ProgressiveSearch(job, METHODS[method])
-    held = {} if data.validation is not None else {"alpha": for_alpha}
-    run = job.open_folder("search", held, method=method)
-    depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
-    origin = "held out of train" if held else "the val split"
-    say(f"Searching {data} into {run.path}", style="bold")
-    say(
-        f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
-        f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})\n  {job}"
-    )
-
-    history = run_epochs("search", search, streams, recipe.stages * recipe.epochs, setup.seed, run)
-
-    provenance = {
+    return {
         "tool": f"acatool {__version__}",
-        "method": method,
+        "method": method_of(setup),
         "space": recipe.space,
         "data": Path(data.name).name,
         "images": len(data.train),
@@ -86,9 +71,32 @@ def run_search_job(job: Job[SearchRecipe]) -> Found:
         "seed": setup.seed,
         "device": device_name(setup.device),
     }
-    with seeded(setup.device, setup.seed):
-        genotype = replace(search.genotype(), provenance=provenance)
-    ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
+
+
+def run_search_job(job: Job[SearchRecipe]) -> Found:
+    setup, recipe, data = job.setup, job.recipe, job.setup.data
+    for_weights, for_alpha = divided(setup, recipe)
+    method = method_of(setup)
+    streams = [job.batches(for_weights), job.batches(for_alpha)]
+    search = ProgressiveSearch(job, METHODS[method])
+    held = {} if data.validation is not None else {"alpha": for_alpha}
+    depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
+    origin = "held out of train" if held else "the val split"
+    with job.open_folder("search", held, method=method) as run:
+        say(f"Searching {data} into {run.path}", style="bold")
+        say(
+            f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
+            f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})"
+            f"\n  {job}"
+        )
+
+        history = run_epochs(
+            "search", search, streams, recipe.stages * recipe.epochs, setup.seed, run
+        )
+
+        with seeded(setup.device, setup.seed):
+            genotype = replace(search.genotype(), provenance=_provenance(job))
+        ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
     if warning := collapse_warning(genotype):
         warn(warning)
     return Found(run.path, genotype, sum(record["seconds"] for record in history))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from acatool.console import progress
+from acatool.data.images import Images, evenly
 from acatool.data.sources import DataSource
-from acatool.data.splits import Images, evenly
+from acatool.data.stores import as_read
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
 from acatool.errors import UserError, require_whole
 from acatool.files import PathLike, write_json
@@ -24,7 +25,7 @@ from acatool.nets.ensemble import choice_of, ensemble_of
 from acatool.nets.stochastic import Choice, StochasticNet
 from acatool.seeds import seeded
 from acatool.training.devices import choose_device
-from acatool.training.reopen import data_of_run, labelled_for, settings_beside
+from acatool.training.reopen import Past, reopen
 from acatool.training.runs import RESULT_HEADER, Record, read_history
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
@@ -130,10 +131,13 @@ def nsa_diagnose(
     model, net = read_stochastic(run)
     place, file = choose_device(device), model.file or Path(run)
     net.to(place)
-    settings = settings_beside(file)
-    opened = data_of_run(settings, net.shape, data, data_dir)
-    test = labelled_for(opened, net.shape, model.classes)
-    fixed = evenly(opened.train, FIXED_BATCH, 0)
+    past = Past(card=model.card, statistics=model.statistics(), file=file)
+    settings, reopened = past.run_settings(), reopen(past, net.shape, data, data_dir)
+    test, pool = reopened.test.images, reopened.source.open_train()
+    is_tested = torch.isin(pool.digests(), test.digests())
+    if not is_tested.all():  # var(μ) is measured on training images, where there are any
+        pool = pool.select(~is_tested)
+    fixed = as_read(evenly(pool, FIXED_BATCH, 0), model.card.reading(net.shape.input))
     if limit is not None:
         require_whole("--limit", limit, 2, 10**12)
         test, fixed = evenly(test, limit, 0), evenly(fixed, limit, 0)

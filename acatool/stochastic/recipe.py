@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acatool.errors import UserError
+from acatool.errors import UserError, require_whole
 from acatool.genotype.counts import NSA_NODES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES
 from acatool.training.presets import IMAGENET_AUGMENTATION
@@ -28,6 +28,7 @@ class StochasticRecipe(SupervisedRecipe):
     patience: float = number(0, 0, MAX_EPOCHS, follows="epochs")  # 0 never stops early
 
     def __post_init__(self) -> None:
+        require_whole("nodes", self.cells, 1, MAX_NODES)  # under the name that its flag has
         super().__post_init__()
         if self.residual and self.architectures > 1:
             raise UserError("the residual net has one architecture. Leave --architectures out.")
@@ -68,6 +69,7 @@ _QUICK = replace(
     milestones=(),
     cutout=0,
     auxiliary_weight=0,
+    precise_norm=True,
 )
 _FEW_LABELS = replace(_PAPER, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40)
 

@@ -11,6 +11,7 @@ from acatool.draw.plots import Panel, Plot, colour
 from acatool.errors import UserError, require_whole, within
 from acatool.files import PathLike, write_json
 from acatool.genotype.counts import NSA_NODES, NSA_STAGES
+from acatool.genotype.stored import require_expendable
 from acatool.genotype.wiring import (
     MAX_ARCHITECTURES,
     WIRINGS_FILE,
@@ -91,6 +92,7 @@ def write_wirings(wirings: Sequence[Wiring], out: PathLike) -> Path:
         raise UserError(
             f"a JSON file holds one wiring, and {len(wirings)} are named. Add an index."
         )
+    require_expendable(out)
     return write_json(out, wirings[0].to_dict())
 
 

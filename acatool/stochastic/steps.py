@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acatool import ranks
 from acatool.data.batches import Batch, Batches
-from acatool.data.splits import Images
+from acatool.data.images import Images
 from acatool.kernels.precision import autocast
 from acatool.models.scoring import in_torch, score
 from acatool.nets.ensemble import ensemble_of
@@ -42,6 +42,9 @@ class StochasticStep(TrainingStep):
 
     def heads(self, images: Tensor) -> list[Tensor]:
         return self.heads_under(self.shared, images)
+
+    def show(self, images: Tensor) -> None:
+        self.heads_under(self.draw_shared(), images)
 
     def __call__(self, *batches: Batch) -> Metrics:
         self.shared = self.draw_shared()

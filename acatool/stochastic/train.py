@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Unpack
 
 import torch
@@ -9,9 +10,10 @@ import torch
 from acatool import ranks
 from acatool.console import say
 from acatool.data.batches import Batches
-from acatool.data.splits import Data, Images, hold_out
+from acatool.data.images import Images, hold_out
+from acatool.data.splits import Data
 from acatool.errors import UserError, choose, require_whole
-from acatool.files import write_atomically
+from acatool.files import PathLike, write_atomically
 from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
 from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.ensemble import ensemble_of
@@ -25,15 +27,16 @@ from acatool.stochastic.recipe import (
     recipes_for,
 )
 from acatool.stochastic.steps import FewLabelsStep, StochasticStep, TwoViews
-from acatool.training.ending import Trained, save_and_test, write_result
+from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
 from acatool.training.loop import run_epochs
+from acatool.training.precise_norm import recompute_statistics
 from acatool.training.settings import Command, RunOptions, recipe_flags
 from acatool.training.setup import Job, Setup, make_job, prepare
 
 NSA = Command(
     {"train": StochasticRecipe},
     recipe_flags("train") | {"nodes": ("train.cells",), "architectures": ("train.architectures",)},
-    options=("variant", "labels"),
+    options=("variant", "labels", *DETAILS),
 )
 VALIDATION_EVERY = 10
 
@@ -81,12 +84,14 @@ def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
     return net
 
 
-def _half_batches(job: Job[StochasticRecipe], split: Images) -> Batches:
+def _half_batches(job: Job[StochasticRecipe], split: Images, *, labelled: bool) -> Batches:
     half = max(job.recipe.batch_size // (2 * ranks.count()), 2) * ranks.count()
     halved = replace(job, recipe=replace(job.recipe, batch_size=half))
     one = halved.batches(split, job.recipe.cutout)
     views = TwoViews if job.recipe.consistency else Batches
-    return views(one.split, one.batch_size, one.augmentation, one.device)
+    return views(
+        one.split, one.batch_size, one.augmentation, one.device, balanced=labelled and one.balanced
+    )
 
 
 def _wirings(net: StochasticNet) -> str:
@@ -113,32 +118,15 @@ def _step_and_streams(
         return StochasticStep(net, recipe, device), [
             job.batches(job.setup.data.train, recipe.cutout)
         ]
-    streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
+    streams = [
+        _half_batches(job, splits["unlabelled"], labelled=False),
+        _half_batches(job, splits["labelled"], labelled=True),
+    ]
     return FewLabelsStep(net, recipe, device, splits["validation"]), streams
 
 
-def nsa_train(
-    *,
-    variant: str | None = None,
-    architectures: int | None = None,
-    labels: int | None = None,
-    nodes: int | None = None,
-    **options: Unpack[RunOptions],
-) -> TrainedStochastic:
-    """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
-    own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
-    setup = prepare(NSA, {**options, **own})
-    data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
-    splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
-    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits))
-    job = make_job(setup, "train", recipes, lambda _: len(data.train))
-    setup.open_test()  # a fault in it should show now, and not after the training
-    step, streams = _step_and_streams(job, splits)
-    recipe, net = job.recipe, step.net
-    recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
-    run = job.open_folder("nsa", recorded, variant=variant, labels=labels)
-    ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(net)))
-    say(f"Training {variant} on {data} into {run.path}", style="bold")
+def _describe(job: Job[StochasticRecipe], net: StochasticNet, splits: dict[str, Images]) -> None:
+    recipe = job.recipe
     say(
         f"  architectures: {recipe.architectures:,}; 3 stages of {recipe.cells} nodes from "
         f"{recipe.channels} channels; {net.parameter_count():,} parameters\n  {job}"
@@ -146,17 +134,16 @@ def nsa_train(
     if splits:
         say(f"  images: {', '.join(f'{len(split):,} {name}' for name, split in splits.items())}")
 
-    epoch = len(run_epochs("train", step, streams, recipe.epochs, setup.seed, run))
 
-    if isinstance(step, FewLabelsStep):
-        net.load_state_dict(step.best["net"])
-        epoch = step.best["epoch"]
+def _finish(
+    job: Job[StochasticRecipe], net: StochasticNet, folder: Path, epoch: int
+) -> TrainedStochastic:
     ensemble = ensemble_of(net)
-    trained, scores = save_and_test(setup, ensemble, run.path)
+    trained, scores = save_and_test(job.setup, ensemble, folder)
     result = TrainedStochastic(
         **vars(trained),
-        variant=variant,
-        architectures=recipe.architectures,
+        variant=_variant_of(job.setup),
+        architectures=job.recipe.architectures,
         epoch=epoch,
         passes=ensemble.passes.number,
         calibration_error=calibration_error(scores.reliability()),
@@ -165,3 +152,39 @@ def nsa_train(
     )
     ranks.on_leader(lambda: write_result(result))
     return result
+
+
+def nsa_train(
+    *,
+    variant: str | None = None,
+    architectures: int | None = None,
+    labels: int | None = None,
+    nodes: int | None = None,
+    errors: PathLike | None = None,
+    confusion: PathLike | None = None,
+    **options: Unpack[RunOptions],
+) -> TrainedStochastic:
+    """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
+    own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
+    setup = prepare(NSA, {**options, **own, "errors": errors, "confusion": confusion})
+    data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
+    splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
+    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits))
+    job = make_job(setup, "train", recipes, lambda _: len(data.train))
+    setup.open_test()  # a fault in it should show now, and not after the training
+    step, streams = _step_and_streams(job, splits)
+    recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
+    with job.open_folder("nsa", recorded, variant=variant, labels=labels) as run:
+        ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(step.net)))
+        say(f"Training {variant} on {data} into {run.path}", style="bold")
+        _describe(job, step.net, splits)
+
+        epoch = len(run_epochs("train", step, streams, job.recipe.epochs, setup.seed, run))
+
+        if isinstance(step, FewLabelsStep):
+            step.net.load_state_dict(step.best["net"])
+            epoch = step.best["epoch"]
+        if job.recipe.precise_norm:
+            batches = job.batches(splits.get("labelled", data.train), job.recipe.cutout)
+            recompute_statistics(step, batches, setup.seed)
+        return _finish(job, step.net, run.path, epoch)

@@ -1,19 +1,25 @@
 """How every training ends: its model is saved and tested, and the result is stored."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from acatool import ranks
+from acatool.console import warn
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
-from acatool.models.model import Model
+from acatool.models.by_class import ClassResult, by_class
+from acatool.models.model import Card, Model
 from acatool.models.scoring import Scores, in_torch, score
 from acatool.models.storage import write_model
 from acatool.nets.classifier import Classifier
 from acatool.seeds import seeded
-from acatool.training.runs import RESULT_FILE, RESULT_HEADER
+from acatool.training.runs import DATA_RULES, RESULT_FILE, RESULT_HEADER
 from acatool.training.setup import Setup
+
+DETAILS = ("errors", "confusion")  # the options that ask for more of a test
 
 
 @dataclass(frozen=True)
@@ -25,25 +31,49 @@ class Trained:
     test_split: str  # test; val where there is no test; or held-out
     parameters: int
     macs: int
+    balanced_accuracy: float
+    classes: list[ClassResult]
+    confusion: list[list[int]] | None
+    warnings: list[str]
+
+
+def _card(setup: Setup) -> Card:
+    data, seen = setup.data, setup.data.seen
+    has_chosen_by_validation = "search" in setup.command.phases or "labels" in setup.options
+    if data.validation is not None and has_chosen_by_validation:
+        seen = replace(seen, trained=torch.cat([seen.trained, data.validation.digests()]))
+    held_out = torch.cat([seen.held_out, setup.open_test().images.digests()])
+    return Card(
+        classes=data.classes,
+        crop_fraction=data.crop_fraction,
+        pixel_range=data.pixel_range,
+        as_version_1=setup.data_rules < DATA_RULES,
+        seen=replace(seen, held_out=held_out),
+    )
 
 
 def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained, Scores]:
-    data = setup.data
+    test, classes = setup.open_test(), setup.data.classes
     for statistic in net.buffers():  # all ranks test the net that is saved
         ranks.follow_leader(statistic)
-    model = Model(net, data.classes, data.crop_fraction)
+    model = Model(net, _card(setup))
     ranks.on_leader(lambda: write_model(model, folder / MODEL_FILE))
     with seeded(setup.device, setup.seed):
-        scores = score(in_torch(net, setup.device), setup.open_test(), shared=True)
+        scores = score(in_torch(net, setup.device), test.images, shared=True)
+    ranks.on_leader(lambda: setup.details.write(scores, test.images, classes))
+    results = by_class(scores, classes)
+    for warning in results.warnings:
+        warn(warning)
     cost = net.cost()
     trained = Trained(
         folder=folder,
         test_accuracy=scores.accuracy,
         test_loss=scores.loss,
         test_images=len(scores.labels),
-        test_split=data.test_name,
+        test_split=test.name,
         parameters=cost.parameters,
         macs=cost.macs,
+        **vars(results),
     )
     return trained, scores
 

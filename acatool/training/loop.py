@@ -13,11 +13,12 @@ from torch import Tensor
 from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
-from acatool.errors import UserError
+from acatool.errors import UserError, explaining_memory
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.seeds import seeded
 from acatool.training.capture import Capturable, launcher
 from acatool.training.devices import synchronise
+from acatool.training.forecast import Forecast
 from acatool.training.optimiser import Metrics
 from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
 
@@ -85,22 +86,19 @@ def _report(record: Record, epochs: int) -> None:
 
 @contextmanager
 def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
+    no_memory = (
+        f"memory ran out at batch size {batch_size}. In a new run, lower --batch-size, or keep "
+        "it and pass each batch through in pieces with --accumulate 2 or more."
+    )
     try:
-        yield
+        with explaining_memory(no_memory):
+            yield
     except KeyboardInterrupt:
         say(
             f"Stopped. {run.path / CHECKPOINT_FILE} holds the last whole epoch; "
             "repeat the command with --resume and its --out to go on."
         )
         raise
-    except (RuntimeError, MemoryError) as error:
-        on_cpu = isinstance(error, MemoryError) or "allocate memory" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
-            raise
-        raise UserError(
-            f"memory ran out at batch size {batch_size}. In a new run, lower --batch-size, or keep "
-            "it and pass each batch through in pieces with --accumulate 2 or more."
-        ) from error
 
 
 def run_epochs(
@@ -115,6 +113,7 @@ def run_epochs(
     run.save(step.state_dict(), history)
     steps, device = len(streams[0]), streams[0].device
     take = launcher(step, device)
+    forecast = Forecast(title, (epochs - len(history)) * steps, device, run.recipe)
     rank = [ranks.own()] if ranks.own() else []
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
@@ -122,13 +121,18 @@ def run_epochs(
         recycled_memory(),
         _explaining_stops(run, streams[0].batch_size),
     ):
+
+        def step_ended() -> None:
+            advance()
+            forecast.step_ended()
+
         for epoch in range(len(history), epochs):
             if history and history[-1].get(STOP):
                 say("Stopping early: the validation accuracy no longer rises.")
                 break
             # Seeding each epoch anew makes a resumed run equal an unbroken one.
             with seeded(device, seed, epoch, *rank):
-                record = _run_epoch(step, take, streams, epoch, advance)
+                record = _run_epoch(step, take, streams, epoch, step_ended)
             if not (_all_finite(record) and _all_finite(step.state_dict())):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "

@@ -68,7 +68,8 @@ class WeightOptimiser:
     """Fused SGD on a recipe's schedule. The rate is a tensor, so a captured step sees it change."""
 
     def __init__(self, net: nn.Module, recipe: Recipe) -> None:
-        self.net, self.recipe, self.weights = net, recipe, list(net.parameters())
+        self.net, self.recipe = net, recipe
+        self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
         self.sgd = torch.optim.SGD(
             self.weights,

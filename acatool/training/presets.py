@@ -31,6 +31,7 @@ _QUICK = TrainingRecipe(
     drop_path=0,
     auxiliary_weight=0,
     label_smoothing=0.1,
+    precise_norm=True,
 )
 
 # By layout. `paper` is ACA's, which follows DARTS on CIFAR and PC-DARTS on ImageNet.

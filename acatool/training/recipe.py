@@ -47,6 +47,7 @@ class Recipe:
     crop_padding: int = number(4, 0, 10_000, follows="side")
     flip: bool = True
     resized_crop: bool = False
+    balance: bool = False  # draw every class as often
     jitter: float = number(0, 0, 1)
     precision: str = one_of("auto", "float32", "bfloat16")
     cuda_graph: bool = True
@@ -68,11 +69,16 @@ class SupervisedRecipe(Recipe):
     cutout: int = number(16, 0, 10_000, follows="side")
     auxiliary_weight: float = number(0.4)  # 0 leaves the auxiliary head out
     label_smoothing: float = number(0, 0, 1)
+    precise_norm: bool = False  # measure batch norm's statistics again at the end
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRecipe(SupervisedRecipe):
     drop_path: float = number(0.2, 0, 0.99)  # reached at the end, rising from 0
+    freeze: str = "off"  # with trained weights: stem, cells, or a number of cells
 
+
+# A run that is resumed from before these settings came keeps their defaults.
+LATER_SETTINGS = ("balance", "precise_norm", "freeze")
 
 R = TypeVar("R", bound=Recipe)

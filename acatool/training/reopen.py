@@ -1,54 +1,147 @@
-"""Opening data again for a trained network: by default its run's, with its own class numbers."""
+"""Opening data for a trained model: the images that it has not seen, in its class numbers."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from acatool.console import warn
-from acatool.data.sources import DIGITS, DataSource, open_data
-from acatool.data.splits import Data, Images
+from acatool.data.collection import Collection
+from acatool.data.identity import UNKNOWN, Seen
+from acatool.data.images import Images, Statistics, measure
+from acatool.data.names import distinct, matched
+from acatool.data.sources import DIGITS, DIGITS_SIZE, DataSource, open_collection
+from acatool.data.splits import HELD_OUT, Test, even_split, without_trained
+from acatool.data.stores import as_read
 from acatool.errors import UserError, brief
 from acatool.files import PathLike
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
+from acatool.models.model import Card
 from acatool.plan.shape import Shape
+from acatool.training.runs import SPLITS_FILE
+
+ALL = "all"  # the name of a test of which nothing is known
+UNKNOWN_PAST = (
+    "it cannot be known which images these weights were trained on. "
+    "If some are among those tested, the figures are too good."
+)
 
 
-def settings_beside(file: Path | None) -> dict[str, Any]:
-    return read_settings(file.parent) if file and (file.parent / SETTINGS_FILE).exists() else {}
+@dataclass(frozen=True, kw_only=True)
+class Past:
+    """What there is to go by, to tell which images a model has seen."""
+
+    card: Card
+    statistics: Statistics  # those that it normalises with
+    file: Path | None
+
+    def run_settings(self) -> dict[str, Any]:
+        if self.file and (self.file.parent / SETTINGS_FILE).exists():
+            return read_settings(self.file.parent)
+        return {}
+
+    def _has_statistics_of(self, train: Images) -> bool:
+        ours, theirs = torch.tensor(self.statistics), torch.tensor(measure(train))
+        return ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-6, atol=0)
+
+    def _names_held_out(self) -> set[str]:
+        if self.file is None or not (self.file.parent / SPLITS_FILE).exists():
+            return set()
+        members = json.loads((self.file.parent / SPLITS_FILE).read_bytes()).get("test", ())
+        return {name for name in members if isinstance(name, str)}  # a row's number tells nothing
+
+    def seen_in(self, source: Collection) -> Seen:
+        """A model without a record held an even fifth out. Its normalisation was measured on the
+        rest, and so shows whether this is still that data."""
+        if self.card.seen is not None:
+            return self.card.seen
+        if source.own_test():
+            return UNKNOWN
+        pool = source.open_train()
+        if pool.labels.bincount().max() > 1:
+            train, test = even_split(pool)
+            if self._has_statistics_of(train):
+                return Seen(train.digests(), test.digests())
+        names = self._names_held_out()
+        held = torch.tensor([name in names for name in pool.members()])
+        if held.any():
+            return Seen(pool.digests()[~held], pool.digests()[held], complete=False)
+        return UNKNOWN
 
 
-def data_of_run(
-    run: Mapping[str, Any], shape: Shape, data: DataSource | None, data_dir: PathLike | None
-) -> Data:
-    source = run.get("data", DIGITS) if data is None else data
-    resizes = run.get("image_size") or (isinstance(source, str | Path) and Path(source).is_dir())
-    sides = f"{shape.input.height}x{shape.input.width}" if resizes else None
-    opened = open_data(source, data_dir or run.get("data_dir"), sides)
-    changed = opened.name == run.get("data") and opened.fingerprint != run["data_fingerprint"]
-    if changed and opened.held_out:
-        warn("the data has changed since the run, which may have trained on these held-out images.")
-    return opened
+def _data_of_run(run: Mapping[str, Any], file: Path | None, shape: Shape) -> str:
+    if "data" not in run or file is None:
+        if shape.input != DIGITS_SIZE:
+            raise UserError(f"the network takes {shape.input} images. Name its data with --data.")
+        return DIGITS
+    moved_along = file.parent / run.get("data_from_run", run["data"])
+    has_moved = not Path(run["data"]).exists() and moved_along.exists()
+    return str(moved_along if has_moved else run["data"])
 
 
-def labelled_for(data: Data, shape: Shape, classes: Sequence[str]) -> Images:
-    """The test split, labelled as the network numbers its classes."""
-    test = data.open_test()
-    if test.size != shape.input:
+def _unseen(source: Collection, seen: Seen) -> Test:
+    if own_test := source.own_test():
+        name, open_test = own_test
+        return without_trained(open_test(), name, seen.trained, published=source.published)
+    pool = source.open_train()
+    if source.changeable:
+        return Test(even_split(pool)[1], HELD_OUT)
+    known = torch.isin(pool.digests(), seen.trained)
+    if known.all():
+        return without_trained(pool, HELD_OUT, seen.trained, published=False)
+    return Test(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
+
+
+def _in_numeric_order(names: Sequence[str]) -> list[int]:
+    """Their places. As text, 10 would come before 2."""
+    if all(map(str.isdecimal, names)):
+        return sorted(range(len(names)), key=lambda place: int(names[place]))
+    return list(range(len(names)))
+
+
+def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]) -> list[int]:
+    """The model's number for each class of the data. `labels` are those that need one."""
+    names = distinct(source.classes)
+    places = matched(names, classes)
+    strangers = [names[label] for label in labels if places[label] is None]
+    is_numbered = any(all(map(str.isdecimal, each)) for each in (names, classes))
+    if None in places and is_numbered and len(names) == len(classes):
+        pairs = dict(zip(_in_numeric_order(names), _in_numeric_order(classes), strict=True))
+        shown = (f"{names[ours]} = {classes[theirs]}" for ours, theirs in list(pairs.items())[:3])
+        warn(
+            "the data and the model name their classes differently, so they are paired in "
+            f"order: {', '.join(shown)} and so on."
+        )
+        return [pairs[label] for label in range(len(names))]
+    if strangers:
         raise UserError(
-            f"the network takes {shape.input} images, and {data.name} has {test.size}. "
+            f"the network has no class {brief(strangers[0])}, which {source.name} has. "
             "Name its data with --data."
         )
-    numbers = {name: number for number, name in enumerate(classes)}
-    if all(name in numbers for name in data.classes):
-        return replace(test, labels=torch.tensor([numbers[n] for n in data.classes])[test.labels])
-    unnamed = any(all(map(str.isdecimal, names)) for names in (data.classes, classes))
-    if not unnamed or len(data.classes) != shape.classes:
-        stranger = next(name for name in data.classes if name not in numbers)
-        raise UserError(
-            f"the network has no class {brief(stranger)}, which {data.name} has. "
-            "Name its data with --data."
-        )
-    return test
+    return [place or 0 for place in places]
+
+
+@dataclass(frozen=True)
+class Reopened:
+    source: Collection
+    test: Test
+    seed: int  # the run's
+
+
+def reopen(past: Past, shape: Shape, data: DataSource | None, folder: PathLike | None) -> Reopened:
+    """By default the data of the run that holds the model."""
+    run, reading = past.run_settings(), past.card.reading(shape.input)
+    if data is None:
+        data = _data_of_run(run, past.file, shape)
+    source = open_collection(data, folder or run.get("data_dir"), reading)
+    seen = past.seen_in(source)
+    test = _unseen(source, seen)
+    numbers = _class_numbers(source, test.images.labels.unique().tolist(), past.card.classes)
+    images = as_read(test.images, reading)
+    images = replace(images, labels=torch.tensor(numbers)[images.labels])
+    if not seen.complete or source.changeable:
+        warn(UNKNOWN_PAST)
+    return Reopened(source, Test(images, test.name), run.get("seed", 0))

@@ -2,17 +2,21 @@
 
 import io
 import json
+import os
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
+from filelock import FileLock, Timeout
 
 from acatool import __version__, ranks
+from acatool.console import warn
 from acatool.errors import UserError, brief, within
 from acatool.files import PathLike, check_format, load_tensors, write_atomically, write_json
 from acatool.genotype.sources import GENOTYPE_FILE, HISTORY_FILE, MODEL_FILE
@@ -24,6 +28,9 @@ CHECKPOINT_FILE = "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
+LOCK_FILE = ".lock"
+# How images are split, scaled and known again. A run that does not say has those of version 1.
+DATA_RULES = 2
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
@@ -33,7 +40,9 @@ RUN_FILES = (
 CIRCUMSTANCES = (
     "versions",
     "device",
+    "data",
     "data_dir",
+    "weights",
     "ranks",
     "cuda_graph",
     "changes",
@@ -43,24 +52,67 @@ CIRCUMSTANCES = (
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "data_fingerprint": "its training images or their labels have changed",
+    "weights_digest": "it started from other weights",
 }
 
 Record = dict[str, Any]
 
 
+def _read_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Record]] | None:
+    path = folder / CHECKPOINT_FILE
+    if not path.exists():
+        return None
+    with within(path):
+        checkpoint = load_tensors(path)
+        check_format(checkpoint, CHECKPOINT_FORMAT, VERSION)
+    return checkpoint["state"], checkpoint["history"]
+
+
 def read_history(folder: Path) -> list[Record]:
+    """A damaged one is taken from the checkpoint, which holds it too."""
     path = folder / HISTORY_FILE
-    return list(map(json.loads, path.read_bytes().splitlines())) if path.exists() else []
+    if not path.exists():
+        return []
+    try:
+        return [dict(json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
+    except (ValueError, TypeError, RecursionError) as error:
+        if (checkpoint := _read_checkpoint(folder)) is None:
+            raise UserError(f"{path} is damaged, and its checkpoint is gone.") from error
+        warn(f"{path} is damaged, so the history is taken from the checkpoint.")
+        _, history = checkpoint
+        restored: list[Record] = json.loads(json.dumps(history))  # with lists for its tuples
+        return restored
 
 
 def read_result(folder: Path, name: str = RESULT_FILE) -> Record:
     """Empty until the run has finished."""
-    if not (path := folder / name).exists():
+    path = folder / name
+    if not path.exists():
         return {}
-    result: Record = json.loads(path.read_bytes())
     with within(path):
+        try:
+            result = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError(
+                "it is damaged. Delete it, and repeat its command with --resume to write it again."
+            ) from error
         check_format(result, str(RESULT_HEADER["format"]), VERSION)
     return result
+
+
+def data_rules_of(out: PathLike | None) -> int:
+    if out is None or not Path(out, SETTINGS_FILE).exists():
+        return DATA_RULES
+    return int(read_settings(Path(out)).get("data_rules", 1))
+
+
+def _places(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Where the data is; also as seen from the run, since the two may be moved together."""
+    places = {"data": settings["data"], "data_dir": settings["data_dir"]}
+    if Path(settings["data"]).is_absolute():
+        with suppress(ValueError):  # on another drive
+            places["data_from_run"] = os.path.relpath(settings["data"], folder.resolve())
+    return places
 
 
 def _fresh_folder(kind: str) -> Path:
@@ -91,7 +143,10 @@ def check_free(out: PathLike | None, *, resume: bool) -> None:
 
 
 class RunFolder:
-    """Under torchrun every rank holds one, and only the leader touches the disk."""
+    """Under torchrun every rank holds one, and only the leader touches the disk.
+
+    It is locked against other processes until the end of its `with` block.
+    """
 
     def __init__(
         self,
@@ -105,8 +160,30 @@ class RunFolder:
         """Start a run in `out`, or with `resume` take up the one that is there."""
         if tensorboard and not find_spec("tensorboard"):
             raise UserError("--tensorboard needs its package. Run `pip install tensorboard`.")
-        self.tensorboard = tensorboard
-        self.path = ranks.on_leader(lambda: self._open(out, settings, held_out, resume))
+        self.tensorboard, self.recipe = tensorboard, str(settings["recipe"])
+        self.lock: FileLock | None = None
+        try:
+            self.path = ranks.on_leader(lambda: self._open(out, settings, held_out, resume))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.lock:
+            self.lock.release()
+
+    def _take_lock(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.lock = FileLock(self.path / LOCK_FILE)
+        try:
+            self.lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(
+                f"another process is running in {self.path}. Wait for it, or choose another --out."
+            ) from None
 
     def _open(
         self,
@@ -115,15 +192,21 @@ class RunFolder:
         held_out: Mapping[str, list[Any]],
         resume: bool,
     ) -> Path:
-        check_free(out, resume=resume)
         self.path = _fresh_folder(settings["kind"]) if out is None else Path(out)
+        self._take_lock()
+        check_free(out, resume=resume)
+        places = _places(settings, self.path)
         if (self.path / SETTINGS_FILE).exists():
-            self._require_same(read_settings(self.path), json.loads(json.dumps(settings)))
+            stored = read_settings(self.path)
+            self._require_same(stored, json.loads(json.dumps(settings)))
+            if stored["data"] != places["data"]:
+                write_json(self.path / SETTINGS_FILE, stored | places)
         else:
             versions = {"acatool": __version__, "python": platform.python_version()}
             versions |= {name: version(name) for name in ("torch", "numpy")}
             header = {"format": RUN_FORMAT, "version": RUN_VERSION}
-            write_json(self.path / SETTINGS_FILE, {**header, **settings, "versions": versions})
+            record = {**header, **settings, **places, "versions": versions}
+            write_json(self.path / SETTINGS_FILE, record)
         if held_out:
             header = {"format": "acatool.splits", "version": VERSION}
             write_atomically(self.path / SPLITS_FILE, json.dumps({**header, **held_out}) + "\n")
@@ -133,6 +216,8 @@ class RunFolder:
         for name, value in settings.items():
             # A setting that the folder lacks came with a later release, and cannot be compared.
             if name in CIRCUMSTANCES or (before := stored.get(name, value)) == value:
+                continue
+            if name == "data_fingerprint" and before in value.split():  # it has two old forms
                 continue
             if name in UNPRINTABLE:
                 raise UserError(f"cannot resume {self.path}: {UNPRINTABLE[name]}.")
@@ -165,13 +250,4 @@ class RunFolder:
                         board.add_scalar(name, value, record["epoch"])
 
     def restore(self) -> tuple[dict[str, Any], list[Record]] | None:
-        return ranks.on_leader(self._read_checkpoint)
-
-    def _read_checkpoint(self) -> tuple[dict[str, Any], list[Record]] | None:
-        path = self.path / CHECKPOINT_FILE
-        if not path.exists():
-            return None
-        with within(path):
-            checkpoint = load_tensors(path)
-            check_format(checkpoint, CHECKPOINT_FORMAT, VERSION)
-        return checkpoint["state"], checkpoint["history"]
+        return ranks.on_leader(lambda: _read_checkpoint(self.path))

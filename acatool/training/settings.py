@@ -20,8 +20,8 @@ from acatool.training.recipe import Recipe
 
 PHASES = ("search", "train")
 RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
-SWITCHES = ("se", "resume", "tensorboard")
-NUMBERS = ("limit", "align", "seed", "labels", "image_size")  # a file's other options are text
+SWITCHES = ("se", "resume", "tensorboard", "thumbnails")
+NUMBERS = ("limit", "align", "seed", "labels", "image_size", "mean", "std")  # the others are text
 SYNONYMS = {
     "lr": "learning_rate",
     "alpha_lr": "alpha_learning_rate",

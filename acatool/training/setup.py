@@ -1,7 +1,7 @@
 """From the options that all runs take to the data, recipe and device of one run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Generic
 
@@ -11,14 +11,20 @@ from acatool import ranks
 from acatool.console import say
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
-from acatool.data.sources import DIGITS, open_data
-from acatool.data.splits import Data, Images, limited
-from acatool.errors import UserError, choose, require_seed
+from acatool.data.collection import Collection
+from acatool.data.identity import Seen
+from acatool.data.images import Images
+from acatool.data.pictures import parse_image_size
+from acatool.data.reading import Reading
+from acatool.data.sources import DIGITS, open_collection
+from acatool.data.splits import Data, Test, divide, limited
+from acatool.errors import UserError, brief, choose, require_seed
+from acatool.models.mistakes import Details
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
 from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
-from acatool.training.recipe import R
-from acatool.training.runs import RunFolder, check_free
+from acatool.training.recipe import LATER_SETTINGS, R
+from acatool.training.runs import DATA_RULES, RunFolder, check_free, data_rules_of
 from acatool.training.settings import (
     Changes,
     Command,
@@ -28,6 +34,8 @@ from acatool.training.settings import (
     merge,
     recipe_flags,
 )
+
+SKEWED = 3  # the largest class has this many times the images of the smallest
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,8 @@ class Setup:
     seed: int
     recipe_name: str
     layout: str
+    details: Details
+    data_rules: int  # those of the run, if it is resumed
 
     def with_options(self, **options: Any) -> "Setup":
         return replace(self, options={**self.options, **options})
@@ -52,7 +62,7 @@ class Setup:
         own = self.changes[phase] | by_phase(alone, settings)[phase]
         return replace(self, changes=self.changes | {phase: own})
 
-    def open_test(self) -> Images:
+    def open_test(self) -> Test:
         with ranks.one_first():  # it may be a download
             return self.data.open_test()
 
@@ -75,6 +85,7 @@ class Setup:
             "seed": self.seed,
             "recipe": self.recipe_name,
             **details,
+            "data_rules": self.data_rules,
             "data_fingerprint": self.data.fingerprint,
             "test_split": self.data.test_name,
             "device": device_name(self.device),
@@ -88,22 +99,42 @@ class Setup:
 
 
 def prepare(command: Command, call: Mapping[str, Any]) -> Setup:
-    options, changes = merge(command, call)
+    return set_up(command, *merge(command, call))
+
+
+def set_up(
+    command: Command,
+    options: Mapping[str, Any],
+    changes: Changes,
+    reading: Reading | None = None,
+    seen_in: Callable[[Collection], Seen] = lambda _: Seen(),
+) -> Setup:
+    """Trained weights bring a `reading` of their own, and a past."""
+    details = Details(options.get("errors"), options.get("confusion"))
     device = choose_device(options.get("device") or "auto")
     seed, limit, source = options.get("seed") or 0, options.get("limit"), options.get("data")
     require_seed(seed)
     ranks.join(device)
-    ranks.on_leader(lambda: check_free(options.get("out"), resume=bool(options.get("resume"))))
+    out, resume = options.get("out"), bool(options.get("resume"))
+    ranks.on_leader(lambda: check_free(out, resume=resume))
+    rules = ranks.on_leader(lambda: data_rules_of(out))
+    reading = replace(reading or Reading(), as_version_1=rules < DATA_RULES)
+    if "image_size" in options:
+        reading = replace(reading, sides=parse_image_size(options["image_size"]))
     with ranks.one_first():
-        source = DIGITS if source is None else source
-        data = open_data(source, options.get("data_dir"), options.get("image_size"))
+        found = open_collection(
+            DIGITS if source is None else source, options.get("data_dir"), reading
+        )
+        data = divide(found, reading, seen_in(found))
     if limit is not None:
         data = limited(data, limit, seed)
     recipe = options.get("recipe") or ("quick" if data.name == DIGITS else "paper")
     layout = choose("layout", options.get("layout") or layout_for(data.train.size), LAYOUTS).layout
     if layout != "cifar" and not options.get("layout"):
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
-    return Setup(command, options, changes, data, device, seed, recipe.lower(), layout)
+    return Setup(
+        command, options, changes, data, device, seed, recipe.lower(), layout, details, rules
+    )
 
 
 def _whole_batch(wanted: int, images: int) -> int:
@@ -117,6 +148,31 @@ def _whole_batch(wanted: int, images: int) -> int:
     if size == wanted < images and size % processes:
         raise UserError(f"--batch-size {size} does not divide among {processes} ranks.")
     return size - size % processes
+
+
+def _name_skew(data: Data) -> None:
+    counts = data.train.labels.bincount(minlength=len(data.classes))
+    most, fewest = int(counts.argmax()), int(counts.argmin())
+    if counts[most] >= SKEWED * counts[fewest]:
+        say(
+            f"The classes are skewed: {brief(data.classes[most])} has {int(counts[most]):,} "
+            f"training images and {brief(data.classes[fewest])} {int(counts[fewest]):,}. "
+            "If the rare ones matter as much, add --set balance=on.",
+            style="yellow",
+        )
+
+
+def _as_version_1(recipe: R, changes: Mapping[str, Any]) -> R:
+    """A run goes on as it began, without the settings that have come since."""
+    defaults: dict[str, Any] = {
+        each.name: each.default for each in fields(recipe) if each.name in LATER_SETTINGS
+    }
+    for name, default in defaults.items():
+        if changes.get(name, default) != default:
+            raise UserError(
+                f"this run began without {name}. Leave it out, or choose another --out."
+            )
+    return replace(recipe, **defaults)
 
 
 @dataclass(frozen=True)
@@ -134,9 +190,11 @@ class Job(Generic[R]):
             recipe.crop_padding, recipe.flip, cutout, fill, recipe.resized_crop, recipe.jitter
         )
         size = _whole_batch(recipe.batch_size, len(split))
-        return Batches(split, size, augmentation, self.setup.device)
+        return Batches(split, size, augmentation, self.setup.device, balanced=recipe.balance)
 
     def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
+        if not self.recipe.balance:
+            _name_skew(self.setup.data)
         own = {self.phase: self.setup.changes[self.phase]}
         return self.setup.open_folder(
             kind,
@@ -169,6 +227,8 @@ def make_job(
     scale = min(size.height, size.width) / LAYOUTS[setup.layout].input.height
     recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
     changes = typed_changes(recipe, setup.changes[phase])
+    if setup.data_rules < DATA_RULES:
+        recipe = _as_version_1(recipe, changes)
     wanted = replace(recipe, **changes)
     changes["batch_size"] = _whole_batch(wanted.batch_size, images(wanted))
     recipe = customised(recipe, changes)

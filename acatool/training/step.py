@@ -29,6 +29,10 @@ class TrainingStep(ABC):
     def heads(self, images: Tensor) -> list[Tensor]:
         """The logits, and then any auxiliary head's."""
 
+    @abstractmethod
+    def show(self, images: Tensor) -> None:
+        """Pass images through the net, for its batch norms to see, with no path dropped."""
+
     def loss(self, heads: Sequence[Tensor], labels: Tensor) -> tuple[Tensor, Metrics]:
         main, *auxiliary = (
             F.cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)
@@ -72,3 +76,7 @@ class TargetStep(TrainingStep):
     def heads(self, images: Tensor) -> list[Tensor]:
         with autocast(self.device, self.recipe.precision):
             return self.net.heads(images, self.drop_path)
+
+    def show(self, images: Tensor) -> None:
+        with autocast(self.device, self.recipe.precision):
+            self.net(images)

@@ -1,61 +1,117 @@
-"""Training a genotype's network."""
+"""Training a genotype's network, from scratch or from trained weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
 from acatool import ranks
-from acatool.console import say
+from acatool.console import say, warn
+from acatool.errors import UserError
+from acatool.files import PathLike, write_atomically
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import save, to_dict
+from acatool.genotype.native import to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE, Source, open_source
 from acatool.nets.target import TargetNet
 from acatool.plan.network import Plan, make_plan, resolve
 from acatool.seeds import seeded
-from acatool.training.ending import Trained, save_and_test, write_result
+from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
+from acatool.training.fine_tuning import Start, freeze, open_start
 from acatool.training.loop import run_epochs
+from acatool.training.precise_norm import recompute_statistics
 from acatool.training.presets import TRAINING_RECIPES
 from acatool.training.recipe import TrainingRecipe
-from acatool.training.settings import Command, RunOptions, recipe_flags
-from acatool.training.setup import Job, Setup, make_job, prepare
+from acatool.training.reopen import UNKNOWN_PAST
+from acatool.training.settings import Command, RunOptions, merge, recipe_flags
+from acatool.training.setup import Job, Setup, make_job, set_up
 from acatool.training.step import TargetStep
 
-TRAIN = Command({"train": TrainingRecipe}, recipe_flags("train"), options=("allocation",))
+TRAIN = Command(
+    {"train": TrainingRecipe},
+    recipe_flags("train") | {"freeze": ("train.freeze",)},
+    options=("allocation", "weights", "mean", "std", *DETAILS),
+)
 
 
-def training_job(setup: Setup) -> Job[TrainingRecipe]:
-    return make_job(setup, "train", TRAINING_RECIPES[setup.layout], lambda _: len(setup.data.train))
+def training_job(setup: Setup, start: Start | None = None) -> Job[TrainingRecipe]:
+    recipes = TRAINING_RECIPES[setup.layout]
+    if start:
+        recipes = {name: start.fitted(recipe) for name, recipe in recipes.items()}
+    job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
+    if job.recipe.freeze != "off" and not start:
+        raise UserError("--freeze keeps trained weights as they are, so it needs --weights.")
+    return job
 
 
-def training_step(job: Job[TrainingRecipe], plan: Plan) -> TargetStep:
+def training_step(job: Job[TrainingRecipe], plan: Plan, start: Start | None = None) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
-    net.set_normalisation(*job.setup.data.statistics)
+    if start:
+        freeze(net, job.recipe.freeze)
+        start.load_into(net, job.setup.data.classes)
+    else:
+        net.set_normalisation(*job.setup.data.statistics)
     return TargetStep(net, job.recipe, job.setup.device)
 
 
-def train_job(job: Job[TrainingRecipe], genotype: Genotype) -> Trained:
+def train_job(job: Job[TrainingRecipe], genotype: Genotype, start: Start | None = None) -> Trained:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     plan = make_plan(genotype, job.shape)
     setup.open_test()  # a fault in it should show now, and not after the training
-    step = training_step(job, plan)
-    run = job.open_folder("train", {}, genotype=to_dict(replace(genotype, provenance={})))
-    ranks.on_leader(lambda: save(genotype, run.path / GENOTYPE_FILE))
-    say(f"Training on {data} into {run.path}", style="bold")
-    say(f"  {plan}\n  {job}")
+    step, batches = training_step(job, plan, start), job.batches(data.train, recipe.cutout)
+    details: dict[str, Any] = {
+        "genotype": to_dict(replace(genotype, provenance={})),
+        "weights": str(start.model.file) if start else None,
+        "weights_digest": start.digest() if start else None,
+    }
+    details |= {name: setup.options[name] for name in ("mean", "std") if name in setup.options}
+    with job.open_folder("train", {}, **details) as run:
+        ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
+        say(f"Training on {data} into {run.path}", style="bold")
+        say(f"  {plan}\n  {job}")
 
-    batches = job.batches(data.train, recipe.cutout)
-    run_epochs("train", step, [batches], recipe.epochs, setup.seed, run)
+        run_epochs("train", step, [batches], recipe.epochs, setup.seed, run)
 
-    trained, _ = save_and_test(setup, step.net, run.path)
-    ranks.on_leader(lambda: write_result(trained))
+        if recipe.precise_norm:
+            recompute_statistics(step, batches, setup.seed)
+        trained, _ = save_and_test(setup, step.net, run.path)
+        ranks.on_leader(lambda: write_result(trained))
+    if not data.seen.complete:
+        warn(UNKNOWN_PAST)
     return trained
 
 
 def train(
-    genotype: Source, *, allocation: str | None = None, **options: Unpack[RunOptions]
+    genotype: Source | None = None,
+    *,
+    allocation: str | None = None,
+    weights: PathLike | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    freeze: str | int | None = None,
+    errors: PathLike | None = None,
+    confusion: PathLike | None = None,
+    **options: Unpack[RunOptions],
 ) -> Trained:
-    """Train a genotype's network, and test its last epoch."""
+    """Train a genotype's network, and test its last epoch.
+
+    With `weights` it goes on from those. They bring their genotype, unless another program's.
+    """
+    own = {"allocation": allocation, "weights": weights, "mean": mean, "std": std, "freeze": freeze}
+    merged, changes = merge(TRAIN, {**options, **own, "errors": errors, "confusion": confusion})
+    if "weights" in merged:
+        start = open_start(genotype, merged, changes)
+        merged = {"recipe": "quick", **merged, **start.shape_options()}
+        setup = set_up(TRAIN, merged, changes, start.reading(), start.past().seen_in)
+        return train_job(training_job(setup, start), start.net.plan.genotype, start)
+    if genotype is None:
+        raise UserError("name a genotype to train, or --weights to go on from.")
+    if "mean" in merged or "std" in merged:
+        raise UserError("--mean and --std are for another program's --weights.")
     opened = open_source(genotype)
-    setup = prepare(TRAIN, {**options, "allocation": allocation})
-    resolved, _ = resolve(opened, {"allocation": setup.options.get("allocation")})
-    return train_job(training_job(setup), resolved)
+    resolved, _ = resolve(opened, {"allocation": merged.get("allocation")})
+    if opened.weights:
+        say(
+            f"This starts afresh, with only the genotype of {opened.weights}. "
+            "To go on from its weights, give it as --weights."
+        )
+    return train_job(training_job(set_up(TRAIN, merged, changes)), resolved)

@@ -42,15 +42,16 @@ def test_npz(keys, stored, labels, expected):
     )
     data = open_data("a.npz")
     assert_holds(data.train, expected, LABELS)
-    assert_holds(data.open_test(), expected, LABELS)
+    assert_holds(data.open_test().images, expected, LABELS)
 
 
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
         ({"x_train": IMAGES, "y_train": LABELS[1:]}, "one label for each image"),
-        ({"x_train": IMAGES}, "lacks y_train"),
-        ({"x_train": IMAGES - 99.0, "y_train": LABELS}, "normalises them itself"),
+        ({"x_train": IMAGES}, "lacks the partner of x_train"),
+        ({"x_train": IMAGES * np.nan, "y_train": LABELS}, "NaN"),
+        ({"x_train": IMAGES, "y_train": np.ones((30, 3))}, "not one-hot"),
         ({"x_train": IMAGES, "y_train": LABELS.astype(object)}, "plain arrays"),
     ],
 )
@@ -75,7 +76,7 @@ def test_original_cifar_files(name, binary):
             Path(file).write_bytes(pickle.dumps(batch, 2))
     data = open_data(name, ".")
     assert (len(data.train), len(data.classes)) == ((150, 10) if ten else (30, 100))
-    assert_holds(data.open_test(), IMAGES, LABELS)
+    assert_holds(data.open_test().images, IMAGES, LABELS)
 
 
 def test_original_fashion_mnist_files():
@@ -87,7 +88,7 @@ def test_original_fashion_mnist_files():
             Path(f"fashion/{split}-{part}-ubyte.gz").write_bytes(content)
     data = open_data("fashion")
     assert data.classes[1] == "Trouser"
-    assert_holds(data.open_test(), IMAGES[..., 0], LABELS)
+    assert_holds(data.open_test().images, IMAGES[..., 0], LABELS)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_original_fashion_mnist_files():
 )
 def test_torch_datasets(dataset):
     splits = {"train": dataset, "test": dataset}
-    assert_holds(open_data(splits).open_test(), IMAGES, LABELS)
+    assert_holds(open_data(splits).open_test().images, IMAGES, LABELS)
     trained = acatool.train(acatool.sample(nodes=1), **TINY, data=splits)
     assert acatool.evaluate(trained.folder, data=splits).loss == pytest.approx(trained.test_loss)
 

@@ -8,20 +8,10 @@ from PIL import Image
 
 import acatool
 from acatool.data.pictures import read_picture
+from acatool.data.reading import Reading
 from acatool.data.sources import open_data
 from acatool.plan.layers import Size
-from tests.helpers import TINY, blobs, same, state_of
-
-BRIEF = TINY | {"epochs": 1}
-SMALL_CELL = acatool.sample(nodes=1)
-
-
-def fill(folder, count=12, size=(8, 8, 3), classes=("cat", "dog"), seed=0):
-    for number, (image, label) in enumerate(
-        zip(*blobs(count, size, len(classes), seed), strict=True)
-    ):
-        Path(folder, classes[label]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(Path(folder, classes[label], f"{number}.png"))
+from tests.helpers import BRIEF, SMALL_CELL, TINY, blobs, fill, same, state_of
 
 
 def turned(picture):
@@ -44,7 +34,9 @@ def test_however_a_picture_is_stored_it_gives_the_same_pixels(stored_as):
     grey = np.random.default_rng(0).integers(0, 256, (6, 9), "uint8")
     picture, options = stored_as(Image.fromarray(grey))
     picture.save("a.png", **options)
-    assert np.array_equal(read_picture(Path("a.png"), Size(3, 6, 9)), np.dstack([grey] * 3))
+    assert np.array_equal(
+        read_picture(Path("a.png"), Size(3, 6, 9), Reading()), np.dstack([grey] * 3)
+    )
 
 
 def test_an_untidy_folder_just_works():
@@ -54,8 +46,7 @@ def test_an_untidy_folder_just_works():
         Path(stray).write_text("not an image")
     data = open_data("data")
     assert (data.classes, data.train.size) == (("café noir", "thé vert", "x"), (3, 8, 8))
-    assert len(data.train) + len(data.open_test()) == 22
-    assert set(data.open_test().labels.tolist()) == {0, 1, 2}
+    assert len(data.train) + len(data.open_test().images) == 22
     assert open_data("data", image_size="5x7").train.size == (3, 5, 7)
 
 

@@ -94,6 +94,6 @@ def test_refusals():
     with pytest.raises(UserError, match="more than 8 channels"):
         inspect("darts_v2", allocation="fixed:8", channels=8)
     with pytest.raises(UserError, match="mean 'sep_conv_3x3'"):
-        inspect(Genotype(*[cell("sep_conv_3:0")] * 2))
+        build(Genotype(*[cell("sep_conv_3:0")] * 2))
     with pytest.raises(UserError, match="Raise the budget"):
         fit("darts_v2", max_params=10)

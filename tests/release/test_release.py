@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import acatool
-from tests.helpers import history, logits_of
+from tests.helpers import fill, history, logits_of
 from tests.release import jobs
 
 STORED = Path(__file__).with_name("v1")
@@ -73,6 +73,31 @@ def test_models_are_tested_on_the_images_that_the_release_held_out(name, file, d
     expected = pytest.approx(EXPECTED["test_loss"][name], rel=1e-5)
     assert acatool.evaluate(name).loss == expected
     assert acatool.evaluate(file, data=data).loss == expected
+
+
+def test_a_changed_folder_is_tested_on_the_recorded_names_or_with_a_warning(capsys):
+    held_out = json.loads(Path("on-folder/splits.json").read_text())["test"]
+    fill("photos", 1, (6, 6, 3), classes=("dog",))
+    found = acatool.evaluate("on-folder")
+    assert (found.images, found.split) == (len(held_out), "held-out")
+    assert found.loss == pytest.approx(EXPECTED["test_loss"]["on-folder"], rel=1e-5)
+    capsys.readouterr()
+    assert acatool.evaluate("on-folder.onnx", data="photos").split == "all"
+    assert "cannot be known" in capsys.readouterr().err
+
+
+def test_fine_tuning_keeps_the_releases_images_held_out():
+    tuned = acatool.train(weights="on-folder", data="photos", epochs=1, device="cpu").folder
+    before, after = (
+        json.loads(Path(each, "splits.json").read_text()) for each in ("on-folder", tuned)
+    )
+    assert before["test"] == after["test"]
+
+
+def test_a_resumed_run_takes_no_setting_that_came_later():
+    options = jobs.SMALL | {"data": "photos", "epochs": 2, "channels": 2, "resume": True}
+    with pytest.raises(acatool.UserError, match="began without balance"):
+        acatool.train(jobs.ONE_EDGE, **options, out="cut-on-folder", settings={"balance": True})
 
 
 def test_weights_keep_their_names_and_order():

@@ -1,15 +1,19 @@
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import acatool
 from acatool.models.scoring import in_torch
+from acatool.stochastic.recipe import recipes_for
 from acatool.training.optimiser import WeightOptimiser
+from acatool.training.presets import TRAINING_RECIPES
 from acatool.training.recipe import Recipe
-from tests.helpers import DEVICES, history, state_of
+from tests.helpers import DEVICES, SMALL_CELL, history, state_of
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -36,6 +40,47 @@ def test_accumulating_takes_the_same_step():
         return net.state_dict()
 
     torch.testing.assert_close(stepped(3), stepped(1))
+
+
+def test_a_short_run_tests_as_it_trained():
+    options = {"limit": 256, "epochs": 3, "channels": 8, "cells": 3, "device": "cpu"}
+    lagging, precise = (
+        acatool.train("darts_v2", **options, settings=settings)
+        for settings in ({"precise_norm": False}, {})
+    )
+    learnt = history(precise.folder)[-1]["train_accuracy"]
+    assert lagging.test_accuracy < 0.6 * learnt < learnt - 0.05 < precise.test_accuracy
+
+
+def test_precise_statistics_are_the_means_over_the_batches(tiny, small_data):
+    settings = {"crop_padding": 0, "flip": False, "drop_path": 0.5}
+    net = acatool.load_model(
+        acatool.train(SMALL_CELL, **tiny | {"batch_size": 48}, settings=settings).folder
+    )
+    pixels = torch.tensor(np.load(small_data)["x_train"] / 255).float().permute(0, 3, 1, 2)
+    stored = {name: buffer.clone() for name, buffer in net.named_buffers() if "running" in name}
+    torch.optim.swa_utils.update_bn([pixels], net)
+    torch.testing.assert_close(
+        stored, {name: net.get_buffer(name) for name in stored}, atol=1e-4, rtol=1e-3
+    )
+
+
+def test_only_our_own_recipes_recompute_them():
+    for recipes in (*TRAINING_RECIPES.values(), recipes_for("nsa", "cifar", few_labels=True)):
+        assert [name for name, recipe in recipes.items() if recipe.precise_norm] == ["quick"]
+
+
+@pytest.mark.parametrize(("seconds", "warns"), [(1, False), (3600, True)])
+def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, capsys):
+    clock = SimpleNamespace(perf_counter=iter([0, 2 * seconds]).__next__)  # over two steps
+    monkeypatch.setattr("acatool.training.forecast.time", clock)
+    acatool.train(SMALL_CELL, **tiny | {"recipe": "paper"})
+    before_first_epoch = " ".join(capsys.readouterr().err.partition("epoch 1/")[0].split())
+    assert (
+        ("about 12 hours" in before_first_epoch)
+        == ("--recipe quick" in before_first_epoch)
+        == warns
+    )
 
 
 def test_nan_stops_the_run_and_keeps_the_last_good_state(tiny):

@@ -10,6 +10,7 @@ from acatool.files import load_tensors
 from acatool.genotype.dialects.alphas import from_tables, table_key
 from acatool.genotype.dialects.found import FoundGenotypes
 from acatool.genotype.native import from_dict
+from acatool.genotype.stored import SEARCH_WEIGHTS, is_of_a_search
 
 NPY, ZIP, PICKLE = b"\x93NUMPY", b"PK\x03\x04", b"\x80"
 MAX_TABLE_BYTES, MAX_NESTING = 2**22, 4
@@ -57,13 +58,31 @@ def _entries(value: Mapping[Any, Any], room: int = MAX_NESTING) -> Iterator[tupl
             yield str(key), item
 
 
+def _tables_by_node(entries: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    """pt.darts keeps a table for each node, as in alpha_normal.0."""
+    tables: dict[tuple[str, str], Any] = {}
+    for name, item in entries.items():
+        stem, _, node = name.rpartition(".")
+        if (
+            node.isdecimal()
+            and (key := table_key(stem))
+            and isinstance(rows := _listed(item), list)
+        ):
+            tables[key] = tables.get(key, []) + rows
+    return tables
+
+
 def find_in_arrays(content: bytes, ops: str | Sequence[str] | None) -> FoundGenotypes:
     stored = _load(content)
     if stored.get("format") == "acatool.checkpoint":
         epochs = [record["genotype"] for record in stored["history"] if "genotype" in record]
         if epochs:
             return FoundGenotypes(len(epochs), lambda index: from_dict(epochs[index]))
-    tables = {key: _listed(item) for name, item in _entries(stored) if (key := table_key(name))}
+    entries = dict(_entries(stored))
+    tables = {key: _listed(item) for name, item in entries.items() if (key := table_key(name))}
+    tables = tables or _tables_by_node(entries)
+    if not tables and is_of_a_search(entries):
+        raise UserError(f"it holds no α: {SEARCH_WEIGHTS}")
     if not tables:
         raise UserError(
             "found no alphas_normal or alphas_reduce in it. If it holds a network's weights, "

@@ -1,22 +1,37 @@
-"""Cells as lists of edges: DARTS and its forks, pt.darts, AutoDL, FairDARTS and NASLib."""
+"""Cells as lists of edges: those of DARTS and its many forks, and of NASLib."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from acatool.console import warn
 from acatool.errors import UserError, brief, within
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
-from acatool.genotype.spaces import CONVOLUTIONS, POOLS, SKIP, spelled
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node, joining_all
+from acatool.genotype.spaces import CONVOLUTIONS, NONE, OPERATIONS, POOLS, SKIP, spelled
 
 NUMBERED_OPERATIONS = (*POOLS, SKIP, *CONVOLUTIONS)  # the order of NASLib and of NNI's examples
 
 
+OTHER_NAMES = {  # the starts of AutoDL's, Katib's and MMRazor's
+    "dua_sepc_": "sep_conv_",
+    "dil_sepc_": "dil_conv_",
+    "separable_convolution_": "sep_conv_",
+    "dilated_convolution_": "dil_conv_",
+    "max_pooling_": "max_pool_",
+    "avg_pooling_": "avg_pool_",
+    "skip_connection": SKIP,
+    "identity": SKIP,
+    "zero": NONE,
+}
+
+
 def operation_name(op: Any) -> Any:
-    """AutoDL has its own names for the convolutions."""
-    if isinstance(op, str):
-        op = re.sub(r"(?i)^dua_sepc_", "sep_conv_", re.sub(r"(?i)^dil_sepc_", "dil_conv_", op))
+    for theirs, ours in OTHER_NAMES.items():
+        if isinstance(op, str) and op.lower().startswith(theirs):
+            renamed = ours + op.lower().removeprefix(theirs)
+            if renamed in OPERATIONS or ours.endswith("_"):
+                return renamed
     return spelled(op)
 
 
@@ -37,6 +52,33 @@ def paired(cells: Mapping[str, Any], read: Callable[[str], Cell]) -> Genotype:
         normal = read("normal")
     with within("reduction cell"):
         return Genotype(normal, read("reduce"), "none")
+
+
+def agreed(cells: Iterable[Cell]) -> Cell:
+    """The one cell of a program that lists several of a kind."""
+    first, *others = cells
+    if any(other != first for other in others):
+        raise UserError("its cells of this kind differ from each other, and a genotype has one.")
+    return first
+
+
+def from_links(links: Sequence[Sequence[Any]], concat: Any) -> Cell:
+    """From (operation, source, target)."""
+    arriving = defaultdict(list)
+    for op, source, target in links:
+        arriving[target].append(_edge([op, source]))
+    states = list(range(INPUTS, INPUTS + len(arriving)))
+    if sorted(arriving) != states:
+        raise UserError(f"its nodes must be states 2, 3 and so on, not {brief(sorted(arriving))}.")
+    return _joined(tuple(tuple(arriving[state]) for state in states), concat)
+
+
+def _joined(nodes: tuple[Node, ...], concat: Any) -> Cell:
+    if concat is None:
+        return joining_all(nodes)
+    if not isinstance(concat, list):
+        raise UserError(f"concat is a list of states, not {brief(concat)}.")
+    return Cell(nodes, tuple(concat))
 
 
 def _is_edge(entry: Any) -> bool:
@@ -71,24 +113,30 @@ def _cell(entries: Any, concat: Any) -> Cell:
     if not isinstance(entries, list) or not all(isinstance(entry, list) for entry in entries):
         raise UserError(f"a cell is a list of edges, not {brief(entries)}.")
     if all(_is_edge(entry) and type(entry[-1]) is int and len(entry) == 3 for entry in entries):
+        if all(type(first) is int and first < second for _, first, second in entries):
+            return from_links(entries, concat)  # NAT's and aw_nas's order
         return _from_triples(entries)
     if _is_edge(entries[0]):
         if len(entries) % 2:
             raise UserError(f"a flat list has two edges for each node, not {len(entries)} in all.")
         entries = [entries[start : start + 2] for start in range(0, len(entries), 2)]
-    nodes = tuple(tuple(map(_edge, node)) for node in entries)
-    if concat is None:
-        return joining_all(nodes)
-    if not isinstance(concat, list):
-        raise UserError(f"concat is a list of states, not {brief(concat)}.")
-    return Cell(nodes, tuple(concat))
+    return _joined(tuple(tuple(map(_edge, node)) for node in entries), concat)
 
 
 def from_fields(value: Mapping[str, Any]) -> Genotype:
     fields = {key.lower(): item for key, item in value.items()}
     if "recurrent" in fields:
         raise UserError("this is a recurrent genotype, and acatool has only convolutional cells.")
-    return paired(fields, lambda kind: _cell(fields[kind], fields.get(f"{kind}_concat")))
+    # aw_nas numbers its groups of cells, as in normal_0 and reduce_1.
+    keys = {
+        kind: [key for key in fields if re.fullmatch(rf"{kind}(_\d+)?", key) and fields[key]]
+        for kind in ("normal", "reduce")
+    }
+
+    def read(kind: str) -> Cell:
+        return agreed(_cell(fields[key], fields.get(f"{key}_concat")) for key in keys[kind])
+
+    return paired(keys, read)
 
 
 def from_compact(value: list[Any]) -> Genotype:

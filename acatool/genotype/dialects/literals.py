@@ -33,6 +33,8 @@ def _end(text: str, start: int) -> int:
             raise UserError(f"it is cut short, or nested more than {MAX_DEPTH} levels deep.")
         if token["closes"] and not depth:
             return token.end()
+    if len(text) > start + MAX_CHARACTERS:
+        raise UserError("it goes on past 1 MiB, which is the limit for one genotype.")
     raise UserError("it is cut short: its brackets never close.")
 
 
@@ -42,7 +44,7 @@ def enclosing_brace(text: str, position: int) -> int:
     while depth:
         opening = text.rfind("{", floor, position)
         if opening < 0:
-            raise UserError("it is cut short: the { that opens it is missing.")
+            raise UserError("it is cut short, or past the limit of 1 MiB: no { opens it.")
         depth += text.count("}", opening, position) - 1
         position = opening
     return position

@@ -1,4 +1,4 @@
-"""Finding genotypes in text: a JSON file, a module, a log or a mail.
+"""Finding genotypes in text: a JSON file, a module, a notebook, a log or a mail.
 
 A scan notes only where each begins, so its time is linear in the text's length.
 """
@@ -9,21 +9,30 @@ from bisect import bisect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from acatool.errors import UserError
 from acatool.genotype.dialects.alphas import TABLE_NAME, from_tables
+from acatool.genotype.dialects.documents import VEGA, from_document
 from acatool.genotype.dialects.found import FoundGenotypes
 from acatool.genotype.dialects.keyed import from_choices
 from acatool.genotype.dialects.listed import from_compact, from_fields
 from acatool.genotype.dialects.literals import MAX_CHARACTERS, enclosing_brace, read_literal
+from acatool.genotype.dialects.notebooks import find_in_notebook, is_notebook
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
 
 MAX_GENOTYPES = 1_000_000
+MAX_LINE = 2000  # the characters before a genotype that may make it a comment
 CONTEXT = 200  # the characters before a genotype that may name it
 
 CALL = re.compile(r"Genotype\s{0,9}\((?!\s{0,9}(?:NamedTuple|object|\)|\.\.\.))")
+# A call whose first argument is a variable: code that builds a genotype, and holds none.
+BUILDS = re.compile(
+    r"Genotype\s*+\(\s*+(?:\w++\s*+=\s*+)?+(?!(?:list|tuple)\s*+\(\s*+[\[(])[A-Za-z_*]"
+)
+COMMENT = re.compile(r"^\s*+#|\s#(?!\d)|\)#")
 # Our own cells, or a list that starts with an edge. Tables of strengths have the same key.
 QUOTE = "[\"']"
 FIRST_EDGE = rf"[\[(\s]++{QUOTE}[^\"']*+{QUOTE}\s*+,\s*+[\dn]"
@@ -43,6 +52,8 @@ ROW = r"\[[\s\d.,eE+-]*+\]"
 TABLE = rf"\[\s*+(?:{ROW}[\s,]*+)++\]"
 NAMED_TABLE = re.compile(rf"{TABLE_NAME}[^\[\]]{{0,60}}+({TABLE}|{ROW})")
 PRINTED_TABLE = re.compile(rf"tensor\(({TABLE})")
+# pt.darts heads each cell's tables, and prints one for each node.
+HEADED_TABLES = re.compile(rf"(?i)# alpha - (normal|reduce)((?:[^\[#]*+{TABLE})++)")
 NAS_BENCH_201 = re.compile(r"\|\w++~\d\|")
 
 TRIPLE_QUOTES = re.compile(r"'''|\"\"\"")
@@ -51,16 +62,17 @@ ALIAS = re.compile(r"^(\w++)[ \t]*+=[ \t]*+(\w++)[ \t]*+(?:#.*)?$", re.MULTILINE
 SKIP_LIMIT = "Number of skip-connect: "
 
 
-def _line_before(text: str, start: int) -> str:
-    return text[max(start - CONTEXT, 0) : start].rpartition("\n")[2]
+def _line_before(text: str, start: int, most: int = CONTEXT) -> str:
+    floor = max(start - most, 0)
+    return text[max(text.rfind("\n", floor, start) + 1, floor) : start]
 
 
 def _starts(text: str, pattern: re.Pattern[str]) -> list[int]:
     """Where the pattern matches, outside Python's comments."""
     starts = []
     for found in pattern.finditer(text):
-        before = _line_before(text, found.start())
-        if not (before.lstrip().startswith("#") or " # " in before):
+        before = _line_before(text, found.start(), MAX_LINE)
+        if not COMMENT.search(before):
             starts.append(found.start())
             if len(starts) > MAX_GENOTYPES:
                 raise UserError(f"the limit is {MAX_GENOTYPES:,} genotypes in a file.")
@@ -112,6 +124,17 @@ def _is_ours(value: Any) -> bool:
     )
 
 
+def _calls(text: str) -> list[int]:
+    """Without those inside functions that build a genotype from variables."""
+
+    def is_code(start: int) -> bool:
+        before = _line_before(text, start)
+        is_inside = before[:1].isspace() or "lambda" in before or "return" in before
+        return is_inside and BUILDS.match(text, start) is not None
+
+    return [start for start in _starts(text, CALL) if not is_code(start)]
+
+
 def _listed(text: str) -> FoundGenotypes | None:
     def read(start: int) -> Genotype:
         value = read_literal(text, start if text[start] == "G" else enclosing_brace(text, start))
@@ -119,7 +142,7 @@ def _listed(text: str) -> FoundGenotypes | None:
             raise UserError("it is malformed: it holds no cells.")
         return from_dict(value) if _is_ours(value) else from_fields(value)
 
-    starts = sorted(_starts(text, CALL) + _starts(text, NORMAL)) or _starts(text, REDUCE)
+    starts = sorted(_calls(text) + _starts(text, NORMAL)) or _starts(text, REDUCE)
     return _found_at(text, starts, read) if starts else None
 
 
@@ -149,9 +172,16 @@ def _numbers(printed: str) -> list[Any]:
     return table if printed.count("[") > 1 else table[0]
 
 
+def _as_one(tables: str) -> str:
+    return "".join(re.findall(TABLE, tables))
+
+
 def _tables(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
     groups: list[dict[tuple[str, str], str]] = []
-    for symbol, kind, printed in NAMED_TABLE.findall(text):
+    headed = [
+        ("alpha", kind.lower(), _as_one(tables)) for kind, tables in HEADED_TABLES.findall(text)
+    ]
+    for symbol, kind, printed in headed or NAMED_TABLE.findall(text):
         if not groups or (symbol, kind) in groups[-1]:
             groups.append({})
         groups[-1][symbol, kind] = printed
@@ -167,8 +197,19 @@ def _tables(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None
     return FoundGenotypes(len(groups), read) if groups else None
 
 
-def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
+def _find(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
     """With `ops`, α tables are preferred to the genotypes that a log prints beside them."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if ops and (tables := _tables(text, ops)):
+        return tables
+    if listed := _listed(text):
+        return listed
+    if described := from_document(text):
+        return FoundGenotypes.of(described)
+    return _keyed(text) or _tables(text, ops) or _compact(text)
+
+
+def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
     whole, complaint = None, ""
     if len(text) <= MAX_CHARACTERS and text.lstrip().startswith("{"):
         with suppress(RecursionError):
@@ -176,16 +217,15 @@ def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGeno
                 whole = json.loads(text)
             except ValueError as error:
                 complaint = f" As JSON it is malformed or cut short ({error})."
-    if _is_ours(whole):
+    if _is_ours(whole) and not VEGA.search(text):
         return FoundGenotypes.of(from_dict(whole))
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    genotypes = _tables(text, ops) if ops else None
-    genotypes = genotypes or _listed(text) or _keyed(text) or _tables(text, ops) or _compact(text)
-    if genotypes:
+    find = partial(_find, ops=ops)
+    if genotypes := find_in_notebook(text, find) if is_notebook(text) else find(text):
         return genotypes
     if NAS_BENCH_201.search(text):
         raise UserError("this is a NAS-Bench-201 cell, which is not a DARTS genotype.")
     raise UserError(
         f"found no genotype in its {len(text):,} characters.{complaint} Expected "
-        "acatool's JSON, a Genotype(...), an NNI, NASLib or NAS-Bench-301 export, or α tables."
+        "acatool's JSON, a Genotype(...) with its values written out, another program's export, "
+        "or α tables."
     )

@@ -1,0 +1,103 @@
+"""Labelled images, and ways to draw from them."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acatool.errors import UserError
+from acatool.plan.layers import Size
+
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
+MAX_MEASURED, PIXELS_PER_CHUNK = 10_000, 128 * 32 * 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images(ABC):
+    """Some rows of a store of images, in memory or not."""
+
+    rows: Tensor
+    labels: Tensor
+    size: Size
+    white: float  # the stored value that becomes 1
+    all_digests: Tensor  # of every row of the store
+    names: Any = None  # each row's file name, or its number in the source, where that differs
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, index: Tensor | slice) -> "Images":
+        return replace(self, rows=self.rows[index], labels=self.labels[index])
+
+    def digests(self) -> Tensor:
+        return self.all_digests[self.rows.cpu()]
+
+    def members(self) -> list[Any]:
+        """What a run records of a split that it made."""
+        rows = self.rows.tolist()
+        names = rows if self.names is None else [self.names[row] for row in rows]
+        return [os.fsdecode(name) if isinstance(name, bytes) else name for name in names]
+
+    @abstractmethod
+    def to(self, device: torch.device) -> "Images":
+        """With rows and labels on the device, and the images too if they fit."""
+
+    @abstractmethod
+    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
+        """The images at each tensor of positions: N×H×W×C as stored, on the labels' device."""
+
+    def pixels(self, stored: Tensor) -> Tensor:
+        """What `fetch` gives, as N×C×H×W float32 in [0, 1]."""
+        return stored.permute(0, 3, 1, 2).float() / self.white
+
+    def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The pixels of all images in order, with their labels."""
+        count = max(PIXELS_PER_CHUNK // (self.size.height * self.size.width), 8)
+        batches = torch.split(torch.arange(len(self)), count) if len(self) else ()
+        for index, images in zip(batches, self.fetch(batches), strict=True):
+            yield self.pixels(images), self.labels[index]
+
+
+def measure(split: Images) -> Statistics:
+    sample = split.select(slice(None, None, -(-len(split) // MAX_MEASURED)))
+    total = squares = torch.zeros(split.size.channels, dtype=torch.float64)
+    for pixels, _ in sample.chunks():
+        total = total + pixels.double().mean((2, 3)).sum(0)
+        squares = squares + pixels.double().square().mean((2, 3)).sum(0)
+    mean = total / len(sample)
+    deviation = (squares / len(sample) - mean.square()).clamp(min=0).sqrt()
+    deviation[deviation < 1e-6] = 1  # a constant channel, such as an opaque alpha
+    return tuple(mean.tolist()), tuple(deviation.tolist())
+
+
+def _by_class(labels: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions, shuffled within each class; and each one's rank and class size."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    counts = labels.bincount()
+    ranks = torch.cat([torch.arange(count) for count in counts.tolist()])
+    return order[labels[order].argsort(stable=True)], ranks, counts.repeat_interleave(counts)
+
+
+def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
+    """The rest, and one image in `every` of each class, but never a class's only image."""
+    order, ranks, sizes = _by_class(split.labels, seed)
+    held = torch.where(sizes < every, ranks == 1, torch.arange(len(order)) % every == every - 1)
+    if not held.any():
+        raise UserError("no class has a second image to hold out. Give more images.")
+    return split.select(order[~held].sort().values), split.select(order[held].sort().values)
+
+
+def share_of(split: Images, share: float, seed: int) -> Images:
+    """That share of each class, rounded up."""
+    order, ranks, sizes = _by_class(split.labels, seed)
+    return split.select(order[ranks < share * sizes.double()].sort().values)
+
+
+def evenly(split: Images, count: int, seed: int) -> Images:
+    """At most `count` images, spread over the classes as evenly as they allow."""
+    order, ranks, _ = _by_class(split.labels, seed)
+    return split.select(order[ranks.argsort(stable=True)[:count]].sort().values)

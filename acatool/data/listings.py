@@ -1,0 +1,137 @@
+"""Image files with their classes, however they were listed."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acatool.console import progress, say
+from acatool.data.collection import Collection
+from acatool.data.images import Images
+from acatool.data.pictures import Look, look_at_file, range_of, read_picture
+from acatool.data.reading import Reading
+from acatool.data.stores import Streamed
+from acatool.errors import UserError, brief
+from acatool.plan.layers import Size
+from acatool.plan.shape import LAYOUTS, layout_for
+
+LARGEST_DEFAULT_SIDE = LAYOUTS["imagenet"].input.height
+IMAGENET_CROP_FRACTION = 224 / 256
+CHECKED_AT_ONCE = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    root: Path
+    names: Any  # one array of bytes: a list of a million paths would be copied into every worker
+    counts: dict[str, int]  # by class, in the order of `names`
+
+    def path(self, row: int) -> Path:
+        return self.root / os.fsdecode(self.names[row])
+
+
+def make_listing(root: Path, files: Mapping[str, Sequence[Path]]) -> Listing:
+    """From each class's paths, which are relative to the root."""
+    names = np.array([os.fsencode(file) for own in files.values() for file in own])
+    return Listing(root, names, {name: len(own) for name, own in files.items()})
+
+
+def look_at_files(files: Sequence[Path]) -> list[Look]:
+    looks: list[Look] = []
+    with ThreadPoolExecutor() as pool, progress("check", len(files)) as advance:
+        for start in range(0, len(files), CHECKED_AT_ONCE):
+            batch = files[start : start + CHECKED_AT_ONCE]
+            looks += pool.map(look_at_file, batch)
+            advance(len(batch))
+    return looks
+
+
+def common_size(looks: Iterable[Look], reading: Reading) -> Size:
+    """Their own size if they share one, else a square of the median shorter side, up to 224."""
+    sizes = [look.size for look in looks]
+    sides = reading.sides
+    if sides is None:
+        sides = sizes[0].height, sizes[0].width
+        if any(size[1:] != sides for size in sizes) or max(sides) > LARGEST_DEFAULT_SIDE:
+            side = min(median_low(min(size[1:]) for size in sizes), LARGEST_DEFAULT_SIDE)
+            sides = side, side
+            say(f"The images are resized to {side}×{side}; --image-size chooses another size.")
+    return Size(reading.channels or max(size.channels for size in sizes), *sides)
+
+
+@dataclass(frozen=True)
+class Files:
+    listing: Listing
+    size: Size
+    reading: Reading
+
+    def read(self, row: int, crop: Tensor | None) -> Tensor:
+        return read_picture(self.listing.path(row), self.size, self.reading, crop)
+
+
+def _looks_of(listing: Listing) -> list[Look]:
+    return look_at_files([listing.path(row) for row in range(len(listing.names))])
+
+
+def _images(listing: Listing, looks: list[Look], classes: Sequence[str], reader: Files) -> Images:
+    numbers = {name: number for number, name in enumerate(classes)}
+    if strangers := [name for name in listing.counts if name not in numbers]:
+        raise UserError(
+            f"the class {brief(strangers[0])} of {listing.root} has no training images. "
+            "Add some, or remove the class."
+        )
+    labels = torch.tensor([numbers[name] for name in listing.counts])
+    return Streamed(
+        reader=reader,
+        rows=torch.arange(len(looks)),
+        labels=labels.repeat_interleave(torch.tensor(list(listing.counts.values()))),
+        size=reader.size,
+        white=1 if reader.reading.pixel_range else 255,
+        names=listing.names,
+        all_digests=torch.tensor([look.digest for look in looks]),
+    ).kept_if_small()
+
+
+def open_listings(
+    name: str, listers: Mapping[str, Callable[[], Listing]], reading: Reading
+) -> Collection:
+    """`listers` has `train`, and perhaps `val` and `test`."""
+    listing = cache(lambda split: listers[split]())
+    looks = cache(lambda split: _looks_of(listing(split)))
+    classes = tuple(listing("train").counts)
+    if reading.for_testing and reading.sides and reading.channels:  # the rest need not be read
+        size, pixel_range = Size(reading.channels, *reading.sides), reading.pixel_range
+    else:
+        size, pixel_range = common_size(looks("train"), reading), range_of(looks("train"), reading)
+    # Training images stay whole for the random crop, and so does a test split held out of them.
+    zooms = layout_for(size) == "imagenet" and len(listers) > 1
+    fraction = reading.crop_fraction or (IMAGENET_CROP_FRACTION if zooms else 1)
+
+    def open_split(split: str) -> Images:
+        is_trained_on = split == "train" and not reading.for_testing
+        own_range = pixel_range
+        if not is_trained_on:
+            own_range = range_of(looks(split), replace(reading, pixel_range=pixel_range))
+        own = replace(
+            reading, crop_fraction=1 if is_trained_on else fraction, pixel_range=own_range
+        )
+        return _images(listing(split), looks(split), classes, Files(listing(split), size, own))
+
+    openers = {split: cache(partial(open_split, split)) for split in listers}
+    return Collection(
+        name=name,
+        classes=classes,
+        open_train=openers["train"],
+        open_validation=openers.get("val"),
+        open_test=openers.get("test"),
+        crop_fraction=fraction,
+        pixel_range=pixel_range,
+    )

@@ -1,0 +1,52 @@
+"""What people call their splits and their classes."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+USUAL_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+SPLIT_WORDS = {
+    **USUAL_SPLIT_NAMES,
+    **dict.fromkeys(("dev", "devel", "development", "validate"), "val"),
+    **dict.fromkeys(("eval", "evaluation", "holdout", "heldout"), "test"),
+}
+
+
+def words_of(name: str) -> list[str]:
+    """`seg_train`, `TrainImages` and `train2017` all have the word `train`."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def split_named(name: str) -> str | None:
+    """`train`, `val` or `test`, if the name speaks of exactly one of them."""
+    words = (re.sub(r"(?<=.)(set|data|images)$", "", word) for word in words_of(name))
+    splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def distinct(classes: Sequence[str]) -> tuple[str, ...]:
+    """Classes are matched by name, so a second `crane` becomes `crane (2)`."""
+    times: Counter[str] = Counter()
+    names = []
+    for name in classes:
+        times[name] += 1
+        names.append(name if times[name] == 1 else f"{name} ({times[name]})")
+    return tuple(names)
+
+
+def _loosely(name: str) -> str:
+    name = name.strip().casefold()
+    return name.lstrip("0") or "0" if name.isdecimal() else name
+
+
+def matched(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
+    """Each class's place among the `known`. Case and leading zeros count only to tell two apart."""
+    exact = {name: place for place, name in enumerate(known)}
+    loose = {_loosely(name): place for place, name in enumerate(known)}
+    if len(loose) < len(known) or len(set(map(_loosely, classes))) < len(classes):
+        loose = {}
+    return [exact.get(name, loose.get(_loosely(name))) for name in classes]

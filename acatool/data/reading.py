@@ -1,0 +1,51 @@
+"""How images become a net's input: their size, their colours and the scale of their values."""
+
+import math
+from dataclasses import dataclass
+
+from acatool.console import warn
+
+PixelRange = tuple[float, float]  # the values that become 0 and 1
+USUAL_WHITES = (1, 255)
+OVERSHOOT = 0.05  # resampling and noise push values a little past black and white
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What is left open follows from the training images."""
+
+    sides: tuple[int, int] | None = None
+    channels: int | None = None
+    crop_fraction: float | None = None
+    pixel_range: PixelRange | None = None  # for values that are not bytes
+    for_testing: bool = False  # then every image is prepared as for a prediction
+    as_version_1: bool = False  # by the rules of runs and models that record no `data_rules`
+
+    @property
+    def usual_names_only(self) -> bool:
+        """A run of version 1 knew few names for splits, and must find the same ones again."""
+        return self.as_version_1 and not self.for_testing
+
+
+def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
+    for white in USUAL_WHITES:
+        inside = -OVERSHOOT * white <= least and most <= (1 + OVERSHOOT) * white
+        if inside and (whole or most >= white / 16):
+            return 0, white
+    if whole and least >= 0:  # as from a sensor of 10, 12 or 16 bits
+        return 0, 2 ** math.ceil(math.log2(most + 1)) - 1
+    return least, most if most > least else least + 1
+
+
+def range_for(least: float, most: float, whole: bool, given: PixelRange | None) -> PixelRange:
+    """One scale for a whole set of values. A model's own wins, with a warning if it suits ill."""
+    if given is None:
+        return _fitting_range(least, most, whole)
+    black, white = given
+    span = white - black
+    if least < black - span / 2 or most > white + span / 2 or most - least < span / 100:
+        warn(
+            f"these images run from {least:g} to {most:g}, and the model's scale from {black:g} "
+            f"to {white:g}. Store them as its training images were stored."
+        )
+    return given

@@ -1,0 +1,97 @@
+"""Results by class, the list of errors, and what a run says of them."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+
+import acatool
+from acatool.data.augmentation import Augmentation
+from acatool.data.batches import Batches
+from acatool.data.stores import resident
+from acatool.models.by_class import by_class
+from acatool.models.scoring import Scores
+from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill
+
+
+def results(labels, predictions, names="abcd"):
+    labels, unused = torch.tensor(labels), torch.zeros(len(labels))
+    return by_class(Scores(labels, torch.tensor(predictions), unused, unused, unused), names)
+
+
+def test_the_figures_are_scikit_learns():
+    labels, predictions = np.random.default_rng(0).choice(4, (2, 200), p=[0.6, 0.2, 0.15, 0.05])
+    found = results(labels, predictions)
+    precision, recall, _, images = metrics.precision_recall_fscore_support(labels, predictions)
+    ours = [(each.precision, each.recall, each.images) for each in found.classes]
+    np.testing.assert_allclose(ours, np.transpose([precision, recall, images]))
+    assert found.balanced_accuracy == pytest.approx(
+        metrics.balanced_accuracy_score(labels, predictions)
+    )
+    assert found.confusion == metrics.confusion_matrix(labels, predictions).tolist()
+
+
+def test_warnings():
+    assert results([0, 0, 1, 2, 3], [0, 1, 1, 2, 3]).warnings == []
+    dead, guessing, untested = results([0, 0, 0, 1, 2], [0, 0, 0, 0, 0]).warnings
+    assert "never predicts 'b', 'c'" in dead
+    assert "always guessing 'a', the commonest class, which gives 60.0%" in guessing
+    assert "no image here is of 'd'" in untested
+
+
+def test_errors_are_listed_worst_first_and_names_stay_text(cli):
+    classes = ("=1+1", "<b>$x$")
+    fill("data/train", 16, classes=classes)
+    fill("data/test", 10, classes=classes[::-1], seed=1)  # swapped, so that there are errors
+    flags = "--data data --out run --errors first.csv --confusion first.svg --json"
+    acatool.save(SMALL_CELL, "g.json")
+    trained = cli(f"train g.json {TINY_FLAGS}", flags).json
+    tested = cli("eval run --errors errors.csv --json").json
+    assert tested["classes"] == trained["classes"]
+    assert Path("first.csv").read_text() == Path("errors.csv").read_text()
+    rows = list(csv.DictReader(Path("errors.csv").read_text().splitlines()))
+    assert len(rows) == round(10 * (1 - tested["accuracy"])) > 5
+    assert {row["label"] for row in rows} == {"'=1+1", classes[1]}
+    losses = [float(row["loss"]) for row in rows]
+    assert losses == sorted(losses, reverse=True)
+    (worst,) = acatool.predict("run", Path("data", rows[0]["image"]))
+    assert worst.probability == pytest.approx(float(rows[0]["probability"]), abs=1e-4)
+
+    plain = acatool.report("run").read_text()
+    assert "no better than always guessing" in plain
+    assert "image/png" not in plain
+    assert cli("report run --thumbnails").code == 0
+    page = Path("run/report.html").read_text()
+    assert page.count("data:image/png") == len(rows)
+    assert "<b>" not in page
+
+
+def test_a_list_of_errors_never_replaces_another_table(whole_run):
+    Path("labels.csv").write_text("file,label\n")
+    with pytest.raises(acatool.UserError, match="no list of errors"):
+        acatool.evaluate(whole_run.folder, errors="labels.csv")
+
+
+def test_balanced_batches_draw_every_class_as_often():
+    labels = torch.tensor([0] * 2700 + [1] * 270 + [2] * 30)
+    split = resident(torch.zeros(3000, 1, 1, 1, dtype=torch.uint8), labels, 255)
+    batches = Batches(split, 100, Augmentation(), torch.device("cpu"), balanced=True)
+    counts = torch.cat([labels for _, labels in batches]).bincount()
+    assert counts.tolist() == pytest.approx([1000] * 3, abs=80)
+
+
+@pytest.mark.parametrize("start", [acatool.run_search, lambda **o: acatool.train(SMALL_CELL, **o)])
+def test_a_run_on_skewed_data_names_the_setting_and_obeys_it(start, capsys, monkeypatch):
+    np.savez("skewed.npz", x=blobs(60)[0], y=[0] * 50 + [1] * 10)
+    start(**BRIEF, data="skewed.npz", settings={"search.nodes": 1})
+    assert "--set balance=on" in capsys.readouterr().err
+    balanced, order = [], Batches._order
+    monkeypatch.setattr(
+        Batches, "_order", lambda self: balanced.append(self.balanced) or order(self)
+    )
+    start(**BRIEF, data="skewed.npz", settings={"search.nodes": 1, "balance": True})
+    assert "balance=on" not in capsys.readouterr().err
+    assert set(balanced) == {True}
