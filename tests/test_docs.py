@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import acatool
-from tests.helpers import ROOT, blobs
+from tests.helpers import ROOT, blobs, cell
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -15,9 +15,12 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_python_examples_run(capsys):
-    exec("\n".join(blocks("python.md", "python")), {})
-    assert capsys.readouterr().out.strip().isdigit()
+def test_the_python_examples_run():
+    exec("\n".join(blocks("python.md", "python")), names := {})
+    Image.fromarray(blobs(1, (37, 53, 4))[0][0] * 4).save("photo.png")
+    for model in ("model.onnx", "mine.onnx"):
+        (predicted,) = acatool.predict(model, "photo.png", top=100)
+        assert names["classify"](model, "photo.png") == pytest.approx(predicted.probabilities, abs=1e-6)
     page = (ROOT / "docs/python.md").read_text()
     assert [name for name in acatool.__all__ if f"{name}`" not in page] == []
 
@@ -30,6 +33,12 @@ def test_the_tutorial_runs_as_typed(cli):
     for line in "".join(blocks("tutorial.md", "sh")).splitlines():
         answer = cli(*shlex.split(line)[1:])
         assert answer.code == 0, (line, answer.err)
+
+
+def test_the_tutorials_width_fits_its_budget_with_the_dearest_cell():
+    dearest = cell("s5:0:1 s5:1:1; s5:0:1 s5:1:1; s5:0:1 s5:1:1; s5:0:1 s5:1:1")
+    fitted = acatool.fit(acatool.Genotype(dearest, dearest), max_macs="30M", cells=5, classes=2)
+    assert f"--channels {fitted.channels} " in (ROOT / "docs/tutorial.md").read_text()
 
 
 def test_the_example_files_open(cli):

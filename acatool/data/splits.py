@@ -128,7 +128,9 @@ def divide(source: Collection, reading: Reading, seen: Seen) -> Data:
             f"{source.name} has only the class {brief(source.classes[0])}. Give two or more."
         )
     pool, own_test = source.open_train(), source.own_test()
-    validation = source.open_validation() if source.open_validation and source.open_test else None
+    validation = source.open_validation() if source.open_validation else None
+    if not source.open_test:  # then any val split is the test
+        validation = None
     held_out = {}
     if own_test:
         train = _without_held_out(pool, seen)

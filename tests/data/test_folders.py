@@ -82,7 +82,10 @@ def test_the_paper_recipe_fits_itself_to_the_data(size, layout, capsys):
     net = acatool.load_model(trained.folder)
     assert net.plan.shape.layout == layout
     assert ("ImageNet layout is chosen" in capsys.readouterr().err) == (layout == "imagenet")
-    assert net.mean.mean().item() == pytest.approx(blobs(40, size, 2)[0].mean() / 255, abs=0.01)
+    rows = [int(Path(name).stem) for name in open_data("data").train.members()]
+    assert net.mean.mean().item() == pytest.approx(
+        blobs(40, size, 2)[0][rows].mean() / 255, abs=1e-4
+    )
     assert any(name.startswith("auxiliary") for name in state_of(trained.folder)["net"])
 
 

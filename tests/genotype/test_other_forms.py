@@ -58,7 +58,12 @@ def vega():
     return {"super_network": {"cells": cells}}
 
 
-BUILDER = "def derive(a, b):\n    found = Genotype(\n        normal=a, reduce=b)\n    return Genotype(*found)\n"
+BUILDER = """
+def derive(a, b):
+    found = Genotype(
+        normal=a, reduce=b)
+    return Genotype(*found)
+"""
 REGULAR, REDUCTION = ("regular", EXPECTED.normal), ("reduction", EXPECTED.reduce)
 FORMS = {
     "notebook with comments": notebook(
@@ -71,7 +76,8 @@ FORMS = {
     "notebook that echoes it": notebook([f"MINE = {FLAT}\nMINE", FLAT]),
     "module with code": f"MINE = {FLAT}\n\n{BUILDER}",
     "nat": f"Genotype(normal={LINKS['normal']}, normal_concat=[2, 3], reduce={LINKS['reduce']})",
-    "aw_nas": f"- CNNGenotype(normal_0={LINKS['normal']},\n  reduce_1={LINKS['reduce']}, normal_2={LINKS['normal']})",
+    "aw_nas": f"- CNNGenotype(normal_0={LINKS['normal']},\n  "
+    f"reduce_1={LINKS['reduce']}, normal_2={LINKS['normal']})",
     "archai": archai(REGULAR, REDUCTION, REGULAR),
     "mmrazor": yaml.safe_dump(mmrazor()),
     "mmrazor as json": json.dumps(mmrazor()),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import acatool
-from tests.helpers import SMALL_CELL, TINY, fill, history, same
+from tests.helpers import SMALL_CELL, TINY, TINY_FLAGS, fill, history, same
 
 ON = {"epochs": 1, "batch_size": 8, "device": "cpu"}
 
@@ -17,7 +17,7 @@ ON = {"epochs": 1, "batch_size": 8, "device": "cpu"}
 def base():
     fill("old/train", 24, classes=("cat", "dog", "emu"))
     fill("old/test", 12, classes=("cat", "dog", "emu"), seed=1)
-    fill("new", 48, (10, 10), classes=("ant", "Dog", "emu"), seed=2)
+    fill("new", 48, (10, 10, 3), classes=("ant", "dOG", "emu"), seed=2)
     return acatool.train(SMALL_CELL, **TINY, se=True, data="old", out="base").folder
 
 
@@ -60,16 +60,14 @@ def test_every_image_keeps_its_side_through_two_generations(base):
 
 
 def test_the_rate_is_lower_and_the_page_repeats_the_run(base, cli):
-    afresh = cli(
-        "train base --data new --recipe quick --epochs 1 --batch-size 8 --channels 4 --cells 3 --out afresh"
-    )
+    afresh = cli("train base --data new --epochs 1 --image-size 8 --out afresh", TINY_FLAGS)
     assert "starts afresh" in afresh.err
     command = "train --weights base --data new --epochs 1 --batch-size 8 --freeze stem --out on"
     assert "starts afresh" not in cli(command).err
     assert history("on")[0]["learning_rate"] < history("afresh")[0]["learning_rate"]
     assert "--weights base/model.safetensors" in acatool.report("on").read_text()
     assert cli(command, "--resume").code == 0
-    assert "other weights" in cli(command.replace("base", "afresh"), "--image-size 8 --resume").err
+    assert "other weights" in cli(command.replace("base", "afresh"), "--resume").err
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_accumulating_takes_the_same_step():
 def test_a_short_run_tests_as_it_trained():
     options = {"limit": 256, "epochs": 3, "channels": 8, "cells": 3, "device": "cpu"}
     lagging, precise = (
-        acatool.train("darts_v2", **options, settings=settings)
+        acatool.train("aca_cifar10_quick", **options, settings=settings)
         for settings in ({"precise_norm": False}, {})
     )
     learnt = history(precise.folder)[-1]["train_accuracy"]
