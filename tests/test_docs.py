@@ -20,7 +20,9 @@ def test_the_python_examples_run():
     Image.fromarray(blobs(1, (37, 53, 4))[0][0] * 4).save("photo.png")
     for model in ("model.onnx", "mine.onnx"):
         (predicted,) = acatool.predict(model, "photo.png", top=100)
-        assert names["classify"](model, "photo.png") == pytest.approx(predicted.probabilities, abs=1e-6)
+        assert names["classify"](model, "photo.png") == pytest.approx(
+            predicted.probabilities, abs=1e-6
+        )
     page = (ROOT / "docs/python.md").read_text()
     assert [name for name in acatool.__all__ if f"{name}`" not in page] == []
 

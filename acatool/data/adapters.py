@@ -17,7 +17,7 @@ from acatool.data.identity import digest_of_pixels
 from acatool.data.images import Images
 from acatool.data.listings import common_size
 from acatool.data.names import SPLIT_WORDS
-from acatool.data.pictures import Look, look_at, range_of, to_pixels
+from acatool.data.pictures import ImageInfo, image_info, range_of, to_pixels
 from acatool.data.reading import Reading
 from acatool.data.stores import Streamed, in_colours, resized
 from acatool.errors import UserError, brief, choose
@@ -58,7 +58,7 @@ class Items:
 
 class Survey(NamedTuple):
     labels: list[Any]
-    looks: list[Look]
+    infos: list[ImageInfo]
     white: float  # of its tensors and arrays, and of its pictures of 8 bits
 
 
@@ -71,7 +71,7 @@ def _label(label: Any) -> str | int:
 
 
 def _survey(dataset: Any) -> Survey:
-    labels, looks, whites, outside = [], [], set(), False
+    labels, infos, whites, outside = [], [], set(), False
     with progress("check", len(dataset)) as advance:
         for row in range(len(dataset)):
             item = dataset[row]
@@ -80,13 +80,13 @@ def _survey(dataset: Any) -> Survey:
             image, label = item
             labels.append(_label(label))
             if isinstance(image, Image.Image):
-                looks.append(look_at(image))
+                infos.append(image_info(image))
                 whites.add(255)
             else:
                 stored = _as_stored(image)
                 height, width, channels = stored.shape
                 digest = digest_of_pixels(stored.numpy(force=True))
-                looks.append(Look(Size(channels, height, width), digest))
+                infos.append(ImageInfo(Size(channels, height, width), digest))
                 white = 255 if stored.dtype == torch.uint8 else 1
                 whites.add(white)
                 outside |= not 0 <= stored.min() <= stored.max() <= white
@@ -95,11 +95,11 @@ def _survey(dataset: Any) -> Survey:
         raise UserError("a Dataset must hold images, and all as bytes or all as floats.")
     if outside:
         warn("the Dataset's pixels leave [0, 1]. The trained net will expect them scaled alike.")
-    return Survey(labels, looks, whites.pop())
+    return Survey(labels, infos, whites.pop())
 
 
-def _varies(dataset: Any, look: Look) -> bool:
-    return any(_survey([dataset[0]]).looks[0].digest != look.digest for _ in range(REREADINGS))
+def _varies(dataset: Any, info: ImageInfo) -> bool:
+    return any(_survey([dataset[0]]).infos[0].digest != info.digest for _ in range(REREADINGS))
 
 
 def open_datasets(source: Any, reading: Reading) -> Collection:
@@ -112,9 +112,9 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
     if "train" not in datasets or not all(hasattr(each, "__len__") for each in datasets.values()):
         raise UserError("data must be a name, a path, a Dataset, or a dict of them with a train.")
     train = _survey(datasets["train"])
-    size, values = common_size(train.looks, reading), sorted(set(train.labels))
+    size, values = common_size(train.infos, reading), sorted(set(train.labels))
     numbers = {value: number for number, value in enumerate(values)}
-    scaled = replace(reading, pixel_range=range_of(train.looks, reading))
+    scaled = replace(reading, pixel_range=range_of(train.infos, reading))
 
     def open_split(name: str) -> Images:
         own = train if name == "train" else _survey(datasets[name])
@@ -128,7 +128,7 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
             labels=torch.tensor([numbers[label] for label in own.labels]),
             size=size,
             white=1 if scaled.pixel_range else train.white,
-            all_digests=torch.tensor([look.digest for look in own.looks]),
+            all_digests=torch.tensor([info.digest for info in own.infos]),
         ).kept_if_small()
 
     names = getattr(datasets["train"], "classes", ())
@@ -141,5 +141,5 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
         open_validation=openers.get("val"),
         open_test=openers.get("test"),
         pixel_range=scaled.pixel_range,
-        changeable=_varies(datasets["train"], train.looks[0]),
+        changeable=_varies(datasets["train"], train.infos[0]),
     )

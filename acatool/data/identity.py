@@ -56,7 +56,7 @@ def _no_digests() -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class SeenImages:
     """The images of a model's past, by their digests."""
 
     trained: Tensor = field(default_factory=_no_digests)  # all that its runs could learn from
@@ -64,4 +64,4 @@ class Seen:
     complete: bool = True  # else it has also trained on images that are not known
 
 
-UNKNOWN = Seen(complete=False)
+UNKNOWN = SeenImages(complete=False)

@@ -16,7 +16,7 @@ from torch import Tensor
 from acatool.console import progress, say
 from acatool.data.collection import Collection
 from acatool.data.images import Images
-from acatool.data.pictures import Look, look_at_file, range_of, read_picture
+from acatool.data.pictures import ImageInfo, file_info, range_of, read_picture
 from acatool.data.reading import Reading
 from acatool.data.stores import Streamed
 from acatool.errors import UserError, brief
@@ -44,19 +44,19 @@ def make_listing(root: Path, files: Mapping[str, Sequence[Path]]) -> Listing:
     return Listing(root, names, {name: len(own) for name, own in files.items()})
 
 
-def look_at_files(files: Sequence[Path]) -> list[Look]:
-    looks: list[Look] = []
+def file_infos(files: Sequence[Path]) -> list[ImageInfo]:
+    infos: list[ImageInfo] = []
     with ThreadPoolExecutor() as pool, progress("check", len(files)) as advance:
         for start in range(0, len(files), CHECKED_AT_ONCE):
             batch = files[start : start + CHECKED_AT_ONCE]
-            looks += pool.map(look_at_file, batch)
+            infos += pool.map(file_info, batch)
             advance(len(batch))
-    return looks
+    return infos
 
 
-def common_size(looks: Iterable[Look], reading: Reading) -> Size:
+def common_size(infos: Iterable[ImageInfo], reading: Reading) -> Size:
     """Their own size if they share one, else a square of the median shorter side, up to 224."""
-    sizes = [look.size for look in looks]
+    sizes = [info.size for info in infos]
     sides = reading.sides
     if sides is None:
         sides = sizes[0].height, sizes[0].width
@@ -77,11 +77,13 @@ class Files:
         return read_picture(self.listing.path(row), self.size, self.reading, crop)
 
 
-def _looks_of(listing: Listing) -> list[Look]:
-    return look_at_files([listing.path(row) for row in range(len(listing.names))])
+def _infos_of(listing: Listing) -> list[ImageInfo]:
+    return file_infos([listing.path(row) for row in range(len(listing.names))])
 
 
-def _images(listing: Listing, looks: list[Look], classes: Sequence[str], reader: Files) -> Images:
+def _images(
+    listing: Listing, infos: list[ImageInfo], classes: Sequence[str], reader: Files
+) -> Images:
     numbers = {name: number for number, name in enumerate(classes)}
     if strangers := [name for name in listing.counts if name not in numbers]:
         raise UserError(
@@ -91,12 +93,12 @@ def _images(listing: Listing, looks: list[Look], classes: Sequence[str], reader:
     labels = torch.tensor([numbers[name] for name in listing.counts])
     return Streamed(
         reader=reader,
-        rows=torch.arange(len(looks)),
+        rows=torch.arange(len(infos)),
         labels=labels.repeat_interleave(torch.tensor(list(listing.counts.values()))),
         size=reader.size,
         white=1 if reader.reading.pixel_range else 255,
         names=listing.names,
-        all_digests=torch.tensor([look.digest for look in looks]),
+        all_digests=torch.tensor([info.digest for info in infos]),
     ).kept_if_small()
 
 
@@ -105,12 +107,12 @@ def open_listings(
 ) -> Collection:
     """`listers` has `train`, and perhaps `val` and `test`."""
     listing = cache(lambda split: listers[split]())
-    looks = cache(lambda split: _looks_of(listing(split)))
+    infos = cache(lambda split: _infos_of(listing(split)))
     classes = tuple(listing("train").counts)
     if reading.for_testing and reading.sides and reading.channels:  # the rest need not be read
         size, pixel_range = Size(reading.channels, *reading.sides), reading.pixel_range
     else:
-        size, pixel_range = common_size(looks("train"), reading), range_of(looks("train"), reading)
+        size, pixel_range = common_size(infos("train"), reading), range_of(infos("train"), reading)
     # Training images stay whole for the random crop, and so does a test split held out of them.
     zooms = layout_for(size) == "imagenet" and len(listers) > 1
     fraction = reading.crop_fraction or (IMAGENET_CROP_FRACTION if zooms else 1)
@@ -119,11 +121,11 @@ def open_listings(
         is_trained_on = split == "train" and not reading.for_testing
         own_range = pixel_range
         if not is_trained_on:
-            own_range = range_of(looks(split), replace(reading, pixel_range=pixel_range))
+            own_range = range_of(infos(split), replace(reading, pixel_range=pixel_range))
         own = replace(
             reading, crop_fraction=1 if is_trained_on else fraction, pixel_range=own_range
         )
-        return _images(listing(split), looks(split), classes, Files(listing(split), size, own))
+        return _images(listing(split), infos(split), classes, Files(listing(split), size, own))
 
     openers = {split: cache(partial(open_split, split)) for split in listers}
     return Collection(

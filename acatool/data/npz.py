@@ -18,7 +18,7 @@ from acatool.data.collection import Collection
 from acatool.data.identity import digests_of
 from acatool.data.images import Images
 from acatool.data.names import SPLIT_WORDS, words_of
-from acatool.data.reading import PixelRange, Reading, range_for
+from acatool.data.reading import PixelRange, Reading, check_bytes_suit, range_for
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
 
@@ -105,13 +105,14 @@ def _images(name: str, images: Array) -> Array:
 
 def _pixel_range(name: str, images: Array, reading: Reading) -> PixelRange | None:
     if images.dtype == np.uint8:
+        check_bytes_suit(reading)
         return None
     least, most = float(images.min()), float(images.max())
     if not np.isfinite([least, most]).all():
         raise UserError(f"{name} holds NaN or infinity. Replace those values.")
     if reading.as_version_1:
         return (0, 65535) if images.dtype == np.uint16 else (0, 1 if most <= 1 else 255)
-    return range_for(least, most, images.dtype.kind != "f", reading.pixel_range)
+    return range_for(least, most, images.dtype.kind != "f", reading)
 
 
 def _as_text(values: Array) -> Array:

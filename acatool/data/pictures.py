@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acatool.data.augmentation import crop_boxes
 from acatool.data.identity import digest_of_jpeg, digest_of_pixels
-from acatool.data.reading import PixelRange, Reading, range_for
+from acatool.data.reading import PixelRange, Reading, check_bytes_suit, range_for
 from acatool.data.stores import in_colours
 from acatool.errors import UserError, brief, require_whole
 from acatool.plan.layers import Size
@@ -98,7 +98,7 @@ def _deep_values(image: Image.Image) -> NDArray[Any] | None:
     return np.asarray(256 * high + np.asarray(low))[..., :3]
 
 
-class Look(NamedTuple):
+class ImageInfo(NamedTuple):
     """What one pass over an image tells."""
 
     size: Size
@@ -107,40 +107,42 @@ class Look(NamedTuple):
     whole: bool = True  # whether its values are integers
 
 
-def look_at(image: Image.Image) -> Look:
+def image_info(image: Image.Image) -> ImageInfo:
     values = _deep_values(image)
     if values is None:
         channels = 1 if is_grey(image) else 3
         pixels = np.atleast_3d(np.asarray(_in_mode(image, channels)))
-        return Look(Size(channels, *pixels.shape[:2]), digest_of_pixels(pixels))
+        return ImageInfo(Size(channels, *pixels.shape[:2]), digest_of_pixels(pixels))
     height, width, channels = values.shape
     extremes = float(values.min()), float(values.max())
     size = Size(channels, height, width)
-    return Look(size, digest_of_pixels(values), extremes, whole=values.dtype.kind != "f")
+    return ImageInfo(size, digest_of_pixels(values), extremes, whole=values.dtype.kind != "f")
 
 
-def look_at_file(path: Path) -> Look:
+def file_info(path: Path) -> ImageInfo:
     """It is decoded to its end, so that a file that is cut short is found now."""
     with opened(path) as image:
         if image.format not in ("JPEG", "MPO"):
-            return look_at(image)
+            return image_info(image)
         width, height = image.size
         if image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9):
             width, height = height, width
         image.draft(None, (1, 1))  # at an eighth of its size, which is quicker
         image.load()
-        return Look(
+        return ImageInfo(
             Size(1 if is_grey(image) else 3, height, width), digest_of_jpeg(path.read_bytes())
         )
 
 
-def range_of(looks: Sequence[Look], reading: Reading) -> PixelRange | None:
+def range_of(infos: Sequence[ImageInfo], reading: Reading) -> PixelRange | None:
     """The one scale of all images that have more than 8 bits, if any has."""
-    extremes = [look.extremes for look in looks if look.extremes]
+    extremes = [info.extremes for info in infos if info.extremes]
+    if not extremes:
+        check_bytes_suit(reading)
     if not extremes or reading.as_version_1:
         return reading.pixel_range
     least, most = min(low for low, _ in extremes), max(high for _, high in extremes)
-    return range_for(least, most, all(look.whole for look in looks), reading.pixel_range)
+    return range_for(least, most, all(info.whole for info in infos), reading)
 
 
 def _eight_bit_of_version_1(image: Image.Image) -> Image.Image:

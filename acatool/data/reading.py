@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from acatool.console import warn
 
 PixelRange = tuple[float, float]  # the values that become 0 and 1
-USUAL_WHITES = (1, 255)
+USUAL_RANGES = ((0, 1), (0, 255))
 OVERSHOOT = 0.05  # resampling and noise push values a little past black and white
 
 
@@ -28,7 +28,7 @@ class Reading:
 
 
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
-    for white in USUAL_WHITES:
+    for _, white in USUAL_RANGES:
         inside = -OVERSHOOT * white <= least and most <= (1 + OVERSHOOT) * white
         if inside and (whole or most >= white / 16):
             return 0, white
@@ -37,15 +37,33 @@ def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
     return least, most if most > least else least + 1
 
 
-def range_for(least: float, most: float, whole: bool, given: PixelRange | None) -> PixelRange:
+def range_for(least: float, most: float, whole: bool, reading: Reading) -> PixelRange:
     """One scale for a whole set of values. A model's own wins, with a warning if it suits ill."""
+    own, given = _fitting_range(least, most, whole), reading.pixel_range
     if given is None:
-        return _fitting_range(least, most, whole)
+        if reading.for_testing and own not in USUAL_RANGES:
+            warn(f"the model trained on 8-bit images. These are scaled from {_in_words(own)}.")
+        return own
+    is_one_bit = whole and own == (0, 1)  # or just very dark
+    if given in USUAL_RANGES and own in USUAL_RANGES and not is_one_bit:
+        return own  # plain pixels, stored one way or the other
     black, white = given
     span = white - black
     if least < black - span / 2 or most > white + span / 2 or most - least < span / 100:
         warn(
-            f"these images run from {least:g} to {most:g}, and the model's scale from {black:g} "
-            f"to {white:g}. Store them as its training images were stored."
+            f"these images run from {_in_words((least, most))}, and the model's scale from "
+            f"{_in_words(given)}. Store them as its training images were stored."
         )
     return given
+
+
+def check_bytes_suit(reading: Reading) -> None:
+    if reading.for_testing and reading.pixel_range and reading.pixel_range not in USUAL_RANGES:
+        warn(
+            f"these images have 8 bits, and the model trained on values from "
+            f"{_in_words(reading.pixel_range)}. Black and white are taken for those two."
+        )
+
+
+def _in_words(limits: PixelRange) -> str:
+    return f"{limits[0]:g} to {limits[1]:g}"

@@ -17,7 +17,7 @@ from acatool.console import say
 from acatool.data.adapters import DATASET_PREFIX, open_datasets
 from acatool.data.collection import Collection
 from acatool.data.folders import open_folder
-from acatool.data.identity import Seen
+from acatool.data.identity import SeenImages
 from acatool.data.images import Images
 from acatool.data.npz import open_npz
 from acatool.data.originals import STATISTICS, open_originals
@@ -140,4 +140,4 @@ def open_data(
 ) -> Data:
     """For a model without a past."""
     reading = Reading(sides=None if image_size is None else parse_image_size(image_size))
-    return divide(open_collection(source, folder, reading), reading, Seen())
+    return divide(open_collection(source, folder, reading), reading, SeenImages())

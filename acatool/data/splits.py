@@ -10,7 +10,7 @@ from torch import Tensor
 
 from acatool.console import say, warn
 from acatool.data.collection import Collection
-from acatool.data.identity import Seen
+from acatool.data.identity import SeenImages
 from acatool.data.images import Images, Statistics, evenly, hold_out, measure
 from acatool.data.names import distinct
 from acatool.data.reading import PixelRange, Reading
@@ -22,7 +22,7 @@ HELD_OUT, TRAINING = "held-out", "training"
 
 
 @dataclass(frozen=True)
-class Test:
+class TestSplit:
     images: Images
     name: str  # test, val or held-out; or `training`, if there are no others
 
@@ -33,12 +33,12 @@ class Data:
     classes: tuple[str, ...]
     train: Images
     validation: Images | None  # α's, if the data has a split for it
-    open_test: Callable[[], Test]  # on demand, so that a search never reads it
+    open_test: Callable[[], TestSplit]  # on demand, so that a search never reads it
     test_name: str
     statistics: Statistics
     flip: bool  # whether a mirror image shows the same class
     fingerprint: str
-    seen: Seen  # with all of `train`, even where a limit leaves some of it out
+    seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
     held_out: Mapping[str, Images] = field(default_factory=dict)
     crop_fraction: float = 1
     pixel_range: PixelRange | None = None
@@ -55,7 +55,7 @@ def even_split(pool: Images) -> tuple[Images, Images]:
     return hold_out(pool, TEST_EVERY, TEST_SEED)
 
 
-def _held_by_content(pool: Images, seen: Seen, classes: Sequence[str]) -> Tensor:
+def _held_by_content(pool: Images, seen: SeenImages, classes: Sequence[str]) -> Tensor:
     """Each image's side follows from that image alone, unless a side would then be empty."""
     digests = pool.digests()
     is_free = ~torch.isin(digests, seen.trained)
@@ -79,24 +79,24 @@ def _absent(labels: Tensor, classes: int) -> list[int]:
     return absent
 
 
-def without_trained(test: Images, name: str, trained: Tensor, *, published: bool) -> Test:
+def without_trained(test: Images, name: str, trained: Tensor, *, published: bool) -> TestSplit:
     """No image is scored as held out if the model could learn from it, or from a copy of it."""
     known = torch.isin(test.digests(), trained)
     count = int(known.sum())
     if not count:
-        return Test(test, name)
+        return TestSplit(test, name)
     if count == len(test):
         warn("the model trained on all of these images, so its figures say nothing of new ones.")
-        return Test(test, TRAINING)
+        return TestSplit(test, TRAINING)
     copies = f"{count:,} of the {len(test):,} {name} images are copies of training images"
     if published:
         warn(f"{copies}. They stay in, so that the figures compare with published ones.")
-        return Test(test, name)
+        return TestSplit(test, name)
     warn(f"{copies}, and are left out.")
-    return Test(test.select(~known), name)
+    return TestSplit(test.select(~known), name)
 
 
-def _without_held_out(train: Images, seen: Seen) -> Images:
+def _without_held_out(train: Images, seen: SeenImages) -> Images:
     known = torch.isin(train.digests(), seen.held_out) & ~torch.isin(train.digests(), seen.trained)
     if known.all():
         raise UserError("the model has held all of these images out, so none is left to train on.")
@@ -121,7 +121,7 @@ def _fingerprint_of_version_1(classes: Sequence[str], pool: Images) -> str:
     return " ".join(hashlib.sha256(each.encode() + ends).hexdigest()[:16] for each in contents)
 
 
-def divide(source: Collection, reading: Reading, seen: Seen) -> Data:
+def divide(source: Collection, reading: Reading, seen: SeenImages) -> Data:
     """Use the splits that the source has, and hold a test split out if it has none."""
     if len(source.classes) < 2:
         raise UserError(
@@ -143,7 +143,7 @@ def divide(source: Collection, reading: Reading, seen: Seen) -> Data:
     trained = torch.cat([seen.trained, train.digests()])
 
     @cache
-    def open_test() -> Test:
+    def open_test() -> TestSplit:
         whole = as_read(open_whole_test(), reading)
         is_standard = source.published and own_test is not None
         return without_trained(whole, test_name, trained, published=is_standard)

@@ -19,7 +19,7 @@ from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
 from acatool.models.by_class import ClassResult, by_class
-from acatool.models.mistakes import Details
+from acatool.models.mistakes import DetailFiles
 from acatool.models.opening import ModelOptions
 from acatool.models.scoring import Scores, score
 from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
@@ -61,7 +61,7 @@ def _other_images(
     is_folder = isinstance(source, str | Path) and Path(source).is_dir()
     if is_folder and (files := image_files(Path(str(source)))):
         return picture_batches(files, predictor)
-    reading = predictor.past.card.reading(predictor.shape.input)
+    reading = predictor.history.card.reading(predictor.shape.input)
     found = open_collection(source, data_dir, reading)
     _, open_images = found.own_test() or ("", found.open_train)
     return (pixels for pixels, _ in as_read(open_images(), reading).chunks())
@@ -89,7 +89,7 @@ def _uncertainty(
 def score_unseen(
     predictor: Predictor, data: DataSource | None, data_dir: PathLike | None
 ) -> tuple[Reopened, Scores]:
-    reopened = reopen(predictor.past, predictor.shape, data, data_dir)
+    reopened = reopen(predictor.history, predictor.shape, data, data_dir)
     with seeded(predictor.device, reopened.seed):  # for the noise operation and for dropout
         return reopened, score(predictor.members, reopened.test.images)
 
@@ -117,7 +117,7 @@ def evaluate(
     An NSA run also gives its uncertainty: `ood` names other data to detect, and `plot` a file for
     the reliability plot.
     """
-    details = Details(errors, confusion)
+    details = DetailFiles(errors, confusion)
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
@@ -128,14 +128,14 @@ def evaluate(
         raise UserError("--ood measures how passes disagree, and this net makes only one.")
     if plot:
         plot_kind(plot)
-    folder = data_dir or predictor.past.run_settings().get("data_dir")
+    folder = data_dir or predictor.history.run_settings().get("data_dir")
     others = None if ood is None else _other_images(ood, folder, predictor)
     reopened, scores = score_unseen(predictor, data, data_dir)
     with seeded(predictor.device, reopened.seed, 0):
         doubt = _uncertainty(predictor, scores, others)
     if plot and doubt:
         Plot([reliability(list(map(vars, doubt.reliability)), doubt.calibration_error)]).write(plot)
-    classes = predictor.past.card.classes
+    classes = predictor.history.card.classes
     details.write(scores, reopened.test.images, classes)
     results = by_class(scores, classes)
     for warning in results.warnings:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from acatool.console import progress
 from acatool.data.folders import image_files
-from acatool.data.listings import look_at_files
+from acatool.data.listings import file_infos
 from acatool.data.pictures import range_of, read_picture
 from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.errors import UserError, require_whole
@@ -44,8 +44,8 @@ def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
 
 def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Tensor]:
     size = predictor.shape.input
-    reading = predictor.past.card.reading(size)
-    reading = replace(reading, pixel_range=range_of(look_at_files(files), reading))
+    reading = predictor.history.card.reading(size)
+    reading = replace(reading, pixel_range=range_of(file_infos(files), reading))
     with progress("predict", len(files)) as advance:
         for start in range(0, len(files), BATCH_SIZE):
             batch = [
@@ -58,8 +58,8 @@ def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Ten
 
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
     """From one image's 1×T×K logits."""
-    best = pooled(members)[0].exp().topk(min(top, len(predictor.past.card.classes)))
-    names = [predictor.past.card.classes[number] for number in best.indices]
+    best = pooled(members)[0].exp().topk(min(top, len(predictor.history.card.classes)))
+    names = [predictor.history.card.classes[number] for number in best.indices]
     probabilities = best.values.tolist()
     return Prediction(
         image=file,

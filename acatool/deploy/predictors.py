@@ -16,7 +16,7 @@ from acatool.models.scoring import Members, in_torch
 from acatool.nets.classifier import Passes
 from acatool.plan.shape import Shape, make_shape
 from acatool.training.devices import choose_device
-from acatool.training.reopen import Past
+from acatool.training.reopen import ModelHistory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +24,7 @@ class Predictor:
     members: Members
     passes: Passes | None  # of an ensemble whose members can be told apart
     shape: Shape
-    past: Past
+    history: ModelHistory
     provider: str
     device: torch.device  # whose random numbers it draws
 
@@ -38,7 +38,7 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
         members=lambda pixels: session(pixels)[:, None],
         passes=None,
         shape=make_shape(description["shape"]),
-        past=Past(card=card, statistics=statistics_of(path), file=path),
+        history=ModelHistory(card=card, statistics=statistics_of(path), file=path),
         provider=session.provider,
         device=torch.device("cpu"),
     )
@@ -56,7 +56,7 @@ def open_predictor(
         members=in_torch(model.net, chosen),
         passes=model.net.passes,
         shape=model.net.shape,
-        past=Past(card=model.card, statistics=model.statistics(), file=model.file),
+        history=ModelHistory(card=model.card, statistics=model.statistics(), file=model.file),
         provider=f"torch {chosen.type}",
         device=chosen,
     )

@@ -1,4 +1,4 @@
-"""What a study will cost, from timing a few steps of each kind."""
+"""What a study or a training will cost, from timing a few steps of each kind."""
 
 import time
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import torch
 
 from acatool.data.batches import Batches
 from acatool.experiments.trials import Arm, Trial, training
+from acatool.genotype.model import Genotype
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.plan.network import make_plan
 from acatool.search.methods import METHODS
@@ -20,7 +21,8 @@ from acatool.seeds import seeded
 from acatool.training.capture import WARM_UP_STEPS, launcher
 from acatool.training.devices import synchronise
 from acatool.training.loop import Step, endless
-from acatool.training.setup import Setup
+from acatool.training.recipe import TrainingRecipe
+from acatool.training.setup import Job, Setup
 from acatool.training.train import training_step
 
 TIMED_STEPS = 2
@@ -48,6 +50,12 @@ def _first_stage_epochs(recipe: SearchRecipe) -> float:
     return epochs * stages / (recipe.cells * operations)
 
 
+def training_seconds(job: Job[TrainingRecipe], genotype: Genotype) -> float:
+    step = training_step(job, make_plan(genotype, job.shape))
+    stream = job.batches(job.setup.data.train, job.recipe.cutout)
+    return job.recipe.epochs * _epoch_seconds(step, [stream])
+
+
 def estimate(trials: Sequence[Trial], setup: Setup) -> float:
     """The seconds that what is left of the trials would take on one device."""
     timed: dict[Arm, float] = {}
@@ -63,9 +71,7 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
     @cache
     def train(kind: Arm) -> float:
         job = training(trials[0].design, setup)
-        step = training_step(job, make_plan(kind.drawn(0, *kind.allocations), job.shape))
-        stream = job.batches(setup.data.train, job.recipe.cutout)
-        return job.recipe.epochs * _epoch_seconds(step, [stream])
+        return training_seconds(job, kind.drawn(0, *kind.allocations))
 
     seconds = sum(search(trial.arm) for trial in trials if trial.needs_search)
     for trial in trials:

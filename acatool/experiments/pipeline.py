@@ -13,6 +13,7 @@ from acatool.deploy.predictors import open_predictor
 from acatool.deploy.runtime import usable_device
 from acatool.draw.render import render
 from acatool.errors import UserError
+from acatool.experiments.estimate import training_seconds
 from acatool.files import PathLike
 from acatool.genotype.model import Genotype
 from acatool.models.opening import ModelOptions
@@ -25,6 +26,7 @@ from acatool.search.methods import METHODS
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import method_of, run_search_job, search_job
 from acatool.training.ending import DETAILS, Trained, write_result
+from acatool.training.forecast import warn_if_long
 from acatool.training.recipe import TrainingRecipe
 from acatool.training.runs import DIAGRAM_FILE, ONNX_FILE, check_free
 from acatool.training.settings import Command, RunOptions
@@ -124,6 +126,10 @@ def run(
     with opened:
         folder = opened.path
         say(f"Running into {folder}: search, draw, train, export, benchmark.", style="bold")
+        if setup.recipe_name != "quick" and not (folder / "train").exists():
+            # A published training outlasts its search by far, and would only say so after it.
+            seconds = training_seconds(training, stand_in)
+            warn_if_long("train", seconds, setup.device, setup.recipe_name)
         found = run_search_job(search.into(folder / "search"))
         genotype, _ = resolve(found.genotype, {"allocation": allocation})
         ranks.on_leader(lambda: _draw(genotype, training.shape, folder))

@@ -45,7 +45,10 @@ def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
             f"the commonest class, which gives {guessing:.1%}."
         )
     if untested := [each for each in classes if not each.images]:
-        warnings.append(f"no image here is of {_listed(untested)}, so the figures leave that out.")
+        warnings.append(
+            f"no image here is of {_listed(untested)}, so the figures leave that out, "
+            "and cannot show a net that never predicts it."
+        )
     return warnings
 
 

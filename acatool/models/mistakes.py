@@ -61,7 +61,7 @@ def as_csv(found: Sequence[Mistake]) -> bytes:
 
 
 @dataclass(frozen=True)
-class Details:
+class DetailFiles:
     """The files that a user asked for. Making this checks them, before any work."""
 
     errors: PathLike | None = None

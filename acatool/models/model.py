@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from acatool.data.identity import UNKNOWN, Seen, packed, unpacked
+from acatool.data.identity import UNKNOWN, SeenImages, packed, unpacked
 from acatool.data.images import Statistics
 from acatool.data.names import distinct
 from acatool.data.reading import PixelRange, Reading
@@ -15,14 +15,16 @@ from acatool.plan.layers import Size
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class ModelCard:
     """What a model's files say of it, besides its net."""
 
     classes: tuple[str, ...]
     crop_fraction: float = 1  # of an image file, the centre that the net is shown
     pixel_range: PixelRange | None = None  # of images that have more than 8 bits
     as_version_1: bool = False  # it records no `pixel_range`, not even that it has none
-    seen: Seen | None = UNKNOWN  # None if its file has no such record, and it may be worked out
+    seen: SeenImages | None = (
+        UNKNOWN  # None if its file has no such record, and it may be worked out
+    )
 
     def reading(self, size: Size) -> Reading:
         """How to prepare images for it."""
@@ -35,11 +37,11 @@ class Card:
             as_version_1=self.as_version_1,
         )
 
-    def for_deployment(self) -> "Card":
+    def for_deployment(self) -> "ModelCard":
         """Only further training needs the images that were held out."""
         if self.seen is None:
             return self
-        return replace(self, seen=Seen(self.seen.trained, complete=self.seen.complete))
+        return replace(self, seen=SeenImages(self.seen.trained, complete=self.seen.complete))
 
     def to_dict(self) -> dict[str, Any]:
         entries: dict[str, Any] = {"classes": self.classes, "crop_fraction": self.crop_fraction}
@@ -54,12 +56,14 @@ class Card:
         return entries
 
 
-def read_card(description: Mapping[str, Any]) -> Card:
+def read_card(description: Mapping[str, Any]) -> ModelCard:
     try:
         seen, pixel_range = description.get("seen"), description.get("pixel_range")
         if seen is not None:
-            seen = Seen(unpacked(seen["trained"]), unpacked(seen["held_out"]), seen["complete"])
-        return Card(
+            seen = SeenImages(
+                unpacked(seen["trained"]), unpacked(seen["held_out"]), seen["complete"]
+            )
+        return ModelCard(
             classes=distinct(description["classes"]),
             crop_fraction=description["crop_fraction"],
             pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
@@ -70,15 +74,15 @@ def read_card(description: Mapping[str, Any]) -> Card:
         raise UserError(f"its description of the model is damaged ({error}).") from error
 
 
-def unnamed_card(classes: int) -> Card:
+def unnamed_card(classes: int) -> ModelCard:
     """For a net of whose classes and past nothing is known."""
-    return Card(classes=tuple(map(str, range(classes))))
+    return ModelCard(classes=tuple(map(str, range(classes))))
 
 
 @dataclass(frozen=True)
 class Model:
     net: Classifier
-    card: Card
+    card: ModelCard
     file: Path | None = None  # where it was read from
     trained: bool = True  # else its weights are random
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from acatool.errors import UserError
 from acatool.genotype.sources import Opened
-from acatool.models.model import Card, Model, read_card, unnamed_card
+from acatool.models.model import Model, ModelCard, read_card, unnamed_card
 from acatool.nets.classifier import Classifier
 from acatool.nets.target import TargetNet
 from acatool.plan.network import plan_source
@@ -73,7 +73,7 @@ def net_with(opened: Opened, tensors: Mapping[str, Tensor], options: ShapeOption
     return net.eval()
 
 
-def card_after_changes(stored: Mapping[str, Any], classes: int) -> Card:
+def card_after_changes(stored: Mapping[str, Any], classes: int) -> ModelCard:
     """A model's card still holds after the user's own training, but not as its whole past."""
     if not stored:
         return unnamed_card(classes)

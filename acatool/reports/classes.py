@@ -53,7 +53,7 @@ def mistakes_section(folder: Path, data: DataSource | None) -> Section:
     predictor = open_predictor(folder, "auto", ModelOptions())
     reopened, scores = score_unseen(predictor, data, None)
     test = reopened.test.images
-    found = mistakes(scores, test, predictor.past.card.classes)
+    found = mistakes(scores, test, predictor.history.card.classes)
     worst, thumbnails = found[:THUMBNAILS], []
     if worst:
         (stored,) = test.fetch([torch.tensor([each.position for each in worst])])

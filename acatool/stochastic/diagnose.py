@@ -25,7 +25,7 @@ from acatool.nets.ensemble import choice_of, ensemble_of
 from acatool.nets.stochastic import Choice, StochasticNet
 from acatool.seeds import seeded
 from acatool.training.devices import choose_device
-from acatool.training.reopen import Past, reopen
+from acatool.training.reopen import ModelHistory, reopen
 from acatool.training.runs import RESULT_HEADER, Record, read_history
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
@@ -131,7 +131,7 @@ def nsa_diagnose(
     model, net = read_stochastic(run)
     place, file = choose_device(device), model.file or Path(run)
     net.to(place)
-    past = Past(card=model.card, statistics=model.statistics(), file=file)
+    past = ModelHistory(card=model.card, statistics=model.statistics(), file=file)
     settings, reopened = past.run_settings(), reopen(past, net.shape, data, data_dir)
     test, pool = reopened.test.images, reopened.source.open_train()
     is_tested = torch.isin(pool.digests(), test.digests())

@@ -11,7 +11,7 @@ from acatool.console import warn
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
 from acatool.models.by_class import ClassResult, by_class
-from acatool.models.model import Card, Model
+from acatool.models.model import Model, ModelCard
 from acatool.models.scoring import Scores, in_torch, score
 from acatool.models.storage import write_model
 from acatool.nets.classifier import Classifier
@@ -37,13 +37,13 @@ class Trained:
     warnings: list[str]
 
 
-def _card(setup: Setup) -> Card:
+def _card(setup: Setup) -> ModelCard:
     data, seen = setup.data, setup.data.seen
     has_chosen_by_validation = "search" in setup.command.phases or "labels" in setup.options
     if data.validation is not None and has_chosen_by_validation:
         seen = replace(seen, trained=torch.cat([seen.trained, data.validation.digests()]))
     held_out = torch.cat([seen.held_out, setup.open_test().images.digests()])
-    return Card(
+    return ModelCard(
         classes=data.classes,
         crop_fraction=data.crop_fraction,
         pixel_range=data.pixel_range,

@@ -16,7 +16,7 @@ from acatool.models.model import Model
 from acatool.models.opening import ModelOptions, open_model
 from acatool.nets.target import TargetNet
 from acatool.training.recipe import TrainingRecipe
-from acatool.training.reopen import Past
+from acatool.training.reopen import ModelHistory
 from acatool.training.settings import Changes
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
@@ -24,14 +24,16 @@ CLASSIFIER = "head.0.linear."
 
 
 @dataclass(frozen=True)
-class Start:
+class Pretrained:
     """The trained model that a training goes on from."""
 
     model: Model
     net: TargetNet
 
-    def past(self) -> Past:
-        return Past(card=self.model.card, statistics=self.model.statistics(), file=self.model.file)
+    def history(self) -> ModelHistory:
+        return ModelHistory(
+            card=self.model.card, statistics=self.model.statistics(), file=self.model.file
+        )
 
     def reading(self) -> Reading:
         size, card = self.net.shape.input, self.model.card
@@ -76,7 +78,9 @@ class Start:
             warn(f"the data lacks these classes, so the new model will too: {brief(lost, 200)}.")
 
 
-def open_start(genotype: Source | None, options: Mapping[str, Any], changes: Changes) -> Start:
+def open_pretrained(
+    genotype: Source | None, options: Mapping[str, Any], changes: Changes
+) -> Pretrained:
     """Shape options that differ from the weights' are refused."""
     sizes = {name: changes["train"].get(name) for name in ("channels", "cells")}
     shape: Any = {name: int(str(size)) for name, size in sizes.items() if str(size).isdecimal()}
@@ -91,7 +95,7 @@ def open_start(genotype: Source | None, options: Mapping[str, Any], changes: Cha
     model = open_model(weights if genotype is None else genotype, asked)
     if not isinstance(model.net, TargetNet):
         raise UserError("--weights takes a genotype's network, and this is an NSA run.")
-    return Start(model, model.net)
+    return Pretrained(model, model.net)
 
 
 def freeze(net: TargetNet, part: str) -> None:

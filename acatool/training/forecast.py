@@ -28,15 +28,17 @@ class Forecast:
         elif self.done == self.warm_up + TIMED_STEPS:
             synchronise(self.device)
             seconds_a_step = (time.perf_counter() - self.started) / TIMED_STEPS
-            self._speak(seconds_a_step * self.steps_left / 3600)
+            warn_if_long(self.title, seconds_a_step * self.steps_left, self.device, self.recipe)
 
-    def _speak(self, hours: float) -> None:
-        if hours < MANY_HOURS:
-            return
-        cheaper = "--limit, --image-size or --epochs"
-        if self.recipe != "quick":
-            cheaper = f"--recipe quick, or with {cheaper}"
-        warn(
-            f"'{self.title}' will take about {hours:,.0f} hours on {device_name(self.device)}. "
-            f"For a cheaper run, stop this one and start anew with {cheaper}."
-        )
+
+def warn_if_long(title: str, seconds: float, device: torch.device, recipe: str) -> None:
+    hours = seconds / 3600
+    if hours < MANY_HOURS:
+        return
+    cheaper = "--limit, --image-size or --epochs"
+    if recipe != "quick":
+        cheaper = f"--recipe quick, or with {cheaper}"
+    warn(
+        f"the {title} epochs will take about {hours:,.0f} hours on {device_name(device)}. "
+        f"For a cheaper run, stop this one and start anew with {cheaper}."
+    )

@@ -10,16 +10,16 @@ import torch
 
 from acatool.console import warn
 from acatool.data.collection import Collection
-from acatool.data.identity import UNKNOWN, Seen
+from acatool.data.identity import UNKNOWN, SeenImages
 from acatool.data.images import Images, Statistics, measure
 from acatool.data.names import distinct, matched
 from acatool.data.sources import DIGITS, DIGITS_SIZE, DataSource, open_collection
-from acatool.data.splits import HELD_OUT, Test, even_split, without_trained
+from acatool.data.splits import HELD_OUT, TestSplit, even_split, without_trained
 from acatool.data.stores import as_read
 from acatool.errors import UserError, brief
 from acatool.files import PathLike
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
-from acatool.models.model import Card
+from acatool.models.model import ModelCard
 from acatool.plan.shape import Shape
 from acatool.training.runs import SPLITS_FILE
 
@@ -31,10 +31,10 @@ UNKNOWN_PAST = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Past:
+class ModelHistory:
     """What there is to go by, to tell which images a model has seen."""
 
-    card: Card
+    card: ModelCard
     statistics: Statistics  # those that it normalises with
     file: Path | None
 
@@ -53,7 +53,7 @@ class Past:
         members = json.loads((self.file.parent / SPLITS_FILE).read_bytes()).get("test", ())
         return {name for name in members if isinstance(name, str)}  # a row's number tells nothing
 
-    def seen_in(self, source: Collection) -> Seen:
+    def seen_in(self, source: Collection) -> SeenImages:
         """A model without a record held an even fifth out. Its normalisation was measured on the
         rest, and so shows whether this is still that data."""
         if self.card.seen is not None:
@@ -64,11 +64,11 @@ class Past:
         if pool.labels.bincount().max() > 1:
             train, test = even_split(pool)
             if self._has_statistics_of(train):
-                return Seen(train.digests(), test.digests())
+                return SeenImages(train.digests(), test.digests())
         names = self._names_held_out()
         held = torch.tensor([name in names for name in pool.members()])
         if held.any():
-            return Seen(pool.digests()[~held], pool.digests()[held], complete=False)
+            return SeenImages(pool.digests()[~held], pool.digests()[held], complete=False)
         return UNKNOWN
 
 
@@ -82,17 +82,17 @@ def _data_of_run(run: Mapping[str, Any], file: Path | None, shape: Shape) -> str
     return str(moved_along if has_moved else run["data"])
 
 
-def _unseen(source: Collection, seen: Seen) -> Test:
+def _unseen(source: Collection, seen: SeenImages) -> TestSplit:
     if own_test := source.own_test():
         name, open_test = own_test
         return without_trained(open_test(), name, seen.trained, published=source.published)
     pool = source.open_train()
     if source.changeable:
-        return Test(even_split(pool)[1], HELD_OUT)
+        return TestSplit(even_split(pool)[1], HELD_OUT)
     known = torch.isin(pool.digests(), seen.trained)
     if known.all():
         return without_trained(pool, HELD_OUT, seen.trained, published=False)
-    return Test(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
+    return TestSplit(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
 
 
 def _in_numeric_order(names: Sequence[str]) -> list[int]:
@@ -127,21 +127,23 @@ def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]
 @dataclass(frozen=True)
 class Reopened:
     source: Collection
-    test: Test
+    test: TestSplit
     seed: int  # the run's
 
 
-def reopen(past: Past, shape: Shape, data: DataSource | None, folder: PathLike | None) -> Reopened:
+def reopen(
+    history: ModelHistory, shape: Shape, data: DataSource | None, folder: PathLike | None
+) -> Reopened:
     """By default the data of the run that holds the model."""
-    run, reading = past.run_settings(), past.card.reading(shape.input)
+    run, reading = history.run_settings(), history.card.reading(shape.input)
     if data is None:
-        data = _data_of_run(run, past.file, shape)
+        data = _data_of_run(run, history.file, shape)
     source = open_collection(data, folder or run.get("data_dir"), reading)
-    seen = past.seen_in(source)
+    seen = history.seen_in(source)
     test = _unseen(source, seen)
-    numbers = _class_numbers(source, test.images.labels.unique().tolist(), past.card.classes)
+    numbers = _class_numbers(source, test.images.labels.unique().tolist(), history.card.classes)
     images = as_read(test.images, reading)
     images = replace(images, labels=torch.tensor(numbers)[images.labels])
     if not seen.complete or source.changeable:
         warn(UNKNOWN_PAST)
-    return Reopened(source, Test(images, test.name), run.get("seed", 0))
+    return Reopened(source, TestSplit(images, test.name), run.get("seed", 0))

@@ -12,14 +12,14 @@ from acatool.console import say
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
 from acatool.data.collection import Collection
-from acatool.data.identity import Seen
+from acatool.data.identity import SeenImages
 from acatool.data.images import Images
 from acatool.data.pictures import parse_image_size
 from acatool.data.reading import Reading
 from acatool.data.sources import DIGITS, open_collection
-from acatool.data.splits import Data, Test, divide, limited
+from acatool.data.splits import Data, TestSplit, divide, limited
 from acatool.errors import UserError, brief, choose, require_seed
-from acatool.models.mistakes import Details
+from acatool.models.mistakes import DetailFiles
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
 from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
@@ -50,7 +50,7 @@ class Setup:
     seed: int
     recipe_name: str
     layout: str
-    details: Details
+    details: DetailFiles
     data_rules: int  # those of the run, if it is resumed
 
     def with_options(self, **options: Any) -> "Setup":
@@ -62,7 +62,7 @@ class Setup:
         own = self.changes[phase] | by_phase(alone, settings)[phase]
         return replace(self, changes=self.changes | {phase: own})
 
-    def open_test(self) -> Test:
+    def open_test(self) -> TestSplit:
         with ranks.one_first():  # it may be a download
             return self.data.open_test()
 
@@ -107,10 +107,10 @@ def set_up(
     options: Mapping[str, Any],
     changes: Changes,
     reading: Reading | None = None,
-    seen_in: Callable[[Collection], Seen] = lambda _: Seen(),
+    seen_in: Callable[[Collection], SeenImages] = lambda _: SeenImages(),
 ) -> Setup:
     """Trained weights bring a `reading` of their own, and a past."""
-    details = Details(options.get("errors"), options.get("confusion"))
+    details = DetailFiles(options.get("errors"), options.get("confusion"))
     device = choose_device(options.get("device") or "auto")
     seed, limit, source = options.get("seed") or 0, options.get("limit"), options.get("data")
     require_seed(seed)

@@ -15,7 +15,7 @@ from acatool.nets.target import TargetNet
 from acatool.plan.network import Plan, make_plan, resolve
 from acatool.seeds import seeded
 from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
-from acatool.training.fine_tuning import Start, freeze, open_start
+from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import recompute_statistics
 from acatool.training.presets import TRAINING_RECIPES
@@ -32,36 +32,40 @@ TRAIN = Command(
 )
 
 
-def training_job(setup: Setup, start: Start | None = None) -> Job[TrainingRecipe]:
+def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[TrainingRecipe]:
     recipes = TRAINING_RECIPES[setup.layout]
-    if start:
-        recipes = {name: start.fitted(recipe) for name, recipe in recipes.items()}
+    if pretrained:
+        recipes = {name: pretrained.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
-    if job.recipe.freeze != "off" and not start:
+    if job.recipe.freeze != "off" and not pretrained:
         raise UserError("--freeze keeps trained weights as they are, so it needs --weights.")
     return job
 
 
-def training_step(job: Job[TrainingRecipe], plan: Plan, start: Start | None = None) -> TargetStep:
+def training_step(
+    job: Job[TrainingRecipe], plan: Plan, pretrained: Pretrained | None = None
+) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
-    if start:
+    if pretrained:
         freeze(net, job.recipe.freeze)
-        start.load_into(net, job.setup.data.classes)
+        pretrained.load_into(net, job.setup.data.classes)
     else:
         net.set_normalisation(*job.setup.data.statistics)
     return TargetStep(net, job.recipe, job.setup.device)
 
 
-def train_job(job: Job[TrainingRecipe], genotype: Genotype, start: Start | None = None) -> Trained:
+def train_job(
+    job: Job[TrainingRecipe], genotype: Genotype, pretrained: Pretrained | None = None
+) -> Trained:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     plan = make_plan(genotype, job.shape)
     setup.open_test()  # a fault in it should show now, and not after the training
-    step, batches = training_step(job, plan, start), job.batches(data.train, recipe.cutout)
+    step, batches = training_step(job, plan, pretrained), job.batches(data.train, recipe.cutout)
     details: dict[str, Any] = {
         "genotype": to_dict(replace(genotype, provenance={})),
-        "weights": str(start.model.file) if start else None,
-        "weights_digest": start.digest() if start else None,
+        "weights": str(pretrained.model.file) if pretrained else None,
+        "weights_digest": pretrained.digest() if pretrained else None,
     }
     details |= {name: setup.options[name] for name in ("mean", "std") if name in setup.options}
     with job.open_folder("train", {}, **details) as run:
@@ -99,10 +103,10 @@ def train(
     own = {"allocation": allocation, "weights": weights, "mean": mean, "std": std, "freeze": freeze}
     merged, changes = merge(TRAIN, {**options, **own, "errors": errors, "confusion": confusion})
     if "weights" in merged:
-        start = open_start(genotype, merged, changes)
-        merged = {"recipe": "quick", **merged, **start.shape_options()}
-        setup = set_up(TRAIN, merged, changes, start.reading(), start.past().seen_in)
-        return train_job(training_job(setup, start), start.net.plan.genotype, start)
+        pretrained = open_pretrained(genotype, merged, changes)
+        merged = {"recipe": "quick", **merged, **pretrained.shape_options()}
+        setup = set_up(TRAIN, merged, changes, pretrained.reading(), pretrained.history().seen_in)
+        return train_job(training_job(setup, pretrained), pretrained.net.plan.genotype, pretrained)
     if genotype is None:
         raise UserError("name a genotype to train, or --weights to go on from.")
     if "mean" in merged or "std" in merged:

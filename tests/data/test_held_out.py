@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 import acatool
 from acatool.data.identity import packed, unpacked
-from acatool.data.pictures import look_at_file
+from acatool.data.pictures import file_info
 from acatool.data.sources import open_data
 from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
@@ -78,7 +78,7 @@ def test_an_image_is_known_in_another_format_and_without_its_tags():
     picture.save("a.jpg"), picture.save("b.jpg", comment="tagged", dpi=(300, 300))
     picture.rotate(90).save("c.jpg")
     png, bmp, jpeg, tagged, other = (
-        look_at_file(Path(name)).digest for name in ("a.png", "b.bmp", "a.jpg", "b.jpg", "c.jpg")
+        file_info(Path(name)).digest for name in ("a.png", "b.bmp", "a.jpg", "b.jpg", "c.jpg")
     )
     assert png == bmp
     assert jpeg == tagged != other

@@ -172,6 +172,23 @@ def test_images_on_another_scale_than_the_models_get_a_warning(capsys):
     store(DEEP["12-bit"](IMAGES), "data.npz"), store(IMAGES / 255, "floats.npz")
     acatool.evaluate(acatool.train(SMALL_CELL, **BRIEF, data="data.npz").folder, data="floats.npz")
     assert "the model's scale from 0 to 4095" in said(capsys)
+    store(IMAGES, "bytes")
+    acatool.predict("runs/train-1", "bytes")
+    assert "these images have 8 bits" in said(capsys)
+
+
+def test_plain_pixels_may_be_stored_either_way():
+    store(IMAGES / 255, "ones.npz"), store(IMAGES.astype("int64"), "whole.npz")
+    run = acatool.train(SMALL_CELL, **BRIEF, data="ones.npz").folder
+    np.savez(
+        "both.npz",
+        x_train=IMAGES[:4],
+        y_train=NAMES[LABELS[:4]],
+        x_test=IMAGES,
+        y_test=NAMES[LABELS],
+    )
+    whole, in_bytes = (acatool.evaluate(run, data=name).loss for name in ("whole.npz", "both.npz"))
+    assert whole == pytest.approx(in_bytes)
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,14 @@ def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, ca
     )
 
 
+def test_a_whole_run_speaks_of_its_training_before_it_searches(tiny, monkeypatch, capsys):
+    monkeypatch.setattr("acatool.training.forecast.MANY_HOURS", 0)
+    monkeypatch.setattr("acatool.experiments.pipeline.run_search_job", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        acatool.run(**tiny | {"recipe": "paper"})
+    assert "the train epochs will take" in capsys.readouterr().err
+
+
 def test_nan_stops_the_run_and_keeps_the_last_good_state(tiny):
     with pytest.raises(acatool.UserError, match="NaN"):
         acatool.train("darts_v1", **tiny, settings={"learning_rate": 1e30}, out="run")
