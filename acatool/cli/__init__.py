@@ -44,6 +44,8 @@ def _interrupt(*_: object) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond the terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with (
             redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()),

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from acatool.console import warn
 from acatool.data.collection import Collection
 from acatool.data.listings import make_listing, open_listings
-from acatool.data.names import split_named, words_of
+from acatool.data.names import USUAL_SPLIT_NAMES, split_named, words_of
 from acatool.data.pictures import SUFFIXES
 from acatool.data.reading import Reading
 from acatool.errors import UserError, brief, within
@@ -103,6 +103,12 @@ def _rows(text: str) -> Iterator[Row]:
         yield Row(line, values["file"].replace("\\", "/"), label, values.get("split"))
 
 
+def _as_spoken(label: str) -> str:
+    """Without what a slip in typing changes: case, the forms of letters, spaces, a last dot."""
+    letters = unicodedata.normalize("NFKC", label).casefold()
+    return re.sub(r"[\s\0]|\.$", "", letters)
+
+
 def _labelled(rows: list[Row]) -> list[Row]:
     if unlabelled := [row for row in rows if not row.label]:
         warn(
@@ -111,13 +117,16 @@ def _labelled(rows: list[Row]) -> list[Row]:
     labelled = [row for row in rows if row.label]
     if not labelled:
         raise UserError("it lists no image with a label.")
+    named = {row.label.lower() for row in labelled}
+    if named <= USUAL_SPLIT_NAMES.keys():
+        raise UserError("its only labels are the names of splits. Add a column named label.")
     spellings: dict[str, Row] = {}
     for row in labelled:
-        first = spellings.setdefault(row.label.casefold(), row)
+        first = spellings.setdefault(_as_spoken(row.label), row)
         if first.label != row.label and len(row.label) > 1:  # `A` and `a` are letters to tell apart
             raise UserError(
                 f"line {first.line:,} has the label {brief(first.label)}, and line {row.line:,} "
-                f"{brief(row.label)}. Spell one class alike, or tell two apart by more than case."
+                f"{brief(row.label)}. Spell one class alike, or name two more distinctly."
             )
     return labelled
 

@@ -69,6 +69,8 @@ def test_a_split_column(rows, capsys):
             lambda text: text.replace("label", "label,split", 1) + "images/cat/0.png,cat,train",
             "a split is",
         ),
+        (lambda text: text + "images/cat/0.png,cat.", "'cat', and line 32 'cat.'"),
+        (lambda text: "file,split\nimages/cat/0.png,train", "names of splits"),
         (lambda text: "a,b\n1,2", "no header"),
     ],
 )

@@ -82,7 +82,8 @@ FORMS = {
     "mmrazor": yaml.safe_dump(mmrazor()),
     "mmrazor as json": json.dumps(mmrazor()),
     "vega": json.dumps(vega(), indent=1),
-    "vega as yaml": yaml.safe_dump(vega()),
+    "vega, sorted": json.dumps(vega(), sort_keys=True),
+    "vega as yaml": f"```yaml\n{yaml.safe_dump(vega())}```",
     "katib": FLAT.replace("sep_conv", "separable_convolution")
     .replace("dil_conv", "dilated_convolution")
     .replace("pool", "pooling")

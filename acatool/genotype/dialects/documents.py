@@ -22,6 +22,7 @@ def _load(text: str) -> Any:
 
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"the limit for such a description is {MAX_CHARACTERS // 2**20} MiB.")
+    text = re.sub(r"(?m)^```.*", "", text)  # as pasted from a web page
     start = FIRST_LINE.search(text)  # below any title
     try:
         return yaml.load(text[start.start() if start else 0 :], yaml.BaseLoader)
@@ -91,6 +92,8 @@ READERS = {"Archai": (ARCHAI, _archai), "MMRazor": (MMRAZOR, _mmrazor), "Vega": 
 
 
 def from_document(text: str) -> Genotype | None:
+    if "Genotype(" in text:  # a log, even if it quotes a description
+        return None
     for program, (mark, read) in READERS.items():
         if mark.search(text):
             try:

@@ -202,11 +202,9 @@ def _find(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     if ops and (tables := _tables(text, ops)):
         return tables
-    if listed := _listed(text):
-        return listed
     if described := from_document(text):
         return FoundGenotypes.of(described)
-    return _keyed(text) or _tables(text, ops) or _compact(text)
+    return _listed(text) or _keyed(text) or _tables(text, ops) or _compact(text)
 
 
 def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
