@@ -19,31 +19,17 @@ class Batches:
     """
 
     def __init__(
-        self,
-        split: Images,
-        batch_size: int,
-        augmentation: Augmentation,
-        device: torch.device,
-        *,
-        balanced: bool = False,
+        self, split: Images, batch_size: int, augmentation: Augmentation, device: torch.device
     ) -> None:
         self.split, self.batch_size, self.augmentation = split.to(device), batch_size, augmentation
-        self.device, self.balanced = device, balanced
+        self.device = device
         self.fill = torch.tensor(augmentation.fill, device=device)
 
     def __len__(self) -> int:
         return len(self.split) // self.batch_size
 
-    def _order(self) -> Tensor:
-        """An epoch's images. If `balanced`, every class is as likely, so rare images repeat."""
-        labels = self.split.labels
-        if not self.balanced:
-            return torch.randperm(len(labels), device=self.device)
-        chances = 1 / labels.bincount()[labels]
-        return torch.multinomial(chances, len(labels), replacement=True)
-
     def __iter__(self) -> Iterator[Batch]:
-        order = ranks.follow_leader(self._order())
+        order = ranks.follow_leader(torch.randperm(len(self.split), device=self.device))
         parts = order[: len(self) * self.batch_size].view(len(self), ranks.count(), -1)
         own = parts[:, ranks.own()].unbind()
         fetched = self.split.fetch(own, resized_crop=self.augmentation.resized_crop)

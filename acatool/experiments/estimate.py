@@ -14,9 +14,8 @@ from acatool.genotype.model import Genotype
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.plan.network import make_plan
 from acatool.search.methods import METHODS
-from acatool.search.progressive import ProgressiveSearch
+from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.search.recipe import SearchRecipe
-from acatool.search.run import divided
 from acatool.seeds import seeded
 from acatool.training.capture import WARM_UP_STEPS, launcher
 from acatool.training.devices import synchronise

@@ -17,6 +17,7 @@ from acatool.search.method import Method, Progress
 from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
+from acatool.training.balance import adjusted
 from acatool.training.optimiser import (
     Metrics,
     WeightOptimiser,
@@ -26,6 +27,7 @@ from acatool.training.optimiser import (
     restore_moments,
 )
 
+TRAIN, VALIDATION = "train", "validation"
 ALPHA_BETAS = (0.5, 0.999)
 # A part of a weight's name in the super-net, and what the checkpoint format has for it.
 STORED_NAMES = {"mixed_ops": "fans", "ops": "branches"}
@@ -79,6 +81,9 @@ class BilevelStep:
         self.auxiliary_skip = torch.ones((), device=device)
         self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
         self.learns_alpha = True
+        self.log_shares: Mapping[
+            str, Tensor | None
+        ] = {}  # of each split's classes, to balance them
 
     def schedule(self, stage: int, position: float) -> None:
         epoch = int(position)
@@ -90,7 +95,12 @@ class BilevelStep:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
 
     def measure(
-        self, batch: Batch, precision: str | None = None, *, perturbed: bool = False
+        self,
+        batch: Batch,
+        precision: str | None = None,
+        *,
+        split: str = TRAIN,
+        perturbed: bool = False,
     ) -> tuple[Tensor, Metrics]:
         images, labels = batch
         strengths = self.method.mix(self.architecture.alpha, self.progress)
@@ -100,31 +110,32 @@ class BilevelStep:
         weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
         with autocast(self.device, precision or self.recipe.precision):
             logits = self.net(images, weights)
-        loss = F.cross_entropy(logits.to(strengths.dtype), labels)
+        shares = self.log_shares.get(split)
+        loss = F.cross_entropy(adjusted(logits.to(strengths.dtype), shares), labels)
         return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
 
     def _gradients(
-        self, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
+        self, split: str, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
     ) -> tuple[Sequence[Tensor], Metrics]:
         with _learning_only(wanted, [*self.alphas, *self.optimiser.weights]):
-            measure = partial(self.measure, precision=precision)
+            measure = partial(self.measure, precision=precision, split=split)
             return gradients(measure, batch, wanted, self.recipe.accumulate)
 
     def _second_order(self, training: Batch, validation: Batch) -> tuple[Sequence[Tensor], Metrics]:
         metrics: Metrics = {}
 
         def of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
-            found, _ = self._gradients(training, wanted)
+            found, _ = self._gradients(TRAIN, training, wanted)
             return found
 
         def of_validation(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
-            found, measured = self._gradients(validation, wanted)
+            found, measured = self._gradients(VALIDATION, validation, wanted)
             metrics.update(measured)
             return found
 
         def precisely_of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
             with forked_random(self.device), full_precision():
-                found, _ = self._gradients(training, wanted, "float32")
+                found, _ = self._gradients(TRAIN, training, wanted, "float32")
             return found
 
         found = unrolled_gradient(
@@ -142,7 +153,7 @@ class BilevelStep:
         self, training: Batch, validation: Batch
     ) -> tuple[Sequence[Tensor], Metrics]:
         if self.recipe.order == 1:
-            found, metrics = self._gradients(validation, self.alphas)
+            found, metrics = self._gradients(VALIDATION, validation, self.alphas)
         else:
             found, metrics = self._second_order(training, validation)
         if self.method.penalty:
@@ -166,7 +177,7 @@ class BilevelStep:
         training, validation = batches
         of_validation = self._step_alpha(training, validation) if self.learns_alpha else {}
         of_training = self._step_weights(training)
-        return _prefixed("train", of_training) | _prefixed("validation", of_validation)
+        return _prefixed(TRAIN, of_training) | _prefixed(VALIDATION, of_validation)
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimiser.state_dict()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from acatool.data.batches import Batch
+from acatool.data.images import Images, hold_out, share_of
 from acatool.genotype.derive import pruned
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_dict
@@ -14,18 +15,31 @@ from acatool.genotype.spaces import Space
 from acatool.genotype.structure import skip_share
 from acatool.nets.supernet import SuperNet
 from acatool.plan.supernet import SuperNetPlan, plan_supernet
-from acatool.search.bilevel import BilevelStep
+from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.method import Method, Searched, strongest
 from acatool.search.recipe import SearchRecipe
 from acatool.seeds import seeded
 from acatool.training.optimiser import Metrics
 from acatool.training.runs import Record
-from acatool.training.setup import Job
+from acatool.training.setup import Job, Setup
+
+
+def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
+    """The images for the weights, and those for α."""
+    train = share_of(setup.data.train, recipe.data_share, setup.seed)
+    if setup.data.validation is not None:
+        return train, setup.data.validation
+    return hold_out(train, recipe.alpha_every, setup.seed)
 
 
 class ProgressiveSearch:
     def __init__(self, job: Job[SearchRecipe], method: Method) -> None:
         self.job, self.recipe, self.method = job, job.recipe, method
+        for_weights, for_alpha = divided(job.setup, job.recipe)
+        self.log_shares = {
+            TRAIN: job.log_shares(for_weights),
+            VALIDATION: job.log_shares(for_alpha),
+        }
         self._begin(0, self.recipe.search_space)
 
     def _begin(self, stage: int, space: Space) -> None:
@@ -36,6 +50,7 @@ class ProgressiveSearch:
             net = SuperNet(self._plan(stage, space))
             net.set_normalisation(*setup.data.statistics)
             self.step = BilevelStep(net, self.method, self.recipe, setup.device)
+        self.step.log_shares = self.log_shares
 
     def _plan(self, stage: int, space: Space) -> SuperNetPlan:
         shape = replace(self.job.shape, cells=self.recipe.cells_in(stage))

@@ -6,7 +6,6 @@ from typing import Unpack
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
-from acatool.data.images import Images, hold_out, share_of
 from acatool.errors import choose
 from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
@@ -14,7 +13,7 @@ from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.structure import collapse_warning
 from acatool.search.methods import DEFAULT_METHOD, METHODS
-from acatool.search.progressive import ProgressiveSearch
+from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.search.recipe import SearchRecipe
 from acatool.seeds import seeded
 from acatool.training.devices import device_name
@@ -34,14 +33,6 @@ class Found:
     folder: Path
     genotype: Genotype
     seconds: float
-
-
-def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
-    """The images for the weights, and those for α."""
-    train = share_of(setup.data.train, recipe.data_share, setup.seed)
-    if setup.data.validation is not None:
-        return train, setup.data.validation
-    return hold_out(train, recipe.alpha_every, setup.seed)
 
 
 def method_of(setup: Setup) -> str:

@@ -84,14 +84,12 @@ def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
     return net
 
 
-def _half_batches(job: Job[StochasticRecipe], split: Images, *, labelled: bool) -> Batches:
+def _half_batches(job: Job[StochasticRecipe], split: Images) -> Batches:
     half = max(job.recipe.batch_size // (2 * ranks.count()), 2) * ranks.count()
     halved = replace(job, recipe=replace(job.recipe, batch_size=half))
     one = halved.batches(split, job.recipe.cutout)
     views = TwoViews if job.recipe.consistency else Batches
-    return views(
-        one.split, one.batch_size, one.augmentation, one.device, balanced=labelled and one.balanced
-    )
+    return views(one.split, one.batch_size, one.augmentation, one.device)
 
 
 def _wirings(net: StochasticNet) -> str:
@@ -118,10 +116,7 @@ def _step_and_streams(
         return StochasticStep(net, recipe, device), [
             job.batches(job.setup.data.train, recipe.cutout)
         ]
-    streams = [
-        _half_batches(job, splits["unlabelled"], labelled=False),
-        _half_batches(job, splits["labelled"], labelled=True),
-    ]
+    streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
     return FewLabelsStep(net, recipe, device, splits["validation"]), streams
 
 
@@ -173,6 +168,8 @@ def nsa_train(
     job = make_job(setup, "train", recipes, lambda _: len(data.train))
     setup.open_test()  # a fault in it should show now, and not after the training
     step, streams = _step_and_streams(job, splits)
+    labelled = splits.get("labelled", data.train)
+    step.log_shares = job.log_shares(labelled)
     recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
     with job.open_folder("nsa", recorded, variant=variant, labels=labels) as run:
         ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(step.net)))
@@ -185,6 +182,6 @@ def nsa_train(
             step.net.load_state_dict(step.best["net"])
             epoch = step.best["epoch"]
         if job.recipe.precise_norm:
-            batches = job.batches(splits.get("labelled", data.train), job.recipe.cutout)
+            batches = job.batches(labelled, job.recipe.cutout)
             recompute_statistics(step, batches, setup.seed)
         return _finish(job, step.net, run.path, epoch)

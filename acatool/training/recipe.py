@@ -47,7 +47,7 @@ class Recipe:
     crop_padding: int = number(4, 0, 10_000, follows="side")
     flip: bool = True
     resized_crop: bool = False
-    balance: bool = False  # draw every class as often
+    balance: bool = False  # make every class count the same
     jitter: float = number(0, 0, 1)
     precision: str = one_of("auto", "float32", "bfloat16")
     cuda_graph: bool = True

@@ -18,9 +18,10 @@ from acatool.data.pictures import parse_image_size
 from acatool.data.reading import Reading
 from acatool.data.sources import DIGITS, open_collection
 from acatool.data.splits import Data, TestSplit, divide, limited
-from acatool.errors import UserError, brief, choose, require_seed
+from acatool.errors import UserError, choose, require_seed
 from acatool.models.mistakes import DetailFiles
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
+from acatool.training.balance import log_shares, name_skew
 from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
 from acatool.training.recipe import LATER_SETTINGS, R
@@ -34,8 +35,6 @@ from acatool.training.settings import (
     merge,
     recipe_flags,
 )
-
-SKEWED = 3  # the largest class has this many times the images of the smallest
 
 
 @dataclass(frozen=True)
@@ -150,18 +149,6 @@ def _whole_batch(wanted: int, images: int) -> int:
     return size - size % processes
 
 
-def _name_skew(data: Data) -> None:
-    counts = data.train.labels.bincount(minlength=len(data.classes))
-    most, fewest = int(counts.argmax()), int(counts.argmin())
-    if counts[most] >= SKEWED * counts[fewest]:
-        say(
-            f"The classes are skewed: {brief(data.classes[most])} has {int(counts[most]):,} "
-            f"training images and {brief(data.classes[fewest])} {int(counts[fewest]):,}. "
-            "If the rare ones matter as much, add --set balance=on.",
-            style="yellow",
-        )
-
-
 def _as_version_1(recipe: R, changes: Mapping[str, Any]) -> R:
     """A run goes on as it began, without the settings that have come since."""
     defaults: dict[str, Any] = {
@@ -190,11 +177,17 @@ class Job(Generic[R]):
             recipe.crop_padding, recipe.flip, cutout, fill, recipe.resized_crop, recipe.jitter
         )
         size = _whole_batch(recipe.batch_size, len(split))
-        return Batches(split, size, augmentation, self.setup.device, balanced=recipe.balance)
+        return Batches(split, size, augmentation, self.setup.device)
+
+    def log_shares(self, split: Images) -> torch.Tensor | None:
+        """What a balanced loss adds to the logits of this split's images."""
+        if not self.recipe.balance:
+            return None
+        return log_shares(split, self.shape.classes).to(self.setup.device)
 
     def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
         if not self.recipe.balance:
-            _name_skew(self.setup.data)
+            name_skew(self.setup.data)
         own = {self.phase: self.setup.changes[self.phase]}
         return self.setup.open_folder(
             kind,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from acatool.data.batches import Batch
 from acatool.kernels.precision import autocast
 from acatool.nets.target import TargetNet
+from acatool.training.balance import adjusted
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 from acatool.training.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.training.runs import Record
@@ -23,6 +24,7 @@ class TrainingStep(ABC):
         self.optimiser = WeightOptimiser(net.to(device), recipe)
         self.label_smoothing = recipe.label_smoothing
         self.auxiliary_weight = recipe.auxiliary_weight
+        self.log_shares: Tensor | None = None  # of the classes, to balance them
         self.variant = "train" if recipe.cuda_graph else None
 
     @abstractmethod
@@ -35,7 +37,11 @@ class TrainingStep(ABC):
 
     def loss(self, heads: Sequence[Tensor], labels: Tensor) -> tuple[Tensor, Metrics]:
         main, *auxiliary = (
-            F.cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)
+            F.cross_entropy(
+                adjusted(logits.float(), self.log_shares),
+                labels,
+                label_smoothing=self.label_smoothing,
+            )
             for logits in heads
         )
         metrics = {"train_loss": main.detach(), "train_accuracy": accuracy(heads[0], labels)}

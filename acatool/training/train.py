@@ -52,7 +52,9 @@ def training_step(
         pretrained.load_into(net, job.setup.data.classes)
     else:
         net.set_normalisation(*job.setup.data.statistics)
-    return TargetStep(net, job.recipe, job.setup.device)
+    step = TargetStep(net, job.recipe, job.setup.device)
+    step.log_shares = job.log_shares(job.setup.data.train)
+    return step
 
 
 def train_job(

@@ -9,12 +9,9 @@ import torch
 from sklearn import metrics
 
 import acatool
-from acatool.data.augmentation import Augmentation
-from acatool.data.batches import Batches
-from acatool.data.stores import resident
 from acatool.models.by_class import by_class
 from acatool.models.scoring import Scores
-from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill
+from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill, history
 
 
 def results(labels, predictions, names="abcd"):
@@ -75,23 +72,32 @@ def test_a_list_of_errors_never_replaces_another_table(whole_run):
         acatool.evaluate(whole_run.folder, errors="labels.csv")
 
 
-def test_balanced_batches_draw_every_class_as_often():
-    labels = torch.tensor([0] * 2700 + [1] * 270 + [2] * 30)
-    split = resident(torch.zeros(3000, 1, 1, 1, dtype=torch.uint8), labels, 255)
-    batches = Batches(split, 100, Augmentation(), torch.device("cpu"), balanced=True)
-    counts = torch.cat([labels for _, labels in batches]).bincount()
-    assert counts.tolist() == pytest.approx([1000] * 3, abs=80)
+@pytest.mark.parametrize("balance", [False, True])
+@pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
+def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balance, capsys):
+    """With nothing to see, the best loss is that of the classes' shares."""
+    blank, labels = np.zeros((100, 4, 4), "uint8"), [0] * 80 + [1] * 20
+    np.savez("blank.npz", x_train=blank, y_train=labels, x_test=blank[:2], y_test=[0, 1])
+    settings = {"balance": balance, "label_smoothing": 0, "learning_rate": 0.1, "crop_padding": 0}
+    options = BRIEF | {"epochs": 25, "batch_size": 50, "cells": 1, "settings": settings}
+    net = acatool.load_model(start(**options, data="blank.npz").folder)
+    probability = net(torch.zeros(1, 1, 4, 4)).softmax(1)[0, 0].item()
+    assert probability == pytest.approx(0.5 if balance else 0.8, abs=0.06)
+    assert ("--set balance=on" in capsys.readouterr().err) == (not balance)
 
 
-@pytest.mark.parametrize("start", [acatool.run_search, lambda **o: acatool.train(SMALL_CELL, **o)])
-def test_a_run_on_skewed_data_names_the_setting_and_obeys_it(start, capsys, monkeypatch):
-    np.savez("skewed.npz", x=blobs(60)[0], y=[0] * 50 + [1] * 10)
-    start(**BRIEF, data="skewed.npz", settings={"search.nodes": 1})
-    assert "--set balance=on" in capsys.readouterr().err
-    balanced, order = [], Batches._order
-    monkeypatch.setattr(
-        Batches, "_order", lambda self: balanced.append(self.balanced) or order(self)
+def test_a_balanced_search_adjusts_each_split_by_its_own_shares():
+    images = blobs(60)[0]
+    splits = {"train": [0] * 36 + [1] * 4, "val": [0, 1] * 10, "test": [0, 1]}
+    arrays = {f"y_{name}": labels for name, labels in splits.items()}
+    arrays |= {f"x_{name}": images[: len(labels)] for name, labels in splits.items()}
+    np.savez("skewed.npz", **arrays)
+    still = {"nodes": 1, "learning_rate": 0, "alpha_learning_rate": 0}
+    plain, balanced = (
+        history(
+            acatool.run_search(**BRIEF, data="skewed.npz", settings=still | {"balance": on}).folder
+        )[0]
+        for on in (False, True)
     )
-    start(**BRIEF, data="skewed.npz", settings={"search.nodes": 1, "balance": True})
-    assert "balance=on" not in capsys.readouterr().err
-    assert set(balanced) == {True}
+    assert balanced["validation_loss"] == pytest.approx(plain["validation_loss"])
+    assert abs(balanced["train_loss"] - plain["train_loss"]) > 0.1

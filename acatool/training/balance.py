@@ -1,0 +1,36 @@
+"""Making every class count the same, by logit adjustment (Menon and others, 2021).
+
+The loss sees each logit plus the logarithm of its class's share of the images. That term accounts
+for how common a class is, so the net's own logits need not, and they predict as if all classes were
+as common. Drawing rare images more often does less, because the net learns those few by heart.
+"""
+
+from torch import Tensor
+
+from acatool.console import say
+from acatool.data.images import Images
+from acatool.data.splits import Data
+from acatool.errors import brief
+
+SKEWED = 3  # the largest class has this many times the images of the smallest
+
+
+def log_shares(split: Images, classes: int) -> Tensor:
+    counts = split.labels.bincount(minlength=classes).clamp(min=1)
+    return (counts / counts.sum()).log()
+
+
+def adjusted(logits: Tensor, shares: Tensor | None) -> Tensor:
+    return logits if shares is None else logits + shares
+
+
+def name_skew(data: Data) -> None:
+    counts = data.train.labels.bincount(minlength=len(data.classes))
+    most, fewest = int(counts.argmax()), int(counts.argmin())
+    if counts[most] >= SKEWED * counts[fewest]:
+        say(
+            f"The classes are skewed: {brief(data.classes[most])} has {int(counts[most]):,} "
+            f"training images and {brief(data.classes[fewest])} {int(counts[fewest]):,}. "
+            "If the rare ones matter as much, add --set balance=on.",
+            style="yellow",
+        )
