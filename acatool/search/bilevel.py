@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.data.batches import Batch
@@ -17,7 +16,7 @@ from acatool.search.method import Method, Progress
 from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
-from acatool.training.balance import adjusted
+from acatool.training.balance import cross_entropy
 from acatool.training.optimiser import (
     Metrics,
     WeightOptimiser,
@@ -110,8 +109,7 @@ class BilevelStep:
         weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
         with autocast(self.device, precision or self.recipe.precision):
             logits = self.net(images, weights)
-        shares = self.log_shares.get(split)
-        loss = F.cross_entropy(adjusted(logits.to(strengths.dtype), shares), labels)
+        loss = cross_entropy(logits.to(strengths.dtype), labels, self.log_shares.get(split))
         return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
 
     def _gradients(

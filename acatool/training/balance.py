@@ -5,6 +5,7 @@ for how common a class is, so the net's own logits need not, and they predict as
 as common. Drawing rare images more often does less, because the net learns those few by heart.
 """
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.console import say
@@ -15,13 +16,22 @@ from acatool.errors import brief
 SKEWED = 3  # the largest class has this many times the images of the smallest
 
 
-def log_shares(split: Images, classes: int) -> Tensor:
+def log_shares_of(split: Images, classes: int) -> Tensor:
     counts = split.labels.bincount(minlength=classes).clamp(min=1)
     return (counts / counts.sum()).log()
 
 
-def adjusted(logits: Tensor, shares: Tensor | None) -> Tensor:
-    return logits if shares is None else logits + shares
+def cross_entropy(
+    logits: Tensor, labels: Tensor, log_shares: Tensor | None, smoothing: float = 0
+) -> Tensor:
+    """Balanced, if it is given the classes' shares."""
+    if log_shares is None:
+        return F.cross_entropy(logits, labels, label_smoothing=smoothing)
+    log_probabilities = (logits + log_shares).log_softmax(1)
+    # Labels are smoothed towards the shares. Smoothed evenly, every image would seem to be of a
+    # rare class more often than any is, and the net would predict that class for all.
+    of_smoothing = -(log_shares.exp() * log_probabilities).sum(1).mean()
+    return (1 - smoothing) * F.nll_loss(log_probabilities, labels) + smoothing * of_smoothing
 
 
 def name_skew(data: Data) -> None:

@@ -21,7 +21,7 @@ from acatool.data.splits import Data, TestSplit, divide, limited
 from acatool.errors import UserError, choose, require_seed
 from acatool.models.mistakes import DetailFiles
 from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
-from acatool.training.balance import log_shares, name_skew
+from acatool.training.balance import log_shares_of, name_skew
 from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
 from acatool.training.recipe import LATER_SETTINGS, R
@@ -183,7 +183,7 @@ class Job(Generic[R]):
         """What a balanced loss adds to the logits of this split's images."""
         if not self.recipe.balance:
             return None
-        return log_shares(split, self.shape.classes).to(self.setup.device)
+        return log_shares_of(split, self.shape.classes).to(self.setup.device)
 
     def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
         if not self.recipe.balance:

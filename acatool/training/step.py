@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.data.batches import Batch
 from acatool.kernels.precision import autocast
 from acatool.nets.target import TargetNet
-from acatool.training.balance import adjusted
+from acatool.training.balance import cross_entropy
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 from acatool.training.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.training.runs import Record
@@ -37,11 +36,7 @@ class TrainingStep(ABC):
 
     def loss(self, heads: Sequence[Tensor], labels: Tensor) -> tuple[Tensor, Metrics]:
         main, *auxiliary = (
-            F.cross_entropy(
-                adjusted(logits.float(), self.log_shares),
-                labels,
-                label_smoothing=self.label_smoothing,
-            )
+            cross_entropy(logits.float(), labels, self.log_shares, self.label_smoothing)
             for logits in heads
         )
         metrics = {"train_loss": main.detach(), "train_accuracy": accuracy(heads[0], labels)}

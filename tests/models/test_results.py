@@ -78,11 +78,11 @@ def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balan
     """With nothing to see, the best loss is that of the classes' shares."""
     blank, labels = np.zeros((100, 4, 4), "uint8"), [0] * 80 + [1] * 20
     np.savez("blank.npz", x_train=blank, y_train=labels, x_test=blank[:2], y_test=[0, 1])
-    settings = {"balance": balance, "label_smoothing": 0, "learning_rate": 0.1, "crop_padding": 0}
+    settings = {"balance": balance, "label_smoothing": 0.4, "learning_rate": 0.1, "crop_padding": 0}
     options = BRIEF | {"epochs": 25, "batch_size": 50, "cells": 1, "settings": settings}
     net = acatool.load_model(start(**options, data="blank.npz").folder)
     probability = net(torch.zeros(1, 1, 4, 4)).softmax(1)[0, 0].item()
-    assert probability == pytest.approx(0.5 if balance else 0.8, abs=0.06)
+    assert probability == pytest.approx(0.5 if balance else 0.6 * 0.8 + 0.2, abs=0.06)
     assert ("--set balance=on" in capsys.readouterr().err) == (not balance)
 
 
