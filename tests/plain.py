@@ -56,6 +56,8 @@ def operation(name, width, stride, affine):
         return nn.Sequential(*separable(stride, 1), *separable(1, 1))
     if name.startswith("dil"):
         return nn.Sequential(*separable(stride, 2))
+    if name == "conv_3x3":
+        return nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, stride, 1, bias=False), norm())
     if name == "conv_7x1_1x7":
         row = nn.Conv2d(width, width, (1, 7), (1, stride), (0, 3), bias=False)
         column = nn.Conv2d(width, width, (7, 1), (stride, 1), (3, 0), bias=False)

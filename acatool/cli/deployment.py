@@ -26,6 +26,7 @@ from acatool.genotype.sources import Source, open_source
 
 if TYPE_CHECKING:
     from acatool.deploy.bench import Timing
+    from acatool.deploy.quantise import Quantisation
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, a model file or an ONNX file.")
@@ -94,13 +95,28 @@ def predict(
         show(f"{each.image}: {likeliest}{aside}")
 
 
-@taking(WEIGHTS, MEMBERS, SHAPE, PICK)
+def _show_quantisation(found: "Quantisation") -> None:
+    files = {"float32": found.float32, "int8": found.int8}
+    show_table(
+        ("file", ">bytes", ">accuracy", ">ms an image"),
+        (
+            (name, each.file_bytes, f"{each.accuracy:.2%}", f"{each.latency_ms:.2f}")
+            for name, each in files.items()
+        ),
+    )
+    show(
+        f"Calibrated on {found.calibration_images:,} images, tested on {found.test_images:,} "
+        f"{found.test_split} images, and timed on the CPU."
+    )
+
+
+@taking(WEIGHTS, DATA, MEMBERS, SHAPE, PICK)
 def export(
     genotype: GenotypeArgument,
     out: Annotated[Path, typer.Argument(help="The file to write.")] = Path("model.onnx"),
     seed: Annotated[int, typer.Option(help="For random weights.")] = 0,
     precision: Annotated[
-        str, typer.Option(help="fp32 or fp16. Input and output stay float32.")
+        str, typer.Option(help="fp32, fp16 or int8. Input and output stay float32.")
     ] = "fp32",
     padded: Annotated[
         bool, typer.Option("--padded/--unpadded", help="The fastest file, or the smallest.")
@@ -120,6 +136,8 @@ def export(
             f"Wrote {exported.path} ({exported.file_bytes / 1e6:.1f} MB). "
             f"Its logits are within {exported.max_error:.1e} of torch's."
         )
+        if exported.quantisation:
+            _show_quantisation(exported.quantisation)
     suggest("bench", exported.path)
 
 

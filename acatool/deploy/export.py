@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from acatool.console import warn
+from acatool.data.sources import DataSource
 from acatool.deploy.emit import to_onnx
+from acatool.deploy.quantise import Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
-from acatool.errors import UserError, choose, require_seed
+from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.models.model import Model
@@ -24,6 +26,7 @@ from acatool.plan.layers import Size
 from acatool.plan.shape import ShapeOptions
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
+INT8 = "int8"  # made from a checked float32 file, and judged on real images
 CHECKED_BATCH_SIZES = (1, 3)
 
 
@@ -36,6 +39,7 @@ class Exported:
     parameters: int
     macs: int
     max_error: float  # the largest difference of a logit between onnxruntime and torch
+    quantisation: Quantisation | None  # of an int8 file
 
 
 @torch.no_grad()
@@ -79,6 +83,8 @@ def export(
     seed: int = 0,
     precision: str = "fp32",
     padded: bool = True,
+    data: DataSource | None = None,
+    data_dir: PathLike | None = None,
     architecture: ArchitectureName | None = None,
     passes: int | None = None,
     **shape: Unpack[ShapeOptions],
@@ -86,13 +92,17 @@ def export(
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
     Zero channels pad the net to the widths that run fastest, unless `padded` is off. An NSA run
-    gives its ensemble, or one `architecture`.
+    gives its ensemble, or one `architecture`. `int8` is calibrated on `data`, by default on
+    the run's training images.
     """
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
     require_seed(seed)
     precision = precision.lower()
-    choose("precision", precision, TOLERANCES)
+    if precision not in (*TOLERANCES, INT8):
+        raise unknown("precision", precision, (*TOLERANCES, INT8))
+    if precision != INT8 and (data is not None or data_dir):
+        raise UserError("--data is only for --precision int8, which is calibrated on it.")
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
@@ -100,7 +110,18 @@ def export(
     if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
     model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
-    proto, error = _checked_file(model, precision, padded)
-    content, cost = proto.SerializeToString(), model.net.cost()
-    path = write_atomically(out, content)
-    return Exported(path, model.trained, precision, len(content), cost.parameters, cost.macs, error)
+    proto, error = _checked_file(model, "fp32" if precision == INT8 else precision, padded)
+    content, quantisation = proto.SerializeToString(), None
+    if precision == INT8:
+        content, error, quantisation = quantised(model, proto, data, data_dir)
+    cost = model.net.cost()
+    return Exported(
+        path=write_atomically(out, content),
+        trained=model.trained,
+        precision=precision,
+        file_bytes=len(content),
+        parameters=cost.parameters,
+        macs=cost.macs,
+        max_error=error,
+        quantisation=quantisation,
+    )

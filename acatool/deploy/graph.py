@@ -32,10 +32,10 @@ def folded(norm: nn.BatchNorm2d, scale: Tensor, shift: Tensor) -> Affine:
 
 
 def statistics_of(path: Path) -> Statistics:
-    """The mean and the deviation in a file's first two nodes; nothing, if they are not there."""
+    """The mean and the deviation that a file normalises with; nothing, if they are not there."""
     graph = onnx.load(path, load_external_data=False).graph
     constants = {each.name: each for each in graph.initializer}
-    first = [node.input[1] for node in graph.node[:2] if node.op_type in ("Sub", "Div")]
+    first = [node.input[1] for node in graph.node if node.op_type in ("Sub", "Div")][:2]
     if len(first) != 2 or not constants.keys() >= set(first):
         return (), ()
     mean, std = (numpy_helper.to_array(constants[name]).ravel().tolist() for name in first)

@@ -35,7 +35,7 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
         description = read_description(path)
         card = read_card(description)
     return Predictor(
-        members=lambda pixels: session(pixels)[:, None],
+        members=session.members,
         passes=None,
         shape=make_shape(description["shape"]),
         history=ModelHistory(card=card, statistics=statistics_of(path), file=path),

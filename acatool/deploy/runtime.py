@@ -129,6 +129,10 @@ class Session:
         feed = {self.inputs[0].name: pixels.contiguous().numpy()}
         return torch.from_numpy(self.session.run(None, feed)[0])
 
+    def members(self, pixels: Tensor) -> Tensor:
+        """N×1×K logits: a file is an ensemble of one."""
+        return self(pixels)[:, None]
+
     def bound(self, pixels: Tensor) -> Callable[[], None]:
         """One finished run. Input and output stay on the provider's device, so no copy is timed."""
         place = ("cuda", self.index) if self.provider in ON_GPU else ("cpu", 0)

@@ -27,10 +27,11 @@ COLOURS = {
     "skip_connect": "#444444",
     "sep_conv_7x7": "#332288",
     "conv_7x1_1x7": "#882255",
+    "conv_3x3": "#117733",
     "noise": "#999933",
     "none": "#dddddd",
 }
-SPARE_COLOURS = ("#117733", "#aa4499", "#ddcc77", "#44aa99", "#cc6677")
+SPARE_COLOURS = ("#aa4499", "#ddcc77", "#44aa99", "#cc6677")
 
 
 def colours_of(cells: Iterable[Cell]) -> dict[str, str]:

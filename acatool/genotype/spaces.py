@@ -16,7 +16,7 @@ CONVOLUTIONS = ("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5")
 MAX_POOL, AVG_POOL = POOLS
 SEP_3, SEP_5, DIL_3, DIL_5 = CONVOLUTIONS
 PARAMETER_FREE = (NONE, SKIP, NOISE, *POOLS)
-OPERATIONS = (NONE, *POOLS, SKIP, *CONVOLUTIONS, "sep_conv_7x7", "conv_7x1_1x7", NOISE)
+OPERATIONS = (NONE, *POOLS, SKIP, *CONVOLUTIONS, "sep_conv_7x7", "conv_7x1_1x7", NOISE, "conv_3x3")
 
 SPACES = {
     "s": (NONE, *POOLS, SKIP, *CONVOLUTIONS),

@@ -26,6 +26,10 @@ def _separable_twice(width: int, kernel: int, stride: int) -> Layers:
     return _separable(width, kernel, stride) + _separable(width, kernel, 1)
 
 
+def _dense(width: int, stride: int) -> Layers:
+    return (Relu(), Conv(width, width, (3, 3), (stride, stride)), Norm(width))
+
+
 def _row_then_column(width: int, stride: int) -> Layers:
     row, column = Conv(width, width, (1, 7), (1, stride)), Conv(width, width, (7, 1), (stride, 1))
     return (Relu(), row, column, Norm(width))
@@ -42,6 +46,7 @@ LAYERS: dict[str, Callable[[int, int], Layers]] = {
     "dil_conv_3x3": lambda width, stride: _separable(width, 3, stride, dilation=2),
     "dil_conv_5x5": lambda width, stride: _separable(width, 5, stride, dilation=2),
     "conv_7x1_1x7": _row_then_column,
+    "conv_3x3": _dense,
     "noise": lambda _, stride: (Filler("noise", stride),),
 }
 

@@ -21,7 +21,7 @@ from acatool.training.optimiser import (
     Metrics,
     WeightOptimiser,
     accuracy,
-    clip_and_step,
+    clip,
     gradients,
     restore_moments,
 )
@@ -164,7 +164,8 @@ class BilevelStep:
         found, metrics = self.alpha_gradient(training, validation)
         for alpha, gradient in zip(self.alphas, found, strict=True):
             alpha.grad = gradient.contiguous()
-        clip_and_step(self.alpha_optimiser, self.recipe.alpha_gradient_clip)
+        clip(self.alphas, self.recipe.alpha_gradient_clip)
+        self.alpha_optimiser.step()
         return metrics
 
     def _step_weights(self, training: Batch) -> Metrics:

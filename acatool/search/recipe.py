@@ -53,6 +53,8 @@ class SearchRecipe(Recipe):
                 f"partial={self.partial} does not divide the super-net's {self.channels} channels. "
                 f"Use a multiple of {self.partial} for --channels."
             )
+        if self.order == 2 and self.optimiser != "sgd":
+            raise UserError("order=2 unrolls a step of SGD, so it takes no other optimiser.")
         if self.weights_only_epochs >= self.epochs:
             raise UserError("weights_only_epochs leaves α no epoch to learn in. Lower it.")
         if len(self.skip_dropout) not in (0, 1, self.stages):

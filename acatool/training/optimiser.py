@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
+from acatool.training.muon import Muon, matrix_convolutions
 from acatool.training.recipe import Recipe
 from acatool.training.schedules import learning_rate_at
 
@@ -46,11 +47,10 @@ def gradients(
     return ranks.mean(total), means
 
 
-def clip_and_step(optimiser: torch.optim.Optimizer, clip: float) -> None:
-    """Apply the gradients that the optimiser's parameters hold."""
-    if clip:
-        nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], clip, foreach=True)
-    optimiser.step()
+def clip(parameters: Sequence[Tensor], most: float) -> None:
+    """Their gradients' joint norm. 0 is no limit."""
+    if most:
+        nn.utils.clip_grad_norm_(parameters, most, foreach=True)
 
 
 class _Measured(nn.Module):
@@ -65,14 +65,19 @@ class _Measured(nn.Module):
 
 
 class WeightOptimiser:
-    """Fused SGD on a recipe's schedule. The rate is a tensor, so a captured step sees it change."""
+    """Fused SGD, and perhaps Muon, on a recipe's schedule.
+
+    The rate is a tensor, so that a captured step sees it change.
+    """
 
     def __init__(self, net: nn.Module, recipe: Recipe) -> None:
         self.net, self.recipe = net, recipe
         self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
+        self.muon = Muon(matrix_convolutions(net)) if recipe.optimiser == "muon" else None
+        taken = set(map(id, self.muon.weights)) if self.muon else set()
         self.sgd = torch.optim.SGD(
-            self.weights,
+            [weight for weight in self.weights if id(weight) not in taken],
             self.rate,
             recipe.momentum,
             weight_decay=recipe.weight_decay,
@@ -87,7 +92,8 @@ class WeightOptimiser:
         self.rate.fill_(learning_rate_at(self.recipe, position))
 
     def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Metrics:
-        self.sgd.zero_grad()  # first, because a failed capture leaves some behind
+        for weight in self.weights:  # first, because a failed capture leaves some behind
+            weight.grad = None
         pieces = _pieces(batch, self.recipe.accumulate)
         unshared = getattr(self.measured, "no_sync", nullcontext)
         means: Metrics = {}
@@ -97,7 +103,10 @@ class WeightOptimiser:
                 loss, metrics = self.measured(measure, piece)
                 (share * loss).backward()
             _add_metrics(means, metrics, share)
-        clip_and_step(self.sgd, self.recipe.gradient_clip)
+        clip(self.weights, self.recipe.gradient_clip)
+        self.sgd.step()
+        if self.muon:
+            self.muon.step(self.recipe.muon_rate * self.rate)
         return means
 
     def drift(self) -> list[Tensor]:
@@ -110,12 +119,15 @@ class WeightOptimiser:
         ]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"net": self.net.state_dict(), "optimiser": self.sgd.state_dict()["state"]}
+        state = {"net": self.net.state_dict(), "optimiser": self.sgd.state_dict()["state"]}
+        return state | {"muon": self.muon.state_dict()} if self.muon else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.net.load_state_dict(state["net"])
         restore_moments(self.sgd, state["optimiser"])
         self.sgd.param_groups[0]["lr"] = self.rate  # loading put a copy there
+        if self.muon:
+            self.muon.load_state_dict(state["muon"])
 
 
 def restore_moments(optimiser: torch.optim.Optimizer, moments: Mapping[int, Any]) -> None:

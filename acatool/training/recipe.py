@@ -40,6 +40,8 @@ class Recipe:
     schedule: str = one_of("cosine", "linear", "exponential", "steps")
     milestones: tuple[float, ...] = number((), 0, 1)  # for steps, as shares of the run
     schedule_every: str = one_of("epoch", "step")
+    optimiser: str = one_of("sgd", "muon")  # Muon takes the convolutions that mix channels
+    muon_rate: float = number(0.3)  # as a share of the learning rate
     momentum: float = number(0.9, 0, 0.999)
     nesterov: bool = False
     weight_decay: float = number(3e-4)
@@ -79,6 +81,6 @@ class TrainingRecipe(SupervisedRecipe):
 
 
 # A run that is resumed from before these settings came keeps their defaults.
-LATER_SETTINGS = ("balance", "precise_norm", "freeze")
+LATER_SETTINGS = ("balance", "precise_norm", "freeze", "optimiser", "muon_rate")
 
 R = TypeVar("R", bound=Recipe)

@@ -15,9 +15,9 @@ from acatool.search.recipe import SearchRecipe
 from tests.helpers import TINY
 
 
-def searched(order, pieces):
+def searched(pieces, **settings):
     torch.manual_seed(0)
-    recipe = SearchRecipe(space="s6", nodes=1, order=order, accumulate=pieces)
+    recipe = SearchRecipe(space="s6", nodes=1, accumulate=pieces, **settings)
     shape = make_shape({"channels": 2, "cells": 3})
     net = SuperNet(plan_supernet(shape, recipe.search_space, recipe.mixed_op))
     step = BilevelStep(net, METHODS["darts"], recipe, torch.device("cpu"))
@@ -32,7 +32,12 @@ def work(data, pieces):
     options = TINY | {"data": data, "accumulate": pieces, "settings": unaugmented}
     trained = acatool.train(acatool.sample(nodes=1), **options, out=f"pieces-{pieces}")
     weights = [weight.detach() for weight in acatool.load_model(trained.folder).parameters()]
-    return {"train": weights, "first": searched(1, pieces), "second": searched(2, pieces)}
+    return {
+        "train": weights,
+        "first": searched(pieces),
+        "second": searched(pieces, order=2),
+        "muon": searched(pieces, optimiser="muon"),
+    }
 
 
 if __name__ == "__main__":

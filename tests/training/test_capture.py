@@ -85,6 +85,7 @@ JOBS = {
             "weights_only_epochs": 1,
         },
     ),
+    "muon": lambda **o: acatool.run_search("aca", **o, settings={"nodes": 2, "optimiser": "muon"}),
     "train": lambda **o: acatool.train(acatool.sample(nodes=2), **o, settings={"drop_path": 0.5}),
 }
 
@@ -103,7 +104,9 @@ def both_ways(tiny, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("job", "variants"), [("aca", 1), ("p-darts", 4), ("train", 1)])
+@pytest.mark.parametrize(
+    ("job", "variants"), [("aca", 1), ("p-darts", 4), ("muon", 1), ("train", 1)]
+)
 def test_replaying_equals_stepping(both_ways, job, variants):
     assert same(*both_ways(job, tape := Tape()))
     assert tape.replays > tape.recordings == variants

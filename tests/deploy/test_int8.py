@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import acatool
+from acatool.deploy import quantise
+from tests.helpers import TINY, blobs, cell
+
+DENSE = acatool.Genotype(cell("conv_3x3:1 id:0"), cell("conv_3x3:1 mp:0"))
+
+
+@pytest.fixture(scope="module")
+def run(small_data, tmp_path_factory):
+    options = TINY | {"epochs": 6, "channels": 16, "out": tmp_path_factory.mktemp("dense") / "run"}
+    return acatool.train(DENSE, **options, data=small_data)
+
+
+def test_the_file_is_small_and_its_figures_are_those_of_eval(run, small_data, cli):
+    found = cli("export", run.folder, "small.onnx --precision INT8 --json").json["quantisation"]
+    full, small = found["float32"], found["int8"]
+    assert (found["calibration_images"], found["test_images"]) == (48, 21)
+    assert small["file_bytes"] == Path("small.onnx").stat().st_size < full["file_bytes"] / 2
+    assert full["accuracy"] == run.test_accuracy
+    assert acatool.evaluate("small.onnx", data=small_data).accuracy == small["accuracy"] > 0.9
+    assert acatool.load("small.onnx") == DENSE
+    assert onnx.TensorProto.INT8 in {
+        each.data_type for each in onnx.load("small.onnx").graph.initializer
+    }
+
+
+def test_no_image_is_both_calibrated_and_tested_on(run):
+    images, labels = blobs(30, seed=5)
+    np.savez("new.npz", x=images, y=labels)
+    found = acatool.export(run.folder, precision="int8", data="new.npz").quantisation
+    assert (found.calibration_images, found.test_images) == (15, 15)
+
+
+def test_a_slower_or_worse_file_gets_a_warning(run, monkeypatch, capsys):
+    results = [quantise.FileResult(9, 0.9, 1.0), quantise.FileResult(3, 0.8, 2.0)]
+    monkeypatch.setattr(quantise, "_results", lambda *_: results)
+    acatool.export(run.folder, precision="int8")
+    message = " ".join(capsys.readouterr().err.split())
+    assert "2.00 ms against 1.00" in message
+    assert "from 90.0% to 80.0%" in message
+
+
+def test_data_goes_with_int8_and_int8_with_data(run):
+    with pytest.raises(acatool.UserError, match="--data"):
+        acatool.export(DENSE, precision="int8", cells=3)
+    with pytest.raises(acatool.UserError, match="only for --precision int8"):
+        acatool.export(run.folder, data="digits")
+    assert not Path("model.onnx").exists()

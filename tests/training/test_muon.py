@@ -1,0 +1,72 @@
+"""The batched Muon against the same rule, written for one matrix at a time."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import acatool
+from acatool.training.muon import orthogonalised
+from acatool.training.optimiser import WeightOptimiser
+from acatool.training.recipe import Recipe
+from tests.helpers import DEVICES, SMALL_CELL
+
+
+@pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
+def test_singular_vectors_stay_and_their_values_come_near_one(shape):
+    matrix = torch.randn(shape, dtype=torch.float64)
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = left.T @ orthogonalised(matrix[None])[0] @ right.T
+    torch.testing.assert_close(values, values.diag().diag())
+    assert 0.65 < values.diag().min() <= values.diag().max() < 1.25
+
+
+def plain_step(weight, momentum, groups, rate):
+    for own, gradient, own_momentum in zip(
+        *(t.chunk(groups) for t in (weight.data, weight.grad, momentum)), strict=True
+    ):
+        own_momentum.mul_(0.9).add_(gradient)
+        left, values, right = torch.linalg.svd((gradient + 0.9 * own_momentum).flatten(1), False)
+        values = values / (values.norm() + 1e-7)
+        for _ in range(4):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        own.mul_(1 - 0.05 * rate).sub_(rate * (left * values @ right).view(own.shape))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_group_of_a_mixing_convolution_gets_muon_and_the_rest_sgd(device):
+    layers = [(2, 6, 3, 1), (6, 6, 3, 6), (6, 6, 1, 2), (6, 3, 1, 1), (3, 3, 1, 1), (3, 12, 1, 1)]
+    net = nn.Sequential(*(nn.Conv2d(i, o, k, padding="same", groups=g) for i, o, k, g in layers))
+    net = net.double().to(device, memory_format=torch.channels_last)
+    twin, images = copy.deepcopy(net), torch.randn(4, 2, 5, 5, dtype=torch.float64, device=device)
+    recipe = Recipe(optimiser="muon", learning_rate=0.125, muon_rate=0.25, gradient_clip=0)
+    optimiser = WeightOptimiser(net, recipe)
+    momenta = {conv: torch.zeros_like(conv.weight) for conv in twin[2:]}
+    others = [p for p in twin.parameters() if all(p is not conv.weight for conv in momenta)]
+    sgd = torch.optim.SGD(others, 0.125, 0.9, weight_decay=3e-4)
+    for _ in range(3):
+        optimiser.minimise(lambda batch: (net(batch[0]).sin().mean(), {}), [images])
+        twin.zero_grad()
+        twin(images).sin().mean().backward()
+        sgd.step()
+        for conv, momentum in momenta.items():
+            plain_step(conv.weight, momentum, conv.groups, 0.125 * 0.25)
+    torch.testing.assert_close(net.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
+def test_it_learns_and_resumes_bit_for_bit(start, tiny, monkeypatch):
+    options = tiny | {"epochs": 6, "settings": {"optimiser": "muon", "learning_rate": 0.05}}
+    whole = start(**options)
+    with monkeypatch.context() as patch:
+        patch.setattr("acatool.training.runs.RunFolder.log", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            start(**options, out="cut")
+    assert start(**options, out="cut", resume=True).test_loss == whole.test_loss
+    assert whole.test_accuracy > 0.8
+
+
+def test_the_second_order_refuses_it(tiny):
+    with pytest.raises(acatool.UserError, match="unrolls a step of SGD"):
+        acatool.run_search("darts-v2", **tiny, settings={"optimiser": "muon"})
