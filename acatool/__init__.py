@@ -20,14 +20,14 @@ _HOMES = {
     "diff": "genotype.difference",
     "diversity": "genotype.diversity",
     "sample": "genotype.sampling",
-    "fit": "plan.budget",
+    "fit": "deploy.fit",
     "inspect": "plan.inspection",
     "render": "draw.render",
     "build": "nets.target",
     "load_model": "models.storage",
     "save_model": "models.opening",
     "train": "training.train",
-    "run_search": "search.run",
+    "run_search": "experiments.jobs",
     "export": "deploy.export",
     "evaluate": "deploy.evaluate",
     "predict": "deploy.predict",
@@ -46,9 +46,11 @@ if TYPE_CHECKING:
     from acatool.deploy.bench import bench as bench
     from acatool.deploy.evaluate import evaluate as evaluate
     from acatool.deploy.export import export as export
+    from acatool.deploy.fit import fit as fit
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
+    from acatool.experiments.jobs import run_search as run_search
     from acatool.experiments.pipeline import run as run
     from acatool.experiments.study import study as study
     from acatool.genotype.convert import convert as convert
@@ -64,10 +66,8 @@ if TYPE_CHECKING:
     from acatool.models.storage import load_model as load_model
     from acatool.models.storage import nsa_load as nsa_load
     from acatool.nets.target import build as build
-    from acatool.plan.budget import fit as fit
     from acatool.plan.inspection import inspect as inspect
     from acatool.reports.report import report as report
-    from acatool.search.run import run_search as run_search
     from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
     from acatool.stochastic.render import nsa_render as nsa_render
     from acatool.stochastic.train import nsa_train as nsa_train

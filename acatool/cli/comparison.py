@@ -190,13 +190,16 @@ def sample(
     allocation: Annotated[
         str | None, typer.Option(help="By default adaptive if the space has no skip, else none.")
     ] = None,
+    chain: Annotated[
+        bool, typer.Option("--chain", help="Cells as a search within a budget makes them.")
+    ] = False,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="By default standard output.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Draw a random genotype: the baseline that a search has to beat."""
-    genotype = acatool.sample(space, seed=seed, nodes=nodes, allocation=allocation)
+    genotype = acatool.sample(space, seed=seed, nodes=nodes, allocation=allocation, chain=chain)
     if out:
         acatool.save(genotype, out)
     if as_json or not out:

@@ -173,6 +173,7 @@ def bench(
             "onnxruntime's, all that load, or torch.",
         ),
     ] = None,
+    threads: Annotated[int | None, typer.Option(help="On the CPU. By default all.")] = None,
     device: Device = "auto",
     as_json: AsJson = False,
     **options: Any,
@@ -182,7 +183,8 @@ def bench(
         sizes = numbers("--batch-size", batch_sizes)
         options["batch_sizes"] = [int(size) if size.is_integer() else size for size in sizes]
     options["providers"] = " ".join(providers or ()).replace(",", " ").split()
-    benchmark = acatool.bench(*_picked(models, options), device=device, seconds=seconds, **options)
+    options |= {"device": device, "seconds": seconds, "threads": threads}
+    benchmark = acatool.bench(*_picked(models, options), **options)
     if as_json:
         print_json(benchmark)
     else:

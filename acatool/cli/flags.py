@@ -21,7 +21,7 @@ GenotypeArgument = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-SPACE_HELP = "s, s1 to s7, or operations with commas between."
+SPACE_HELP = "s, s1 to s7, dense, or operations with commas between."
 Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
@@ -40,21 +40,22 @@ def only(flags: Flags, *names: str) -> Flags:
 
 SHAPE = _group(
     "Network",
-    layout=(str, "cifar or imagenet."),
+    layout=(str, "cifar, imagenet or compact."),
     channels=(int, "The width of the first cells."),
     cells=(int, "How many cells are stacked."),
     classes=(int, "How many logits come out."),
     input=(str, "The image size, as in 3x32x32."),
-    allocation=(str, "adaptive, none or fixed:N. By default the genotype's own."),
+    allocation=(str, "adaptive, direct, none or fixed:N. By default the genotype's own."),
     align=(int, "Round allocated widths up to a multiple of this."),
     se=(bool, "Add squeeze and excitation after every cell.", "--se"),
+    stem=(int, "The stride of the compact layout's stem: 1, 2, 4 and so on."),
 )
 PICK = _group(
     "Genotype file",
     pick=(str, "Which of several genotypes: a name, a number from 1, or -1 for the last."),
     ops=(str, "The columns of α tables: darts, pt.darts, a space's name, or a list."),
 )
-TRAINED_SHAPE = only(SHAPE, "layout", "channels", "cells", "allocation", "align", "se")
+TRAINED_SHAPE = only(SHAPE, "layout", "channels", "cells", "allocation", "align", "se", "stem")
 DATA = _group(
     "Data",
     data=(str, "A folder, a .csv or .npz file, digits, cifar10, cifar100, svhn or fashion-mnist."),
@@ -69,7 +70,7 @@ RUN = {
     ),
     **_group(
         "Run",
-        recipe=(str, "paper or quick. By default quick on the digits, else paper."),
+        recipe=(str, "paper, quick or modern. By default paper, but see the docs on recipes."),
         epochs=(int, "For each stage. Warm-ups and schedules follow."),
         batch_size=(int, "Over all ranks. The learning rate follows, unless it is set too."),
         accumulate=(int, "Pass each batch through in this many pieces, to save memory."),
@@ -93,6 +94,7 @@ PARTS = _group(
         "Learn a weight for each edge.",
         "--edge-normalisation/--no-edge-normalisation",
     ),
+    chain=(bool, "Each node reads the state before it, and the last is the output."),
     order=(int, "1 or 2: the order of α's gradient."),
 )
 METHOD = {
@@ -103,6 +105,21 @@ METHOD = {
     ),
     **PARTS,
 }
+BUDGET = _group(
+    "Budget",
+    max_latency=(str, "For one image in onnxruntime, as in 0.6ms."),
+    max_macs=(str, "Multiply-adds, as in 600M, the mobile setting."),
+    max_params=(str, "Parameters, as in 3.3M."),
+    max_size=(str, "Of the ONNX file, as in 500kB."),
+    provider=(str, "onnxruntime's, for the latency. By default cpu."),
+    threads=(int, "For the latency. By default 1."),
+    export_precision=(
+        str,
+        "Of the ONNX file: fp32, fp16 or int8.",
+        "--precision",
+        "--export-precision",
+    ),
+)
 STOCHASTIC = _group(
     "Architectures",
     variant=(str, "nsa, nsa-i (the default), nsa-id, residual, mc-dropout, labels-only or pi."),

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import PICK, SHAPE, AsJson, GenotypeArgument, only, open_argument, taking
+from acatool.cli.flags import (
+    BUDGET,
+    PICK,
+    SHAPE,
+    AsJson,
+    GenotypeArgument,
+    only,
+    open_argument,
+    taking,
+)
 from acatool.cli.output import print_json, show, show_table
 from acatool.console import warn
 from acatool.errors import UserError
@@ -128,22 +137,17 @@ def convert(
         warn(f"the {form} form loses {'; '.join(converted.losses)}.")
 
 
-@taking(only(SHAPE, *(name for name in SHAPE if name != "channels")), PICK)
-def fit(
-    genotype: GenotypeArgument,
-    max_params: Annotated[str | None, typer.Option(help="As in 3.3M.")] = None,
-    max_macs: Annotated[str | None, typer.Option(help="As in 600M, the mobile setting.")] = None,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
+@taking(BUDGET, only(SHAPE, *(name for name in SHAPE if name != "channels")), PICK)
+def fit(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
     """Find the most channels that keep a network within a budget."""
-    source = open_argument(genotype, options)
-    fitted = acatool.fit(source, max_params=max_params, max_macs=max_macs, **options)
+    fitted = acatool.fit(open_argument(genotype, options), **options)
     if as_json:
         print_json(fitted)
-    else:
-        show(f"{make_shape(fitted.shape)}")
-        show(f"{fitted.parameters:,} parameters, {fitted.macs:,} multiply-adds")
+        return
+    show(f"{make_shape(fitted.shape)}")
+    show(f"{fitted.parameters:,} parameters, {fitted.macs:,} multiply-adds")
+    if fitted.latency_ms is not None:
+        show(f"Its ONNX file: {fitted.latency_ms:.3g} ms an image, {fitted.file_bytes:,} bytes")
 
 
 def list_shipped(as_json: AsJson = False) -> None:
@@ -159,7 +163,7 @@ def list_shipped(as_json: AsJson = False) -> None:
     else:
         headers = ("name", ">parameters", ">multiply-adds", "source", "note")
         show_table(headers, (entry.values() for entry in entries))
-        show(f"\nSizes are for {make_shape()}.")
+        show(f"\nSizes are for {make_shape()}, unless a genotype has a shape of its own.")
 
 
 PANEL = "Genotypes"

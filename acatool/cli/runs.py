@@ -11,6 +11,7 @@ from acatool import ranks
 from acatool.cli.config import run_arguments
 from acatool.cli.deployment import show_timings, with_numbers
 from acatool.cli.flags import (
+    BUDGET,
     FREEZE,
     METHOD,
     PICK,
@@ -25,7 +26,9 @@ from acatool.cli.flags import (
     open_argument,
     taking,
 )
-from acatool.cli.output import print_json, show, show_classes, show_genotype, suggest
+from acatool.cli.output import print_json, show, show_classes, show_genotype, show_table, suggest
+from acatool.console import percent
+from acatool.plan.shape import make_shape
 
 REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
 
@@ -36,7 +39,31 @@ def _repeated(options: Mapping[str, Any]) -> list[object]:
     return [part for name in given for part in (f"--{name.replace('_', '-')}", options[name])]
 
 
-@taking(METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
+def _show_finalists(outcome: object) -> None:
+    from acatool.experiments.pipeline import BudgetedOutcome
+
+    if not isinstance(outcome, BudgetedOutcome):
+        return
+    rows = (
+        (
+            each.name,
+            percent(each.validation_accuracy),
+            percent(each.test_accuracy),
+            f"{each.latency_ms:.3g}",
+            each.parameters,
+        )
+        for each in (outcome.searched, *outcome.baselines)
+    )
+    show()
+    show_table(("network", ">validation, short training", ">test", ">ms", ">parameters"), rows)
+    show(
+        f"\nChosen on validation images: {outcome.chosen}, {make_shape(outcome.genotype.shape)}."
+        f"\nIts file takes {outcome.latency_ms:.3g} ms and {outcome.file_bytes:,} bytes, which is "
+        f"{'within' if outcome.within_budget else 'NOT within'} the budget."
+    )
+
+
+@taking(BUDGET, METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
 def run(
     search_epochs: Annotated[
         int | None, typer.Option(help="--epochs for the search alone.")
@@ -57,12 +84,13 @@ def run(
             f"{outcome.test_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
         )
         show_timings(outcome.latency)
+        _show_finalists(outcome)
         files = sorted(path.name for path in outcome.folder.glob("[!.]*"))
         show(f"\nIn {outcome.folder}: {', '.join(files)}")
     suggest("inspect", outcome.folder)
 
 
-@taking(METHOD, RUN, only(SHAPE, "layout", "channels", "cells"))
+@taking(BUDGET, METHOD, RUN, only(SHAPE, "layout", "channels", "cells", "stem"))
 def search(as_json: AsJson = False, **flags: Any) -> None:
     """Search for a genotype. --channels and --cells size the super-net."""
     options = run_arguments(flags)
@@ -71,6 +99,8 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
         print_json(found)
     else:
         show_genotype(found.genotype)
+        if found.genotype.shape:
+            show(f"{make_shape(found.genotype.shape)}")
         show(f"Wrote {found.folder / 'genotype.json'}")
     suggest("train", found.folder, *_repeated(options))
 

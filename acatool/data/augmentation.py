@@ -20,6 +20,7 @@ class Augmentation:
     fill: Sequence[float] = (0.0,)  # the blank's colour: the mean, which normalises to 0
     resized_crop: bool = False
     jitter: float = 0  # of brightness, contrast and saturation; half of it for the hue
+    repeats_edge: bool = False  # pad with the nearest pixel, in place of black
 
 
 def crop_boxes(draws: Tensor, aspect: float) -> Tensor:
@@ -49,7 +50,7 @@ def _whole(images: Tensor, low: int, high: int) -> Tensor:
     return torch.randint(low, high + 1, (len(images), 1), device=images.device)
 
 
-def shift_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
+def shift_and_flip(images: Tensor, padding: int, flip: bool, repeats_edge: bool = False) -> Tensor:
     """Both in one gather."""
     count, height, width, _ = images.shape
     rows = torch.arange(height, device=images.device) + _whole(images, -padding, padding)
@@ -60,7 +61,8 @@ def shift_and_flip(images: Tensor, padding: int, flip: bool) -> Tensor:
     near_rows, near_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
     inside = (rows == near_rows) & (columns == near_columns)
     each = torch.arange(count, device=images.device)[:, None, None]
-    return images[each, near_rows, near_columns] * inside[..., None]
+    shifted = images[each, near_rows, near_columns]
+    return shifted if repeats_edge else shifted * inside[..., None]
 
 
 def cut_out(pixels: Tensor, side: int, fill: Tensor) -> Tensor:

@@ -38,7 +38,8 @@ class Batches:
 
     def augmented(self, images: Tensor) -> Tensor:
         plan = self.augmentation
-        pixels = shift_and_flip(images, plan.crop_padding, plan.flip) / self.split.white
+        shifted = shift_and_flip(images, plan.crop_padding, plan.flip, plan.repeats_edge)
+        pixels = shifted / self.split.white
         if plan.jitter:
             pixels = jittered(pixels, plan.jitter)
         if plan.cutout:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -17,6 +17,7 @@ from acatool.errors import UserError, brief, require_whole, unknown
 from acatool.genotype.sources import Source
 from acatool.kernels.tuning import tuned_kernels
 from acatool.models.opening import ModelOptions, open_model
+from acatool.plan.budget import MAX_THREADS
 from acatool.plan.shape import ShapeOptions
 from acatool.training.devices import choose_device, synchronise
 
@@ -47,6 +48,19 @@ class Timing:
 class Benchmark:
     results: list[Timing]
     threads: int
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """For torch, and for the sessions that are opened in the block."""
+    before = torch.get_num_threads()
+    if count is not None:
+        require_whole("--threads", count, 1, MAX_THREADS)
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _sessions(path: Path, device: str, name: str) -> Iterator[Session]:
@@ -98,7 +112,7 @@ def _pixels(batch_size: int, size: Sequence[int]) -> torch.Tensor:
     return torch.rand(batch_size, *size, generator=torch.Generator().manual_seed(0))
 
 
-def _milliseconds(run: Callable[[], None], seconds: float, least: int) -> list[float]:
+def milliseconds(run: Callable[[], None], seconds: float, least: int) -> list[float]:
     times: list[float] = []
     end = time.perf_counter() + seconds
     while (started := time.perf_counter()) < end or len(times) < least:
@@ -109,8 +123,8 @@ def _milliseconds(run: Callable[[], None], seconds: float, least: int) -> list[f
 
 def _time(name: str, call: Call, seconds: float) -> Timing:
     provider, batch_size, run = call
-    _milliseconds(run, WARM_UP_SHARE * seconds, LEAST_WARM_UPS)
-    times = _milliseconds(run, seconds, LEAST_RUNS)
+    milliseconds(run, WARM_UP_SHARE * seconds, LEAST_WARM_UPS)
+    times = milliseconds(run, seconds, LEAST_RUNS)
     median, p90, p99 = np.percentile(times, (50, 90, 99)).tolist()
     rate = 1000 * batch_size * len(times) / sum(times)
     return Timing(name, provider, batch_size, median, p90, p99, rate, len(times))
@@ -122,6 +136,7 @@ def bench(
     device: str = "auto",
     providers: Sequence[str] = (),
     seconds: float = 1.0,
+    threads: int | None = None,
     **shape: Unpack[ShapeOptions],
 ) -> Benchmark:
     """Time each model at each batch size for `seconds`, after a warm-up.
@@ -135,7 +150,7 @@ def bench(
         raise UserError(f"--seconds must be from 0 to {MAX_SECONDS}, not {brief(seconds)}.")
     results = []
     runs = [(model, each) for model in models for each in (engines if is_onnx(model) else [TORCH])]
-    with progress("bench", len(runs)) as advance, tuned_kernels():
+    with progress("bench", len(runs)) as advance, tuned_kernels(), using_threads(threads):
         for model, engine in runs:
             name = str(model) if isinstance(model, str | Path) else "genotype"
             calls: Iterable[Call]
@@ -148,4 +163,4 @@ def bench(
                 )
             results += [_time(name, call, seconds) for call in calls]
             advance()
-    return Benchmark(results, torch.get_num_threads())
+    return Benchmark(results, threads or torch.get_num_threads())

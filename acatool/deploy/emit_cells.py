@@ -8,15 +8,15 @@ the same. Unpadded, the file holds just the net's own weights.
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from acatool.deploy.graph import Affine, Graph, folded
-from acatool.nets.layers import DepthwiseConv, Excite, Filler, LinearHead, OffsetConvs
+from acatool.nets.layers import DepthwiseConv, Excite, Filler, Halve, LinearHead, OffsetConvs
 from acatool.nets.target import TargetCell, TargetEdge, TargetNet
+from acatool.plan.shape import COMPACT
 
 BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
 
@@ -47,8 +47,9 @@ def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
 
 
 class _Emitter:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, slices_blocks: bool) -> None:
         self.graph, self.padded = graph, graph.padded
+        self.slices_blocks = slices_blocks  # for a dense convolution that saves more than it costs
 
     def fresh_map(self, channels: int) -> ChannelMap:
         padding = -channels % BLOCK if self.padded else 0
@@ -61,6 +62,8 @@ class _Emitter:
         return reduce(lambda left, right: self.apply("Add", left, right), parts)
 
     def joined(self, parts: Sequence[Features]) -> Features:
+        if len(parts) == 1:
+            return parts[0]
         places, width = [], 0
         for part in parts:
             places.append(part.channels.places + width)
@@ -109,6 +112,16 @@ class _Emitter:
                 halves.append(self.dense(x, conv, own, place, strides=[2, 2]))
         return self.total(halves)._replace(channels=into) if self.padded else self.joined(halves)
 
+    def halved(self, x: Features) -> Features:
+        return self.apply("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
+
+    def transition(self, x: Features, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Features:
+        """A convolution, a max pool and a batch norm. Only a positive scale passes a maximum."""
+        scale, shift = folded(norm, norm.weight, norm.bias)
+        signs = torch.where(scale < 0, -1.0, 1.0)
+        x = self.halved(self.dense(x, conv, (signs * scale, signs * shift), None))
+        return self.depthwise(x, signs.view(-1, 1, 1, 1)) if (signs < 0).any() else x
+
     def filler(self, x: Features, module: Filler) -> Features:
         graph = self.graph
         size = graph.add("Shape", graph.slice(x.name, [2, 3], 0, step=module.stride))
@@ -119,7 +132,13 @@ class _Emitter:
     def layers(self, x: Features, layers: nn.Module, into: ChannelMap | None = None) -> Features:
         """`into` is where the last batch norm's channels go."""
         modules = list(layers.children())
-        for module, after in zip_longest(modules, modules[1:]):
+        for before, module, after, beyond in zip(
+            [None, *modules],
+            modules,
+            [*modules[1:], None],
+            [*modules[2:], None, None],
+            strict=False,
+        ):
             norm = after if isinstance(after, nn.BatchNorm2d) else None
             affine = folded(norm, norm.weight, norm.bias) if norm else None
             place = into if after is modules[-1] else None
@@ -130,6 +149,10 @@ class _Emitter:
                     x = self.apply("Relu", x)
                 case DepthwiseConv():
                     x = self.depthwise(x, module.weight, **_sliding(module))
+                case nn.Conv2d() if isinstance(beyond, nn.BatchNorm2d) and isinstance(after, Halve):
+                    x = self.transition(x, module, beyond)
+                case Halve():
+                    x = x if isinstance(before, nn.Conv2d) else self.halved(x)
                 case nn.Conv2d():
                     x = self.dense(x, module, affine, place)
                 case OffsetConvs() if affine:
@@ -146,6 +169,7 @@ class _Emitter:
                     gates = self.dense(hidden, module.expand, None, x.channels)
                     x = self.apply("Mul", x, self.apply("Sigmoid", gates))
                 case LinearHead():
+                    x = self.apply("Relu", x) if module.rectified else x
                     weight = x.channels.spread(module.linear.weight, 1)
                     x = x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias))
                 case _:
@@ -157,8 +181,10 @@ class _Emitter:
         if edge.refill is None:
             return [self.layers(x, edge.op)]
         given, terms = edge.widths[0], []
+        whole_blocks = given % BLOCK == 0 and x.channels.width == sum(edge.widths)
+        sliced = not self.padded or (self.slices_blocks and whole_blocks)
         for layers, span in ((edge.op, (0, given)), (edge.refill, (given, sum(edge.widths)))):
-            if not self.padded:
+            if sliced:
                 part = Features(
                     self.graph.slice(x.name, [1], *span), self.fresh_map(span[1] - span[0])
                 )
@@ -169,7 +195,7 @@ class _Emitter:
             if not list(layers.parameters()):  # no weights have zeroed the other channels
                 term = self.depthwise(term, torch.ones(1, 1, 1, 1))
             terms.append(term._replace(channels=x.channels))
-        return terms if self.padded else [self.joined(terms)]
+        return [self.joined(terms)] if sliced else terms
 
     def cell(self, older: Features, newer: Features, cell: TargetCell) -> Features:
         states = [self.layers(older, cell.inputs[0]), self.layers(newer, cell.inputs[1])]
@@ -180,7 +206,8 @@ class _Emitter:
 
 
 def emit_cells(net: TargetNet, graph: Graph) -> str:
-    emitter, colours = _Emitter(graph), net.shape.input.channels
+    emitter = _Emitter(graph, slices_blocks=net.shape.layout == COMPACT)
+    colours = net.shape.input.channels
     unpadded = ChannelMap(torch.arange(colours), colours)
     images = Features(graph.normalised_input(net.mean, net.std), unpadded)
     older = emitter.layers(images, net.stems[0])

@@ -13,7 +13,7 @@ from torch import nn
 from acatool.console import warn
 from acatool.data.sources import DataSource
 from acatool.deploy.emit import to_onnx
-from acatool.deploy.quantise import Quantisation, quantised
+from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
@@ -22,11 +22,11 @@ from acatool.models.model import Model
 from acatool.models.opening import ModelOptions, Weights, open_model
 from acatool.nets.ensemble import ArchitectureName
 from acatool.nets.layers import Filler
+from acatool.plan.budget import PRECISIONS
 from acatool.plan.layers import Size
 from acatool.plan.shape import ShapeOptions
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
-INT8 = "int8"  # made from a checked float32 file, and judged on real images
 CHECKED_BATCH_SIZES = (1, 3)
 
 
@@ -99,8 +99,8 @@ def export(
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
     require_seed(seed)
     precision = precision.lower()
-    if precision not in (*TOLERANCES, INT8):
-        raise unknown("precision", precision, (*TOLERANCES, INT8))
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
     if precision != INT8 and (data is not None or data_dir):
         raise UserError("--data is only for --precision int8, which is calibrated on it.")
     options = ModelOptions(

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from statistics import median
 
 import onnx
 import torch
+from torch import Tensor
 
 from acatool.console import warn
 from acatool.data.images import Images, evenly
@@ -24,6 +25,7 @@ from acatool.models.model import Model
 from acatool.models.scoring import score
 from acatool.training.reopen import ModelHistory, reopen
 
+INT8 = "int8"  # made from a checked float32 file, and judged on real images
 CALIBRATION_IMAGES = 512
 MOST_LOSS = 0.01  # of accuracy, without a warning
 ROUNDS, SECONDS = 5, 0.1  # the files take turns, so that a busy moment hits both
@@ -48,8 +50,8 @@ class Quantisation:
 class _Feeds:
     """The calibration images, as onnxruntime asks for them."""
 
-    def __init__(self, images: Images) -> None:
-        self.feeds = ({INPUT: pixels.contiguous().numpy()} for pixels, _ in images.chunks())
+    def __init__(self, batches: Iterable[Tensor]) -> None:
+        self.feeds = ({INPUT: pixels.contiguous().numpy()} for pixels in batches)
 
     def get_next(self) -> object:
         return next(self.feeds, None)
@@ -66,10 +68,12 @@ def _without_advice() -> Iterator[None]:
         logging.disable(before)
 
 
-def _quantise(source: Path, target: Path, calibration: Images) -> None:
+def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor]) -> bytes:
     from onnxruntime.quantization import QuantType, quantize_static
 
-    with _without_advice():
+    with _without_advice(), tempfile.TemporaryDirectory() as folder:
+        source, target = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
+        onnx.save(proto, source)
         quantize_static(
             source,
             target,
@@ -79,6 +83,7 @@ def _quantise(source: Path, target: Path, calibration: Images) -> None:
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
         )
+        return target.read_bytes()
 
 
 def _images(
@@ -126,13 +131,13 @@ def quantised(
 ) -> tuple[bytes, float, Quantisation]:
     """The int8 file's content, the largest change of a logit on real images, and both results."""
     calibration, test, test_name = _images(model, data, data_dir)
+    content = quantise(proto, (pixels for pixels, _ in calibration.chunks()))
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
         onnx.save(proto, files[0])
-        _quantise(*files, calibration)
+        files[1].write_bytes(content)
         full, small = _results(files, test)
         pixels, _ = next(test.chunks())
         error = float((Session(files[1])(pixels) - Session(files[0])(pixels)).abs().max())
-        content = files[1].read_bytes()
     _warn_of_losses(full, small)
     return content, error, Quantisation(len(calibration), len(test), test_name, full, small)

@@ -11,6 +11,7 @@ from acatool.draw.dot import PALE, escaped, legend, new_graph, picture, rows, sm
 from acatool.errors import UserError
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
 from acatool.plan.allocation import allocate, fixed_refill, shares
+from acatool.plan.shape import Shape
 
 MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket
 TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
@@ -60,7 +61,8 @@ def _draw_states(graph: Any, kind: str, cell: Cell) -> None:
     for state in cell.states:
         shape = {"shape": "circle", "width": "0.42", "fixedsize": "true"}
         graph.node(f"{kind}_{state}", str(state), fillcolor="white", **shape)
-    graph.node(f"{kind}_out", rows("c<sub>k</sub>", small("concat")), fillcolor="#eef1f5")
+    output = rows("c<sub>k</sub>", small("concat" if len(cell.concat) > 1 else "output"))
+    graph.node(f"{kind}_out", output, fillcolor="#eef1f5")
 
 
 def labelled_edge(graph: Any, ends: tuple[str, str], label: str, frame: str, **line: str) -> None:
@@ -93,7 +95,7 @@ def _splits(node: Node, allocation: str, width: int | None, align: int) -> list[
         return [split(Fraction(n, width), f"{n} ch", f"{width - n} ch") for n in widths]
     if refill := fixed_refill(allocation):
         return [Split(None, f"skip {refill} ch")] * len(node)
-    exact = shares(node) if allocation == "adaptive" else [Fraction(1)] * len(node)
+    exact = shares(node, allocation)
     percents = [min(max(round(100 * share), 1), 99) if share < 1 else 100 for share in exact]
     return [split(s, f"{n}%", f"{100 - n}%") for s, n in zip(exact, percents, strict=True)]
 
@@ -123,17 +125,16 @@ def cells_graph(
     kinds: Iterable[str] = tuple(TITLES),
     *,
     strengths: bool = False,
-    channels: int | None = None,
-    align: int = 1,
+    shape: Shape | None = None,
 ) -> Any:
-    """With `channels`, each cell is shown at its first width: that, or twice it after reducing."""
+    """With a `shape`, each cell is shown at its first width in it."""
     cells = {kind: genotype.cells[kind] for kind in kinds}
     colours, refilled = colours_of(cells.values()), False
     strongest = max(e.strength or 0 for cell in cells.values() for _, e in cell.edges())
-    shows_split = channels is not None or (strengths and genotype.allocation != "none")
+    shows_split = shape is not None or (strengths and genotype.allocation != "none")
     graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11")
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
-        width = channels and channels * (2 if kind == "reduce" else 1)
+        width, align = (shape.first_widths[kind], shape.align) if shape else (None, 1)
         with cell_frame(graph, kind, cell, f", {width} channels" if width else "") as cluster:
             for state, node in enumerate(cell.nodes, INPUTS):
                 splits = _splits(node, genotype.allocation, width, align)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -175,5 +175,28 @@ def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) ->
         axes.set_yticks(range(len(samples)), list(samples))
         axes.set(title=title, xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
         axes.grid(axis="x", color=PALE, linewidth=0.4)
+
+    return draw
+
+
+def trade_off(
+    title: str, groups: Mapping[str, Sequence[tuple[float, float]]], most_ms: float | None
+) -> Panel:
+    """Each group's networks as dots of latency and accuracy."""
+
+    def draw(axes: Any) -> None:
+        for number, ((name, points), marker) in enumerate(
+            zip(groups.items(), cycle("osD^v"), strict=False)
+        ):
+            if points:
+                latencies, accuracies = zip(*points, strict=True)
+                percents = [100 * accuracy for accuracy in accuracies]
+                axes.plot(latencies, percents, marker, color=colour(number), alpha=0.8, label=name)
+        if most_ms:
+            axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")
+        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy, %")
+        axes.margins(0.15)
+        axes.locator_params(axis="x", nbins=5)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=4)
 
     return draw

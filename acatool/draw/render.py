@@ -33,7 +33,7 @@ def render(
 ) -> Path:
     """Draw the cells, or the stacked `network`. The suffix picks SVG, PNG, PDF or DOT.
 
-    Edges show their channel counts if `channels` is given.
+    Edges show their channel counts if `channels` is given, or if the genotype has a shape.
     """
     resolved, full_shape = resolve(genotype, shape)
     if network:
@@ -43,8 +43,8 @@ def render(
             warn(f"{unknown('operation', op, OPERATIONS)} It can be drawn, but not built.")
     if strengths and not resolved.has_strengths:
         warn("this genotype has edges without a strength, so none is shown on them.")
-    kinds, channels = choose("cell", cell, VIEWS), shape.get("channels")
+    counted_in = full_shape if shape.get("channels") or resolved.shape else None
     graph = cells_graph(
-        resolved, kinds, strengths=strengths, channels=channels, align=full_shape.align
+        resolved, choose("cell", cell, VIEWS), strengths=strengths, shape=counted_in
     )
     return write_picture(graph, out)

@@ -23,6 +23,7 @@ def _losses(genotype: Genotype) -> list[str]:
         f"the allocation {genotype.allocation}, so every operation gets all channels": (
             genotype.allocation != "none"
         ),
+        "the shape, so its layout, width and depth must be given again": bool(genotype.shape),
         "the provenance": bool(genotype.provenance),
     }
     return [what for what, present in lost.items() if present]

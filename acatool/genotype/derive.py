@@ -1,9 +1,10 @@
 """From the strengths of every candidate operation to a genotype."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, ending_in_last, joining_all
 from acatool.genotype.spaces import NONE, SKIP, Candidates, Space, links
 
 EDGES_PER_NODE = 2
@@ -53,9 +54,35 @@ def derive_cell(
         demoted.add(min(skips - demoted))
 
 
+def derive_chain(strengths: Table, candidates: Candidates, nodes: int) -> Cell:
+    """Each node keeps the strongest operation on the state before it, and the strongest on any
+    earlier state, if that beats its edge's `none`."""
+    along: dict[int, Offer] = {}
+    across: dict[int, list[Offer]] = {state: [] for state in range(INPUTS, INPUTS + nodes)}
+    for (source, state), row, ops in zip(links(nodes), strengths, candidates, strict=True):
+        by_op = dict(zip(ops, row, strict=True))
+        of_none = by_op.pop(NONE, 0)
+        op = max(by_op, key=by_op.__getitem__)
+        offer = Offer(by_op[op], op, source, state)
+        if source == state - 1:
+            along[state] = offer
+        elif offer.strength > of_none:
+            across[state].append(offer)
+    kept = []
+    for state, offer in along.items():
+        others = sorted(across[state], key=lambda other: -other.strength)
+        offers = (offer, *others[: EDGES_PER_NODE - 1])
+        kept.append(tuple(Edge(each.op, each.source, rounded(each.strength)) for each in offers))
+    return ending_in_last(kept)
+
+
 def derive(
     strengths: Mapping[str, Table], space: Space, allocation: str, skip_limit: int | None = None
 ) -> Genotype:
+    if space.chain:
+        normal = derive_chain(strengths["normal"], space.normal, space.nodes)
+        reduce = derive_chain(strengths["reduce"], space.reduce, space.nodes)
+        return Genotype(normal, reduce, allocation)
     normal = derive_cell(strengths["normal"], space.normal, space.nodes, skip_limit)
     return Genotype(normal, derive_cell(strengths["reduce"], space.reduce, space.nodes), allocation)
 
@@ -68,4 +95,4 @@ def pruned(space: Space, strengths: Mapping[str, Table], keep: int) -> Space:
         return tuple(ops[column] for column in sorted(ranked[:keep]))
 
     tables = {kind: tuple(map(best, rows, strengths[kind])) for kind, rows in space.cells.items()}
-    return Space(space.nodes, **tables)
+    return replace(space, normal=tables["normal"], reduce=tables["reduce"])

@@ -1,7 +1,7 @@
 """The genotype: a normal and a reduction cell, and how their channels are allocated."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ INPUTS = 2  # states 0 and 1; `nodes[k]` is state k + INPUTS
 MAX_NODES = 64
 MAX_EDGES_PER_NODE = 64
 MAX_NAME_LENGTH = 200
+BY_STRENGTH = ("adaptive", "direct")  # the allocations that read the edges' strengths
 
 
 @dataclass(frozen=True)
@@ -95,31 +96,39 @@ def joining_all(nodes: Iterable[Node]) -> Cell:
     return Cell(listed, tuple(range(INPUTS, INPUTS + len(listed))))
 
 
+def ending_in_last(nodes: Iterable[Node]) -> Cell:
+    """A cell whose output is its last node, as a residual block's is."""
+    listed = tuple(nodes)
+    return Cell(listed, (INPUTS + len(listed) - 1,))
+
+
 @dataclass(frozen=True)
 class Genotype:
     """An architecture.
 
-    `allocation` is `adaptive`, `none` or `fixed:N`. Left as `auto`, it becomes `adaptive` if every
-    edge has a strength and `none` otherwise. `provenance` is free-form and is ignored by `==`.
+    `allocation` is `adaptive`, `direct`, `none` or `fixed:N`. Left as `auto`, it becomes `adaptive`
+    if every edge has a strength and `none` otherwise. `provenance` is free-form. `shape` is the
+    network that the cells were chosen in, if they were. `==` ignores these two.
     """
 
     normal: Cell
     reduce: Cell
     allocation: str = "auto"
     provenance: Any = field(default_factory=dict, compare=False)
+    shape: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         allocation = str(self.allocation).lower().replace(" ", "")
         if allocation == "auto":
             allocation = "adaptive" if self.has_strengths else "none"
-        if not re.fullmatch(r"adaptive|none|fixed:[1-9][0-9]{0,5}", allocation):
+        if not re.fullmatch(r"adaptive|direct|none|fixed:[1-9][0-9]{0,5}", allocation):
             raise UserError(
                 f"unknown allocation {brief(self.allocation)}. "
-                "Use adaptive, none, or fixed:N with N skip channels on each edge."
+                "Use adaptive, direct, none, or fixed:N with N skip channels on each edge."
             )
-        if allocation == "adaptive" and not self.has_strengths:
+        if allocation in BY_STRENGTH and not self.has_strengths:
             raise UserError(
-                "adaptive allocation needs a strength on every edge. "
+                f"{allocation} allocation needs a strength on every edge. "
                 "Add them, or use the allocation none or fixed:N."
             )
         object.__setattr__(self, "allocation", allocation)

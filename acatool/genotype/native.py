@@ -12,6 +12,7 @@ from acatool.genotype.stored import require_expendable
 
 FORMAT, VERSION = "acatool.genotype", 1
 MAX_PROVENANCE_DEPTH = 32
+SHAPE_KEYS = ("channels", "cells", "classes", "input", "align", "se", "stem")  # and the layout
 
 
 def _fields(value: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:
@@ -55,14 +56,17 @@ def _check_depth(value: Any, room: int = MAX_PROVENANCE_DEPTH) -> None:
 def from_dict(value: Any) -> Genotype:
     if isinstance(value, dict):  # first, because a later version may have other keys
         check_format({str(key).lower(): item for key, item in value.items()}, FORMAT, VERSION)
-    fields = _fields(value, ("format", "version", "normal", "reduce"), ("allocation", "provenance"))
+    required = ("format", "version", "normal", "reduce")
+    fields = _fields(value, required, ("allocation", "shape", "provenance"))
     with within("normal cell"):
         normal = _read_cell(fields["normal"])
     with within("reduction cell"):
         reduce = _read_cell(fields["reduce"])
     provenance = fields.get("provenance", {})
     _check_depth(provenance)
-    return Genotype(normal, reduce, fields.get("allocation") or "auto", provenance)
+    with within("shape"):
+        shape = _fields(fields["shape"], ("layout",), SHAPE_KEYS) if "shape" in fields else {}
+    return Genotype(normal, reduce, fields.get("allocation") or "auto", provenance, shape)
 
 
 def edge_to_dict(edge: Edge) -> dict[str, Any]:
@@ -79,7 +83,8 @@ def to_dict(genotype: Genotype) -> dict[str, Any]:
         for kind, cell in genotype.cells.items()
     }
     header = {"format": FORMAT, "version": VERSION, "allocation": genotype.allocation}
-    return {**header, **cells, "provenance": genotype.provenance}
+    shape = {"shape": dict(genotype.shape)} if genotype.shape else {}
+    return {**header, **cells, **shape, "provenance": genotype.provenance}
 
 
 def to_json(genotype: Genotype) -> str:
@@ -90,7 +95,7 @@ def to_json(genotype: Genotype) -> str:
             nodes = ",\n".join(f"    {json.dumps(node)}" for node in value["nodes"])
             text = f'{{\n  "nodes": [\n{nodes}\n  ],\n  "concat": {value["concat"]}\n}}'
         else:
-            text = json.dumps(value, indent=2)
+            text = json.dumps(value, indent=None if key == "shape" else 2)
         entries.append(f'  "{key}": ' + text.replace("\n", "\n  "))
     return "{\n" + ",\n".join(entries) + "\n}\n"
 

@@ -7,25 +7,43 @@ from random import Random
 from acatool import __version__
 from acatool.errors import require_seed
 from acatool.genotype.derive import EDGES_PER_NODE, rounded
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
-from acatool.genotype.spaces import NONE, SKIP, Candidates, links, make_space, space_name
+from acatool.genotype.model import (
+    BY_STRENGTH,
+    INPUTS,
+    Cell,
+    Edge,
+    Genotype,
+    ending_in_last,
+    joining_all,
+)
+from acatool.genotype.spaces import NONE, SKIP, Space, links, make_space, space_name
 
 
-def _sample_cell(rng: Random, candidates: Candidates, nodes: int, strengths: bool) -> Cell:
+def _sample_cell(rng: Random, space: Space, kind: str, strengths: bool) -> Cell:
     """Only `random()` is called: Python promises that its sequence never changes."""
-    offered = dict(zip(links(nodes), candidates, strict=True))
+    offered = dict(zip(links(space.nodes), space.cells[kind], strict=True))
+
+    def choices(source: int, state: int) -> list[str]:
+        return [op for op in offered[source, state] if op != NONE]
 
     def edge(source: int, state: int) -> Edge:
-        ops = [op for op in offered[source, state] if op != NONE]
+        ops = choices(source, state)
         weights = [-math.log(1 - rng.random()) for _ in ops]  # normalised, uniform on the simplex
         strength = rounded(max(weights) / sum(weights))
         return Edge(ops[weights.index(max(weights))], source, strength if strengths else None)
 
     def sources(state: int) -> list[int]:
-        return sorted(sorted(range(state), key=lambda _: rng.random())[:EDGES_PER_NODE])
+        if not space.chain:
+            return sorted(sorted(range(state), key=lambda _: rng.random())[:EDGES_PER_NODE])
+        # An entry for each way to have a second edge, and one for having none.
+        ways = [[source] for source in range(state - 1) for _ in choices(source, state)]
+        if all(NONE in offered[source, state] for source in range(state - 1)):
+            ways.append([])
+        return [state - 1, *ways[int(rng.random() * len(ways))]]
 
-    states = range(INPUTS, INPUTS + nodes)
-    return joining_all(tuple(edge(source, state) for source in sources(state)) for state in states)
+    states = range(INPUTS, INPUTS + space.nodes)
+    nodes = (tuple(edge(source, state) for source in sources(state)) for state in states)
+    return ending_in_last(nodes) if space.chain else joining_all(nodes)
 
 
 def sample(
@@ -34,15 +52,16 @@ def sample(
     seed: int = 0,
     nodes: int = 4,
     allocation: str | None = None,
+    chain: bool = False,
 ) -> Genotype:
     """A genotype drawn evenly from a space's cells.
 
     By default a space without the skip gets random strengths and adaptive allocation, like ACA's.
     """
     require_seed(seed)
-    tables, rng = make_space(space, nodes), Random(seed)
+    tables, rng = make_space(space, nodes, chain=chain), Random(seed)
     allocation = allocation or ("none" if any(SKIP in ops for ops in tables.normal) else "adaptive")
-    strengths = allocation.strip().lower() == "adaptive"
-    normal, reduce = (_sample_cell(rng, table, nodes, strengths) for table in tables.cells.values())
+    strengths = allocation.strip().lower() in BY_STRENGTH
+    normal, reduce = (_sample_cell(rng, tables, kind, strengths) for kind in tables.cells)
     origin = {"tool": f"acatool {__version__}", "method": "random", "space": space_name(space)}
     return Genotype(normal, reduce, allocation, {**origin, "seed": seed})

@@ -27,6 +27,7 @@ from acatool.genotype.stored import (
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
 PIECE_BYTES = 2**16
 GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
+RESIDUAL = "resnet"  # the shipped baseline
 FROM_THE_DATA = ("layout", "input", "classes")
 
 Ops = str | Sequence[str] | None
@@ -71,6 +72,8 @@ def _shape_of_run(folder: Path) -> dict[str, Any]:
     shape: dict[str, Any] = settings.get("shape", {})
     if settings.get("kind") == "search":
         return {key: shape[key] for key in FROM_THE_DATA}
+    if settings.get("budget"):  # the genotype brings what the budget chose
+        return {}
     return shape
 
 
@@ -137,12 +140,11 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
     if isinstance(source, Opened):
         return source
     if isinstance(source, Genotype):
-        return Opened(source)
+        return Opened(source, source.shape)
     contents = _contents(os.fspath(source), ops, every_epoch=pick is not None)
     with within(contents.place):
-        return Opened(
-            contents.genotypes.choose(pick, contents.place), contents.shape, contents.weights
-        )
+        genotype = contents.genotypes.choose(pick, contents.place)
+    return Opened(genotype, {**genotype.shape, **contents.shape}, contents.weights)
 
 
 def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
@@ -151,6 +153,11 @@ def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> G
     `pick` chooses among several, by name or by number from 1. `ops` names the columns of α tables.
     """
     return open_source(source, pick=pick, ops=ops).genotype
+
+
+def load_shipped(name: str) -> Genotype:
+    """Even if the working folder has a file of that name."""
+    return load(shipped()[name])
 
 
 def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:

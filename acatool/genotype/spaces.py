@@ -26,6 +26,7 @@ SPACES = {
     "s5": (NONE, *POOLS, *CONVOLUTIONS),
     "s6": CONVOLUTIONS,
     "s7": (SKIP, *CONVOLUTIONS),
+    "dense": (NONE, MAX_POOL, SKIP, SEP_3, "conv_3x3"),
 }
 
 # Other names for a list of operations. pt.darts has DARTS's, in another order.
@@ -90,6 +91,13 @@ class Space:
     nodes: int
     normal: Candidates
     reduce: Candidates
+    # In a chain each node reads the state before it, and at most one other; the last is the output.
+    chain: bool = False
+
+    @property
+    def outputs(self) -> int:
+        """The states that a cell's output joins."""
+        return 1 if self.chain else self.nodes
 
     @property
     def cells(self) -> dict[str, Candidates]:
@@ -126,12 +134,12 @@ def space_name(space: str | Sequence[str]) -> str:
     return (space if isinstance(space, str) else ",".join(space)).strip().lower()
 
 
-def make_space(space: str | Sequence[str], nodes: int = 4) -> Space:
+def make_space(space: str | Sequence[str], nodes: int = 4, *, chain: bool = False) -> Space:
     require_whole("nodes", nodes, 1, MAX_SPACE_NODES)
     edges = len(links(nodes))
     if space_name(space) != "s1":
         rows = (operations_of(space),) * edges
-        return Space(nodes, rows, rows)
+        return Space(nodes, rows, rows, chain)
     if nodes > S1_NODES:
         raise UserError(f"s1 names the operations of {S1_NODES} nodes, not of {nodes}.")
-    return Space(nodes, S1["normal"][:edges], S1["reduce"][:edges])
+    return Space(nodes, S1["normal"][:edges], S1["reduce"][:edges], chain)

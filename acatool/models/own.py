@@ -15,7 +15,7 @@ from acatool.models.model import Model, ModelCard, read_card, unnamed_card
 from acatool.nets.classifier import Classifier
 from acatool.nets.target import TargetNet
 from acatool.plan.network import plan_source
-from acatool.plan.shape import LAYOUTS, ShapeOptions
+from acatool.plan.shape import COMPACT, LAYOUTS, ShapeOptions
 from acatool.seeds import seeded
 
 WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # DDP's prefix, and torch.compile's
@@ -42,11 +42,15 @@ def stack_shape(
 
 
 def _shape(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> dict[str, Any]:
-    keys = (FIRST_WEIGHT, "cells.0.inputs.1.1.weight", CLASSIFIER)
-    for key in keys:
+    def weight(key: str) -> Tensor:
         if key not in tensors or tensors[key].ndim < 2:
             raise UserError(f"the weights lack {key}, so they are not those of a built net.")
-    first, projection, classifier = (tensors[key] for key in keys)
+        return tensors[key]
+
+    first, classifier = weight(FIRST_WEIGHT), weight(CLASSIFIER)
+    if stored.get("layout") == COMPACT:  # many of its cells have no weights to tell by
+        return {**stored, "classes": len(classifier)}
+    projection = weight("cells.0.inputs.1.1.weight")
     layout = "imagenet" if "stems.1.1.weight" in tensors else "cifar"
     cells = len({name.split(".")[1] for name in tensors if name.startswith("cells.")})
     shape = stack_shape(layout, first, projection, classifier, cells)
@@ -56,7 +60,9 @@ def _shape(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> dict[str
 
 def net_with(opened: Opened, tensors: Mapping[str, Tensor], options: ShapeOptions) -> TargetNet:
     """From weights under our own names. Only the input's sides and `align` cannot be read there."""
-    plan = plan_source(replace(opened, shape=_shape(tensors, opened.shape)), options)
+    layout = str(options.get("layout") or opened.shape.get("layout")).lower()
+    shape = _shape(tensors, {**opened.shape, "layout": layout})
+    plan = plan_source(replace(opened, shape=shape), options)
     with seeded(torch.device("cpu"), 0):
         net = TargetNet(plan)
     given = {name: each for name, each in tensors.items() if not name.startswith("auxiliary.")}

@@ -97,6 +97,11 @@ class AveragePool(nn.AvgPool2d):
         return window_sums(x) / pixels_in_window
 
 
+class Halve(nn.MaxPool2d):
+    def __init__(self) -> None:
+        super().__init__(2, ceil_mode=True)
+
+
 class OffsetConvs(nn.Module):
     def __init__(self, layer: described.OffsetConvs, copies: int) -> None:
         super().__init__()
@@ -143,8 +148,10 @@ class LinearHead(nn.Module):
     def __init__(self, layer: described.LinearHead) -> None:
         super().__init__()
         self.linear = nn.Linear(layer.inputs, layer.classes)
+        self.rectified = layer.rectified
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.relu() if self.rectified else x
         logits: Tensor = self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))
         return logits
 
@@ -163,6 +170,8 @@ def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module
             return OffsetConvs(layer, copies)
         case described.Pool(kind, stride):
             return nn.MaxPool2d(3, stride, padding=1) if kind == "max" else AveragePool(stride)
+        case described.Halve():
+            return Halve()
         case described.Windows(kernel, stride):
             return nn.AvgPool2d(kernel, stride)
         case described.Filler():

@@ -102,7 +102,7 @@ class SearchCell(nn.Module):
                 if bypasses:
                     state = self._join(state, self._bypassed(bypasses, node, edge_weights))
                 states.append(state)
-        return torch.cat(states[INPUTS:], 1)
+        return torch.cat(states[-self.plan.outputs :], 1)
 
 
 class SuperNet(Stack):

@@ -61,7 +61,8 @@ class TargetCell(nn.Module):
         for node in self.edges_by_node():
             outputs = [edge(states[edge.source], drop_path) for edge in node]
             states.append(reduce(torch.add, outputs))
-        output: Tensor = self.gate(torch.cat([states[state] for state in self.concat], 1))
+        joined = [states[state] for state in self.concat]
+        output: Tensor = self.gate(torch.cat(joined, 1) if len(joined) > 1 else joined[0])
         return output
 
 

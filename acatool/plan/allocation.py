@@ -4,16 +4,19 @@ from fractions import Fraction
 from math import ceil
 
 from acatool.errors import UserError
-from acatool.genotype.model import Node
+from acatool.genotype.model import BY_STRENGTH, Node
 
 
-def shares(node: Node) -> list[Fraction]:
-    """Each edge's strength over the node's largest.
+def shares(node: Node, allocation: str) -> list[Fraction]:
+    """The part of each edge that goes to its operation.
 
     Exact on the decimals as written: in floats, 36 · 0.27 / 0.36 is a little over 27.
     """
+    if allocation not in BY_STRENGTH:
+        return [Fraction(1)] * len(node)
     strengths = [Fraction(repr(edge.strength)) for edge in node]
-    return [strength / max(strengths) for strength in strengths]
+    whole = max(strengths) if allocation == "adaptive" else 1
+    return [strength / whole for strength in strengths]
 
 
 def fixed_refill(allocation: str) -> int:
@@ -29,5 +32,5 @@ def allocate(node: Node, allocation: str, width: int, align: int = 1) -> list[in
             f"{allocation} leaves the operations nothing in a cell of {width} channels. "
             f"Use more than {refill} channels, or fewer skip channels."
         )
-    parts = shares(node) if allocation == "adaptive" else [Fraction(1)] * len(node)
+    parts = shares(node, allocation)
     return [min(ceil(part * (width - refill) / align) * align, width) for part in parts]

@@ -1,77 +1,126 @@
-"""The widest network within a budget."""
+"""Budgets: the most that a network may cost, and what one does cost."""
 
 import re
-from bisect import bisect_left
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
-from math import inf
-from typing import Any, Unpack
+from typing import Any, NamedTuple, TypedDict
 
-from acatool.console import warn
-from acatool.errors import UserError, brief
-from acatool.genotype.sources import Source
-from acatool.plan.allocation import fixed_refill
-from acatool.plan.layers import Cost
-from acatool.plan.network import make_plan, resolve
-from acatool.plan.shape import MAX_CHANNELS, ShapeOptions
+from acatool.errors import UserError, brief, require_whole, unknown
 
-UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "b": 10**9, "t": 10**12}
-AMOUNT = re.compile(
-    r"((?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{0,30})?(?:e\+?\d\d?)?) ?([kmgbt]?)"
-)
+NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30}|(?=\.\d))(?:\.\d{0,30})?(?:e[+-]?\d\d?)?"
+MAX_THREADS = 1024
+PRECISIONS = ("fp32", "fp16", "int8")
+
+_DECIMAL = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+_COUNTS = _DECIMAL | {"b": 10**9, "t": 10**12}
+_BYTES = _DECIMAL | {f"{prefix}b": factor for prefix, factor in _DECIMAL.items()}
+_BYTES |= {"kib": 2**10, "mib": 2**20, "gib": 2**30}
+_MILLISECONDS = {"": 1, "ms": 1, "s": 1000} | dict.fromkeys(("us", "µs", "μs"), Fraction(1, 1000))
 
 
-def parse_amount(flag: str, value: str | float | None) -> float:
-    if value is None:
-        return inf
-    found = AMOUNT.fullmatch(str(value).strip().lower().replace("_", ""))
-    if not found:
-        raise UserError(f"{flag} takes a number such as 600M, 3.3M or 250k, not {brief(value)}.")
-    return int(Fraction(found[1].replace(",", "")) * UNITS[found[2]])
+class Limit(NamedTuple):
+    """One thing that a budget can limit."""
+
+    option: str
+    units: Mapping[str, int | Fraction]
+    example: str
+    form: str
+
+
+LIMITS = {
+    "latency_ms": Limit("max_latency", _MILLISECONDS, "0.6ms or 600us", "{:.3g} ms"),
+    "macs": Limit("max_macs", _COUNTS, "600M or 250k", "{:,.0f} multiply-adds"),
+    "parameters": Limit("max_params", _COUNTS, "3.3M or 250k", "{:,.0f} parameters"),
+    "file_bytes": Limit("max_size", _BYTES, "500kB or 2MiB", "{:,.0f} bytes"),
+}
+
+
+class BudgetOptions(TypedDict, total=False):
+    """The keyword arguments that set a budget. See docs/budgets.md."""
+
+    max_latency: str | float | None
+    max_macs: str | float | None
+    max_params: str | float | None
+    max_size: str | float | None
+    provider: str | None
+    threads: int | None
+    export_precision: str | None
 
 
 @dataclass(frozen=True)
-class Fit:
-    channels: int
+class Footprint:
+    """What a network costs. The last two are measured on its ONNX file, if at all."""
+
     parameters: int
     macs: int
-    shape: dict[str, Any]
+    latency_ms: float | None = None
+    file_bytes: int | None = None
 
 
-def fit(
-    genotype: Source,
-    *,
-    max_params: str | float | None = None,
-    max_macs: str | float | None = None,
-    **shape: Unpack[ShapeOptions],
-) -> Fit:
-    """The most channels at which a genotype's network keeps within every budget given."""
-    if max_params is None and max_macs is None:
-        raise UserError("give a budget: --max-params 3.3M, --max-macs 600M, or both.")
-    parameters, macs = (
-        parse_amount("--max-params", max_params),
-        parse_amount("--max-macs", max_macs),
-    )
-    resolved, base = resolve(genotype, shape)
+@dataclass(frozen=True)
+class Budget:
+    limits: Mapping[str, float]  # by the names in a footprint
+    provider: str  # onnxruntime's, by its short name
+    threads: int
+    precision: str
 
-    @cache
-    def cost(channels: int) -> Cost:
-        return make_plan(resolved, replace(base, channels=channels)).cost
+    @property
+    def needs_file(self) -> bool:
+        return "latency_ms" in self.limits or "file_bytes" in self.limits
 
-    def too_dear(channels: int) -> bool:
-        return cost(channels).parameters > parameters or cost(channels).macs > macs
+    def load(self, footprint: Footprint) -> float:
+        """The share that it takes of the tightest limit, among those measured. Up to 1 it fits."""
+        costs = vars(footprint)
+        taken = [costs[name] / most for name, most in self.limits.items() if costs[name]]
+        return float(max(taken, default=0))
 
-    least = min(fixed_refill(resolved.allocation) + 1, MAX_CHANNELS)
-    if too_dear(least):
-        raise UserError(
-            f"even --channels {least} costs {cost(least).parameters:,} parameters and "
-            f"{cost(least).macs:,} multiply-adds. Raise the budget, or use fewer --cells."
-        )
-    widths = range(least, MAX_CHANNELS + 1)
-    over = bisect_left(widths, True, key=too_dear)
-    # Where an aligned width jumps, its refill shrinks, so a little further on the cost may dip.
-    best = next(n for n in reversed(widths[: over + base.align]) if not too_dear(n))
-    if best == MAX_CHANNELS:
-        warn(f"{MAX_CHANNELS:,} channels is the limit, and the budget may allow more.")
-    return Fit(best, cost(best).parameters, cost(best).macs, replace(base, channels=best).to_dict())
+    def describe(self, costs: Mapping[str, Any]) -> str:
+        """Those costs that it limits."""
+        return " and ".join(LIMITS[name].form.format(costs[name]) for name in self.limits)
+
+    def options(self) -> dict[str, Any]:
+        """Those that would give it again."""
+        limits = {LIMITS[name].option: most for name, most in self.limits.items()}
+        runtime = {"provider": self.provider, "threads": self.threads}
+        return limits | runtime | {"export_precision": self.precision}
+
+    def __str__(self) -> str:
+        runtime = f" ({self.precision} on {self.provider}, threads: {self.threads})"
+        return self.describe(self.limits) + (runtime if self.needs_file else "")
+
+
+def _amount(limit: Limit, value: object) -> float:
+    text = str(value).strip().lower().replace("_", "")
+    found = re.fullmatch(f"({NUMBER}) ?(\\D{{0,3}})", text)
+    flag = f"--{limit.option.replace('_', '-')}"
+    if not found or found[2] not in limit.units or text.startswith("0,"):
+        raise UserError(f"{flag} takes a number such as {limit.example}, not {brief(value)}.")
+    exact = Fraction(found[1].replace(",", "")) * limit.units[found[2]]
+    amount = float(exact) if limit.units is _MILLISECONDS else int(exact)
+    if not amount:
+        raise UserError(f"{flag} {value} leaves nothing. Give a number such as {limit.example}.")
+    return amount
+
+
+def read_budget(options: Mapping[str, Any]) -> Budget | None:
+    """None if the options limit nothing."""
+    given = {name: value for name, value in options.items() if value is not None}
+    limits = {
+        name: _amount(limit, given[limit.option])
+        for name, limit in LIMITS.items()
+        if limit.option in given
+    }
+    if not limits:
+        if given.keys() & BudgetOptions.__annotations__:
+            raise UserError(
+                "--provider, --threads and --precision say how a budget is measured. "
+                "Give one too, as in --max-latency 0.6ms."
+            )
+        return None
+    threads, precision = given.get("threads", 1), str(given.get("export_precision", "fp32")).lower()
+    require_whole("--threads", threads, 1, MAX_THREADS)
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
+    provider = str(given.get("provider", "cpu")).lower().removesuffix("executionprovider")
+    return Budget(limits, provider, threads, precision)

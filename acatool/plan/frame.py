@@ -17,6 +17,7 @@ class Slot:
     reduces: bool
     inputs: tuple[Block, Block]  # bring the two previous outputs to this cell's width and size
     output: Size
+    strided: bool = False  # the edges from the inputs halve the image; else the inputs already do
 
     @property
     def kind(self) -> str:
@@ -27,7 +28,7 @@ class Slot:
         return self.inputs[1].output.channels
 
     def stride(self, source: int) -> int:
-        return 2 if self.reduces and source < INPUTS else 1
+        return 2 if self.strided and source < INPUTS else 1
 
     def size(self, state: int) -> Size:
         return self.inputs[1].output if state < INPUTS else self.output.with_channels(self.width)
@@ -59,15 +60,19 @@ def _stems(shape: Shape, imagenet_multiplier: int) -> tuple[Block, Block]:
     return first, block((Relu(), *conv(width, width, 2)), first.output)
 
 
+def reduces_at(index: int, cells: int) -> bool:
+    return index in (cells // 3, 2 * cells // 3)
+
+
 def make_frame(
     shape: Shape, normal_outputs: int, reduce_outputs: int, imagenet_multiplier: int = 1
 ) -> Frame:
-    """Stack cells whose outputs join the given numbers of states."""
+    """DARTS's frame, for cells whose outputs join the given numbers of states."""
     stems = _stems(shape, imagenet_multiplier)
     older, newer = (stem.output for stem in stems)
     width, follows_reduction, slots = shape.channels, shape.layout == "imagenet", []
     for index in range(shape.cells):
-        reduces = index in (shape.cells // 3, 2 * shape.cells // 3)
+        reduces = reduces_at(index, shape.cells)
         width *= 2 if reduces else 1
         adapt = factorized_reduce if follows_reduction else projection
         inputs = (
@@ -76,7 +81,7 @@ def make_frame(
         )
         output = newer.strided((2, 2)) if reduces else newer
         output = output.with_channels(width * (reduce_outputs if reduces else normal_outputs))
-        slots.append(Slot(reduces, inputs, output))
+        slots.append(Slot(reduces, inputs, output, strided=reduces))
         older, newer, follows_reduction = newer, output, reduces
     return Frame(stems, tuple(slots), block((LinearHead(newer.channels, shape.classes),), newer))
 

@@ -95,6 +95,11 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class Halve:
+    """A 2×2 max pool."""
+
+
+@dataclass(frozen=True)
 class Windows:
     """An unpadded average pool."""
 
@@ -127,9 +132,22 @@ class LinearHead:
 
     inputs: int
     classes: int
+    rectified: bool = False  # a ReLU comes first
 
 
-Layer = Relu | Norm | Conv | Depthwise | OffsetConvs | Pool | Windows | Filler | Excite | LinearHead
+Layer = (
+    Relu
+    | Norm
+    | Conv
+    | Depthwise
+    | OffsetConvs
+    | Pool
+    | Halve
+    | Windows
+    | Filler
+    | Excite
+    | LinearHead
+)
 Layers = tuple[Layer, ...]
 
 
@@ -157,6 +175,8 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
             return _convolution(size.strided((2, 2)).with_channels(outputs), inputs)
         case Pool() | Filler():
             return size.strided((layer.stride, layer.stride)), Cost()
+        case Halve():
+            return size.strided((2, 2)), Cost()
         case Windows(kernel, stride):
             return _slide(size, kernel, stride), Cost()
         case Excite(channels):

@@ -6,10 +6,11 @@ from acatool.genotype.model import Cell, Edge, Genotype
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.spaces import SKIP
 from acatool.plan.allocation import allocate
+from acatool.plan.compact import compact_frame
 from acatool.plan.frame import Frame, Slot, auxiliary_head, make_frame
 from acatool.plan.layers import Block, Cost, Excite, block
 from acatool.plan.operations import operation
-from acatool.plan.shape import Shape, ShapeOptions, make_shape
+from acatool.plan.shape import COMPACT, Shape, ShapeOptions, make_shape
 
 
 @dataclass(frozen=True)
@@ -85,17 +86,31 @@ def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPla
     return CellPlan(slot, tuple(nodes), cell.concat, gate)
 
 
+def _frame(genotype: Genotype, shape: Shape) -> Frame:
+    outputs = {kind: len(cell.concat) for kind, cell in genotype.cells.items()}
+    if shape.layout != COMPACT:
+        return make_frame(shape, outputs["normal"], outputs["reduce"])
+    reading_older = [
+        kind
+        for kind, cell in genotype.cells.items()
+        if any(edge.source == 0 for _, edge in cell.edges())
+    ]
+    return compact_frame(shape, outputs, reading_older)
+
+
 def make_plan(genotype: Genotype, shape: Shape) -> Plan:
     for cell in genotype.cells.values():  # also a cell that a very short stack leaves out
         for _, edge in cell.edges():
             operation(edge.op, 1, 1)
-    frame = make_frame(shape, len(genotype.normal.concat), len(genotype.reduce.concat))
+    frame = _frame(genotype, shape)
     planned = {  # most slots of a deep stack are alike
         slot: _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
         for slot in dict.fromkeys(frame.slots)
     }
     cells = tuple(planned[slot] for slot in frame.slots)
     auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
+    if genotype.shape or shape.layout == COMPACT:  # its file then says what it was built as
+        genotype = replace(genotype, shape=shape.to_dict())
     return Plan(genotype, shape, frame, cells, auxiliary)
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from math import floor, log2
 from typing import Any, TypedDict
 
 from acatool.errors import UserError, brief, choose, require_whole, unknown
@@ -10,6 +11,8 @@ from acatool.plan.layers import Size
 
 MAX_CHANNELS, MAX_CELLS, MAX_CLASSES, MAX_SIDE = 4096, 500, 1_000_000, 16_384
 MAX_ALIGN = 256
+COMPACT = "compact"
+STEM_STRIDES = (1, 2, 4, 8, 16, 32)
 
 
 class ShapeOptions(TypedDict, total=False):
@@ -23,6 +26,7 @@ class ShapeOptions(TypedDict, total=False):
     allocation: str | None
     align: int | None
     se: bool | None
+    stem: int | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class Shape:
     input: Size
     align: int = 1  # allocated widths are rounded up to a multiple of this
     se: bool = False  # squeeze and excitation on every cell's output
+    stem: int | None = None  # by how much the compact layout's stem shrinks an image's side
 
     def __post_init__(self) -> None:
         require_whole("channels", self.channels, 1, MAX_CHANNELS)
@@ -42,14 +47,33 @@ class Shape:
         require_whole("align", self.align, 1, MAX_ALIGN)
         object.__setattr__(self, "input", parse_size(self.input))
         object.__setattr__(self, "layout", self.layout.lower())
+        if not isinstance(self.se, bool):
+            raise UserError(f"se is true or false, not {brief(self.se)}.")
+        if self.layout != COMPACT and self.stem is not None:
+            raise UserError(f"--stem is for --layout compact. The {self.layout} stem is fixed.")
+        if self.layout == COMPACT and not (type(self.stem) is int and self.stem in STEM_STRIDES):
+            raise UserError(f"--stem is 1, 2, 4, 8, 16 or 32, not {brief(self.stem)}.")
+
+    def width(self, reductions: int) -> int:
+        """The cells' width after so many reductions. The compact layout takes whole blocks."""
+        doubled = self.channels * 2.0**reductions
+        block = self.align if self.layout == COMPACT else 1
+        return max(floor(doubled / block + 0.5), 1) * block
+
+    @property
+    def first_widths(self) -> dict[str, int]:
+        """Of each kind of cell."""
+        return {"normal": self.width(0), "reduce": self.width(1)}
 
     def to_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "input": list(self.input)}
+        entries = {**asdict(self), "input": list(self.input)}
+        return {name: value for name, value in entries.items() if value is not None}
 
     def __str__(self) -> str:
         return (
             f"{self.cells} cells of {self.channels} channels, {self.layout} layout, "
             f"{self.input} input, {self.classes} classes"
+            + (f", stem of stride {self.stem}" if self.stem else "")
             + (f", widths aligned to {self.align}" if self.align > 1 else "")
             + (", with SE" if self.se else "")
         )
@@ -70,12 +94,21 @@ def parse_size(value: str | Sequence[int]) -> Size:
 LAYOUTS = {
     "cifar": Shape("cifar", 36, 20, 10, Size(3, 32, 32)),
     "imagenet": Shape("imagenet", 48, 14, 1000, Size(3, 224, 224)),
+    COMPACT: Shape(COMPACT, 32, 3, 10, Size(3, 32, 32), stem=2),
 }
 
 
 def layout_for(size: Size) -> str:
     """The ImageNet stem shrinks an image eightfold, which small ones cannot spare."""
     return "imagenet" if min(size.height, size.width) >= 128 else "cifar"
+
+
+def stems_for(size: Size) -> list[int]:
+    """The compact layout's strides that are worth trying on such images, the likeliest first."""
+    side = min(size.height, size.width)
+    wanted = 16 if layout_for(size) == "cifar" else 28  # pixels a side, in the first cells
+    nearest = sorted(STEM_STRIDES, key=lambda stride: abs(log2(side / stride / wanted)))[:3]
+    return [stride for stride in nearest if stride == 1 or side / stride >= 7]
 
 
 def make_shape(*choices: Mapping[str, Any]) -> Shape:
@@ -85,4 +118,7 @@ def make_shape(*choices: Mapping[str, Any]) -> Shape:
     for key in given:
         if key not in names:
             raise unknown("shape option", key, names)
-    return replace(choose("layout", given.get("layout", "cifar"), LAYOUTS), **given)
+    defaults = choose("layout", str(given.get("layout", "cifar")), LAYOUTS)
+    if defaults.layout != COMPACT and choices and not choices[-1].get("stem"):
+        given.pop("stem", None)  # it came with a layout that has been replaced
+    return replace(defaults, **given)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from acatool.genotype.spaces import NONE, SKIP, Space, links
+from acatool.plan.compact import compact_frame
 from acatool.plan.frame import STEM_MULTIPLIER, Frame, Slot, make_frame
 from acatool.plan.layers import Block, Cost, Layers, Norm, Pool, block
 from acatool.plan.operations import operation
-from acatool.plan.shape import Shape
+from acatool.plan.shape import COMPACT, Shape
 
 AUXILIARY_SKIP = "auxiliary_skip"  # DARTS-'s: a skip that is weighted by a schedule, not by α
 
@@ -44,6 +45,7 @@ class SearchCellPlan:
     searched_channels: int
     inputs: tuple[Block, ...]
     edges: tuple[MixedEdgePlan, ...]  # in the order of α's rows
+    outputs: int  # the last so many nodes are joined
 
     @property
     def cost(self) -> Cost:
@@ -89,11 +91,14 @@ def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCel
         candidates = (_candidate(op, source, slot, searched_channels) for op in ops + extra)
         edges.append(MixedEdgePlan(source, state, tuple(candidates)))
     inputs = (block(_as_searched(adapter.layers), adapter.input) for adapter in slot.inputs)
-    return SearchCellPlan(slot, searched_channels, tuple(inputs), tuple(edges))
+    return SearchCellPlan(slot, searched_channels, tuple(inputs), tuple(edges), space.outputs)
 
 
 def plan_supernet(shape: Shape, space: Space, settings: MixedOpSettings) -> SuperNetPlan:
-    frame = make_frame(shape, space.nodes, space.nodes, STEM_MULTIPLIER)
+    if shape.layout == COMPACT:
+        frame = compact_frame(shape, dict.fromkeys(space.cells, space.outputs), space.cells)
+    else:
+        frame = make_frame(shape, space.outputs, space.outputs, STEM_MULTIPLIER)
     planned = {slot: _plan_cell(slot, space, settings) for slot in dict.fromkeys(frame.slots)}
     cells = tuple(planned[slot] for slot in frame.slots)
     return SuperNetPlan(shape, space, settings, frame, cells)

@@ -29,6 +29,7 @@ def _flags(settings: Record) -> Iterator[tuple[str, object]]:
         yield from ((name, settings[name]) for name in ("data", "data_dir"))
         return
     yield from ((name, settings.get(name)) for name in (*OWN.get(kind, ()), *SHARED))
+    yield from (settings.get("budget") or {}).items()
     changes = dict(settings["changes"])
     changed_settings = changes.pop("settings")
     if kind == "run":

@@ -6,6 +6,7 @@ from acatool.draw.cells import TITLES
 from acatool.draw.page import Section, Table
 from acatool.genotype.model import Genotype
 from acatool.plan.inspection import InspectedCell, Inspection, inspect
+from acatool.plan.shape import make_shape
 from acatool.reports.parts import diagrams
 from acatool.training.runs import Record
 
@@ -42,7 +43,7 @@ def _cost(found: Inspection) -> Table:
 
 def network_section(genotype: Genotype, shape: Record) -> Section:
     found = inspect(genotype, **shape)
-    [pictures] = diagrams([genotype], channels=shape["channels"], align=shape["align"])
+    [pictures] = diagrams([genotype], shape=make_shape(shape))
     tables = [*(_allocation(kind, cell) for kind, cell in found.cells.items()), _cost(found)]
     text = (
         f"{shape['cells']} cells of {shape['channels']} channels in the {shape['layout']} layout. "

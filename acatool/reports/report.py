@@ -11,6 +11,7 @@ from acatool.files import PathLike, write_atomically
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
+from acatool.reports.budget import candidates_sections, finalists_sections
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
@@ -29,6 +30,8 @@ HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
     "balanced_accuracy": ("Balanced accuracy", "{:.2%}"),
     "onnx_accuracy": ("In onnxruntime", "{:.2%}"),
+    "latency_ms": ("Latency", "{:.3g} ms"),
+    "file_bytes": ("File size", "{:,} bytes"),
     "calibration_error": ("Calibration error", "{:.4f}"),
     "architectures": ("Architectures", "{:,}"),
     "parameters": ("Parameters", "{:,}"),
@@ -38,7 +41,7 @@ HEADLINES = {
 
 
 def _search(folder: Path) -> list[Section]:
-    return search_sections(read_history(folder))
+    return [*candidates_sections(folder), *search_sections(read_history(folder))]
 
 
 def _whole_run(folder: Path) -> list[Section]:
@@ -119,6 +122,7 @@ def report(
     settings = read_settings(folder)
     title, gather = choose("kind of run", str(settings.get("kind")), KINDS)
     sections = [
+        *finalists_sections(read_result(folder)),
         *_test_sections(folder, thumbnails, data),
         *gather(folder),
         _reproduction(folder, settings),

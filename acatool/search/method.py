@@ -4,9 +4,9 @@ The first three functions run inside the step, which a CUDA graph may replay. So
 tensors alone, and read no value back.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from acatool.nets.supernet import SuperNet
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.recipe import SearchRecipe
 from acatool.training.changes import customised
-from acatool.training.presets import IMAGENET_AUGMENTATION
+from acatool.training.presets import IMAGENET_AUGMENTATION, MUON
 
 
 class Progress(NamedTuple):
@@ -51,6 +51,7 @@ class Method:
     recipe: SearchRecipe  # as published for CIFAR
     evaluation: str = "paper"  # the training recipe that its paper judges genotypes by
     imagenet: SearchRecipe | None = None
+    short: Mapping[str, Any] = field(default_factory=dict)  # its own changes in the short recipes
 
     # α and the weights of the operations are both 2 × edges × operations.
     mix: Callable[[Tensor, Progress], Tensor] = softmax  # from α to those weights, in every pass
@@ -62,7 +63,10 @@ class Method:
         """`quick` keeps the method, with an α rate that moves the strengths in a hundred steps."""
         short = customised(self.recipe, {"epochs": 3 if self.recipe.prune_to else 6})
         quick = replace(short, batch_size=64, learning_rate=0.05, alpha_learning_rate=0.03)
+        quick = replace(quick, **self.short)
+        # The second order unrolls a step of SGD.
+        modern = replace(quick, **MUON) if quick.order == 1 else quick
         if layout == "cifar":
-            return {"paper": self.recipe, "quick": quick}
-        recipes = {"paper": self.imagenet or self.recipe, "quick": quick}
+            return {"paper": self.recipe, "quick": quick, "modern": modern}
+        recipes = {"paper": self.imagenet or self.recipe, "quick": quick, "modern": modern}
         return {name: replace(recipe, **IMAGENET_AUGMENTATION) for name, recipe in recipes.items()}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from acatool.search.method import Method
 from acatool.search.recipe import SearchRecipe
 
-DEFAULT_METHOD = "aca"
+DEFAULT_METHOD, BUDGET_METHOD = "aca", "chain"
 
 DARTS = SearchRecipe()
 PC_DARTS = replace(
@@ -93,5 +93,10 @@ METHODS = {
         replace(_allocating(PC_DARTS), partial=2, shuffle=False),
         "pc-darts",
         replace(_allocating(PC_DARTS_IMAGENET), shuffle=False),
+    ),
+    "chain": Method(
+        "Ours, for budgets: DARTS on chains of two nodes, with dense convolutions",
+        replace(DARTS, space="dense", nodes=2, chain=True, cells=3),
+        short={"epochs": 3},
     ),
 }

@@ -19,6 +19,7 @@ from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.method import Method, Searched, strongest
 from acatool.search.recipe import SearchRecipe
 from acatool.seeds import seeded
+from acatool.training.initialisation import initialise
 from acatool.training.optimiser import Metrics
 from acatool.training.runs import Record
 from acatool.training.setup import Job, Setup
@@ -48,6 +49,7 @@ class ProgressiveSearch:
         keys = (stage, 0, 0) if stage else ()  # longer than any epoch's, so they never meet
         with seeded(torch.device("cpu"), setup.seed, *keys):
             net = SuperNet(self._plan(stage, space))
+            initialise(net, self.recipe)
             net.set_normalisation(*setup.data.statistics)
             self.step = BilevelStep(net, self.method, self.recipe, setup.device)
         self.step.log_shares = self.log_shares
@@ -96,5 +98,5 @@ class ProgressiveSearch:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["stage"] != self.stage:
-            self._begin(state["stage"], Space(self.space.nodes, **state["operations"]))
+            self._begin(state["stage"], replace(self.space, **state["operations"]))
         self.step.load_state_dict(state)

@@ -22,6 +22,7 @@ class SearchRecipe(Recipe):
     final_learning_rate: float = number(0.001, follows="batch_size")
     space: str = "s"
     nodes: int = number(4, 1, MAX_SPACE_NODES)
+    chain: bool = False  # see `Space`
     allocation: str = "none"
 
     partial: int = number(1, 1, MAX_CHANNELS)
@@ -42,6 +43,10 @@ class SearchRecipe(Recipe):
     skip_dropout: tuple[float, ...] = number((), 0, 0.99)  # each stage's rate
     skip_limit: int | None = number(None, 0, 100)  # in the normal cell
 
+    # These count only within a budget.
+    candidates: int = number(8, 1, 1000)  # the genotypes that are drawn from the strengths
+    random_baselines: int = number(0, 0, 100)
+
     def check(self) -> None:
         """Refuse settings that make no sense together, before any work starts."""
         if self.cells < 3 or self.cells_in(self.stages - 1) > MAX_CELLS:
@@ -55,6 +60,8 @@ class SearchRecipe(Recipe):
             )
         if self.order == 2 and self.optimiser != "sgd":
             raise UserError("order=2 unrolls a step of SGD, so it takes no other optimiser.")
+        if self.chain and self.skip_limit is not None:
+            raise UserError("a chain has no limit on its skips. Add --set skip_limit=off.")
         if self.weights_only_epochs >= self.epochs:
             raise UserError("weights_only_epochs leaves α no epoch to learn in. Lower it.")
         if len(self.skip_dropout) not in (0, 1, self.stages):
@@ -76,7 +83,7 @@ class SearchRecipe(Recipe):
 
     @property
     def search_space(self) -> Space:
-        return make_space(self.space, self.nodes)
+        return make_space(self.space, self.nodes, chain=self.chain)
 
     @property
     def mixed_op(self) -> MixedOpSettings:

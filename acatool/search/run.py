@@ -1,8 +1,9 @@
 """A search from start to finish."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
@@ -12,20 +13,24 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.structure import collapse_warning
+from acatool.plan.budget import BudgetOptions
 from acatool.search.methods import DEFAULT_METHOD, METHODS
 from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.search.recipe import SearchRecipe
 from acatool.seeds import seeded
 from acatool.training.devices import device_name
 from acatool.training.loop import run_epochs
-from acatool.training.settings import Command, RunOptions, recipe_flags
-from acatool.training.setup import Job, Setup, make_job, prepare
+from acatool.training.settings import Command, recipe_flags
+from acatool.training.setup import Job, Setup, make_job
 
 SEARCH = Command(
     {"search": SearchRecipe},
     recipe_flags("search") | {"space": ("search.space",)},
-    options=("method",),
+    options=("method", *BudgetOptions.__annotations__),
 )
+
+# The last word on the genotype, given the finished search, its own choice and its folder.
+Decide = Callable[[ProgressiveSearch, Genotype, Path], Genotype]
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def method_of(setup: Setup) -> str:
 
 
 def search_job(setup: Setup) -> Job[SearchRecipe]:
-    recipes = METHODS[method_of(setup)].recipes(setup.layout)
+    recipes = METHODS[method_of(setup)].recipes(setup.recipe_layout)
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
     return job
@@ -64,7 +69,11 @@ def _provenance(job: Job[SearchRecipe]) -> dict[str, object]:
     }
 
 
-def run_search_job(job: Job[SearchRecipe]) -> Found:
+def _selected(search: ProgressiveSearch, selected: Genotype, folder: Path) -> Genotype:
+    return selected
+
+
+def run_search_job(job: Job[SearchRecipe], decide: Decide = _selected, **details: Any) -> Found:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     for_weights, for_alpha = divided(setup, recipe)
     method = method_of(setup)
@@ -73,7 +82,7 @@ def run_search_job(job: Job[SearchRecipe]) -> Found:
     held = {} if data.validation is not None else {"alpha": for_alpha}
     depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
     origin = "held out of train" if held else "the val split"
-    with job.open_folder("search", held, method=method) as run:
+    with job.open_folder("search", held, method=method, **details) as run:
         say(f"Searching {data} into {run.path}", style="bold")
         say(
             f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
@@ -87,15 +96,8 @@ def run_search_job(job: Job[SearchRecipe]) -> Found:
 
         with seeded(setup.device, setup.seed):
             genotype = replace(search.genotype(), provenance=_provenance(job))
+        genotype = decide(search, genotype, run.path)
         ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
-    if warning := collapse_warning(genotype):
+    if not recipe.chain and (warning := collapse_warning(genotype)):
         warn(warning)
     return Found(run.path, genotype, sum(record["seconds"] for record in history))
-
-
-def run_search(
-    method: str | None = None, *, space: str | None = None, **options: Unpack[RunOptions]
-) -> Found:
-    """Search for a genotype, by default with `aca`."""
-    setup = prepare(SEARCH, {**options, "method": method, "space": space})
-    return run_search_job(search_job(setup))

@@ -6,7 +6,7 @@ from typing import Any
 from acatool.errors import UserError, require_whole
 from acatool.genotype.counts import NSA_NODES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES
-from acatool.training.presets import IMAGENET_AUGMENTATION
+from acatool.training.presets import IMAGENET_AUGMENTATION, MUON
 from acatool.training.recipe import MAX_EPOCHS, SupervisedRecipe, number
 
 DEFAULT_VARIANT = "nsa-i"
@@ -71,10 +71,11 @@ _QUICK = replace(
     auxiliary_weight=0,
     precise_norm=True,
 )
+_MODERN = replace(_QUICK, **MUON)
 _FEW_LABELS = replace(_PAPER, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40)
 
 
 def recipes_for(variant: str, layout: str, *, few_labels: bool) -> dict[str, StochasticRecipe]:
     changes = VARIANTS[variant] | (IMAGENET_AUGMENTATION if layout == "imagenet" else {})
-    recipes = {"paper": _FEW_LABELS if few_labels else _PAPER, "quick": _QUICK}
+    recipes = {"paper": _FEW_LABELS if few_labels else _PAPER, "quick": _QUICK, "modern": _MODERN}
     return {name: replace(recipe, **changes) for name, recipe in recipes.items()}

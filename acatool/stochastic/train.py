@@ -18,6 +18,7 @@ from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
 from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.ensemble import ensemble_of
 from acatool.nets.stochastic import Family, StochasticNet
+from acatool.plan.shape import COMPACT
 from acatool.seeds import seeded
 from acatool.stochastic.recipe import (
     DEFAULT_VARIANT,
@@ -28,6 +29,7 @@ from acatool.stochastic.recipe import (
 )
 from acatool.stochastic.steps import FewLabelsStep, StochasticStep, TwoViews
 from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
+from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import recompute_statistics
 from acatool.training.settings import Command, RunOptions, recipe_flags
@@ -80,6 +82,7 @@ def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
     family = Family(**{each.name: getattr(job.recipe, each.name) for each in fields(Family)})
     with seeded(job.setup.device, job.setup.seed):
         net = StochasticNet(job.shape, family, auxiliary=job.recipe.auxiliary_weight > 0)
+    initialise(net, job.recipe)
     net.set_normalisation(*job.setup.data.statistics)
     return net
 
@@ -162,6 +165,8 @@ def nsa_train(
     """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
     own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
     setup = prepare(NSA, {**options, **own, "errors": errors, "confusion": confusion})
+    if setup.layout == COMPACT:
+        raise UserError("the compact layout is for cells. NSA takes --layout cifar or imagenet.")
     data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
     splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
     recipes = recipes_for(variant, setup.layout, few_labels=bool(splits))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from math import sqrt
 from typing import Any, get_args, get_origin
 
 from acatool.errors import UserError, brief, choose
@@ -59,7 +60,10 @@ def customised(recipe: R, changes: Mapping[str, Any]) -> R:
     """Apply changes. Rates follow the batch size, and warm-ups the epochs, unless they are set."""
     changed = replace(recipe, **changes)
     for leader in ("epochs", "batch_size"):
-        changed = rescaled(changed, leader, getattr(changed, leader) / getattr(recipe, leader))
+        factor = getattr(changed, leader) / getattr(recipe, leader)
+        if leader == "batch_size" and recipe.optimiser == "muon":
+            factor = sqrt(factor)  # its steps have one length, however large the gradient is
+        changed = rescaled(changed, leader, factor)
     changed = replace(changed, **changes)
     return replace(
         changed, final_learning_rate=min(changed.final_learning_rate, changed.learning_rate)

@@ -37,18 +37,18 @@ class Trained:
     warnings: list[str]
 
 
-def _card(setup: Setup) -> ModelCard:
+def card_of(setup: Setup) -> ModelCard:
+    """Without the test images, which a search never reads."""
     data, seen = setup.data, setup.data.seen
     has_chosen_by_validation = "search" in setup.command.phases or "labels" in setup.options
     if data.validation is not None and has_chosen_by_validation:
         seen = replace(seen, trained=torch.cat([seen.trained, data.validation.digests()]))
-    held_out = torch.cat([seen.held_out, setup.open_test().images.digests()])
     return ModelCard(
         classes=data.classes,
         crop_fraction=data.crop_fraction,
         pixel_range=data.pixel_range,
         as_version_1=setup.data_rules < DATA_RULES,
-        seen=replace(seen, held_out=held_out),
+        seen=seen,
     )
 
 
@@ -56,7 +56,10 @@ def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained,
     test, classes = setup.open_test(), setup.data.classes
     for statistic in net.buffers():  # all ranks test the net that is saved
         ranks.follow_leader(statistic)
-    model = Model(net, _card(setup))
+    card = card_of(setup)
+    assert card.seen is not None
+    held_out = torch.cat([card.seen.held_out, test.images.digests()])
+    model = Model(net, replace(card, seen=replace(card.seen, held_out=held_out)))
     ranks.on_leader(lambda: write_model(model, folder / MODEL_FILE))
     with seeded(setup.device, setup.seed):
         scores = score(in_torch(net, setup.device), test.images, shared=True)

@@ -17,7 +17,7 @@ from acatool.models.opening import ModelOptions, open_model
 from acatool.nets.target import TargetNet
 from acatool.training.recipe import TrainingRecipe
 from acatool.training.reopen import ModelHistory
-from acatool.training.settings import Changes
+from acatool.training.settings import FRAME_OPTIONS, Changes
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
 CLASSIFIER = "head.0.linear."
@@ -41,8 +41,7 @@ class Pretrained:
         return Reading(sides=sides, channels=size.channels, pixel_range=card.pixel_range)
 
     def shape_options(self) -> dict[str, Any]:
-        shape = self.net.shape
-        return {"layout": shape.layout, "align": shape.align, "se": shape.se}
+        return {name: getattr(self.net.shape, name) for name in FRAME_OPTIONS}
 
     def fitted(self, recipe: TrainingRecipe) -> TrainingRecipe:
         return replace(
@@ -84,7 +83,7 @@ def open_pretrained(
     """Shape options that differ from the weights' are refused."""
     sizes = {name: changes["train"].get(name) for name in ("channels", "cells")}
     shape: Any = {name: int(str(size)) for name, size in sizes.items() if str(size).isdecimal()}
-    shape |= {name: options.get(name) for name in ("layout", "allocation", "align", "se")}
+    shape |= {name: options.get(name) for name in ("allocation", *FRAME_OPTIONS)}
     weights = options["weights"]
     asked = ModelOptions(
         shape=shape,

@@ -7,6 +7,7 @@ import torch
 from acatool.console import warn
 from acatool.training.capture import WARM_UP_STEPS
 from acatool.training.devices import device_name, synchronise
+from acatool.training.presets import SHORT_RECIPES
 
 MANY_HOURS = 2
 TIMED_STEPS = 2
@@ -36,7 +37,7 @@ def warn_if_long(title: str, seconds: float, device: torch.device, recipe: str) 
     if hours < MANY_HOURS:
         return
     cheaper = "--limit, --image-size or --epochs"
-    if recipe != "quick":
+    if recipe not in SHORT_RECIPES:
         cheaper = f"--recipe quick, or with {cheaper}"
     warn(
         f"the {title} epochs will take about {hours:,.0f} hours on {device_name(device)}. "

@@ -39,6 +39,7 @@ def _run_epoch(
     step: Step,
     take: Callable[..., Metrics],
     streams: Sequence[Batches],
+    seed: int,
     epoch: int,
     advance: Callable[[], None],
 ) -> Record:
@@ -46,13 +47,16 @@ def _run_epoch(
     # Summed in place: a tensor kept from each step would split the heap, which would then grow.
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=streams[0].device))
     counts: Counter[str] = Counter()
-    draws = zip(streams[0], *map(endless, streams[1:]), strict=False)
-    for index, batches in enumerate(draws):
-        step.schedule(epoch + index / steps)
-        for name, value in take(*batches).items():
-            totals[name] += value
-            counts[name] += 1
-        advance()
+    rank = [ranks.own()] if ranks.own() else []
+    # Seeding each epoch anew makes a resumed run equal an unbroken one.
+    with seeded(streams[0].device, seed, epoch, *rank):
+        draws = zip(streams[0], *map(endless, streams[1:]), strict=False)
+        for index, batches in enumerate(draws):
+            step.schedule(epoch + index / steps)
+            for name, value in take(*batches).items():
+                totals[name] += value
+                counts[name] += 1
+            advance()
     synchronise(streams[0].device)
     seconds = time.perf_counter() - started
     averages = ranks.mean([total / counts[name] for name, total in totals.items()])
@@ -101,6 +105,14 @@ def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
         raise
 
 
+def run_briefly(title: str, step: Step, stream: Batches, epochs: int, seed: int) -> None:
+    """The same epochs without a folder, for a training of which only the score is kept."""
+    take = launcher(step, stream.device)
+    with progress(title, epochs * len(stream)) as advance, tuned_kernels(), recycled_memory():
+        for epoch in range(epochs):
+            _run_epoch(step, take, [stream], seed, epoch, advance)
+
+
 def run_epochs(
     title: str, step: Step, streams: Sequence[Batches], epochs: int, seed: int, run: RunFolder
 ) -> list[Record]:
@@ -114,7 +126,6 @@ def run_epochs(
     steps, device = len(streams[0]), streams[0].device
     take = launcher(step, device)
     forecast = Forecast(title, (epochs - len(history)) * steps, device, run.recipe)
-    rank = [ranks.own()] if ranks.own() else []
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
         tuned_kernels(),
@@ -130,9 +141,7 @@ def run_epochs(
             if history and history[-1].get(STOP):
                 say("Stopping early: the validation accuracy no longer rises.")
                 break
-            # Seeding each epoch anew makes a resumed run equal an unbroken one.
-            with seeded(device, seed, epoch, *rank):
-                record = _run_epoch(step, take, streams, epoch, step_ended)
+            record = _run_epoch(step, take, streams, seed, epoch, step_ended)
             if not (_all_finite(record) and _all_finite(step.state_dict())):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "

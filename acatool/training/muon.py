@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-MOMENTUM, WEIGHT_DECAY = 0.9, 0.05
-ITERATIONS = 4
+WEIGHT_DECAY = 0.05
+ITERATIONS = 3
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a polynomial that lifts small singular values quickly
 
 
@@ -32,7 +32,8 @@ def matrix_convolutions(net: nn.Module) -> list[nn.Conv2d]:
 class Muon:
     """A group of a convolution is one matrix, so a super-net's stacked edges stay apart."""
 
-    def __init__(self, convs: Sequence[nn.Conv2d]) -> None:
+    def __init__(self, convs: Sequence[nn.Conv2d], momentum: float) -> None:
+        self.momentum = momentum
         self.weights = [conv.weight for conv in convs]
         self.momenta = [torch.zeros_like(weight) for weight in self.weights]
         # Matrices of one shape go through the iteration together.
@@ -51,9 +52,9 @@ class Muon:
         weights: list[Tensor] = [self.weights[place] for place in places]
         momenta = [self.momenta[place] for place in places]
         gradients = [weight.grad for weight in weights if weight.grad is not None]
-        torch._foreach_mul_(momenta, MOMENTUM)
+        torch._foreach_mul_(momenta, self.momentum)
         torch._foreach_add_(momenta, gradients)
-        nesterov = torch._foreach_add(gradients, momenta, alpha=MOMENTUM)
+        nesterov = torch._foreach_add(gradients, momenta, alpha=self.momentum)
         matrices = [each.reshape(-1, *shape) for each in nesterov]
         steps = (rate * orthogonalised(torch.cat(matrices))).split([len(m) for m in matrices])
         pairs = zip(steps, weights, strict=True)

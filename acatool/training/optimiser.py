@@ -74,7 +74,9 @@ class WeightOptimiser:
         self.net, self.recipe = net, recipe
         self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
-        self.muon = Muon(matrix_convolutions(net)) if recipe.optimiser == "muon" else None
+        self.muon: Muon | None = None
+        if recipe.optimiser == "muon":
+            self.muon = Muon(matrix_convolutions(net), recipe.muon_momentum)
         taken = set(map(id, self.muon.weights)) if self.muon else set()
         self.sgd = torch.optim.SGD(
             [weight for weight in self.weights if id(weight) not in taken],

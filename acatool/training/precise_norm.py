@@ -17,15 +17,16 @@ IMAGES = 8192
 
 
 @torch.no_grad()
-def recompute_statistics(step: TrainingStep, batches: Batches, seed: int) -> None:
+def recompute_statistics(
+    step: TrainingStep, batches: Batches, seed: int, most: int = IMAGES
+) -> None:
     """As plain averages over training batches, for one epoch at most. Frozen norms are left."""
     modules = step.optimiser.net.modules()
     norms = [each for each in modules if isinstance(each, nn.BatchNorm2d) and each.training]
     momenta = [norm.momentum for norm in norms]
     with seeded(batches.device, seed):
-        for count, (images, _) in enumerate(
-            islice(batches, max(IMAGES // batches.batch_size, 1)), 1
-        ):
+        shown = islice(batches, max(most // batches.batch_size, 1))
+        for count, (images, _) in enumerate(shown, 1):
             for norm in norms:
                 norm.momentum = 1 / count
             step.show(images)

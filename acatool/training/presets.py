@@ -5,6 +5,7 @@ from typing import Any
 
 from acatool.training.recipe import TrainingRecipe
 
+SHORT_RECIPES = ("quick", "modern")
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
 _IMAGENET = TrainingRecipe(
@@ -33,12 +34,24 @@ _QUICK = TrainingRecipe(
     label_smoothing=0.1,
     precise_norm=True,
 )
+# What pays in a short training of any kind. docs/evidence.md has the measurements.
+MUON: dict[str, Any] = {
+    "optimiser": "muon",
+    "learning_rate": 0.1,
+    "schedule": "trapezoid",
+    "schedule_every": "step",
+    "initialisation": "identity",
+    "crop_padding": 2,
+    "crop_fill": "edge",
+}
+_MODERN = replace(_QUICK, **MUON, warmup_epochs=0.5, label_smoothing=0.2)
 
 # By layout. `paper` is ACA's, which follows DARTS on CIFAR and PC-DARTS on ImageNet.
 TRAINING_RECIPES = {
     "cifar": {
         "paper": _CIFAR,
         "quick": _QUICK,
+        "modern": _MODERN,
         "darts": _CIFAR,
         "darts-minus": _CIFAR,
         "pc-darts": replace(_CIFAR, drop_path=0.3),
@@ -47,6 +60,7 @@ TRAINING_RECIPES = {
     "imagenet": {
         "paper": _IMAGENET_LARGE_BATCH,
         "quick": replace(_QUICK, **IMAGENET_AUGMENTATION),
+        "modern": replace(_MODERN, **IMAGENET_AUGMENTATION),
         "darts": replace(_IMAGENET, batch_size=128, schedule="exponential"),
         "darts-minus": _IMAGENET,
         "pc-darts": _IMAGENET_LARGE_BATCH,

@@ -37,16 +37,19 @@ class Recipe:
     learning_rate: float = number(0.025, follows="batch_size")
     final_learning_rate: float = number(0, follows="batch_size")
     warmup_epochs: float = number(0, follows="epochs")
-    schedule: str = one_of("cosine", "linear", "exponential", "steps")
+    schedule: str = one_of("cosine", "linear", "exponential", "steps", "trapezoid")
     milestones: tuple[float, ...] = number((), 0, 1)  # for steps, as shares of the run
     schedule_every: str = one_of("epoch", "step")
     optimiser: str = one_of("sgd", "muon")  # Muon takes the convolutions that mix channels
-    muon_rate: float = number(0.3)  # as a share of the learning rate
+    muon_rate: float = number(0.8)  # as a share of the learning rate
+    muon_momentum: float = number(0.6, 0, 0.999)
+    initialisation: str = one_of("random", "identity")  # of the dense 3×3 convolutions
     momentum: float = number(0.9, 0, 0.999)
     nesterov: bool = False
     weight_decay: float = number(3e-4)
     gradient_clip: float = number(5)  # 0 turns it off
     crop_padding: int = number(4, 0, 10_000, follows="side")
+    crop_fill: str = one_of("black", "edge")
     flip: bool = True
     resized_crop: bool = False
     balance: bool = False  # make every class count the same
@@ -81,6 +84,9 @@ class TrainingRecipe(SupervisedRecipe):
 
 
 # A run that is resumed from before these settings came keeps their defaults.
-LATER_SETTINGS = ("balance", "precise_norm", "freeze", "optimiser", "muon_rate")
+LATER_SETTINGS = (
+    *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
+    *("optimiser", "muon_rate", "muon_momentum", "chain", "candidates", "random_baselines"),
+)
 
 R = TypeVar("R", bound=Recipe)

@@ -28,13 +28,14 @@ CHECKPOINT_FILE = "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
-LOCK_FILE = ".lock"
+CANDIDATES_FILE, LOCK_FILE = "candidates.json", ".lock"
 # How images are split, scaled and known again. A run that does not say has those of version 1.
 DATA_RULES = 2
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
+    CANDIDATES_FILE,
 )
 # Recorded, but free to change when a run resumes.
 CIRCUMSTANCES = (

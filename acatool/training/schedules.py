@@ -8,6 +8,7 @@ PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
 LINEAR_TAIL = 5  # of those, the last ones fall more gently
 EXPONENTIAL_DECAY = 0.97  # in each of those
 STEP_DECAY = 0.2
+TRAPEZOID_SLOPE = 0.6  # the rate holds, and falls to the final one over this last share of the run
 
 
 def _linear(position: float, epochs: int) -> float:
@@ -25,6 +26,8 @@ def _remaining(recipe: Recipe, position: float) -> float:
         return _linear(position, recipe.epochs)
     if recipe.schedule == "exponential":
         return float(EXPONENTIAL_DECAY ** (PUBLISHED_EPOCHS * done))
+    if recipe.schedule == "trapezoid":
+        return min((1 - done) / TRAPEZOID_SLOPE, 1)
     if recipe.schedule == "steps":
         passed = sum(done >= milestone for milestone in recipe.milestones)
         return STEP_DECAY**passed

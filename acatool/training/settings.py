@@ -15,13 +15,16 @@ from typing import Any, TypedDict
 from acatool.data.sources import DataSource
 from acatool.errors import unknown
 from acatool.files import PathLike, read_toml
+from acatool.plan.budget import BudgetOptions
 from acatool.training.changes import as_text, as_type
 from acatool.training.recipe import Recipe
 
 PHASES = ("search", "train")
 RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
+FRAME_OPTIONS = ("layout", "align", "se", "stem")  # the rest of a shape is the recipe's or data's
 SWITCHES = ("se", "resume", "tensorboard", "thumbnails")
-NUMBERS = ("limit", "align", "seed", "labels", "image_size", "mean", "std")  # the others are text
+# The other options are text.
+NUMBERS = ("limit", "align", "stem", "seed", "labels", "image_size", "mean", "std", "threads")
 SYNONYMS = {
     "lr": "learning_rate",
     "alpha_lr": "alpha_learning_rate",
@@ -51,11 +54,16 @@ class RunOptions(TypedDict, total=False):
     cells: int | None
     align: int | None
     se: bool | None
+    stem: int | None
     seed: int | None
     device: str | None
     out: PathLike | None
     resume: bool | None
     tensorboard: bool | None
+
+
+class BudgetedRunOptions(RunOptions, BudgetOptions, total=False):
+    """Those of a run that searches."""
 
 
 def recipe_flags(phase: str) -> dict[str, tuple[str, ...]]:

@@ -20,13 +20,14 @@ from acatool.data.sources import DIGITS, open_collection
 from acatool.data.splits import Data, TestSplit, divide, limited
 from acatool.errors import UserError, choose, require_seed
 from acatool.models.mistakes import DetailFiles
-from acatool.plan.shape import LAYOUTS, Shape, layout_for, make_shape
+from acatool.plan.shape import COMPACT, LAYOUTS, Shape, layout_for, make_shape, stems_for
 from acatool.training.balance import log_shares_of, name_skew
 from acatool.training.changes import customised, rescaled, typed_changes
 from acatool.training.devices import choose_device, device_name
 from acatool.training.recipe import LATER_SETTINGS, R
 from acatool.training.runs import DATA_RULES, RunFolder, check_free, data_rules_of
 from acatool.training.settings import (
+    FRAME_OPTIONS,
     Changes,
     Command,
     Flags,
@@ -52,6 +53,11 @@ class Setup:
     details: DetailFiles
     data_rules: int  # those of the run, if it is resumed
 
+    @property
+    def recipe_layout(self) -> str:
+        """Whose recipes apply. The compact layout takes images of any size, and has none."""
+        return layout_for(self.data.train.size) if self.layout == COMPACT else self.layout
+
     def with_options(self, **options: Any) -> "Setup":
         return replace(self, options={**self.options, **options})
 
@@ -67,7 +73,7 @@ class Setup:
 
     def arguments(self, changes: Changes, flags: Flags) -> dict[str, Any]:
         """What the user changed, from which a report rebuilds the command."""
-        shape = {name: self.options.get(name) for name in ("layout", "align", "se")}
+        shape = {name: self.options.get(name) for name in FRAME_OPTIONS}
         return {name: value for name, value in shape.items() if value} | as_arguments(
             changes, flags
         )
@@ -127,8 +133,9 @@ def set_up(
         data = divide(found, reading, seen_in(found))
     if limit is not None:
         data = limited(data, limit, seed)
-    recipe = options.get("recipe") or ("quick" if data.name == DIGITS else "paper")
     layout = choose("layout", options.get("layout") or layout_for(data.train.size), LAYOUTS).layout
+    usual_recipe = "quick" if data.name == DIGITS else "paper"
+    recipe = options.get("recipe") or ("modern" if layout == COMPACT else usual_recipe)
     if layout != "cifar" and not options.get("layout"):
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
     return Setup(
@@ -174,7 +181,13 @@ class Job(Generic[R]):
     def batches(self, split: Images, cutout: int = 0) -> Batches:
         recipe, (fill, _) = self.recipe, self.setup.data.statistics
         augmentation = Augmentation(
-            recipe.crop_padding, recipe.flip, cutout, fill, recipe.resized_crop, recipe.jitter
+            crop_padding=recipe.crop_padding,
+            flip=recipe.flip,
+            cutout=cutout,
+            fill=fill,
+            resized_crop=recipe.resized_crop,
+            jitter=recipe.jitter,
+            repeats_edge=recipe.crop_fill == "edge",
         )
         size = _whole_batch(recipe.batch_size, len(split))
         return Batches(split, size, augmentation, self.setup.device)
@@ -217,7 +230,7 @@ def make_job(
     """Fit the named recipe to the data and the user's changes. An epoch has `images` images."""
     data, options, size = setup.data, setup.options, setup.data.train.size
     recipe = choose("recipe", setup.recipe_name, recipes)
-    scale = min(size.height, size.width) / LAYOUTS[setup.layout].input.height
+    scale = min(size.height, size.width) / LAYOUTS[setup.recipe_layout].input.height
     recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
     changes = typed_changes(recipe, setup.changes[phase])
     if setup.data_rules < DATA_RULES:
@@ -226,8 +239,8 @@ def make_job(
     changes["batch_size"] = _whole_batch(wanted.batch_size, images(wanted))
     recipe = customised(recipe, changes)
     shape = make_shape(
-        {"layout": setup.layout, "channels": recipe.channels, "cells": recipe.cells},
-        {"input": size, "classes": len(data.classes)},
-        {"align": options.get("align"), "se": options.get("se")},
+        {"channels": recipe.channels, "cells": recipe.cells},
+        {"input": size, "classes": len(data.classes), "stem": stems_for(size)[0]},
+        {name: options.get(name) for name in FRAME_OPTIONS} | {"layout": setup.layout},
     )
     return Job(setup, phase, recipe, shape)

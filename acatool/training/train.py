@@ -13,15 +13,17 @@ from acatool.genotype.native import to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE, Source, open_source
 from acatool.nets.target import TargetNet
 from acatool.plan.network import Plan, make_plan, resolve
+from acatool.plan.shape import COMPACT, ShapeOptions
 from acatool.seeds import seeded
 from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
 from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
+from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import recompute_statistics
 from acatool.training.presets import TRAINING_RECIPES
 from acatool.training.recipe import TrainingRecipe
 from acatool.training.reopen import UNKNOWN_PAST
-from acatool.training.settings import Command, RunOptions, merge, recipe_flags
+from acatool.training.settings import FRAME_OPTIONS, Command, RunOptions, merge, recipe_flags
 from acatool.training.setup import Job, Setup, make_job, set_up
 from acatool.training.step import TargetStep
 
@@ -33,7 +35,7 @@ TRAIN = Command(
 
 
 def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[TrainingRecipe]:
-    recipes = TRAINING_RECIPES[setup.layout]
+    recipes = TRAINING_RECIPES[setup.recipe_layout]
     if pretrained:
         recipes = {name: pretrained.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
@@ -47,6 +49,7 @@ def training_step(
 ) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
+    initialise(net, job.recipe)
     if pretrained:
         freeze(net, job.recipe.freeze)
         pretrained.load_into(net, job.setup.data.classes)
@@ -62,6 +65,7 @@ def train_job(
 ) -> Trained:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     plan = make_plan(genotype, job.shape)
+    genotype = plan.genotype
     setup.open_test()  # a fault in it should show now, and not after the training
     step, batches = training_step(job, plan, pretrained), job.batches(data.train, recipe.cutout)
     details: dict[str, Any] = {
@@ -106,7 +110,8 @@ def train(
     merged, changes = merge(TRAIN, {**options, **own, "errors": errors, "confusion": confusion})
     if "weights" in merged:
         pretrained = open_pretrained(genotype, merged, changes)
-        merged = {"recipe": "quick", **merged, **pretrained.shape_options()}
+        recipe = "modern" if pretrained.net.shape.layout == COMPACT else "quick"
+        merged = {"recipe": recipe, **merged, **pretrained.shape_options()}
         setup = set_up(TRAIN, merged, changes, pretrained.reading(), pretrained.history().seen_in)
         return train_job(training_job(setup, pretrained), pretrained.net.plan.genotype, pretrained)
     if genotype is None:
@@ -114,10 +119,15 @@ def train(
     if "mean" in merged or "std" in merged:
         raise UserError("--mean and --std are for another program's --weights.")
     opened = open_source(genotype)
-    resolved, _ = resolve(opened, {"allocation": merged.get("allocation")})
+    asked: ShapeOptions = {"allocation": merged.get("allocation"), "layout": merged.get("layout")}
+    resolved, shape = resolve(opened, asked)
     if opened.weights:
         say(
             f"This starts afresh, with only the genotype of {opened.weights}. "
             "To go on from its weights, give it as --weights."
         )
+    if resolved.shape.get("layout") == shape.layout:  # its own shape comes before the recipe's
+        own = {name: getattr(shape, name) for name in opened.shape}
+        merged = {name: own[name] for name in FRAME_OPTIONS if name in own} | merged
+        changes["train"] = {"channels": shape.channels, "cells": shape.cells} | changes["train"]
     return train_job(training_job(set_up(TRAIN, merged, changes)), resolved)
