@@ -26,6 +26,7 @@ TINY = {"recipe": "quick", "epochs": 2, "batch_size": 8, "channels": 4, "cells":
 BRIEF = TINY | {"epochs": 1}
 SMALL_CELL = sample(nodes=1)
 TINY_FLAGS = "--recipe quick --batch-size 8 --channels 4 --cells 3 --device cpu"
+LAUNCH = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 CODES = {
     "s3": "sep_conv_3x3",
     "s5": "sep_conv_5x5",

@@ -132,7 +132,7 @@ class MixedEdge(nn.Module):
 class SearchCell(nn.Module):
     def __init__(self, space, settings, widths, width, reduces, follows_reduction):
         super().__init__()
-        self.reduces, self.joined = reduces, space.nodes
+        self.reduces, self.nodes, self.joined = reduces, space.nodes, space.outputs
         self.inputs = adapters(widths, width, follows_reduction, False)
         sources = [source for state in range(2, 2 + space.nodes) for source in range(state)]
         self.edges = nn.ModuleList(
@@ -145,7 +145,7 @@ class SearchCell(nn.Module):
     def forward(self, older, newer, alpha, beta, auxiliary):
         states, first = [self.inputs[0](older), self.inputs[1](newer)], 0
         strengths = alpha[int(self.reduces)].softmax(-1)
-        for _ in range(self.joined):
+        for _ in range(self.nodes):
             own = range(first, first := first + len(states))
             parts = [
                 self.edges[edge](x, strengths[edge], auxiliary)
@@ -154,7 +154,7 @@ class SearchCell(nn.Module):
             if beta is not None:
                 parts = map(torch.mul, beta[int(self.reduces), own].softmax(0), parts)
             states.append(sum(parts))
-        return torch.cat(states[2:], 1)
+        return torch.cat(states[-self.joined :], 1)
 
 
 def supernet(shape, space, settings):

@@ -35,12 +35,12 @@ def test_reference_counts(name, layout):
     assert assert_module_costs_as_planned(name, layout=layout) == REFERENCE[name][layout]
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(
     genotypes(most=3),
-    st.sampled_from(["adaptive", "none", "fixed:1", "fixed:3"]),
+    st.sampled_from(["adaptive", "direct", "none", "fixed:1", "fixed:3"]),
     st.sampled_from(["3x33x33", "3x30x30", "3x17x40", "1x5x1"]),
-    st.sampled_from(["cifar", "imagenet"]),
+    st.sampled_from(["cifar", "imagenet", "compact"]),
     st.integers(4, 9),
     st.booleans(),
 )

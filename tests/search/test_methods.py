@@ -32,7 +32,8 @@ def test_every_method_and_space_finds_a_genotype_that_trains(method, space, tiny
     offered = make_space(space or METHODS[method].recipe.space, 2)
     for kind, cell in genotype.cells.items():
         assert {e.op for _, e in cell.edges()} <= set().union(*offered.cells[kind]) - {"none"}
-        assert all(len({edge.source for edge in node}) == 2 for node in cell.nodes)
+        if method != "chain":
+            assert all(len({edge.source for edge in node}) == 2 for node in cell.nodes)
     columns = [len(epoch["strengths"]["normal"][0]) for epoch in epochs]
     assert columns == {"p-darts": [8, 5, 3], "p-aca": [4, 3, 2]}.get(
         method, [len(offered.normal[0])]

@@ -2,11 +2,16 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import acatool
+from acatool.data.augmentation import shift_and_flip
+from acatool.training.changes import customised
+from acatool.training.initialisation import initialise
+from acatool.training.schedules import learning_rate_at
 from acatool.training.muon import orthogonalised
 from acatool.training.optimiser import WeightOptimiser
 from acatool.training.recipe import Recipe
@@ -26,10 +31,10 @@ def plain_step(weight, momentum, groups, rate):
     for own, gradient, own_momentum in zip(
         *(t.chunk(groups) for t in (weight.data, weight.grad, momentum)), strict=True
     ):
-        own_momentum.mul_(0.9).add_(gradient)
-        left, values, right = torch.linalg.svd((gradient + 0.9 * own_momentum).flatten(1), False)
+        own_momentum.mul_(0.6).add_(gradient)
+        left, values, right = torch.linalg.svd((gradient + 0.6 * own_momentum).flatten(1), False)
         values = values / (values.norm() + 1e-7)
-        for _ in range(4):
+        for _ in range(3):
             values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
         own.mul_(1 - 0.05 * rate).sub_(rate * (left * values @ right).view(own.shape))
 
@@ -55,9 +60,37 @@ def test_each_group_of_a_mixing_convolution_gets_muon_and_the_rest_sgd(device):
     torch.testing.assert_close(net.state_dict(), twin.state_dict())
 
 
+def test_with_the_identity_start_a_convolution_passes_its_input_on():
+    net = nn.Sequential(*(nn.Conv2d(6, 10, 3, padding=1, groups=2, bias=False) for _ in range(2)))
+    first = net[0].weight.clone()
+    initialise(net, Recipe(initialisation="identity"))
+    x = torch.randn(1, 6, 4, 4)
+    torch.testing.assert_close(net[1](x)[:, [0, 1, 2, 5, 6, 7]], x)
+    assert net[1].weight[[3, 4, 8, 9]].all()
+    assert torch.equal(net[0].weight, first)
+
+
+def test_its_rate_follows_the_root_of_the_batch_size():
+    recipe = Recipe(optimiser="muon", learning_rate=0.1, batch_size=64)
+    assert customised(recipe, {"batch_size": 256}).learning_rate == 0.2
+
+
+def test_the_trapezoid_holds_and_then_falls():
+    recipe = Recipe(schedule="trapezoid", schedule_every="step", learning_rate=1, epochs=10)
+    assert [learning_rate_at(recipe, at) for at in (0, 4, 7, 10)] == pytest.approx([1, 1, 0.5, 0])
+
+
+def test_a_crop_can_repeat_the_edge():
+    image = torch.arange(1, 26).view(1, 5, 5, 1)
+    padded = np.pad(image[0, :, :, 0], 2, "edge")
+    crops = {padded[y : y + 5, x : x + 5].tobytes() for y in range(5) for x in range(5)}
+    shifted = shift_and_flip(image.expand(400, -1, -1, -1), 2, False, repeats_edge=True)
+    assert {each.numpy().tobytes() for each in shifted} == crops
+
+
 @pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
 def test_it_learns_and_resumes_bit_for_bit(start, tiny, monkeypatch):
-    options = tiny | {"epochs": 6, "settings": {"optimiser": "muon", "learning_rate": 0.05}}
+    options = tiny | {"epochs": 6, "recipe": "modern"}
     whole = start(**options)
     with monkeypatch.context() as patch:
         patch.setattr("acatool.training.runs.RunFolder.log", lambda *_: 1 / 0)

@@ -3,10 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import TINY, finish, history, same, start
+from tests.helpers import LAUNCH, TINY, finish, history, same, start
 from tests.training import halves
 
-LAUNCH = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 # Each rank keeps the parameters that it ends with, and the first batch that it saw.
 WORKER = """
 import os, torch, acatool

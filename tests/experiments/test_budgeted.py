@@ -1,0 +1,150 @@
+"""Runs within a budget. Time is made up from multiply-adds here, so no test depends on a clock."""
+
+import json
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import acatool
+from acatool.deploy import gauge
+from acatool.reports.command import command
+from acatool.search import race
+from tests.helpers import LAUNCH, finish, start
+
+SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "limit": 30}
+SETTINGS = {"candidates": 3, "search.channels": 4, "search.epochs": 1}
+
+
+@pytest.fixture
+def options(small_data, monkeypatch):
+    measure = gauge.FileGauge.__call__
+
+    def made_up(self, plan):
+        return replace(measure(self, plan), latency_ms=0.1 + plan.cost.macs / 1e6)
+
+    monkeypatch.setattr(gauge.Stopwatch, "burst", lambda _: 0.25)
+    monkeypatch.setattr(gauge.FileGauge, "__call__", made_up)
+    return SMALL | {"data": small_data, "settings": SETTINGS}
+
+
+def candidates(folder):
+    return json.loads(Path(folder, "search/candidates.json").read_text())["candidates"]
+
+
+def test_all_budgets_hold_and_the_best_on_validation_is_handed_over(options, cli):
+    options["settings"] = SETTINGS | {"random_baselines": 1}
+    outcome = acatool.run(**options, max_latency="0.9ms", max_size="300kB", max_params="60k")
+    result = json.loads((outcome.folder / "result.json").read_text())
+    finalists = {each["name"]: each for each in (result["searched"], *result["baselines"])}
+    assert list(finalists) == ["searched", "resnet", "random-1"]
+    chosen = finalists[result["chosen"]]
+    assert chosen["validation_accuracy"] == max(e["validation_accuracy"] for e in finalists.values())
+    assert chosen["test_accuracy"] == result["test_accuracy"] == result["onnx_accuracy"]
+    assert (outcome.folder / "model.onnx").stat().st_size == result["file_bytes"] <= 300_000
+    assert result["within_budget"]
+    for each in finalists.values():
+        assert acatool.evaluate(outcome.folder / each["folder"]).accuracy == each["test_accuracy"]
+    for each in candidates(outcome.folder):
+        assert each["footprint"]["latency_ms"] <= 0.9
+        assert each["footprint"]["parameters"] <= 60_000
+    for source in (outcome.folder, outcome.folder / "model.onnx", outcome.genotype):
+        assert acatool.inspect(source).parameters == chosen["parameters"]
+    assert acatool.inspect(outcome.folder / "search").macs == finalists["searched"]["macs"]
+    page = (outcome.folder / "report.html").read_text()
+    assert f"{result['chosen']} (handed over)" in page
+    again = command(json.loads((outcome.folder / "settings.json").read_text()))
+    resumed = cli(*shlex.split(again)[1:], "--device cpu --resume --json --out", outcome.folder)
+    assert resumed.json["test_loss"] == result["test_loss"]
+
+
+def test_a_better_baseline_is_handed_over(options, monkeypatch):
+    def scored(self, entrant, epochs):
+        return race.Round(epochs, 0.9 if entrant.family == "resnet" else 0.8, 1)
+
+    monkeypatch.setattr(race.Race, "_train", scored)
+    outcome = acatool.run(**options, max_macs="200k")
+    assert outcome.chosen == "resnet"
+    assert acatool.load(outcome.folder / "model.onnx") == acatool.load("resnet")
+
+
+def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
+    whole = acatool.run(**options, max_latency=0.9)
+    with monkeypatch.context() as patch:
+        patch.setattr("acatool.experiments.pipeline.train_finalists", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            acatool.run(**options, max_latency=0.9, out="cut")
+    file = Path("cut/search/candidates.json")
+    stored = json.loads(file.read_text())
+    for each in stored["candidates"][2:]:
+        each["rounds"] = []
+    file.write_text(json.dumps(stored))
+    monkeypatch.setattr(gauge.FileGauge, "__call__", lambda *_: 1 / 0)
+    assert acatool.run(**options, max_latency=0.9, out="cut", resume=True).test_loss == whole.test_loss
+    assert candidates("cut") == candidates(whole.folder)
+    with pytest.raises(acatool.UserError, match="max_latency"):
+        acatool.run(**options, max_latency=2, out="cut", resume=True)
+
+
+def test_the_test_images_choose_nothing(options):
+    arrays = dict(np.load(options["data"]))
+    np.savez("other.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
+    runs = [acatool.run(**options | {"data": data}, max_macs="200k") for data in (options["data"], "other.npz")]
+    assert runs[0].genotype == runs[1].genotype
+    assert runs[0].searched.validation_accuracy == runs[1].searched.validation_accuracy
+    assert runs[0].test_loss != runs[1].test_loss
+
+
+@pytest.mark.parametrize(("option", "unit"), [("max_latency", "ms"), ("max_size", "bytes"), ("max_params", "parameters")])
+def test_an_impossible_budget_is_refused_at_once_with_one_that_works(options, option, unit):
+    with pytest.raises(acatool.UserError, match="nothing fits") as refusal:
+        acatool.run(**options, **{option: 0.01 if unit == "ms" else 10})
+    assert not Path("runs").exists()
+    least = re.search(f"can be met is (\\S+) {unit}", str(refusal.value))[1]
+    found = acatool.run_search(**options, **{option: least})
+    assert found.genotype.shape["layout"] == "compact"
+
+
+def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, capsys):
+    monkeypatch.setattr(gauge.Stopwatch, "burst", lambda _: 5)
+    assert not acatool.run(**options, max_latency=0.5, cells=2, stem=1).within_budget
+    assert "misses the budget" in capsys.readouterr().err
+
+
+def test_int8_and_a_published_frame(options):
+    published = {"method": "aca", "layout": "cifar", "cells": 3, "channels": 16}
+    options["settings"] = SETTINGS | {"candidates": 1, "nodes": 1}
+    outcome = acatool.run(**options, **published, max_size="200kB", export_precision="int8")
+    assert outcome.genotype.shape.items() >= {"layout": "cifar", "cells": 3}.items()
+    assert b"QuantizeLinear" in (outcome.folder / "model.onnx").read_bytes()
+    assert outcome.file_bytes <= 200_000
+
+
+def test_two_ranks_with_real_timings(small_data):
+    flags = "--max-macs 100k --epochs 1 --batch-size 8 --cells 2 --stem 1 --device cpu --out run"
+    settings = "--set candidates=2 --set search.channels=4 --data"
+    finish(start(*f"{LAUNCH} -m acatool run {flags} {settings}".split(), small_data))
+    result = json.loads(Path("run/result.json").read_text())
+    assert result["macs"] <= 100_000
+    assert result["latency_ms"] > 0
+    assert result["onnx_accuracy"] == result["test_accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("run --threads 2", "Give one too"),
+        ("run --max-latency 1ms --provider nowhere", "unknown provider"),
+        ("run --max-macs 1M --allocation none", "allocates the channels itself"),
+        ("fit resnet", "give a budget"),
+        ("bench resnet --threads 0", "--threads must be"),
+    ],
+)
+def test_refusals(cli, line, cause):
+    answer = cli(line)
+    assert answer.code == 2
+    assert cause in answer.err
+    assert not Path("runs").exists()
