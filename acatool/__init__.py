@@ -35,6 +35,10 @@ _HOMES = {
     "run": "experiments.pipeline",
     "study": "experiments.study",
     "report": "reports.report",
+    "strengths": "reports.strengths",
+    "load_search": "search.opening",
+    "register_operation": "nets.custom",
+    "register_method": "search.methods",
     "nsa_train": "stochastic.train",
     "nsa_diagnose": "stochastic.diagnose",
     "nsa_render": "stochastic.render",
@@ -65,9 +69,13 @@ if TYPE_CHECKING:
     from acatool.models.opening import save_model as save_model
     from acatool.models.storage import load_model as load_model
     from acatool.models.storage import nsa_load as nsa_load
+    from acatool.nets.custom import register_operation as register_operation
     from acatool.nets.target import build as build
     from acatool.plan.inspection import inspect as inspect
     from acatool.reports.report import report as report
+    from acatool.reports.strengths import strengths as strengths
+    from acatool.search.methods import register_method as register_method
+    from acatool.search.opening import load_search as load_search
     from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
     from acatool.stochastic.render import nsa_render as nsa_render
     from acatool.stochastic.train import nsa_train as nsa_train

@@ -54,6 +54,11 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
     return UserError(f"unknown {kind} {brief(name)}. {cure}")
 
 
+def how_to_supply(kind: str) -> str:
+    """An `operation` or a `method` that a stored thing names, and that no file can bring along."""
+    return f"If it is your own, give --plugin FILE.py, or call acatool.register_{kind} first."
+
+
 def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
     """Look a typed name up in a table whose keys are lower case."""
     if name.lower() not in table:

@@ -8,7 +8,7 @@ import torch
 import acatool
 from acatool.cli import main
 from acatool.kernels import compiler
-from tests.helpers import TINY, blobs
+from tests.helpers import TINY, blobs, forget_registrations
 
 torch.set_num_threads(1)  # the suite runs a process on each core
 
@@ -23,6 +23,12 @@ def pytest_collection_modifyitems(items):
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_registrations_are_left():
+    yield
+    forget_registrations()
 
 
 @pytest.fixture(params=["kernel", "torch"])

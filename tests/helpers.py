@@ -15,7 +15,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acatool import Cell, Edge, Genotype, sample
-from acatool.genotype.spaces import OPERATIONS
+from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
+from acatool.nets.custom import OWN_OPERATIONS
+from acatool.plan.operations import LAYERS
+from acatool.search.methods import METHODS, own_methods
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -67,7 +70,9 @@ def cells(draw, strengths=True, pairs=False, most=5):
     strength = st.floats(1e-3, 1) if strengths else st.none()
     nodes = []
     for state in range(2, 2 + draw(st.integers(1, most))):
-        edge = st.builds(Edge, st.sampled_from(OPERATIONS), st.integers(0, state - 1), strength)
+        edge = st.builds(
+            Edge, st.sampled_from(BUILT_IN_OPERATIONS), st.integers(0, state - 1), strength
+        )
         nodes.append(draw(st.lists(edge, min_size=1 + pairs, max_size=3 - pairs)))
     return Cell(nodes, draw(st.lists(st.integers(2, 1 + len(nodes)), min_size=1, unique=True)))
 
@@ -109,3 +114,11 @@ def logits_of(model, pixels):
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     (logits,) = session.run(None, {"images": pixels.numpy()})
     return torch.from_numpy(logits)
+
+
+def forget_registrations():
+    for name in list(OWN_OPERATIONS):
+        OPERATIONS.remove(name)
+        del OWN_OPERATIONS[name], LAYERS[name]
+    for name in own_methods():
+        del METHODS[name]

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from acatool.nets.custom import OWN_OPERATIONS
+
 
 class Halve(nn.Module):
     def __init__(self, inputs, outputs, affine):
@@ -56,12 +58,23 @@ def operation(name, width, stride, affine):
         return nn.Sequential(*separable(stride, 1), *separable(1, 1))
     if name.startswith("dil"):
         return nn.Sequential(*separable(stride, 2))
-    if name == "conv_3x3":
-        return nn.Sequential(nn.ReLU(), nn.Conv2d(width, width, 3, stride, 1, bias=False), norm())
-    if name == "conv_7x1_1x7":
-        row = nn.Conv2d(width, width, (1, 7), (1, stride), (0, 3), bias=False)
-        column = nn.Conv2d(width, width, (7, 1), (stride, 1), (3, 0), bias=False)
+    if name in ("conv_1x1", "conv_3x3"):
+        size = int(name[-1])
+        conv = nn.Conv2d(width, width, size, stride, size // 2, bias=False)
+        return nn.Sequential(nn.ReLU(), conv, norm())
+    if name in ("conv_7x1_1x7", "conv_3x1_1x3"):
+        size = int(name[-1])
+        row = nn.Conv2d(width, width, (1, size), (1, stride), (0, size // 2), bias=False)
+        column = nn.Conv2d(width, width, (size, 1), (stride, 1), (size // 2, 0), bias=False)
         return nn.Sequential(nn.ReLU(), row, column, norm())
+    if name == "inverted_bottleneck":
+        wide = 4 * width
+        expand = nn.Conv2d(width, wide, 1, bias=False), nn.BatchNorm2d(wide, affine=affine)
+        depthwise = nn.Conv2d(wide, wide, 3, stride, 1, groups=wide, bias=False)
+        project = nn.Conv2d(wide, width, 1, bias=False), norm()
+        return nn.Sequential(nn.ReLU(), *expand, nn.ReLU(), depthwise, *project)
+    if name in OWN_OPERATIONS:
+        return OWN_OPERATIONS[name](width, stride)
     pool = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
     pool = nn.MaxPool2d(3, stride, 1) if name == "max_pool_3x3" else pool
     return pool if affine else nn.Sequential(pool, norm())

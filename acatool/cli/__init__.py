@@ -10,6 +10,7 @@ import typer
 
 from acatool import __version__, ranks
 from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
+from acatool.cli.plugins import with_plugins
 from acatool.console import say
 from acatool.errors import UserError, explaining_memory
 
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 for module in (runs, genotypes, comparison, deployment, evidence):
     for name, command in module.COMMANDS.items():
-        app.command(name, rich_help_panel=module.PANEL)(command)
+        app.command(name, rich_help_panel=module.PANEL)(with_plugins(command))
 app.add_typer(stochastic.app, name="nsa", rich_help_panel=runs.PANEL)
 
 

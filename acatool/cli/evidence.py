@@ -26,7 +26,7 @@ def _show_study(outcome: "Study", folder: Path) -> None:
     show(f"\n{NOISE}")
     for trial, cause in outcome.failures.items():
         show(f"Failed: {trial}: {cause}", style="red")
-    show(f"Wrote result.csv, result.svg and report.html in {folder}")
+    show(f"Wrote result.csv, seeds.csv, result.tex, result.svg and report.html in {folder}")
 
 
 @taking(DATA, only(RUN, "out", "resume"))
@@ -66,4 +66,19 @@ def report(
         show(f"Wrote {path}")
 
 
-PANEL, COMMANDS = "Studies and reports", {"study": study, "report": report}
+def strengths(
+    run: Annotated[Path, typer.Argument(help="The folder of a search, or of a whole run.")],
+    out: Annotated[
+        Path, typer.Option("--out", "-o", help="Its suffix picks SVG, PNG, PDF or CSV.")
+    ] = Path("strengths.svg"),
+    as_json: AsJson = False,
+) -> None:
+    """Write a search's strengths over its epochs, as a figure or as a table."""
+    path = acatool.strengths(run, out)
+    if as_json:
+        print_json({"path": path})
+    else:
+        show(f"Wrote {path}")
+
+
+PANEL, COMMANDS = "Studies and reports", {"study": study, "report": report, "strengths": strengths}

@@ -21,7 +21,7 @@ GenotypeArgument = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-SPACE_HELP = "s, s1 to s7, dense, or operations with commas between."
+SPACE_HELP = "s, s1 to s7, no-none, dense, or operations with commas between."
 Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 

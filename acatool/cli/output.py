@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from acatool.cli.plugins import GIVEN
 from acatool.console import percent, say
 from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.native import to_dict
@@ -91,4 +92,5 @@ def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> 
 
 
 def suggest(*arguments: object) -> None:
-    say(f"Next: {shlex.join(['acatool', *map(str, arguments)])}", style="cyan")
+    plugins = [word for file in GIVEN for word in ("--plugin", file)]
+    say(f"Next: {shlex.join(['acatool', *map(str, (*arguments, *plugins))])}", style="cyan")

@@ -10,6 +10,7 @@ import acatool
 from acatool.cli.config import run_arguments
 from acatool.cli.flags import DATA, RESULTS, RUN, SHAPE, STOCHASTIC, AsJson, Device, only, taking
 from acatool.cli.output import print_json, show, show_classes, suggest
+from acatool.cli.plugins import with_plugins
 from acatool.genotype.counts import NSA_NODES
 
 
@@ -85,4 +86,4 @@ def render(
 
 app = typer.Typer(no_args_is_help=True, help="Networks with stochastic architectures.")
 for command in (train, diagnose, render):
-    app.command()(command)
+    app.command()(with_plugins(command))

@@ -15,23 +15,33 @@ Batch = tuple[Tensor, Tensor]  # N×C×H×W pixels in [0, 1], channels-last, and
 class Batches:
     """In a new order each time. All are full, so a step has fixed shapes.
 
-    `batch_size` is over all ranks, and each rank gets its part of every batch.
+    `batch_size` is over all ranks, and each rank gets its part of every batch. A stream that is
+    not `shared` gives whole batches, and waits for no other rank.
     """
 
     def __init__(
-        self, split: Images, batch_size: int, augmentation: Augmentation, device: torch.device
+        self,
+        split: Images,
+        batch_size: int,
+        augmentation: Augmentation,
+        device: torch.device,
+        *,
+        shared: bool = True,
     ) -> None:
         self.split, self.batch_size, self.augmentation = split.to(device), batch_size, augmentation
-        self.device = device
+        self.device, self.shared = device, shared
         self.fill = torch.tensor(augmentation.fill, device=device)
 
     def __len__(self) -> int:
         return len(self.split) // self.batch_size
 
     def __iter__(self) -> Iterator[Batch]:
-        order = ranks.follow_leader(torch.randperm(len(self.split), device=self.device))
-        parts = order[: len(self) * self.batch_size].view(len(self), ranks.count(), -1)
-        own = parts[:, ranks.own()].unbind()
+        order = torch.randperm(len(self.split), device=self.device)
+        whole = order[: len(self) * self.batch_size].view(len(self), self.batch_size)
+        if self.shared:
+            by_rank = ranks.follow_leader(whole).unflatten(1, (ranks.count(), -1))
+            whole = by_rank[:, ranks.own()]
+        own = whole.unbind()
         fetched = self.split.fetch(own, resized_crop=self.augmentation.resized_crop)
         for index, images in zip(own, fetched, strict=True):
             yield self.augmented(images), self.split.labels[index]

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from acatool.deploy.emit_custom import example_inputs, traced
 from acatool.deploy.graph import Affine, Graph, folded
+from acatool.nets.custom import CustomOp
 from acatool.nets.layers import DepthwiseConv, Excite, Filler, Halve, LinearHead, OffsetConvs
 from acatool.nets.target import TargetCell, TargetEdge, TargetNet
 from acatool.plan.shape import COMPACT
@@ -47,9 +49,10 @@ def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, *, slices_blocks: bool) -> None:
+    def __init__(self, graph: Graph, net: TargetNet) -> None:
         self.graph, self.padded = graph, graph.padded
-        self.slices_blocks = slices_blocks  # for a dense convolution that saves more than it costs
+        self.slices_blocks = net.shape.layout == COMPACT  # its dense convolutions gain from that
+        self.examples = example_inputs(net)
 
     def fresh_map(self, channels: int) -> ChannelMap:
         padding = -channels % BLOCK if self.padded else 0
@@ -129,6 +132,20 @@ class _Emitter:
         fill = graph.add("RandomNormalLike", zeros) if module.noisy else zeros
         return x._replace(name=graph.cast(fill, graph.real))
 
+    def custom(self, x: Features, op: CustomOp, into: ChannelMap | None) -> Features:
+        """It is shown only the true channels, and its output is padded again."""
+        graph, count = self.graph, len(x.channels.places)
+        given = x.name
+        if x.channels.width > count:
+            given = graph.add("Gather", given, graph.constant(x.channels.places.tolist()), axis=1)
+        result = graph.splice(given, traced(op, self.examples[op]))
+        into = into or self.fresh_map(count)
+        if into.width > count:
+            with_zeros = graph.add("Pad", result, graph.constant([0, 1, 0, 0, 0, 0, 0, 0]))
+            sources = into.spread(1 + torch.arange(count))
+            result = graph.add("Gather", with_zeros, graph.constant(sources.tolist()), axis=1)
+        return Features(result, into)
+
     def layers(self, x: Features, layers: nn.Module, into: ChannelMap | None = None) -> Features:
         """`into` is where the last batch norm's channels go."""
         modules = list(layers.children())
@@ -163,6 +180,8 @@ class _Emitter:
                     x = self.apply(op, x, kernel_shape=[3, 3], strides=strides, pads=[1] * 4)
                 case Filler():
                     x = self.filler(x, module)
+                case CustomOp():
+                    x = self.custom(x, module, into)
                 case Excite():
                     means = self.apply("GlobalAveragePool", x)
                     hidden = self.apply("Relu", self.dense(means, module.squeeze, None, None))
@@ -206,7 +225,7 @@ class _Emitter:
 
 
 def emit_cells(net: TargetNet, graph: Graph) -> str:
-    emitter = _Emitter(graph, slices_blocks=net.shape.layout == COMPACT)
+    emitter = _Emitter(graph, net)
     colours = net.shape.input.channels
     unpadded = ChannelMap(torch.arange(colours), colours)
     images = Features(graph.normalised_input(net.mean, net.std), unpadded)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
 from acatool import __version__
@@ -40,6 +40,12 @@ def statistics_of(path: Path) -> Statistics:
         return (), ()
     mean, std = (numpy_helper.to_array(constants[name]).ravel().tolist() for name in first)
     return tuple(mean), tuple(std)
+
+
+def _inputs(node: onnx.NodeProto) -> set[str]:
+    """With those that the branches of an If or a Loop read."""
+    inner = (each for attribute in node.attribute for each in attribute.g.node)
+    return set(filter(None, node.input)).union(*map(_inputs, inner))
 
 
 class Graph:
@@ -74,6 +80,15 @@ class Graph:
         """Into or out of half precision. The file's input and output are always float32."""
         return x if self.real == TensorProto.FLOAT else self.add("Cast", x, to=kind)
 
+    def splice(self, x: str, other: onnx.GraphProto) -> str:
+        """Add a float32 graph that has one input and one output."""
+        given = self.cast(x, TensorProto.FLOAT)
+        other = compose.add_prefix_graph(other, f"own_{len(self.nodes)}_")
+        self.nodes.append(helper.make_node("Identity", [given], [other.input[0].name]))
+        self.nodes += other.node
+        self.constants += other.initializer
+        return self.cast(other.output[0].name, self.real)
+
     def normalised_input(self, mean: Tensor, std: Tensor) -> str:
         centred = self.add("Sub", INPUT, self.constant(mean, TensorProto.FLOAT))
         return self.cast(self.add("Div", centred, self.constant(std, TensorProto.FLOAT)), self.real)
@@ -97,9 +112,9 @@ class Graph:
         """Keep only what the logits need: a cell may have nodes that reach no output."""
         needed = {logits}
         for node in reversed(self.nodes):
-            if node.output[0] in needed:
-                needed.update(node.input)
-        nodes = [node for node in self.nodes if node.output[0] in needed]
+            if needed.intersection(node.output):
+                needed.update(_inputs(node))
+        nodes = [node for node in self.nodes if needed.intersection(node.output)]
         nodes[-1].output[0] = OUTPUT
         graph = helper.make_graph(
             nodes,

@@ -1,6 +1,6 @@
 """The diagram of a genotype's cells."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -10,6 +10,7 @@ from typing import Any
 from acatool.draw.dot import PALE, escaped, legend, new_graph, picture, rows, small
 from acatool.errors import UserError
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
+from acatool.genotype.spaces import OPERATIONS
 from acatool.plan.allocation import allocate, fixed_refill, shares
 from acatool.plan.shape import Shape
 
@@ -29,16 +30,25 @@ COLOURS = {
     "sep_conv_7x7": "#332288",
     "conv_7x1_1x7": "#882255",
     "conv_3x3": "#117733",
+    "conv_1x1": "#44aa99",
+    "conv_3x1_1x3": "#cc6677",
+    "inverted_bottleneck": "#8c6d31",
     "noise": "#999933",
     "none": "#dddddd",
 }
-SPARE_COLOURS = ("#aa4499", "#ddcc77", "#44aa99", "#cc6677")
+SPARE_COLOURS = ("#aa4499", "#ee3377", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
 
 
 def colours_of(cells: Iterable[Cell]) -> dict[str, str]:
-    used = {edge.op for cell in cells for _, edge in cell.edges()}
+    return colours_for({edge.op for cell in cells for _, edge in cell.edges()})
+
+
+def colours_for(used: Set[str]) -> dict[str, str]:
+    """A user's operations get the spare colours, in the order of their registration."""
     known = {op: colour for op, colour in COLOURS.items() if op in used}
-    return known | dict(zip(sorted(used - set(known)), cycle(SPARE_COLOURS), strict=False))
+    others = dict.fromkeys(op for op in (*OPERATIONS, *sorted(used)) if op not in COLOURS)
+    spares = zip(others, cycle(SPARE_COLOURS), strict=False)
+    return known | {op: colour for op, colour in spares if op in used}
 
 
 @contextmanager

@@ -1,9 +1,15 @@
 """A page of HTML that holds all that it shows. Every text in it is escaped."""
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
+
+LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"±": r"$\pm$"}
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,18 @@ class Table:
     caption: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Heat]]
+
+    def latex(self) -> str:
+        """A tabular, for the booktabs package."""
+
+        def line(cells: Iterable[str | Heat]) -> str:
+            texts = (cell if isinstance(cell, str) else cell.text for cell in cells)
+            return " & ".join(text.translate(LATEX) for text in texts) + r" \\"
+
+        columns = "".join("r" if header.startswith(">") else "l" for header in self.headers)
+        head = line(header.removeprefix(">") for header in self.headers)
+        body = [r"\toprule", head, r"\midrule", *map(line, self.rows), r"\bottomrule"]
+        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
 
 
 @dataclass(frozen=True)

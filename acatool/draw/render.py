@@ -7,10 +7,10 @@ from acatool.console import warn
 from acatool.draw.cells import TITLES, cells_graph
 from acatool.draw.dot import write_picture
 from acatool.draw.network import network_graph
-from acatool.errors import choose, unknown
+from acatool.errors import choose
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
-from acatool.genotype.spaces import OPERATIONS
+from acatool.genotype.spaces import OPERATIONS, unknown_operation
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import ShapeOptions
 
@@ -40,7 +40,7 @@ def render(
         return write_picture(network_graph(make_plan(resolved, full_shape)), out)
     for op in sorted({edge.op for each in resolved.cells.values() for _, edge in each.edges()}):
         if op not in OPERATIONS:
-            warn(f"{unknown('operation', op, OPERATIONS)} It can be drawn, but not built.")
+            warn(f"{unknown_operation(op)} Without that it can be drawn, but not built.")
     if strengths and not resolved.has_strengths:
         warn("this genotype has edges without a strength, so none is shown on them.")
     counted_in = full_shape if shape.get("channels") or resolved.shape else None

@@ -14,9 +14,10 @@ from acatool.genotype.stored import SETTINGS_FILE
 from acatool.plan.budget import Budget
 from acatool.plan.fitting import Fitter
 from acatool.plan.shape import COMPACT, stems_for
+from acatool.search.foresight import try_own_operations
 from acatool.search.halving import DEPTHS, Frames, Halving, require_feasible
 from acatool.search.methods import BUDGET_METHOD
-from acatool.search.progressive import ProgressiveSearch
+from acatool.search.progressive import Strengths
 from acatool.search.proposals import proposals
 from acatool.search.race import Entrant, Race
 from acatool.search.recipe import SearchRecipe
@@ -59,14 +60,15 @@ class BudgetedSearch:
             spare_bytes=SPARE_BYTES,
             most_channels=shape.channels if "channels" in asked else MOST_CHANNELS,
         )
+        try_own_operations(search.recipe, shape, "direct")
         self.finalists: list[Entrant] = []
         out = setup.options.get("out")
         if not (out and Path(out, SETTINGS_FILE).exists()):  # a resumed run has passed this
             ranks.on_leader(lambda: require_feasible(self.fitter, self.frames, search.recipe))
 
-    def _decide(self, search: ProgressiveSearch, selected: Genotype, folder: Path) -> Genotype:
-        strengths, seed = search.step.architecture.strengths(), self.search.setup.seed
-        proposed = proposals(selected, strengths, search.space, seed)
+    def _decide(self, found: Strengths, selected: Genotype, folder: Path) -> Genotype:
+        space, strengths = found
+        proposed = proposals(selected, strengths, space, self.search.setup.seed)
         halving = Halving(Race(self.training, self.fitter, folder), self.frames, self.search.recipe)
         origin = {**selected.provenance, "budget": str(self.budget)}
         self.finalists = halving.finalists(proposed, origin)

@@ -9,10 +9,10 @@ from math import prod
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from acatool.errors import UserError, brief, choose, require_seed, unknown, within
+from acatool.errors import UserError, brief, choose, how_to_supply, require_seed, unknown, within
 from acatool.files import PathLike, check_format, read_toml, shipped_files
 from acatool.genotype.spaces import space_name
-from acatool.search.methods import METHODS
+from acatool.search.methods import METHODS, method_named
 
 FORMAT, VERSION, MAX_TRIALS = "acatool.study", 1, 10_000
 VARIANT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
@@ -73,7 +73,7 @@ def _variant(name: str, table: Mapping[str, Any]) -> dict[str, Any]:
         )
     changes = _lowered(table)
     method = str(changes.get("method", name)).lower()
-    choose("method", method, METHODS)
+    method_named(method)
     return changes | {"method": method}
 
 
@@ -95,7 +95,9 @@ def _design(table: Mapping[str, Any]) -> Design:
     design = Design(**given | tidied)
     for name in design.methods:
         if name not in METHODS and name not in variants:
-            raise unknown("method", name, [*METHODS, *variants])
+            raise UserError(
+                f"{unknown('method', name, [*METHODS, *variants])} {how_to_supply('method')}"
+            )
     for seed in design.seeds:
         require_seed(seed)
     if not (design.methods and design.seeds) or len(set(design.seeds)) < len(design.seeds):

@@ -46,7 +46,8 @@ def _first_stage_epochs(recipe: SearchRecipe) -> float:
     kept = [min(count, operations) for count in (operations, *recipe.prune_to)]
     stages = sum(recipe.cells_in(stage) * count for stage, count in enumerate(kept))
     epochs = recipe.epochs - (1 - WEIGHTS_ONLY_SHARE) * recipe.weights_only_epochs
-    return epochs * stages / (recipe.cells * operations)
+    trained = epochs * stages / (recipe.cells * operations) + recipe.tuning_epochs
+    return trained if recipe.trains else 0
 
 
 def training_seconds(job: Job[TrainingRecipe], genotype: Genotype) -> float:

@@ -77,7 +77,7 @@ def train_finalists(
 def measure_file(file: Path, chosen: Entrant, budget: Budget, device: str) -> Footprint:
     """The file that is handed over, timed whole and by the clock alone."""
     content = file.read_bytes()
-    stopwatch = Stopwatch(content, chosen.plan.shape.input, budget, device)
+    stopwatch = Stopwatch(content, chosen.shape.input, budget, device)
     most = budget.limits.get("latency_ms", float("inf"))
     latencies = [stopwatch.latency()]
     while latencies[-1] > most and len(latencies) < TIMINGS:

@@ -27,8 +27,9 @@ from acatool.plan.budget import Budget, BudgetOptions, read_budget
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import Shape
 from acatool.reports.report import report
+from acatool.search.foresight import try_own_operations
 from acatool.search.recipe import SearchRecipe
-from acatool.search.run import method_of, run_search_job
+from acatool.search.run import method_of, registered_by_user, run_search_job
 from acatool.training.ending import DETAILS, Trained, write_result
 from acatool.training.forecast import warn_if_long
 from acatool.training.presets import SHORT_RECIPES
@@ -115,7 +116,7 @@ def _run_within(budgeted: BudgetedSearch, folder: Path) -> BudgetedOutcome:
     setup, budget = budgeted.training.setup, budgeted.budget
     budgeted.run(folder / "search")
     chosen = choose_among(budgeted.finalists)
-    ranks.on_leader(lambda: _draw(chosen.genotype, chosen.plan.shape, folder))
+    ranks.on_leader(lambda: _draw(chosen.genotype, chosen.shape, folder))
     finalists, trained = train_finalists(budgeted.training, budgeted.finalists, chosen, folder)
     outcome = ranks.on_leader(lambda: _deploy(setup, folder, chosen.genotype, trained, budget))
     device = str(setup.device)
@@ -164,6 +165,7 @@ def run(
     # Whatever would stop the training should do so now, and not hours from now.
     stand_in, _ = resolve(search.recipe.stand_in(), {"allocation": allocation})
     require_buildable(make_plan(stand_in, training.shape).cost.parameters)
+    try_own_operations(search.recipe, training.shape, stand_in.allocation)
     setup.open_test()
     if out := setup.options.get("out"):
         resume = bool(setup.options.get("resume"))
@@ -175,6 +177,7 @@ def run(
         "run",
         {},
         method=method_of(setup),
+        registered=registered_by_user(search),
         allocation=allocation,
         budget=budget and budget.options(),
         shape=training.shape.to_dict(),

@@ -9,13 +9,21 @@ from acatool.console import clock, say
 from acatool.errors import UserError
 from acatool.experiments.design import Design, design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
-from acatool.experiments.summary import Row, as_csv, rows_of
+from acatool.experiments.summary import Row, as_csv, rows_of, seeds_as_csv
 from acatool.experiments.trials import ERROR_FILE, STUDY, Arm, Trial, arms_of, run_options
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
 from acatool.reports.report import report
-from acatool.reports.study import study_plot
-from acatool.training.runs import DESIGN_FILE, PLOT_FILE, RESULT_FILE, RESULT_HEADER, TABLE_FILE
+from acatool.reports.study import study_plot, study_table
+from acatool.training.runs import (
+    DESIGN_FILE,
+    LATEX_FILE,
+    PLOT_FILE,
+    RESULT_FILE,
+    RESULT_HEADER,
+    SEEDS_FILE,
+    TABLE_FILE,
+)
 from acatool.training.setup import Setup, prepare
 
 
@@ -39,7 +47,9 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
     stored = {name: asdict(outcome)[name] for name in ("trials", "rows", "failures")}
     write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
     write_atomically(folder / TABLE_FILE, as_csv(outcome.rows))
+    write_atomically(folder / SEEDS_FILE, seeds_as_csv(trials))
     if outcome.rows:
+        write_atomically(folder / LATEX_FILE, study_table(stored["rows"]).latex())
         study_plot(stored["rows"]).write(folder / PLOT_FILE)
     report(folder)
     return outcome

@@ -46,6 +46,7 @@ class Row:
     search_seconds: float
     against_random: Comparison | None = None
     against_best: Comparison | None = None
+    chain: bool = False
 
 
 def compare(row: Row, other: Row) -> Comparison:
@@ -69,6 +70,12 @@ def compare(row: Row, other: Row) -> Comparison:
     return Comparison(difference, p_value, direction if p_value < SIGNIFICANCE else "within noise")
 
 
+def _search_seconds(trial: Trial) -> float:
+    """Searches of the first release kept only their epochs' times."""
+    epochs = sum(record["seconds"] for record in read_history(trial.search_folder))
+    return float(read_result(trial.search_folder).get("seconds", epochs))
+
+
 def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
     arm = trials[0].arm
     for allocation in arm.allocations:
@@ -76,7 +83,6 @@ def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
             folders = [trial.training_folder(allocation) for trial in done]
             results = list(map(read_result, folders))
             accuracies = [result["test_accuracy"] for result in results]
-            searches = (read_history(trial.search_folder) for trial in done)
             yield Row(
                 method=arm.name,
                 space=arm.space,
@@ -91,7 +97,8 @@ def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
                 parameters=fmean(result["parameters"] for result in results),
                 macs=fmean(result["macs"] for result in results),
                 skip_share=fmean(skip_share(load(folder).normal) for folder in folders),
-                search_seconds=fmean(sum(e["seconds"] for e in epochs) for epochs in searches),
+                search_seconds=fmean(map(_search_seconds, done)),
+                chain=arm.chain,
             )
 
 
@@ -99,7 +106,7 @@ def rows_of(trials: Sequence[Trial]) -> list[Row]:
     rows: list[Row] = []
     for _, of_one_arm in groupby(trials, lambda trial: trial.arm):
         rows += _measured(list(of_one_arm))
-    random = {(r.space, r.nodes, r.allocation): r for r in rows if r.method == RANDOM}
+    random = {(r.space, r.nodes, r.chain, r.allocation): r for r in rows if r.method == RANDOM}
     best = max(rows, key=lambda row: row.accuracy, default=None)
 
     def against(row: Row, other: Row | None) -> Comparison | None:
@@ -108,7 +115,9 @@ def rows_of(trials: Sequence[Trial]) -> list[Row]:
     return [
         replace(
             row,
-            against_random=against(row, random.get((row.space, row.nodes, row.allocation))),
+            against_random=against(
+                row, random.get((row.space, row.nodes, row.chain, row.allocation))
+            ),
             against_best=against(row, best),
         )
         for row in rows
@@ -129,4 +138,17 @@ def as_csv(rows: Sequence[Row]) -> str:
         for each in (row.against_random, row.against_best):
             cells += [each.verdict, each.p_value] if each else [None, None]
         writer.writerow(cells)
+    return text.getvalue()
+
+
+def seeds_as_csv(trials: Sequence[Trial]) -> str:
+    """A row for each training that has finished."""
+    figures = ("parameters", "macs", "skip_share", "search_seconds")
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*COLUMNS, "seed", "accuracy", *figures])
+    for trial in trials:
+        for row in _measured([trial]):
+            names, values = ([vars(row)[name] for name in group] for group in (COLUMNS, figures))
+            writer.writerow([*names, trial.seed, row.accuracy, *values])
     return text.getvalue()

@@ -14,6 +14,7 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.sampling import sample
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.plan.network import make_plan
+from acatool.search.foresight import try_own_operations
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import run_search_job, search_job
 from acatool.training.recipe import TrainingRecipe
@@ -42,16 +43,20 @@ class Arm:
     depth: int | None = None
     search_epochs: int | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    chain: bool = False
 
     def __str__(self) -> str:
         searched = f"{self.depth}-cells_{self.search_epochs}-epochs"
-        return "_".join([self.name, self.space, searched if self.method else f"{self.nodes}-nodes"])
+        drawn = f"{self.nodes}-nodes" + ("_chain" if self.chain else "")
+        return "_".join([self.name, self.space, searched if self.method else drawn])
 
     def search(self, setup: Setup) -> Job[SearchRecipe]:
         return _search(setup, str(self.method), self.settings)
 
     def drawn(self, seed: int, allocation: str) -> Genotype:
-        return sample(self.space, seed=seed, nodes=self.nodes, allocation=allocation)
+        return sample(
+            self.space, seed=seed, nodes=self.nodes, allocation=allocation, chain=self.chain
+        )
 
 
 def training(design: Design, setup: Setup) -> Job[TrainingRecipe]:
@@ -62,7 +67,7 @@ def training(design: Design, setup: Setup) -> Job[TrainingRecipe]:
 def arms_of(design: Design, setup: Setup) -> list[Arm]:
     """The searches, then their random baselines. Whatever would stop one is refused here."""
     arms: list[Arm] = []
-    baselines: dict[tuple[str, int], dict[str, None]] = {}
+    baselines: dict[tuple[str, int, bool], dict[str, None]] = {}
     with within("train"):
         shape = training(design, setup).shape
     for name, method, settings in design.searches():
@@ -71,8 +76,10 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
             stand_in = recipe.stand_in()
             wanted = design.allocations or [recipe.allocation]
             plans = [make_plan(replace(stand_in, allocation=each), shape) for each in wanted]
+            for plan in plans:
+                try_own_operations(recipe, shape, plan.genotype.allocation)
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
-        place = recipe.space, recipe.nodes
+        place = recipe.space, recipe.nodes, recipe.chain
         baselines[place] = baselines.get(place, {}) | allocations
         arms.append(
             Arm(
@@ -84,9 +91,13 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
                 depth=recipe.cells,
                 search_epochs=recipe.epochs,
                 settings=settings,
+                chain=recipe.chain,
             )
         )
-    random = (Arm(RANDOM, *place, tuple(each)) for place, each in baselines.items())
+    random = (
+        Arm(RANDOM, space, nodes, tuple(each), chain=chain)
+        for (space, nodes, chain), each in baselines.items()
+    )
     return [*dict.fromkeys(arms), *random]
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
@@ -10,6 +11,8 @@ import torch
 
 from acatool.errors import UserError
 from acatool.experiments.trials import Trial
+from acatool.nets.custom import OWN_OPERATIONS, register_operation
+from acatool.search.methods import METHODS, own_methods
 from acatool.training.devices import find_device
 
 
@@ -32,7 +35,22 @@ def _attempt(trial: Trial, device: str) -> None:
         trial.fail(error)
 
 
-def _work(trial: Trial, device: str, threads: int) -> None:
+def _registrations() -> bytes:
+    """The user's operations and methods, for a worker. They may be lambdas, or a notebook's."""
+    if not (OWN_OPERATIONS or own_methods()):
+        return pickle.dumps(({}, {}))
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps((OWN_OPERATIONS, own_methods())))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(
+            f"your operations and methods cannot be sent to the study's workers: {error}. "
+            "Let them open their files and locks when they are called."
+        ) from error
+
+
+def _work(trial: Trial, device: str, threads: int, registered: bytes) -> None:
     def leave_with_parent() -> None:
         """An orphan would go on writing into a folder that a resumed study is using."""
         if parent := multiprocessing.parent_process():
@@ -41,6 +59,10 @@ def _work(trial: Trial, device: str, threads: int) -> None:
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
+    operations, methods = pickle.loads(registered)  # which the parent process has just made
+    for name, factory in operations.items():
+        register_operation(name, factory)
+    METHODS.update(methods)
     _attempt(trial, device)
 
 
@@ -54,6 +76,7 @@ def finished(trials: Sequence[Trial], devices: Sequence[str]) -> Iterator[Trial]
             _attempt(trial, "cpu")
             yield trial
         return
+    registered = _registrations()
     waiting, free = list(reversed(trials)), list(devices)
     context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads() // len(devices)
     running: dict[multiprocessing.process.BaseProcess, tuple[Trial, str]] = {}
@@ -61,7 +84,7 @@ def finished(trials: Sequence[Trial], devices: Sequence[str]) -> Iterator[Trial]
         while waiting or running:
             while waiting and free:
                 work = waiting.pop(), free.pop(0)
-                started = context.Process(target=_work, args=(*work, max(threads, 1)))
+                started = context.Process(target=_work, args=(*work, max(threads, 1), registered))
                 started.start()
                 running[started] = work
             ended = wait([process.sentinel for process in running])

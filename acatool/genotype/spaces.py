@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from acatool.errors import UserError, require_whole, unknown
+from acatool.errors import UserError, how_to_supply, require_whole, unknown
 from acatool.genotype.model import INPUTS
 
 MAX_SPACE_NODES = 16
@@ -16,7 +16,11 @@ CONVOLUTIONS = ("sep_conv_3x3", "sep_conv_5x5", "dil_conv_3x3", "dil_conv_5x5")
 MAX_POOL, AVG_POOL = POOLS
 SEP_3, SEP_5, DIL_3, DIL_5 = CONVOLUTIONS
 PARAMETER_FREE = (NONE, SKIP, NOISE, *POOLS)
-OPERATIONS = (NONE, *POOLS, SKIP, *CONVOLUTIONS, "sep_conv_7x7", "conv_7x1_1x7", NOISE, "conv_3x3")
+BUILT_IN_OPERATIONS = (
+    *(NONE, *POOLS, SKIP, *CONVOLUTIONS, "sep_conv_7x7", "conv_7x1_1x7", NOISE),
+    *("conv_3x3", "conv_1x1", "conv_3x1_1x3", "inverted_bottleneck"),
+)
+OPERATIONS = list(BUILT_IN_OPERATIONS)  # and then those that the user registers
 
 SPACES = {
     "s": (NONE, *POOLS, SKIP, *CONVOLUTIONS),
@@ -26,6 +30,7 @@ SPACES = {
     "s5": (NONE, *POOLS, *CONVOLUTIONS),
     "s6": CONVOLUTIONS,
     "s7": (SKIP, *CONVOLUTIONS),
+    "no-none": (*POOLS, SKIP, *CONVOLUTIONS),
     "dense": (NONE, MAX_POOL, SKIP, SEP_3, "conv_3x3"),
 }
 
@@ -110,6 +115,10 @@ def spelled(op: Any) -> Any:
     return tidy if tidy in OPERATIONS else op
 
 
+def unknown_operation(name: object) -> UserError:
+    return UserError(f"{unknown('operation', name, OPERATIONS)} {how_to_supply('operation')}")
+
+
 def operations_of(space: str | Sequence[str]) -> tuple[str, ...]:
     """A space's operations, from its name or from a list of them."""
     named = SPACES | ALIASES
@@ -118,11 +127,12 @@ def operations_of(space: str | Sequence[str]) -> tuple[str, ...]:
             return named[space.strip().lower()]
         space = re.findall(r"[^\s,\[\]'\"]+", space)
         if len(space) == 1 and spelled(space[0]) not in OPERATIONS:
-            raise unknown("space", space[0], [*sorted([*SPACES, "s1"]), *ALIASES, *OPERATIONS])
+            known = [*sorted([*SPACES, "s1"]), *ALIASES, *OPERATIONS]
+            raise UserError(f"{unknown('space', space[0], known)} {how_to_supply('operation')}")
     ops = tuple(map(spelled, space))
     for op in ops:
         if op not in OPERATIONS:
-            raise unknown("operation", op, OPERATIONS)
+            raise unknown_operation(op)
         if ops.count(op) > 1:
             raise UserError(f"the space lists {op} twice. Name each operation once.")
     if not set(ops) - {NONE}:

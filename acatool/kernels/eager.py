@@ -10,6 +10,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def channels_last(x: Tensor) -> Tensor:
+    if is_transformed():  # vmap knows no memory formats
+        return x
+    return x.contiguous(memory_format=torch.channels_last)
+
+
 def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary tensors in an ordinary run: not compiled, exported or traced,
     and under no transform of torch.func's, no vmap and no forward-mode differentiation."""

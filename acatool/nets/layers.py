@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from acatool.kernels.depthwise import depthwise_conv, even_pixels
 from acatool.kernels.eager import is_eager
+from acatool.nets.custom import CustomOp
 from acatool.plan import layers as described
 
 VECTOR_WIDTH = 8  # float32 lanes; grouped kernels are slow unless a group fills whole vectors
@@ -37,12 +38,19 @@ class DenseConv(nn.Conv2d):
         return slides_plainly and self.kernel_size == (1, 1) and self.bias is None
 
     def forward(self, input: Tensor) -> Tensor:
-        if not self.narrow:
+        stride = self.stride
+        if self.kernel_size == (1, 1) and stride == (2, 2) and self.padding == (0, 0):
+            # On a few channels-last channels, oneDNN's AVX2 weight gradient of a strided 1×1
+            # convolution corrupts memory or never returns. So the pixels are picked first.
+            input, stride = even_pixels(input), (1, 1)
+        elif not self.narrow:
             return super().forward(input)
+        if not self.narrow:
+            return F.conv2d(input, self.weight, self.bias, groups=self.groups)
         # One dense kernel with the copies on its diagonal does more sums in less time.
         blocks = self.weight.unflatten(0, (self.groups, -1)).movedim(0, -1)
         dense = blocks.diag_embed(dim1=0, dim2=2).flatten(2, 3).flatten(0, 1)
-        return F.conv2d(input, dense, self.bias, self.stride, self.padding, self.dilation)
+        return F.conv2d(input, dense, self.bias, stride, self.padding, self.dilation)
 
 
 class DepthwiseConv(nn.Conv2d):
@@ -111,8 +119,7 @@ class OffsetConvs(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        # The pixels are picked here and not by a stride: on a few channels-last channels, oneDNN's
-        # AVX2 weight gradient of a strided 1×1 convolution corrupts memory or never returns.
+        # The pixels are picked and not strided over, for the reason that DenseConv gives.
         # Shifting in zeros keeps the size, so both halves have ⌈n/2⌉ pixels when n is odd.
         halves = [self.convs[0](even_pixels(x))]
         if len(self.convs) > 1:
@@ -180,5 +187,7 @@ def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module
             return Excite(layer)
         case described.LinearHead():
             return LinearHead(layer)
+        case described.Custom():
+            return CustomOp(layer, copies)
         case _:
             assert_never(layer)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
+from acatool.kernels.eager import channels_last
 from acatool.nets.relu_conv_bn import ReLUConvBN, make_block, repeated
-from acatool.plan.layers import Filler
+from acatool.plan.layers import Custom, Filler
 from acatool.plan.supernet import Candidate, MixedEdgePlan
 
 
@@ -36,7 +37,8 @@ class StackedOp(nn.Module):
         self.copies = copies
         self.is_identity_skip = candidate.op == SKIP and not layers
         self.is_noise = any(isinstance(layer, Filler) for layer in layers)
-        has_weights = candidate.searched.cost.parameters > 0
+        self.is_custom = any(isinstance(layer, Custom) for layer in layers)
+        has_weights = self.is_custom or candidate.searched.cost.parameters > 0
         self.body = make_block(layers, copies=copies if has_weights else 1, tracked=False)
 
     def forward(
@@ -46,7 +48,9 @@ class StackedOp(nn.Module):
         if isinstance(self.body, ReLUConvBN):
             y: Tensor = self.body(x, strengths, total)
             return y
-        if self.is_noise:  # each edge draws its own
+        if self.is_custom:
+            y = self.body(x)
+        elif self.is_noise:  # each edge draws its own
             y = self.body(repeated(x, self.copies))
         else:  # without weights, one result serves all edges
             y = repeated(self.body(x), self.copies)
@@ -67,22 +71,35 @@ class MixedOp(nn.Module):
         super().__init__()
         self.rows = tuple(edges)
         first = edges[self.rows[0]]
-        self.channels = first.candidates[0].searched.input.channels
+        self.channels, self.stride = first.candidates[0].searched.input.channels, first.stride
         candidates = {candidate.op: candidate for candidate in first.candidates}
         self.ops = nn.ModuleDict({op: StackedOp(candidates[op], len(edges)) for op in ops})
         # operations × stacked channels: where each channel's strength is in the flattened table
         by_edge = [[_position(row, edge, op) for row, edge in edges.items()] for op in ops]
+        self.by_edge = by_edge
         by_channel = torch.tensor(by_edge).repeat_interleave(self.channels, 1)
         self.register_buffer("positions", by_channel, persistent=False)
 
-    def forward(self, x: Tensor, table: Tensor, skip_dropout: Tensor | None) -> dict[int, Tensor]:
-        """Each edge's output, by its row of the `table` of strengths."""
+    def forward(
+        self,
+        x: Tensor,
+        table: Tensor,
+        skip_dropout: Tensor | None,
+        running: Sequence[bool] | None = None,
+    ) -> dict[int, Tensor]:
+        """Each edge's output, by its row of the `table` of strengths.
+
+        `running` tells, for each place of the flattened table, whether to compute it.
+        """
         strengths = table.flatten().index_select(0, self.positions.flatten())
         by_op = strengths.view_as(self.positions).unbind()
         total = None
-        for op, own_strengths in zip(self.ops.values(), by_op, strict=True):
-            total = op(x, own_strengths, skip_dropout, total)
-        assert total is not None
+        for op, own_strengths, places in zip(self.ops.values(), by_op, self.by_edge, strict=True):
+            if running is None or any(running[place] for place in places):
+                total = op(x, own_strengths, skip_dropout, total)
+        if total is None:  # zeros that autograd can still follow back to α
+            shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)
+            total = add_weighted(None, channels_last(x.new_zeros(shape)), by_op[0])
         return dict(zip(self.rows, torch.split(total, self.channels, 1), strict=True))
 
 
@@ -91,7 +108,7 @@ def _position(row: int, edge: MixedEdgePlan, op: str) -> int:
     return row * len(ops) + ops.index(op)
 
 
-def stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
+def _stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
     """For the edges that leave one state. Operations that exactly the same edges hold share a
     module, so there is just one unless the edges have different candidates, as in S1."""
     rows_holding: dict[str, list[int]] = defaultdict(list)
@@ -103,3 +120,8 @@ def stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
     for op, rows in rows_holding.items():
         ops_held_by[tuple(rows)].append(op)
     return [MixedOp({row: edges[row] for row in held}, ops) for held, ops in ops_held_by.items()]
+
+
+def mixed_ops_of(edges: Mapping[int, MixedEdgePlan], *, stacked: bool) -> list[MixedOp]:
+    groups = [edges] if stacked else [{row: edge} for row, edge in edges.items()]
+    return [mixed_op for group in groups for mixed_op in _stack_edges(group)]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from acatool.errors import UserError
-from acatool.kernels.eager import is_transformed
+from acatool.kernels.eager import channels_last
 from acatool.nets.relu_conv_bn import make_block
 from acatool.plan.frame import Frame
 
@@ -20,12 +20,6 @@ def require_buildable(parameters: int) -> None:
             f"this net has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
             "Make it narrower or shallower."
         )
-
-
-def channels_last(x: Tensor) -> Tensor:
-    if is_transformed():  # vmap knows no memory formats
-        return x
-    return x.contiguous(memory_format=torch.channels_last)
 
 
 class Normalising(nn.Module):

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from acatool.errors import UserError, require_whole
 from acatool.genotype.counts import NSA_STAGES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES, residual_links, seeded_links
-from acatool.kernels.eager import is_eager
+from acatool.kernels.eager import channels_last, is_eager
 from acatool.kernels.sums import FusedSums, PlainSums
 from acatool.nets.relu_conv_bn import make_block
-from acatool.nets.stack import Normalising, channels_last, require_buildable
+from acatool.nets.stack import Normalising, require_buildable
 from acatool.plan.frame import auxiliary_head
 from acatool.plan.layers import Size
 from acatool.plan.shape import Shape

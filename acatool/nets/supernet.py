@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
-from acatool.nets.mixed_op import add_weighted, stack_edges
+from acatool.kernels.eager import channels_last
+from acatool.nets.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.relu_conv_bn import make_block
-from acatool.nets.stack import Stack, channels_last, require_buildable
+from acatool.nets.stack import Stack, require_buildable
 from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan, SuperNetPlan
 
 
@@ -23,6 +24,7 @@ class MixWeights(NamedTuple):
     edge_weights: Tensor | None  # 2 × edges, with edge normalisation
     auxiliary_skip: Tensor  # a scalar
     skip_dropout: Tensor | None = None  # a scalar
+    running: list[list[bool]] | None = None  # in a sparse net, each cell's strengths that are not 0
 
 
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
@@ -50,7 +52,10 @@ class SearchCell(nn.Module):
             leaving[edge.source][row] = edge
             self.rows_into[edge.state].append(row)
         # For each state, the modules of the edges that leave it.
-        self.mixed_ops = nn.ModuleList(nn.ModuleList(stack_edges(e)) for e in leaving.values())
+        self.mixed_ops = nn.ModuleList(
+            nn.ModuleList(mixed_ops_of(edges, stacked=not settings.sparse))
+            for edges in leaving.values()
+        )
 
     def _split(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
         """The searched channels, and those that bypass the operations."""
@@ -85,6 +90,7 @@ class SearchCell(nn.Module):
     def forward(self, older: Tensor, newer: Tensor, weights: MixWeights) -> Tensor:
         kind = int(self.plan.slot.reduces)
         strengths = weights.strengths[kind]
+        running = weights.running and weights.running[kind]
         edge_weights = None if weights.edge_weights is None else weights.edge_weights[kind].unbind()
         states = [self.inputs[0](older), self.inputs[1](newer)]
         arriving: dict[int, list[Tensor]] = defaultdict(list)
@@ -92,7 +98,8 @@ class SearchCell(nn.Module):
         for source, mixed_ops in enumerate(self.mixed_ops):
             searched, bypass = self._split(states[source], source)
             for mixed_op in mixed_ops.children():
-                for row, output in mixed_op(searched, strengths, weights.skip_dropout).items():
+                outputs = mixed_op(searched, strengths, weights.skip_dropout, running)
+                for row, output in outputs.items():
                     arriving[self.plan.edges[row].state].append(output)
             if bypass is not None:
                 bypasses.append(bypass)
@@ -121,7 +128,8 @@ class SuperNet(Stack):
             strengths = torch.cat([strengths, column], 2)
         if weights.edge_weights is not None:
             strengths = strengths * weights.edge_weights[..., None]
-        weights = weights._replace(strengths=strengths)
+        running = (strengths != 0).flatten(1).tolist() if self.plan.settings.sparse else None
+        weights = weights._replace(strengths=strengths, running=running)
         older, newer = self.first_inputs(images)
         for cell in self.cells:
             older, newer = newer, cell(older, newer, weights)

@@ -53,7 +53,8 @@ class Fitter:
 
     def footprint(self, plan: Plan) -> Footprint:
         """Each network is measured once, so that a noisy timing cannot contradict itself."""
-        network = (plan.frame, tuple(cell.nodes for cell in plan.cells))
+        edges = (edge for cell in plan.cells for node in cell.nodes for edge in node)
+        network = (plan.frame, *((each.edge.source, each.op) for each in edges))
         key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
         if key not in self._known:
             self._known[key] = self.gauge(plan)

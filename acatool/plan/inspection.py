@@ -4,11 +4,10 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Unpack
 
-from acatool.errors import unknown
 from acatool.genotype import structure
 from acatool.genotype.model import INPUTS, Cell
 from acatool.genotype.sources import Source
-from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP
+from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP, unknown_operation
 from acatool.plan.layers import Cost, Size
 from acatool.plan.network import CellPlan, Plan, make_plan, resolve
 from acatool.plan.shape import ShapeOptions
@@ -151,7 +150,7 @@ def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
     normal, reduce = (_with_one_op(cell, SKIP) for cell in resolved.cells.values())
     plan = make_plan(replace(resolved, normal=normal, reduce=reduce), full_shape)
     found = inspect_plan(replace(plan, genotype=resolved))
-    notes = [f"{unknown('operation', op, OPERATIONS)} Its cost is not known." for op in strangers]
+    notes = [f"{unknown_operation(op)} Its cost is not known." for op in strangers]
     return replace(
         found,
         parameters=None,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Literal, NamedTuple, assert_never
+from typing import Any, Literal, NamedTuple, Protocol, assert_never
 
 Pair = tuple[int, int]
 
@@ -135,18 +135,29 @@ class LinearHead:
     rectified: bool = False  # a ReLU comes first
 
 
+class Factory(Protocol):
+    """What makes a user's operation. It lives with the nets, since it needs torch."""
+
+    @property
+    def name(self) -> str: ...
+
+    def build(self, width: int, stride: int) -> Any: ...
+
+    def cost(self, size: Size, stride: int) -> Cost: ...
+
+
+@dataclass(frozen=True)
+class Custom:
+    """A user's whole operation. Its cost is measured on a module, and its shape checked there."""
+
+    factory: Factory
+    width: int
+    stride: int
+
+
+Pooling = Pool | Halve | Windows
 Layer = (
-    Relu
-    | Norm
-    | Conv
-    | Depthwise
-    | OffsetConvs
-    | Pool
-    | Halve
-    | Windows
-    | Filler
-    | Excite
-    | LinearHead
+    Relu | Norm | Conv | Depthwise | OffsetConvs | Pooling | Filler | Excite | LinearHead | Custom
 )
 Layers = tuple[Layer, ...]
 
@@ -184,6 +195,8 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
             return size, Cost(weights + layer.hidden + channels, weights)
         case LinearHead(inputs, classes):
             return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes)
+        case Custom(factory, _, stride):
+            return size.strided((stride, stride)), factory.cost(size, stride)
         case _:
             assert_never(layer)
 

@@ -17,6 +17,7 @@ class MixedOpSettings:
     partial: int = 1  # PC-DARTS's K: the first 1/K of the channels are searched, the rest bypass
     shuffle: bool = False
     auxiliary_skip: bool = False
+    sparse: bool = False  # edges stand alone, and an operation whose weight is 0 does not run
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Candidate:
 class MixedEdgePlan:
     source: int
     state: int
+    stride: int
     candidates: tuple[Candidate, ...]  # in the order of α's columns; then any auxiliary skip
 
     @property
@@ -89,7 +91,7 @@ def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCel
     edges = []
     for (source, state), ops in zip(links(space.nodes), space.cells[slot.kind], strict=True):
         candidates = (_candidate(op, source, slot, searched_channels) for op in ops + extra)
-        edges.append(MixedEdgePlan(source, state, tuple(candidates)))
+        edges.append(MixedEdgePlan(source, state, slot.stride(source), tuple(candidates)))
     inputs = (block(_as_searched(adapter.layers), adapter.input) for adapter in slot.inputs)
     return SearchCellPlan(slot, searched_channels, tuple(inputs), tuple(edges), space.outputs)
 

@@ -46,7 +46,7 @@ def _epochs(count: int) -> str:
 
 
 def _row(entrant: Entrant, lengths: Sequence[int]) -> list[str]:
-    shape, scores = entrant.plan.shape, {one.epochs: one for one in entrant.rounds}
+    shape, scores = entrant.shape, {one.epochs: one for one in entrant.rounds}
     results = (
         f"{percent(scores[epochs].accuracy)}, {scores[epochs].loss or float('nan'):.3f}"
         if epochs in scores

@@ -44,7 +44,9 @@ def _cost(found: Inspection) -> Table:
 def network_section(genotype: Genotype, shape: Record) -> Section:
     found = inspect(genotype, **shape)
     [pictures] = diagrams([genotype], shape=make_shape(shape))
-    tables = [*(_allocation(kind, cell) for kind, cell in found.cells.items()), _cost(found)]
+    tables = [_allocation(kind, cell) for kind, cell in found.cells.items()]
+    if found.stages:  # else it has an operation that is not registered
+        tables.append(_cost(found))
     text = (
         f"{shape['cells']} cells of {shape['channels']} channels in the {shape['layout']} layout. "
         f"Channel allocation: {found.allocation}."

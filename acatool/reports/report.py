@@ -15,6 +15,7 @@ from acatool.reports.budget import candidates_sections, finalists_sections
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
+from acatool.reports.parts import diagrams
 from acatool.reports.search import search_sections
 from acatool.reports.study import study_sections
 from acatool.reports.training import training_sections
@@ -41,7 +42,11 @@ HEADLINES = {
 
 
 def _search(folder: Path) -> list[Section]:
-    return [*candidates_sections(folder), *search_sections(read_history(folder))]
+    sections = [*candidates_sections(folder), *search_sections(read_history(folder))]
+    if (folder / GENOTYPE_FILE).exists():  # a method may choose by more than its strengths
+        (pictures,) = diagrams([load(folder / GENOTYPE_FILE)])
+        sections.insert(0, Section("The genotype that the search found", pictures=pictures))
+    return sections
 
 
 def _whole_run(folder: Path) -> list[Section]:
@@ -68,6 +73,7 @@ def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
     for name, stage in stages.items():
         if history := read_history(stage):
             seconds = sum(record["seconds"] for record in history)
+            seconds = read_result(stage).get("seconds", seconds)  # with all that chose a genotype
             yield f"{name}, {len(history)} epochs", clock(seconds)
 
 
@@ -89,7 +95,10 @@ def _reproduction(folder: Path, settings: Record) -> Section:
         text, code = DESIGN_FILE, [*code, (folder / DESIGN_FILE).read_text("utf-8-sig")]
     used = {"device": settings["device"], **settings["versions"]}
     table = Table("It ran with", list(used), [list(used.values())])
-    return Section("Reproduce", text and f"The second box is {text}.", tables=[table], code=code)
+    notes = [f"The second box is {text}."] if text else []
+    if own := settings.get("registered"):
+        notes.append(f"Add --plugin with the file that registers {', '.join(own)}.")
+    return Section("Reproduce", " ".join(notes), tables=[table], code=code)
 
 
 def _test_sections(folder: Path, thumbnails: bool, data: DataSource | None) -> list[Section]:

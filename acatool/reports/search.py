@@ -4,19 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from acatool.draw.cells import COLOURS, TITLES
+from acatool.draw.cells import TITLES, colours_for
 from acatool.draw.page import Heat, Section, Table
 from acatool.draw.plots import Panel, lines
 from acatool.genotype.model import INPUTS, Genotype
 from acatool.genotype.native import from_dict
 from acatool.reports.parts import diagrams, learning, plotted
+from acatool.search.progressive import RETURNED_TO
 from acatool.training.runs import Record
 
 MAX_FRAMES = 60
 Candidate = tuple[int, int, str]  # source, state and operation
 
 
-def _strengths(record: Record, kind: str) -> dict[Candidate, float]:
+def strengths_in(record: Record, kind: str) -> dict[Candidate, float]:
     nodes = len(record["genotype"][kind]["nodes"])
     edges = [(source, state) for state in range(INPUTS, INPUTS + nodes) for source in range(state)]
     rows = zip(edges, record["operations"][kind], record["strengths"][kind], strict=True)
@@ -32,7 +33,7 @@ def _kept(genotype: Genotype, kind: str) -> list[Candidate]:
 
 
 def _heat_map(record: Record, kind: str, kept: Sequence[Candidate], highest: float) -> Table:
-    strengths = _strengths(record, kind)
+    strengths = strengths_in(record, kind)
     ops = dict.fromkeys(op for _, _, op in strengths)
 
     def shaded(candidate: Candidate) -> Heat | str:
@@ -51,25 +52,44 @@ def _frames(history: Sequence[Record]) -> Iterator[Section]:
     stride = -(-len(history) // MAX_FRAMES)
     shown = history[::-stride][::-1]  # counted back, so that the last epoch is among them
     genotypes = [from_dict(record["genotype"]) for record in shown]
-    highest = max(max(_strengths(each, kind).values()) for each in shown for kind in TITLES)
+    highest = max(max(strengths_in(each, kind).values()) for each in shown for kind in TITLES)
     for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
         maps = [_heat_map(record, kind, _kept(genotype, kind), highest) for kind in TITLES]
         yield Section(f"Epoch {record['epoch']} of {len(history)}", "", pictures, maps)
 
 
-def _curves(history: Sequence[Record], kind: str) -> Iterator[Panel]:
+def strength_curves(history: Sequence[Record], kind: str) -> Iterator[Panel]:
     """A candidate's line ends where a progressive search drops it."""
     kept = _kept(from_dict(history[-1]["genotype"]), kind)
     by_edge: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     by_operation: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for record in history:
-        for (source, state, op), strength in _strengths(record, kind).items():
+        for (source, state, op), strength in strengths_in(record, kind).items():
             by_operation[op][record["epoch"]].append(strength)
             if (source, state, op) in kept:
                 by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
     for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
         series = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
-        yield lines(f"{TITLES[kind]}: {title}", "epoch", series, colours=COLOURS)
+        yield lines(
+            f"{TITLES[kind]}: {title}", "epoch", series, colours=colours_for(by_operation.keys())
+        )
+
+
+def _eigenvalues(history: Sequence[Record]) -> list[Section]:
+    measured = [each for each in history if "eigenvalue" in each]
+    if not measured:
+        return []
+    curve = [each["epoch"] for each in measured], [each["eigenvalue"] for each in measured]
+    text = (
+        "The largest eigenvalue of the validation loss's Hessian in α, on one batch each time. "
+        "RobustDARTS found that it grows as a search collapses."
+    )
+    if earlier := history[-1].get(RETURNED_TO):
+        text += f" Here it grew fast, so the search stopped with the genotype of epoch {earlier}."
+    pictures = plotted(
+        "A curve over the epochs", [lines("Dominant eigenvalue", "epoch", {"": curve})]
+    )
+    return [Section("The warning sign", text, pictures)]
 
 
 def search_sections(history: Sequence[Record]) -> list[Section]:
@@ -77,7 +97,7 @@ def search_sections(history: Sequence[Record]) -> list[Section]:
         return []
     skips = [each["epoch"] for each in history], [each["skip_share"] for each in history]
     share = lines("Share of skips in the normal cell", "epoch", {"": skips}, limits=(0, 1))
-    curves = [panel for kind in TITLES for panel in _curves(history, kind)]
+    curves = [panel for kind in TITLES for panel in strength_curves(history, kind)]
     return [
         Section(
             "The search, epoch by epoch",
@@ -86,5 +106,6 @@ def search_sections(history: Sequence[Record]) -> list[Section]:
             frames=list(_frames(history)),
         ),
         Section("Strengths", pictures=plotted("A curve over the epochs", [*curves, share])),
+        *_eigenvalues(history),
         *learning("The super-net's learning", history),
     ]

@@ -13,14 +13,26 @@ INITIAL_SCALE = 1e-3
 class ArchitectureParameters(nn.Module):
     """Each table's first index is the cell: normal, then reduction."""
 
-    def __init__(self, space: Space, *, edge_normalisation: bool) -> None:
+    kept: Tensor  # like α: 1 for each candidate that is still in the search, else 0
+    scores: Tensor  # like α: whatever a method notes of its candidates
+
+    def __init__(self, space: Space, *, edge_normalisation: bool, prunes: bool = False) -> None:
         super().__init__()
-        self.space = space
+        self.space, self.prunes = space, prunes
         size = (len(space.cells), len(space.normal), len(space.normal[0]))
         self.alpha = nn.Parameter(INITIAL_SCALE * torch.randn(size))
         self.beta = (
             nn.Parameter(INITIAL_SCALE * torch.randn(size[:2])) if edge_normalisation else None
         )
+        self.register_buffer("kept", torch.ones(size), persistent=prunes)
+        self.register_buffer("scores", torch.zeros(size), persistent=prunes)
+
+    def among_kept(self, weights: Tensor) -> Tensor:
+        """Each edge's kept candidates share what all had. An edge without any gets nothing."""
+        if not self.prunes:
+            return weights
+        left = weights * self.kept
+        return left / left.sum(-1, keepdim=True).clamp(min=1e-30)
 
     def edge_weights(self) -> Tensor | None:
         """The softmax of β over each node's edges."""
@@ -31,12 +43,13 @@ class ArchitectureParameters(nn.Module):
         return torch.cat([node.softmax(-1) for node in by_node], 1)
 
     @torch.no_grad()
-    def strengths(self) -> dict[str, list[list[float]]]:
+    def strengths(self) -> Tensor:
         """What ranks the edges: the softmax of α, times any edge weights."""
-        tables, edge_weights = self.alpha.softmax(-1), self.edge_weights()
-        if edge_weights is not None:
-            tables = tables * edge_weights[..., None]
-        return {
-            kind: [list(map(rounded, row)) for row in table]
-            for kind, table in zip(self.space.cells, tables.tolist(), strict=True)
-        }
+        tables, edge_weights = self.among_kept(self.alpha.softmax(-1)), self.edge_weights()
+        return tables if edge_weights is None else tables * edge_weights[..., None]
+
+
+def by_kind(tables: Tensor) -> dict[str, list[list[float]]]:
+    """As the history stores them, and as a genotype is derived from them."""
+    rows = ([list(map(rounded, row)) for row in table] for table in tables.tolist())
+    return dict(zip(("normal", "reduce"), rows, strict=True))

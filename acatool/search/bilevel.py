@@ -28,12 +28,13 @@ from acatool.training.optimiser import (
 
 TRAIN, VALIDATION = "train", "validation"
 ALPHA_BETAS = (0.5, 0.999)
+TUNING_RATE = 0.1  # as a share of the first learning rate
 # A part of a weight's name in the super-net, and what the checkpoint format has for it.
 STORED_NAMES = {"mixed_ops": "fans", "ops": "branches"}
 
 
 @contextmanager
-def _learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterator[None]:
+def learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterator[None]:
     """Autograd then neither computes the other gradients nor keeps what they would need."""
     chosen = set(map(id, wanted))
     try:
@@ -45,11 +46,8 @@ def _learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterato
             tensor.requires_grad_(True)
 
 
-def _renamed(weights: Mapping[str, Tensor], names: Mapping[str, str]) -> dict[str, Tensor]:
-    def rename(name: str) -> str:
-        return ".".join(names.get(part, part) for part in name.split("."))
-
-    return {rename(name): tensor for name, tensor in weights.items()}
+def _stored_name(name: str) -> str:
+    return ".".join(STORED_NAMES.get(part, part) for part in name.split("."))
 
 
 def _prefixed(split: str, metrics: Metrics) -> Metrics:
@@ -63,9 +61,11 @@ class BilevelStep:
         self, net: SuperNet, method: Method, recipe: SearchRecipe, device: torch.device
     ) -> None:
         self.net, self.method, self.recipe, self.device = net.to(device), method, recipe, device
-        self.optimiser = WeightOptimiser(net, recipe)
+        self.optimiser = WeightOptimiser(net, recipe, sparse=recipe.sparse)
         self.architecture = ArchitectureParameters(
-            net.plan.space, edge_normalisation=recipe.edge_normalisation
+            net.plan.space,
+            edge_normalisation=recipe.edge_normalisation,
+            prunes=method.prune is not None,
         ).to(device)
         self.alphas = list(self.architecture.parameters())  # α, and then any β
         self.alpha_optimiser = torch.optim.Adam(
@@ -80,18 +80,25 @@ class BilevelStep:
         self.auxiliary_skip = torch.ones((), device=device)
         self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
         self.learns_alpha = True
-        self.log_shares: Mapping[
-            str, Tensor | None
-        ] = {}  # of each split's classes, to balance them
+        self.log_shares: Mapping[str, Tensor | None] = {}  # of each split's classes, if balanced
 
     def schedule(self, stage: int, position: float) -> None:
         epoch = int(position)
-        self.optimiser.schedule(position)
+        if epoch < self.recipe.epochs:
+            self.optimiser.schedule(position)
+        else:
+            self.optimiser.rate.fill_(TUNING_RATE * self.recipe.learning_rate)
         self.learns_alpha = self.recipe.learns_alpha_in(epoch)
         self.progress.epoch.fill_(epoch)
         self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
+
+    def logits(self, images: Tensor, strengths: Tensor) -> Tensor:
+        edge_weights = self.architecture.edge_weights()
+        weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
+        logits: Tensor = self.net(images, weights)
+        return logits
 
     def measure(
         self,
@@ -105,17 +112,15 @@ class BilevelStep:
         strengths = self.method.mix(self.architecture.alpha, self.progress)
         if perturbed and self.method.perturb:
             strengths = self.method.perturb(strengths, self.progress)
-        edge_weights = self.architecture.edge_weights()
-        weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
         with autocast(self.device, precision or self.recipe.precision):
-            logits = self.net(images, weights)
+            logits = self.logits(images, self.architecture.among_kept(strengths))
         loss = cross_entropy(logits.to(strengths.dtype), labels, self.log_shares.get(split))
         return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
 
     def _gradients(
         self, split: str, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
     ) -> tuple[Sequence[Tensor], Metrics]:
-        with _learning_only(wanted, [*self.alphas, *self.optimiser.weights]):
+        with learning_only(wanted, [*self.alphas, *self.optimiser.weights]):
             measure = partial(self.measure, precision=precision, split=split)
             return gradients(measure, batch, wanted, self.recipe.accumulate)
 
@@ -169,7 +174,7 @@ class BilevelStep:
         return metrics
 
     def _step_weights(self, training: Batch) -> Metrics:
-        with _learning_only((), self.alphas):
+        with learning_only((), self.alphas):
             return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
 
     def __call__(self, *batches: Batch) -> Metrics:
@@ -181,13 +186,14 @@ class BilevelStep:
     def state_dict(self) -> dict[str, Any]:
         state = self.optimiser.state_dict()
         return state | {
-            "net": _renamed(state["net"], STORED_NAMES),
+            "net": {_stored_name(name): tensor for name, tensor in state["net"].items()},
             "architecture": self.architecture.state_dict(),
             "alpha_optimiser": self.alpha_optimiser.state_dict()["state"],
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        own_names = {stored: own for own, stored in STORED_NAMES.items()}
-        self.optimiser.load_state_dict({**state, "net": _renamed(state["net"], own_names)})
+        own_names = {_stored_name(name): name for name in self.net.state_dict()}
+        weights = {own_names.get(name, name): tensor for name, tensor in state["net"].items()}
+        self.optimiser.load_state_dict({**state, "net": weights})
         self.architecture.load_state_dict(state["architecture"])
         restore_moments(self.alpha_optimiser, state["alpha_optimiser"])

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 from typing import Any
 
 from acatool.console import say
@@ -13,13 +13,14 @@ from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.plan.fitting import Fitter
 from acatool.plan.network import Plan
 from acatool.plan.shape import Shape
-from acatool.search.proposals import cheapest
+from acatool.search.proposals import cheapest, macs_of
 from acatool.search.race import SEARCHED, Entrant, Race
 from acatool.search.recipe import SearchRecipe
 
 DEPTHS = (2, 3, 6)
 FIRST_ROUND, LAST_ROUND = 0.1, 0.3  # as shares of the whole training
 SURVIVORS = 1 / 4
+LIGHT = 0.75  # of a residual block's cost
 WIDENING = 1.1  # of the winner's frame, which allocation then has to pay for
 
 
@@ -84,7 +85,7 @@ class Halving:
         best = self._best([enter(stem, frames.depths[0]) for stem in frames.stems])
         if best is None:
             return self._last_resort(RESIDUAL, genotype)
-        return self._best([enter(best.plan.shape.stem, cells) for cells in frames.depths]) or best
+        return self._best([enter(best.shape.stem, cells) for cells in frames.depths]) or best
 
     def _reallocated(self, entrant: Entrant) -> Plan | None:
         """The next wider frame, with channels taken from the weak and the dear operations."""
@@ -95,17 +96,21 @@ class Halving:
                 return self.race.fitter.allocated(plan.genotype, wider)
         return None
 
+    def _frame_for(self, genotype: Genotype, like: Shape) -> Shape:
+        """The residual net's, with more cells if each is much lighter."""
+        is_light = macs_of(genotype) < LIGHT * macs_of(load_shipped(RESIDUAL))
+        if is_light and self.frames.has_free_depth:
+            return replace(like, cells=like.cells + max(like.cells // 2, 1))
+        return like
+
     def searched(
         self, proposed: Iterable[Genotype], like: Shape, origin: Mapping[str, Any]
     ) -> Entrant:
-        """Most cells are lighter than a residual block, so some try more of them."""
-        added = (0, 1, 0, 2) if self.frames.has_free_depth else (0,)
-        shapes = cycle(replace(like, cells=like.cells + more) for more in added)
-        pairs = islice(zip(proposed, shapes, strict=False), self.recipe.candidates)
-        entrants = [
-            self._enter(f"proposal {number}", SEARCHED, replace(genotype, provenance=origin), shape)
-            for number, (genotype, shape) in enumerate(pairs, 1)
-        ]
+        entrants = []
+        for number, genotype in enumerate(islice(proposed, self.recipe.candidates), 1):
+            genotype = replace(genotype, provenance=origin)
+            shape = self._frame_for(genotype, like)
+            entrants.append(self._enter(f"proposal {number}", SEARCHED, genotype, shape))
         ranked = self.race.ranked(entrants, self.first)
         if not ranked:
             genotype = replace(cheapest(self.recipe.search_space), provenance=origin)
@@ -117,20 +122,20 @@ class Halving:
         return self.race.ranked([best, wider], self.last)[0]
 
     def random(self, like: Shape) -> list[Entrant]:
-        """Cells of the same space in the same frame, with no choice made among them."""
+        """Cells of the same space, framed as a proposal is, with no choice made among them."""
         recipe, entrants = self.recipe, []
         for number in range(1, recipe.random_baselines + 1):
             seed = (self.race.job.setup.seed * 1000 + number) % 2**63
             genotype = sample(recipe.space, seed=seed, nodes=recipe.nodes, chain=recipe.chain)
             name = f"random-{number}"
-            entrants.append(self._enter(name, name, genotype, like))
+            entrants.append(self._enter(name, name, genotype, self._frame_for(genotype, like)))
         return list(filter(None, entrants))
 
     def finalists(self, proposed: Iterable[Genotype], origin: Mapping[str, Any]) -> list[Entrant]:
         """The searched network, and then the baselines. All have run the last round."""
         say(f"Racing networks within {self.race.fitter.budget}", style="bold")
         residual = self.residual()
-        searched = self.searched(proposed, residual.plan.shape, origin)
-        finalists = [searched, residual, *self.random(searched.plan.shape)]
+        searched = self.searched(proposed, residual.shape, origin)
+        finalists = [searched, residual, *self.random(residual.shape)]
         self.race.ranked(finalists, self.last)
         return finalists

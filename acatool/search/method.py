@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from acatool.genotype.derive import derive
+from acatool.errors import UserError, brief
 from acatool.genotype.model import Genotype
-from acatool.nets.supernet import SuperNet
-from acatool.search.architecture import ArchitectureParameters
 from acatool.search.recipe import SearchRecipe
+from acatool.search.searched import Searched
+from acatool.seeds import forked_random
 from acatool.training.changes import customised
 from acatool.training.presets import IMAGENET_AUGMENTATION, MUON
 
@@ -26,14 +27,6 @@ class Progress(NamedTuple):
     epochs: int
 
 
-class Searched(NamedTuple):
-    """What a search has learnt so far."""
-
-    net: SuperNet
-    architecture: ArchitectureParameters
-    recipe: SearchRecipe
-
-
 def softmax(alpha: Tensor, _: Progress) -> Tensor:
     """ACA eq. 1."""
     return alpha.softmax(-1)
@@ -41,8 +34,7 @@ def softmax(alpha: Tensor, _: Progress) -> Tensor:
 
 def strongest(searched: Searched) -> Genotype:
     """ACA eq. 3 and 4."""
-    net, architecture, recipe = searched
-    return derive(architecture.strengths(), net.plan.space, recipe.allocation, recipe.skip_limit)
+    return searched.derive()
 
 
 @dataclass(frozen=True)
@@ -57,15 +49,34 @@ class Method:
     mix: Callable[[Tensor, Progress], Tensor] = softmax  # from α to those weights, in every pass
     penalty: Callable[[Tensor, Progress], Tensor] | None = None  # from α to a term of its loss
     perturb: Callable[[Tensor, Progress], Tensor] | None = None  # those weights, in the weight step
+    prune: Callable[[Searched], None] | None = None  # after each epoch; it may zero `kept`
     select: Callable[[Searched], Genotype] = strongest  # once, after the last epoch
+    on_epoch: Callable[[dict[str, Any]], object] | None = None  # sees the record; true stops
+
+    def check(self, recipe: SearchRecipe) -> None:
+        """Refuse a function that gives the wrong shape. Broadcasting would hide it."""
+        rows = recipe.search_space.normal
+        table = torch.full((2, len(rows), len(rows[0])), 1 / len(rows[0]), requires_grad=True)
+        progress = Progress(torch.zeros(()), recipe.epochs)
+        for name, wanted in (("mix", table.shape), ("perturb", table.shape), ("penalty", ())):
+            if (function := getattr(self, name)) is None:
+                continue
+            with forked_random(table.device):
+                result = function(table, progress)
+            if not (isinstance(result, Tensor) and result.shape == wanted):
+                found = list(result.shape) if isinstance(result, Tensor) else brief(result)
+                raise UserError(
+                    f"the method's {name} must give a tensor of shape {list(wanted)}, not {found}."
+                )
+            if name != "perturb" and not result.requires_grad:
+                raise UserError(f"the method's {name} passes no gradient back to α.")
 
     def recipes(self, layout: str) -> dict[str, SearchRecipe]:
         """`quick` keeps the method, with an α rate that moves the strengths in a hundred steps."""
         short = customised(self.recipe, {"epochs": 3 if self.recipe.prune_to else 6})
         quick = replace(short, batch_size=64, learning_rate=0.05, alpha_learning_rate=0.03)
-        quick = replace(quick, **self.short)
-        # The second order unrolls a step of SGD.
-        modern = replace(quick, **MUON) if quick.order == 1 else quick
+        modern = replace(quick, **MUON) if quick.order == 1 else quick  # the second unrolls SGD
+        quick, modern = (replace(each, **self.short) for each in (quick, modern))
         if layout == "cifar":
             return {"paper": self.recipe, "quick": quick, "modern": modern}
         recipes = {"paper": self.imagenet or self.recipe, "quick": quick, "modern": modern}

@@ -1,28 +1,41 @@
 """A search as the loop sees it. Most methods have one stage; P-DARTS starts afresh in each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from acatool import ranks
+from acatool.console import say
 from acatool.data.batches import Batch
 from acatool.data.images import Images, hold_out, share_of
-from acatool.genotype.derive import pruned
+from acatool.errors import UserError, brief
+from acatool.genotype.derive import Table, derive, pruned
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import to_dict
+from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
 from acatool.genotype.structure import skip_share
+from acatool.kernels.tuning import recycled_memory
 from acatool.nets.supernet import SuperNet
 from acatool.plan.supernet import SuperNetPlan, plan_supernet
+from acatool.search.architecture import by_kind
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
-from acatool.search.method import Method, Searched, strongest
+from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
+from acatool.search.method import Method
 from acatool.search.recipe import SearchRecipe
+from acatool.search.searched import Searched
 from acatool.seeds import seeded
 from acatool.training.initialisation import initialise
+from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics
 from acatool.training.runs import Record
 from acatool.training.setup import Job, Setup
+
+RETURNED_TO = "returned_to_epoch"
+T = TypeVar("T")
+Strengths = tuple[Space, Mapping[str, Table]]  # of the last stage
 
 
 def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
@@ -41,6 +54,7 @@ class ProgressiveSearch:
             TRAIN: job.log_shares(for_weights),
             VALIDATION: job.log_shares(for_alpha),
         }
+        self.alpha_images = job.batches(for_alpha, shared=False)
         self._begin(0, self.recipe.search_space)
 
     def _begin(self, stage: int, space: Space) -> None:
@@ -59,39 +73,80 @@ class ProgressiveSearch:
         return plan_supernet(shape, space, self.recipe.mixed_op)
 
     def schedule(self, position: float) -> None:
-        stage = int(position // self.recipe.epochs)
+        stage = min(int(position // self.recipe.epochs), self.recipe.stages - 1)
         if stage > self.stage:
-            strengths = self.step.architecture.strengths()
+            strengths = by_kind(self.step.architecture.strengths())
             self._begin(stage, pruned(self.space, strengths, self.recipe.prune_to[stage - 1]))
         self.step.schedule(stage, position - stage * self.recipe.epochs)
 
     @property
     def variant(self) -> tuple[int, bool] | None:
-        # The second order rewinds the random numbers, which a graph cannot do.
-        capturable = self.recipe.cuda_graph and self.recipe.order == 1
+        # The second order rewinds the random numbers, and a sparse net reads its weights back.
+        capturable = self.recipe.cuda_graph and self.recipe.order == 1 and not self.recipe.sparse
         return (self.stage, self.step.learns_alpha) if capturable else None
 
     def __call__(self, *batches: Batch) -> Metrics:
         return self.step(*batches)
 
-    def _searched(self) -> Searched:
-        return Searched(self.step.net, self.step.architecture, self.recipe)
+    def _on_leader(self, work: Callable[[Searched], T], epoch: int) -> T:
+        """A method's own work, which so needs to know nothing of ranks."""
+        setup = self.job.setup
+        with seeded(setup.device, setup.seed, epoch, 0, 0, 0), recycled_memory():
+            result = ranks.on_leader(lambda: work(Searched(self.step, epoch, self.alpha_images)))
+        for table in self.step.architecture.buffers():
+            ranks.follow_leader(table)
+        return result
 
-    def genotype(self) -> Genotype:
-        return self.method.select(self._searched())
+    def genotype(self, history: list[Record]) -> Genotype:
+        if history and RETURNED_TO in history[-1]:
+            return from_dict(history[history[-1][RETURNED_TO] - 1]["genotype"])
+        if history:  # a search that is resumed at its end has not set its schedules yet
+            self.schedule(len(history) - 1)
+        genotype = self._on_leader(self.method.select, len(history))
+        if not isinstance(genotype, Genotype):
+            raise UserError(f"the method's select must give a Genotype, not {brief(genotype)}.")
+        return genotype
+
+    def strengths(self, history: list[Record]) -> Strengths:
+        """Those that the genotype comes from."""
+        if history and RETURNED_TO in history[-1]:
+            return self.space, history[history[-1][RETURNED_TO] - 1]["strengths"]
+        return self.space, by_kind(self.step.architecture.strengths())
 
     def summary(self) -> Record:
-        searched = self._searched()
-        # A limit on skips would hide a collapse.
-        unlimited = searched._replace(recipe=replace(self.recipe, skip_limit=None))
+        strengths, recipe = by_kind(self.step.architecture.strengths()), self.recipe
+        unlimited = derive(strengths, self.space, recipe.allocation)  # a limit hides a collapse
         return {
             "stage": self.stage + 1,
             "learning_rate": self.step.optimiser.rate.item(),
-            "skip_share": skip_share(strongest(unlimited).normal),
+            "skip_share": skip_share(unlimited.normal),
             "operations": self.space.cells,
-            "strengths": self.step.architecture.strengths(),
-            "genotype": to_dict(strongest(searched)),
+            "strengths": strengths,
+            "genotype": to_dict(
+                derive(strengths, self.space, recipe.allocation, recipe.skip_limit)
+            ),
         }
+
+    def _eigenvalue(self, searched: Searched) -> float:
+        return dominant_eigenvalue(self.step, next(searched.batches()))
+
+    def after_epoch(self, history: list[Record]) -> Record:
+        """The warning sign, the user's callback, and the method's pruning."""
+        epoch, recipe, method = len(history), self.recipe, self.method
+        added: Record = {}
+        if recipe.eigenvalue_interval and (epoch - 1) % recipe.eigenvalue_interval == 0:
+            added["eigenvalue"] = self._on_leader(self._eigenvalue, epoch)
+        record = history[-1] | added
+        may_stop = recipe.eigenvalue_stop and epoch < recipe.all_epochs
+        if may_stop and (earlier := epoch_to_return_to([*history[:-1], record])):
+            say(f"The eigenvalue is growing fast, so the genotype is that of epoch {earlier}.")
+            added |= {STOP: True, RETURNED_TO: earlier}
+        callback = method.on_epoch
+        if callback and ranks.on_leader(lambda: bool(callback(deepcopy(record | added)))):
+            added[STOP] = True
+        if method.prune:
+            self._on_leader(method.prune, epoch)
+        return added
 
     def state_dict(self) -> dict[str, Any]:
         return {"stage": self.stage, "operations": self.space.cells, **self.step.state_dict()}

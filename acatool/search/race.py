@@ -17,6 +17,7 @@ from acatool.models.scoring import in_torch, score
 from acatool.plan.budget import Footprint
 from acatool.plan.fitting import Fitter
 from acatool.plan.network import Plan, plan_source
+from acatool.plan.shape import Shape, make_shape
 from acatool.seeds import seeded
 from acatool.training.changes import customised
 from acatool.training.loop import run_briefly
@@ -48,6 +49,10 @@ class Entrant:
     genotype: Genotype  # with its shape
     footprint: Footprint
     rounds: list[Round] = field(default_factory=list)
+
+    @property
+    def shape(self) -> Shape:
+        return make_shape(self.genotype.shape)
 
     @property
     def plan(self) -> Plan:
@@ -144,7 +149,7 @@ class Race:
                 return known
         entrant.rounds.append(new := self._train(entrant, epochs))
         self._save()
-        shape = entrant.plan.shape
+        shape = entrant.shape
         say(
             f"  {entrant.name}: {shape.cells} cells of {shape.channels} channels, "
             f"{entrant.footprint.latency_ms:.3g} ms; after epoch {epochs}, {new.accuracy:.1%}"

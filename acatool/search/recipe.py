@@ -9,7 +9,7 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
 from acatool.plan.supernet import MixedOpSettings
-from acatool.training.recipe import Recipe, number, one_of
+from acatool.training.recipe import MAX_EPOCHS, Recipe, number, one_of
 
 DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
 
@@ -29,6 +29,7 @@ class SearchRecipe(Recipe):
     shuffle: bool = False
     edge_normalisation: bool = False
     auxiliary_skip: str = one_of("off", "linear", "cosine", "constant")
+    sparse: bool = False  # skip the operations whose weight is 0, which no CUDA graph can
 
     order: int = number(1, 1, 2)
     alpha_learning_rate: float = number(3e-4)
@@ -42,6 +43,15 @@ class SearchRecipe(Recipe):
     added_cells: int = number(0, 0, MAX_CELLS)  # by each later stage
     skip_dropout: tuple[float, ...] = number((), 0, 0.99)  # each stage's rate
     skip_limit: int | None = number(None, 0, 100)  # in the normal cell
+
+    # For methods that choose by asking the super-net.
+    trains: bool = True  # else the search has no epochs
+    tuning_epochs: int = number(0, 0, MAX_EPOCHS, follows="epochs")  # more, after the last stage
+    scoring_batches: int = number(0, 0, 1_000_000)  # 0 is all of α's images
+    projections: int = number(1, 1, 1000)
+
+    eigenvalue_every: int = number(0, 0, MAX_EPOCHS)  # epochs; 0 never measures it
+    eigenvalue_stop: bool = False
 
     # These count only within a budget.
     candidates: int = number(8, 1, 1000)  # the genotypes that are drawn from the strengths
@@ -87,11 +97,21 @@ class SearchRecipe(Recipe):
 
     @property
     def mixed_op(self) -> MixedOpSettings:
-        return MixedOpSettings(self.partial, self.shuffle, self.auxiliary_skip != "off")
+        return MixedOpSettings(
+            self.partial, self.shuffle, self.auxiliary_skip != "off", self.sparse
+        )
 
     @property
     def stages(self) -> int:
         return 1 + len(self.prune_to)
+
+    @property
+    def all_epochs(self) -> int:
+        return self.stages * self.epochs + self.tuning_epochs if self.trains else 0
+
+    @property
+    def eigenvalue_interval(self) -> int:
+        return self.eigenvalue_every or (2 if self.eigenvalue_stop else 0)
 
     def cells_in(self, stage: int) -> int:
         return self.cells + stage * self.added_cells
@@ -100,7 +120,7 @@ class SearchRecipe(Recipe):
         return epoch >= math.floor(self.weights_only_epochs)
 
     def auxiliary_skip_in(self, epoch: int) -> float:
-        done = epoch / self.epochs
+        done = min(epoch / self.epochs, 1)
         curves = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
         return curves.get(self.auxiliary_skip, 0.0)
 

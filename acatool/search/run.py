@@ -1,5 +1,6 @@
 """A search from start to finish."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,19 +8,21 @@ from typing import Any
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
-from acatool.errors import choose
-from acatool.files import write_atomically
+from acatool.files import write_atomically, write_json
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.structure import collapse_warning
+from acatool.nets.custom import OWN_OPERATIONS
 from acatool.plan.budget import BudgetOptions
-from acatool.search.methods import DEFAULT_METHOD, METHODS
-from acatool.search.progressive import ProgressiveSearch, divided
+from acatool.plan.supernet import plan_supernet
+from acatool.search.eigenvalue import FIRST_TESTED
+from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named, own_methods
+from acatool.search.progressive import ProgressiveSearch, Strengths, divided
 from acatool.search.recipe import SearchRecipe
-from acatool.seeds import seeded
 from acatool.training.devices import device_name
 from acatool.training.loop import run_epochs
+from acatool.training.runs import RESULT_FILE, RESULT_HEADER, Record, read_result
 from acatool.training.settings import Command, recipe_flags
 from acatool.training.setup import Job, Setup, make_job
 
@@ -29,8 +32,8 @@ SEARCH = Command(
     options=("method", *BudgetOptions.__annotations__),
 )
 
-# The last word on the genotype, given the finished search, its own choice and its folder.
-Decide = Callable[[ProgressiveSearch, Genotype, Path], Genotype]
+# The last word on the genotype, given the strengths, the method's own choice and the folder.
+Decide = Callable[[Strengths, Genotype, Path], Genotype]
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Found:
 
 def method_of(setup: Setup) -> str:
     name = str(setup.options.get("method", DEFAULT_METHOD))
-    choose("method", name, METHODS)
+    method_named(name)
     return name.lower()
 
 
@@ -50,10 +53,28 @@ def search_job(setup: Setup) -> Job[SearchRecipe]:
     recipes = METHODS[method_of(setup)].recipes(setup.recipe_layout)
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
+    METHODS[method_of(setup)].check(job.recipe)
+    plan_supernet(job.shape, job.recipe.search_space, job.recipe.mixed_op)  # tries own operations
     return job
 
 
-def _provenance(job: Job[SearchRecipe]) -> dict[str, object]:
+def registered_by_user(job: Job[SearchRecipe]) -> list[str]:
+    """What a search needs that acatool does not bring."""
+    rows = job.recipe.search_space.normal
+    operations = [op for op in OWN_OPERATIONS if any(op in row for row in rows)]
+    return [*operations, *({method_of(job.setup)} & own_methods().keys())]
+
+
+def _warn_if_the_rule_cannot_stop(recipe: SearchRecipe) -> None:
+    needed = FIRST_TESTED * recipe.eigenvalue_interval + 2
+    if (
+        recipe.eigenvalue_stop
+        and min(recipe.epochs + recipe.tuning_epochs, recipe.all_epochs) < needed
+    ):
+        warn(f"eigenvalue_stop cannot stop a search of under {needed} epochs.")
+
+
+def _provenance(job: Job[SearchRecipe], history: list[Record]) -> dict[str, object]:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     return {
         "tool": f"acatool {__version__}",
@@ -62,15 +83,23 @@ def _provenance(job: Job[SearchRecipe]) -> dict[str, object]:
         "data": Path(data.name).name,
         "images": len(data.train),
         "recipe": setup.recipe_name,
-        "epochs": recipe.epochs,
+        "epochs": min(recipe.epochs, len(history)),
         "batch_size": recipe.batch_size,
         "seed": setup.seed,
         "device": device_name(setup.device),
     }
 
 
-def _selected(search: ProgressiveSearch, selected: Genotype, folder: Path) -> Genotype:
+def _selected(strengths: Strengths, selected: Genotype, folder: Path) -> Genotype:
     return selected
+
+
+def _store(folder: Path, genotype: Genotype, seconds: float) -> float:
+    """A finished search that is resumed keeps the time that it took."""
+    seconds = float(read_result(folder).get("seconds", seconds))
+    write_json(folder / RESULT_FILE, RESULT_HEADER | {"seconds": seconds})
+    write_atomically(folder / GENOTYPE_FILE, to_json(genotype))
+    return seconds
 
 
 def run_search_job(job: Job[SearchRecipe], decide: Decide = _selected, **details: Any) -> Found:
@@ -82,7 +111,9 @@ def run_search_job(job: Job[SearchRecipe], decide: Decide = _selected, **details
     held = {} if data.validation is not None else {"alpha": for_alpha}
     depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
     origin = "held out of train" if held else "the val split"
-    with job.open_folder("search", held, method=method, **details) as run:
+    with job.open_folder(
+        "search", held, method=method, registered=registered_by_user(job), **details
+    ) as run:
         say(f"Searching {data} into {run.path}", style="bold")
         say(
             f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
@@ -90,14 +121,17 @@ def run_search_job(job: Job[SearchRecipe], decide: Decide = _selected, **details
             f"\n  {job}"
         )
 
+        _warn_if_the_rule_cannot_stop(recipe)
+
         history = run_epochs(
-            "search", search, streams, recipe.stages * recipe.epochs, setup.seed, run
+            "search", search, streams, recipe.all_epochs, setup.seed, run, search.after_epoch
         )
 
-        with seeded(setup.device, setup.seed):
-            genotype = replace(search.genotype(), provenance=_provenance(job))
-        genotype = decide(search, genotype, run.path)
-        ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
+        started = time.perf_counter()
+        genotype = replace(search.genotype(history), provenance=_provenance(job, history))
+        genotype = decide(search.strengths(history), genotype, run.path)
+        seconds = time.perf_counter() - started + sum(record["seconds"] for record in history)
+        seconds = ranks.on_leader(lambda: _store(run.path, genotype, seconds))
     if not recipe.chain and (warning := collapse_warning(genotype)):
         warn(warning)
-    return Found(run.path, genotype, sum(record["seconds"] for record in history))
+    return Found(run.path, genotype, seconds)

@@ -114,9 +114,18 @@ def run_briefly(title: str, step: Step, stream: Batches, epochs: int, seed: int)
 
 
 def run_epochs(
-    title: str, step: Step, streams: Sequence[Batches], epochs: int, seed: int, run: RunFolder
+    title: str,
+    step: Step,
+    streams: Sequence[Batches],
+    epochs: int,
+    seed: int,
+    run: RunFolder,
+    after_epoch: Callable[[list[Record]], Record] = lambda _: {},
 ) -> list[Record]:
-    """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`."""
+    """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`.
+
+    `after_epoch` is given the history, and adds to its last record.
+    """
     history: list[Record] = []
     if restored := run.restore():
         state, history = restored
@@ -139,7 +148,7 @@ def run_epochs(
 
         for epoch in range(len(history), epochs):
             if history and history[-1].get(STOP):
-                say("Stopping early: the validation accuracy no longer rises.")
+                say(f"Stopping early, after epoch {len(history)} of {epochs}.")
                 break
             record = _run_epoch(step, take, streams, seed, epoch, step_ended)
             if not (_all_finite(record) and _all_finite(step.state_dict())):
@@ -149,6 +158,7 @@ def run_epochs(
                     "Lower the rate with --set learning_rate=..."
                 )
             history.append(record | step.summary())
+            history[-1] |= after_epoch(history)
             run.save(step.state_dict(), history)
             run.log(history[-1])
             _report(history[-1], epochs)

@@ -26,7 +26,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 def matrix_convolutions(net: nn.Module) -> list[nn.Conv2d]:
     """Those that mix channels, apart from the first, which reads the image."""
     convs = [module for module in net.modules() if isinstance(module, nn.Conv2d)]
-    return [conv for conv in convs[1:] if conv.weight.shape[1] > 1 and conv.weight.requires_grad]
+    learning = (conv for conv in convs[1:] if conv.weight.requires_grad and conv.weight.is_leaf)
+    return [conv for conv in learning if conv.weight.shape[1] > 1]
 
 
 class Muon:

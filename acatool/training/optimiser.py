@@ -70,8 +70,9 @@ class WeightOptimiser:
     The rate is a tensor, so that a captured step sees it change.
     """
 
-    def __init__(self, net: nn.Module, recipe: Recipe) -> None:
-        self.net, self.recipe = net, recipe
+    def __init__(self, net: nn.Module, recipe: Recipe, *, sparse: bool = False) -> None:
+        """In a `sparse` net a weight that did not run counts as having a gradient of 0."""
+        self.net, self.recipe, self.sparse = net, recipe, sparse
         self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
         self.muon: Muon | None = None
@@ -105,6 +106,9 @@ class WeightOptimiser:
                 loss, metrics = self.measured(measure, piece)
                 (share * loss).backward()
             _add_metrics(means, metrics, share)
+        for weight in self.weights if self.sparse else ():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
         clip(self.weights, self.recipe.gradient_clip)
         self.sgd.step()
         if self.muon:

@@ -56,6 +56,7 @@ TRAINING_RECIPES = {
         "darts-minus": _CIFAR,
         "pc-darts": replace(_CIFAR, drop_path=0.3),
         "p-darts": replace(_CIFAR, drop_path=0.3, batch_size=128),
+        "drnas": replace(_CIFAR, drop_path=0.3, batch_size=64),
     },
     "imagenet": {
         "paper": _IMAGENET_LARGE_BATCH,
@@ -65,5 +66,6 @@ TRAINING_RECIPES = {
         "darts-minus": _IMAGENET,
         "pc-darts": _IMAGENET_LARGE_BATCH,
         "p-darts": _IMAGENET,
+        "drnas": _IMAGENET_LARGE_BATCH,
     },
 }

@@ -87,6 +87,8 @@ class TrainingRecipe(SupervisedRecipe):
 LATER_SETTINGS = (
     *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
     *("optimiser", "muon_rate", "muon_momentum", "chain", "candidates", "random_baselines"),
+    *("sparse", "trains", "tuning_epochs", "scoring_batches", "projections"),
+    *("eigenvalue_every", "eigenvalue_stop"),
 )
 
 R = TypeVar("R", bound=Recipe)

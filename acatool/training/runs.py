@@ -28,6 +28,7 @@ CHECKPOINT_FILE = "checkpoint.pt"
 RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
+LATEX_FILE, SEEDS_FILE = "result.tex", "seeds.csv"
 CANDIDATES_FILE, LOCK_FILE = "candidates.json", ".lock"
 # How images are split, scaled and known again. A run that does not say has those of version 1.
 DATA_RULES = 2
@@ -35,7 +36,7 @@ DATA_RULES = 2
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
-    CANDIDATES_FILE,
+    *(CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE),
 )
 # Recorded, but free to change when a run resumes.
 CIRCUMSTANCES = (
@@ -47,6 +48,7 @@ CIRCUMSTANCES = (
     "ranks",
     "cuda_graph",
     "changes",
+    "registered",
     "title",
     "note",
 )
@@ -59,7 +61,7 @@ UNPRINTABLE = {
 Record = dict[str, Any]
 
 
-def _read_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Record]] | None:
+def read_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Record]] | None:
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
@@ -77,7 +79,7 @@ def read_history(folder: Path) -> list[Record]:
     try:
         return [dict(json.loads(line)) for line in path.read_bytes().splitlines() if line.strip()]
     except (ValueError, TypeError, RecursionError) as error:
-        if (checkpoint := _read_checkpoint(folder)) is None:
+        if (checkpoint := read_checkpoint(folder)) is None:
             raise UserError(f"{path} is damaged, and its checkpoint is gone.") from error
         warn(f"{path} is damaged, so the history is taken from the checkpoint.")
         _, history = checkpoint
@@ -251,4 +253,4 @@ class RunFolder:
                         board.add_scalar(name, value, record["epoch"])
 
     def restore(self) -> tuple[dict[str, Any], list[Record]] | None:
-        return ranks.on_leader(lambda: _read_checkpoint(self.path))
+        return ranks.on_leader(lambda: read_checkpoint(self.path))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from acatool.data.sources import DataSource
-from acatool.errors import unknown
+from acatool.errors import UserError, unknown
 from acatool.files import PathLike, read_toml
 from acatool.plan.budget import BudgetOptions
 from acatool.training.changes import as_text, as_type
@@ -124,6 +124,8 @@ def _read_config(command: Command, path: PathLike) -> dict[str, Any]:
     """A file, as the keyword arguments that would say the same."""
     arguments: dict[str, Any] = {"settings": {}}
     for key, value in _flattened(read_toml(Path(path))).items():
+        if key.rpartition(".")[2] in ("plugin", "plugins"):
+            raise UserError(f"{path} names a plugin, but a file never runs one. Give --plugin.")
         if key == "search.method" and "method" in command.options:
             key = "method"
         if key not in command.takes() or key in ("config", "settings"):

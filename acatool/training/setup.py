@@ -178,7 +178,7 @@ class Job(Generic[R]):
     recipe: R
     shape: Shape
 
-    def batches(self, split: Images, cutout: int = 0) -> Batches:
+    def batches(self, split: Images, cutout: int = 0, *, shared: bool = True) -> Batches:
         recipe, (fill, _) = self.recipe, self.setup.data.statistics
         augmentation = Augmentation(
             crop_padding=recipe.crop_padding,
@@ -190,7 +190,7 @@ class Job(Generic[R]):
             repeats_edge=recipe.crop_fill == "edge",
         )
         size = _whole_batch(recipe.batch_size, len(split))
-        return Batches(split, size, augmentation, self.setup.device)
+        return Batches(split, size, augmentation, self.setup.device, shared=shared)
 
     def log_shares(self, split: Images) -> torch.Tensor | None:
         """What a balanced loss adds to the logits of this split's images."""

@@ -11,6 +11,7 @@ from acatool.files import PathLike, write_atomically
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE, Source, open_source
+from acatool.nets.custom import OWN_OPERATIONS
 from acatool.nets.target import TargetNet
 from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.shape import COMPACT, ShapeOptions
@@ -73,6 +74,8 @@ def train_job(
         "weights": str(pretrained.model.file) if pretrained else None,
         "weights_digest": pretrained.digest() if pretrained else None,
     }
+    used = {edge.op for cell in genotype.cells.values() for _, edge in cell.edges()}
+    details["registered"] = [op for op in OWN_OPERATIONS if op in used]
     details |= {name: setup.options[name] for name in ("mean", "std") if name in setup.options}
     with job.open_folder("train", {}, **details) as run:
         ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))

@@ -42,7 +42,9 @@ def test_all_budgets_hold_and_the_best_on_validation_is_handed_over(options, cli
     finalists = {each["name"]: each for each in (result["searched"], *result["baselines"])}
     assert list(finalists) == ["searched", "resnet", "random-1"]
     chosen = finalists[result["chosen"]]
-    assert chosen["validation_accuracy"] == max(e["validation_accuracy"] for e in finalists.values())
+    assert chosen["validation_accuracy"] == max(
+        e["validation_accuracy"] for e in finalists.values()
+    )
     assert chosen["test_accuracy"] == result["test_accuracy"] == result["onnx_accuracy"]
     assert (outcome.folder / "model.onnx").stat().st_size == result["file_bytes"] <= 300_000
     assert result["within_budget"]
@@ -83,7 +85,9 @@ def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(option
         each["rounds"] = []
     file.write_text(json.dumps(stored))
     monkeypatch.setattr(gauge.FileGauge, "__call__", lambda *_: 1 / 0)
-    assert acatool.run(**options, max_latency=0.9, out="cut", resume=True).test_loss == whole.test_loss
+    assert (
+        acatool.run(**options, max_latency=0.9, out="cut", resume=True).test_loss == whole.test_loss
+    )
     assert candidates("cut") == candidates(whole.folder)
     with pytest.raises(acatool.UserError, match="max_latency"):
         acatool.run(**options, max_latency=2, out="cut", resume=True)
@@ -92,13 +96,18 @@ def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(option
 def test_the_test_images_choose_nothing(options):
     arrays = dict(np.load(options["data"]))
     np.savez("other.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
-    runs = [acatool.run(**options | {"data": data}, max_macs="200k") for data in (options["data"], "other.npz")]
+    runs = [
+        acatool.run(**options | {"data": data}, max_macs="200k")
+        for data in (options["data"], "other.npz")
+    ]
     assert runs[0].genotype == runs[1].genotype
     assert runs[0].searched.validation_accuracy == runs[1].searched.validation_accuracy
     assert runs[0].test_loss != runs[1].test_loss
 
 
-@pytest.mark.parametrize(("option", "unit"), [("max_latency", "ms"), ("max_size", "bytes"), ("max_params", "parameters")])
+@pytest.mark.parametrize(
+    ("option", "unit"), [("max_latency", "ms"), ("max_size", "bytes"), ("max_params", "parameters")]
+)
 def test_an_impossible_budget_is_refused_at_once_with_one_that_works(options, option, unit):
     with pytest.raises(acatool.UserError, match="nothing fits") as refusal:
         acatool.run(**options, **{option: 0.01 if unit == "ms" else 10})

@@ -10,7 +10,6 @@ import acatool
 from tests.helpers import cell, genotypes, logits_of
 
 
-
 def layer(inputs, outputs, *between):
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     return nn.Sequential(nn.ReLU(), conv, *between, nn.BatchNorm2d(outputs))

@@ -66,7 +66,10 @@ def test_shares_follow_the_root_of_strength_over_price():
 
 def test_a_file_is_fitted_by_its_real_size():
     fitted = acatool.fit("resnet", max_size="150kB", align=16)
-    sizes = [acatool.export("resnet", **fitted.shape | {"channels": fitted.channels + more}).file_bytes for more in (0, 1)]
+    sizes = [
+        acatool.export("resnet", **fitted.shape | {"channels": fitted.channels + more}).file_bytes
+        for more in (0, 1)
+    ]
     assert sizes[0] == fitted.file_bytes <= 150_000 < sizes[1]
 
 
@@ -78,11 +81,26 @@ def test_a_chain_keeps_a_second_edge_only_if_it_beats_none():
     drawn = list(proposals(genotype, {"normal": table, "reduce": table}, space, 0))
     assert drawn[0] == genotype
     assert len(set(drawn)) == len(drawn) > 20
-    assert {edge.strength for each in drawn for _, edge in each.normal.edges()} <= set().union(*table)
+    assert {edge.strength for each in drawn for _, edge in each.normal.edges()} <= set().union(
+        *table
+    )
+
+
+def test_the_first_changes_to_the_residual_block_are_those_that_the_strengths_favour():
+    space = make_space("none,skip_connect,conv_3x3,sep_conv_3x3", 2, chain=True)
+    as_it_is = [[0.7, 0.1, 0.1, 0.1], [0.1, 0.1, 0.7, 0.1], [0.7, 0.1, 0.1, 0.1]]
+    table = [*as_it_is, [0.5, 0.3, 0.1, 0.1], [0.05, 0.05, 0.1, 0.8]]
+    strengths = {"normal": table, "reduce": table}
+    _, first, second, *_ = proposals(acatool.load("darts_v1"), strengths, space, 0)
+    assert first.reduce == cell("conv_3x3:1:.7; s3:2:.8 id:1:.3", concat=[3])
+    assert second.reduce == cell("conv_3x3:1:.7; conv_3x3:2:.1", concat=[3])
 
 
 def test_random_chains_are_drawn_evenly():
-    cells = (acatool.sample("none,skip_connect,conv_3x3", seed=seed, nodes=1, chain=True).normal for seed in range(600))
+    cells = (
+        acatool.sample("none,skip_connect,conv_3x3", seed=seed, nodes=1, chain=True).normal
+        for seed in range(600)
+    )
     counts = Counter(cells)
     assert len(counts) == 2 * 3
     assert min(counts.values()) > 75

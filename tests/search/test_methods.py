@@ -11,6 +11,7 @@ from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
+from acatool.search.methods.family import FAMILY
 from acatool.search.recipe import SearchRecipe
 from tests import plain
 from tests.helpers import DEVICES, history
@@ -20,7 +21,7 @@ SPACES = ["s", "s1", "s2", "s3", "s4", "s5", "s7", "sep_conv_7x7,conv_7x1_1x7"]
 
 
 @pytest.mark.parametrize(
-    ("method", "space"), [(m, None) for m in METHODS] + [("aca", space) for space in SPACES]
+    ("method", "space"), [(m, None) for m in FAMILY] + [("aca", space) for space in SPACES]
 )
 def test_every_method_and_space_finds_a_genotype_that_trains(method, space, tiny):
     brief = tiny | {"limit": 12, "epochs": 1}

@@ -86,6 +86,9 @@ JOBS = {
         },
     ),
     "muon": lambda **o: acatool.run_search("aca", **o, settings={"nodes": 2, "optimiser": "muon"}),
+    "drnas": lambda **o: acatool.run_search("drnas", **o, settings={"nodes": 1}),
+    "sdarts": lambda **o: acatool.run_search("sdarts", **o, settings={"nodes": 1}),
+    "gdas": lambda **o: acatool.run_search("gdas", **o, settings={"nodes": 1, "sparse": False}),
     "train": lambda **o: acatool.train(acatool.sample(nodes=2), **o, settings={"drop_path": 0.5}),
 }
 

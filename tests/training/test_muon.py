@@ -11,10 +11,10 @@ import acatool
 from acatool.data.augmentation import shift_and_flip
 from acatool.training.changes import customised
 from acatool.training.initialisation import initialise
-from acatool.training.schedules import learning_rate_at
 from acatool.training.muon import orthogonalised
 from acatool.training.optimiser import WeightOptimiser
 from acatool.training.recipe import Recipe
+from acatool.training.schedules import learning_rate_at
 from tests.helpers import DEVICES, SMALL_CELL
 
 

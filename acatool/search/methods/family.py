@@ -1,11 +1,9 @@
-"""The table of search methods."""
+"""DARTS and those of its relatives that differ from it in settings alone."""
 
 from dataclasses import replace
 
 from acatool.search.method import Method
 from acatool.search.recipe import SearchRecipe
-
-DEFAULT_METHOD, BUDGET_METHOD = "aca", "chain"
 
 DARTS = SearchRecipe()
 PC_DARTS = replace(
@@ -52,7 +50,7 @@ def _allocating(recipe: SearchRecipe) -> SearchRecipe:
     return replace(recipe, space="s6", cells=5, allocation="adaptive")
 
 
-METHODS = {
+FAMILY = {
     "aca": Method(
         "ACA-DARTS: searches convolutions only, then refills weak edges with skips",
         replace(

@@ -1,0 +1,42 @@
+"""DrNAS (Chen et al., 2021): α is a Dirichlet distribution, from which each pass draws its mix."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acatool.search.method import Progress
+from acatool.search.methods.table import register_method
+from acatool.search.searched import Searched
+
+SURVIVORS = 4  # of each edge's operations, in the second half
+
+
+def draw(alpha: Tensor, _: Progress) -> Tensor:
+    concentration = (F.elu(alpha) + 1).clamp(min=1e-6)
+    return torch.distributions.Dirichlet(concentration, validate_args=False).rsample()
+
+
+def prune_halfway(searched: Searched) -> None:
+    if searched.epoch == searched.recipe.epochs // 2:
+        best = searched.alpha.argsort(descending=True)[..., :SURVIVORS]
+        searched.kept.zero_().scatter_(-1, best, 1)
+
+
+register_method(
+    "drnas",
+    summary="DrNAS: mixes by a draw from a Dirichlet distribution, on partial channels",
+    settings={"space": "no-none", "shuffle": True},
+    paper={
+        "cells": 20,
+        "channels": 36,
+        "partial": 6,
+        "learning_rate": 0.1,
+        "final_learning_rate": 0,
+        "alpha_learning_rate": 6e-4,
+        "weights_only_epochs": 10,
+    },
+    quick={"cells": 8, "channels": 16, "partial": 4},
+    evaluation="drnas",
+    mix=draw,
+    prune=prune_halfway,
+)
