@@ -188,7 +188,11 @@ def supernet_pairs(fast, plain):
         yield from pair(ours.inputs, theirs.inputs)
         for mixed_op in (each for of_one_state in ours.mixed_ops for each in of_one_state):
             for name, op in mixed_op.ops.items():
-                yield from pair(op, *(theirs.edges[row].ops[name] for row in mixed_op.rows))
+                twins = [theirs.edges[row].ops[name] for row in mixed_op.rows]
+                if op.is_custom:  # its copies stay modules of their own
+                    yield from pair(op, nn.ModuleList(twins))
+                else:
+                    yield from pair(op, *twins)
 
 
 class TargetEdge(nn.Module):

@@ -27,6 +27,11 @@ def test_the_python_examples_run():
     assert [name for name in acatool.__all__ if f"{name}`" not in page] == []
 
 
+def test_the_examples_of_extending_run():
+    exec("\n".join(blocks("extending.md", "python")), {})
+    assert Path("strengths.pdf").exists()
+
+
 def test_the_tutorial_runs_as_typed(cli):
     for number, (pixels, label) in enumerate(zip(*blobs(20, classes=2), strict=True)):
         folder = Path("photos", ("cat", "dog")[label])

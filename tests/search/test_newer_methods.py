@@ -30,8 +30,7 @@ def test_it_prefers_a_convolution_to_noise(method):
     settings |= {"epochs": 8} if method == "gdas" else {}
     found = acatool.run_search(method, space="s4", **size, settings=settings, device="cpu")
     ops = [edge.op for each in found.genotype.cells.values() for _, edge in each.edges()]
-    print(method, ops, history(found.folder)[-1:] and history(found.folder)[-1]["strengths"])
-    assert ops.count("sep_conv_3x3") > ops.count("noise")
+    assert ops == ["sep_conv_3x3"] * 4
 
 
 @pytest.mark.parametrize("method", NAMES)
