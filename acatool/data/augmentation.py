@@ -20,7 +20,8 @@ class Augmentation:
     fill: Sequence[float] = (0.0,)  # the blank's colour: the mean, which normalises to 0
     resized_crop: bool = False
     jitter: float = 0  # of brightness, contrast and saturation; half of it for the hue
-    repeats_edge: bool = False  # pad with the nearest pixel, in place of black
+    mirrors: bool = False  # pad with the image's reflection, in place of black
+    alternates: bool = False  # flip each image in every other epoch, and not at random
 
 
 def crop_boxes(draws: Tensor, aspect: float) -> Tensor:
@@ -50,19 +51,28 @@ def _whole(images: Tensor, low: int, high: int) -> Tensor:
     return torch.randint(low, high + 1, (len(images), 1), device=images.device)
 
 
-def shift_and_flip(images: Tensor, padding: int, flip: bool, repeats_edge: bool = False) -> Tensor:
-    """Both in one gather."""
+def _reflected(places: Tensor, length: int) -> Tensor:
+    last = length - 1
+    return (last - (last - places.abs()).abs()).clamp(min=0)
+
+
+def shift_and_flip(
+    images: Tensor, padding: int, flip: bool | Tensor, mirrors: bool = False
+) -> Tensor:
+    """Both in one gather. `flip` may say which images to flip."""
     count, height, width, _ = images.shape
     rows = torch.arange(height, device=images.device) + _whole(images, -padding, padding)
     columns = torch.arange(width, device=images.device) + _whole(images, -padding, padding)
-    if flip:
-        columns = torch.where(_whole(images, 0, 1).bool(), columns.flip(1), columns)
+    if flip is not False:
+        flipped = _whole(images, 0, 1).bool() if flip is True else flip[:, None]
+        columns = torch.where(flipped, columns.flip(1), columns)
     rows, columns = rows[:, :, None], columns[:, None, :]
+    each = torch.arange(count, device=images.device)[:, None, None]
+    if mirrors:
+        return images[each, _reflected(rows, height), _reflected(columns, width)]
     near_rows, near_columns = rows.clamp(0, height - 1), columns.clamp(0, width - 1)
     inside = (rows == near_rows) & (columns == near_columns)
-    each = torch.arange(count, device=images.device)[:, None, None]
-    shifted = images[each, near_rows, near_columns]
-    return shifted if repeats_edge else shifted * inside[..., None]
+    return images[each, near_rows, near_columns] * inside[..., None]
 
 
 def cut_out(pixels: Tensor, side: int, fill: Tensor) -> Tensor:

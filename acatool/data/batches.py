@@ -31,6 +31,9 @@ class Batches:
         self.split, self.batch_size, self.augmentation = split.to(device), batch_size, augmentation
         self.device, self.shared = device, shared
         self.fill = torch.tensor(augmentation.fill, device=device)
+        self.epoch = 0  # the loop sets it
+        coins = torch.rand(len(split), generator=torch.Generator().manual_seed(0))
+        self.starts_flipped = (coins < 0.5).to(device)
 
     def __len__(self) -> int:
         return len(self.split) // self.batch_size
@@ -44,11 +47,15 @@ class Batches:
         own = whole.unbind()
         fetched = self.split.fetch(own, resized_crop=self.augmentation.resized_crop)
         for index, images in zip(own, fetched, strict=True):
-            yield self.augmented(images), self.split.labels[index]
+            yield self.augmented(images, index), self.split.labels[index]
 
-    def augmented(self, images: Tensor) -> Tensor:
+    def augmented(self, images: Tensor, index: Tensor | None = None) -> Tensor:
+        """Flips can alternate only if the images' `index` in the split is known."""
         plan = self.augmentation
-        shifted = shift_and_flip(images, plan.crop_padding, plan.flip, plan.repeats_edge)
+        flip: bool | Tensor = plan.flip
+        if plan.flip and plan.alternates and index is not None:
+            flip = self.starts_flipped[index] ^ bool(self.epoch % 2)
+        shifted = shift_and_flip(images, plan.crop_padding, flip, plan.mirrors)
         pixels = shifted / self.split.white
         if plan.jitter:
             pixels = jittered(pixels, plan.jitter)

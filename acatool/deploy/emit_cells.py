@@ -16,7 +16,15 @@ from torch import Tensor, nn
 from acatool.deploy.emit_custom import example_inputs, traced
 from acatool.deploy.graph import Affine, Graph, folded
 from acatool.nets.custom import CustomOp
-from acatool.nets.layers import DepthwiseConv, Excite, Filler, Halve, LinearHead, OffsetConvs
+from acatool.nets.layers import (
+    MAXIMUM_SCALE,
+    DepthwiseConv,
+    Excite,
+    Filler,
+    Halve,
+    LinearHead,
+    OffsetConvs,
+)
 from acatool.nets.target import TargetCell, TargetEdge, TargetNet
 from acatool.plan.shape import COMPACT
 
@@ -146,6 +154,12 @@ class _Emitter:
             result = graph.add("Gather", with_zeros, graph.constant(sources.tolist()), axis=1)
         return Features(result, into)
 
+    def head(self, x: Features, module: LinearHead) -> Features:
+        weight, pool = x.channels.spread(module.linear.weight, 1), "GlobalAveragePool"
+        if module.by_maximum:
+            x, weight, pool = self.apply("Relu", x), MAXIMUM_SCALE * weight, "GlobalMaxPool"
+        return x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias, pool))
+
     def layers(self, x: Features, layers: nn.Module, into: ChannelMap | None = None) -> Features:
         """`into` is where the last batch norm's channels go."""
         modules = list(layers.children())
@@ -188,9 +202,7 @@ class _Emitter:
                     gates = self.dense(hidden, module.expand, None, x.channels)
                     x = self.apply("Mul", x, self.apply("Sigmoid", gates))
                 case LinearHead():
-                    x = self.apply("Relu", x) if module.rectified else x
-                    weight = x.channels.spread(module.linear.weight, 1)
-                    x = x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias))
+                    x = self.head(x, module)
                 case _:
                     raise NotImplementedError(f"no ONNX form for {module}")
         return x

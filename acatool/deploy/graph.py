@@ -101,8 +101,10 @@ class Graph:
         tensors = map(self.constant, [weight] if bias is None else [weight, bias])
         return self.add("Conv", x, *tensors, kernel_shape=weight.shape[2:], **attributes)
 
-    def classifier(self, x: str, weight: Tensor, bias: Tensor) -> str:
-        pooled = self.add("Flatten", self.add("GlobalAveragePool", x))
+    def classifier(
+        self, x: str, weight: Tensor, bias: Tensor, pool: str = "GlobalAveragePool"
+    ) -> str:
+        pooled = self.add("Flatten", self.add(pool, x))
         logits = self.add("Gemm", pooled, self.constant(weight), self.constant(bias), transB=1)
         return self.cast(logits, TensorProto.FLOAT)
 

@@ -12,6 +12,7 @@ from acatool.nets.custom import CustomOp
 from acatool.plan import layers as described
 
 VECTOR_WIDTH = 8  # float32 lanes; grouped kernels are slow unless a group fills whole vectors
+MAXIMUM_SCALE = 0.3  # brings a maximum to about the size of a mean, which the rates suit
 # Before this, CUDA's backward pass of a padded channels-last average pool leaves out the padding's
 # offset, and silently gives wrong gradients.
 PADDED_POOL_IS_WRONG_ON_CUDA = torch.__version__ < "2.14.1"
@@ -155,11 +156,14 @@ class LinearHead(nn.Module):
     def __init__(self, layer: described.LinearHead) -> None:
         super().__init__()
         self.linear = nn.Linear(layer.inputs, layer.classes)
-        self.rectified = layer.rectified
+        self.by_maximum = layer.by_maximum
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.relu() if self.rectified else x
-        logits: Tensor = self.linear(F.adaptive_avg_pool2d(x, 1).flatten(1))
+        if self.by_maximum:
+            pooled = MAXIMUM_SCALE * x.amax((2, 3)).relu()
+        else:
+            pooled = F.adaptive_avg_pool2d(x, 1).flatten(1)
+        logits: Tensor = self.linear(pooled)
         return logits
 
 

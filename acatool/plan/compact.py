@@ -60,5 +60,5 @@ def compact_frame(
         output = of_newer.output.with_channels(width * outputs[kind])
         slots.append(Slot(reduces, (of_older, of_newer), output))
         older, newer, follows_reduction = newer, output, reduces
-    head = LinearHead(newer.channels, shape.classes, rectified=True)
+    head = LinearHead(newer.channels, shape.classes, by_maximum=True)
     return Frame((stem, block((), stem.output)), tuple(slots), block((head,), newer))

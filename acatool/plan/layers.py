@@ -128,11 +128,11 @@ class Excite:
 
 @dataclass(frozen=True)
 class LinearHead:
-    """A global average pool and a linear layer with bias."""
+    """A global pool and a linear layer with bias."""
 
     inputs: int
     classes: int
-    rectified: bool = False  # a ReLU comes first
+    by_maximum: bool = False  # each channel's rectified maximum, in place of its mean
 
 
 class Factory(Protocol):

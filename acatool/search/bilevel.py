@@ -87,7 +87,7 @@ class BilevelStep:
         if epoch < self.recipe.epochs:
             self.optimiser.schedule(position)
         else:
-            self.optimiser.rate.fill_(TUNING_RATE * self.recipe.learning_rate)
+            self.optimiser.set_rate(TUNING_RATE * self.recipe.learning_rate)
         self.learns_alpha = self.recipe.learns_alpha_in(epoch)
         self.progress.epoch.fill_(epoch)
         self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))

@@ -63,7 +63,7 @@ class ProgressiveSearch:
         keys = (stage, 0, 0) if stage else ()  # longer than any epoch's, so they never meet
         with seeded(torch.device("cpu"), setup.seed, *keys):
             net = SuperNet(self._plan(stage, space))
-            initialise(net, self.recipe)
+            initialise(net, self.recipe, setup.data)
             net.set_normalisation(*setup.data.statistics)
             self.step = BilevelStep(net, self.method, self.recipe, setup.device)
         self.step.log_shares = self.log_shares

@@ -68,8 +68,10 @@ class SearchRecipe(Recipe):
                 f"partial={self.partial} does not divide the super-net's {self.channels} channels. "
                 f"Use a multiple of {self.partial} for --channels."
             )
-        if self.order == 2 and self.optimiser != "sgd":
-            raise UserError("order=2 unrolls a step of SGD, so it takes no other optimiser.")
+        if self.order == 2 and (self.optimiser != "sgd" or self.shift_rate != 1):
+            raise UserError(
+                "order=2 unrolls a step of SGD, so it takes no other optimiser or rate."
+            )
         if self.chain and self.skip_limit is not None:
             raise UserError("a chain has no limit on its skips. Add --set skip_limit=off.")
         if self.weights_only_epochs >= self.epochs:

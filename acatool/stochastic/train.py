@@ -82,7 +82,7 @@ def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
     family = Family(**{each.name: getattr(job.recipe, each.name) for each in fields(Family)})
     with seeded(job.setup.device, job.setup.seed):
         net = StochasticNet(job.shape, family, auxiliary=job.recipe.auxiliary_weight > 0)
-    initialise(net, job.recipe)
+    initialise(net, job.recipe, job.setup.data)
     net.set_normalisation(*job.setup.data.statistics)
     return net
 

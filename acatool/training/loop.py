@@ -48,6 +48,8 @@ def _run_epoch(
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=streams[0].device))
     counts: Counter[str] = Counter()
     rank = [ranks.own()] if ranks.own() else []
+    for stream in streams:
+        stream.epoch = epoch
     # Seeding each epoch anew makes a resumed run equal an unbroken one.
     with seeded(streams[0].device, seed, epoch, *rank):
         draws = zip(streams[0], *map(endless, streams[1:]), strict=False)

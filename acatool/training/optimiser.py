@@ -79,8 +79,17 @@ class WeightOptimiser:
         if recipe.optimiser == "muon":
             self.muon = Muon(matrix_convolutions(net), recipe.muon_momentum)
         taken = set(map(id, self.muon.weights)) if self.muon else set()
+        others = [weight for weight in self.weights if id(weight) not in taken]
+        self.rates, groups = [self.rate], [others]
+        if recipe.shift_rate != 1:
+            shifts = {id(each.bias) for each in net.modules() if isinstance(each, nn.BatchNorm2d)}
+            self.rates.append(recipe.shift_rate * self.rate)
+            groups = [
+                [each for each in others if (id(each) in shifts) == is_shift]
+                for is_shift in (False, True)
+            ]
         self.sgd = torch.optim.SGD(
-            [weight for weight in self.weights if id(weight) not in taken],
+            [{"params": group, "lr": rate} for group, rate in zip(groups, self.rates, strict=True)],
             self.rate,
             recipe.momentum,
             weight_decay=recipe.weight_decay,
@@ -92,7 +101,11 @@ class WeightOptimiser:
             self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
 
     def schedule(self, position: float) -> None:
-        self.rate.fill_(learning_rate_at(self.recipe, position))
+        self.set_rate(learning_rate_at(self.recipe, position))
+
+    def set_rate(self, value: float) -> None:
+        for rate, factor in zip(self.rates, (1, self.recipe.shift_rate), strict=False):
+            rate.fill_(factor * value)
 
     def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Metrics:
         for weight in self.weights:  # first, because a failed capture leaves some behind
@@ -131,7 +144,8 @@ class WeightOptimiser:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.net.load_state_dict(state["net"])
         restore_moments(self.sgd, state["optimiser"])
-        self.sgd.param_groups[0]["lr"] = self.rate  # loading put a copy there
+        for group, rate in zip(self.sgd.param_groups, self.rates, strict=True):
+            group["lr"] = rate  # loading put a copy there
         if self.muon:
             self.muon.load_state_dict(state["muon"])
 

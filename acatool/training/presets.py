@@ -42,7 +42,10 @@ MUON: dict[str, Any] = {
     "schedule_every": "step",
     "initialisation": "identity",
     "crop_padding": 2,
-    "crop_fill": "edge",
+    "crop_fill": "mirror",
+    "alternating_flip": True,
+    "whitening": True,
+    "shift_rate": 4,
 }
 _MODERN = replace(_QUICK, **MUON, warmup_epochs=0.5, label_smoothing=0.2)
 

@@ -44,13 +44,16 @@ class Recipe:
     muon_rate: float = number(0.8)  # as a share of the learning rate
     muon_momentum: float = number(0.6, 0, 0.999)
     initialisation: str = one_of("random", "identity")  # of the dense 3×3 convolutions
+    whitening: bool = False  # the first convolution starts as the images' whitening filters
+    shift_rate: float = number(1)  # of batch norms' shifts, as a multiple of the learning rate
     momentum: float = number(0.9, 0, 0.999)
     nesterov: bool = False
     weight_decay: float = number(3e-4)
     gradient_clip: float = number(5)  # 0 turns it off
     crop_padding: int = number(4, 0, 10_000, follows="side")
-    crop_fill: str = one_of("black", "edge")
+    crop_fill: str = one_of("black", "mirror")
     flip: bool = True
+    alternating_flip: bool = False  # each image is flipped in every other epoch
     resized_crop: bool = False
     balance: bool = False  # make every class count the same
     jitter: float = number(0, 0, 1)
@@ -88,7 +91,7 @@ LATER_SETTINGS = (
     *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
     *("optimiser", "muon_rate", "muon_momentum", "chain", "candidates", "random_baselines"),
     *("sparse", "trains", "tuning_epochs", "scoring_batches", "projections"),
-    *("eigenvalue_every", "eigenvalue_stop"),
+    *("eigenvalue_every", "eigenvalue_stop", "whitening", "shift_rate", "alternating_flip"),
 )
 
 R = TypeVar("R", bound=Recipe)

@@ -187,7 +187,8 @@ class Job(Generic[R]):
             fill=fill,
             resized_crop=recipe.resized_crop,
             jitter=recipe.jitter,
-            repeats_edge=recipe.crop_fill == "edge",
+            mirrors=recipe.crop_fill == "mirror",
+            alternates=recipe.alternating_flip,
         )
         size = _whole_batch(recipe.batch_size, len(split))
         return Batches(split, size, augmentation, self.setup.device, shared=shared)

@@ -50,7 +50,7 @@ def training_step(
 ) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
-    initialise(net, job.recipe)
+    initialise(net, job.recipe, job.setup.data)
     if pretrained:
         freeze(net, job.recipe.freeze)
         pretrained.load_into(net, job.setup.data.classes)

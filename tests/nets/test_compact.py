@@ -32,7 +32,8 @@ def test_the_shipped_baseline_is_a_plain_residual_net():
     plain = nn.Sequential(layer(3, 4)[1:])
     for width in (8, 16, 32):
         plain.extend([layer(width // 2, width, nn.MaxPool2d(2)), Residual(width)])
-    plain.extend([nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)]).double()
+    plain.extend([nn.ReLU(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, 10)]).double()
+    plain[-1].register_forward_pre_hook(lambda _, given: 0.3 * given[0])
     net = acatool.build("resnet", channels=8).double()
     with torch.no_grad():
         for ours, theirs in zip(net.parameters(), plain.parameters(), strict=True):

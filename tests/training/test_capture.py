@@ -85,7 +85,9 @@ JOBS = {
             "weights_only_epochs": 1,
         },
     ),
-    "muon": lambda **o: acatool.run_search("aca", **o, settings={"nodes": 2, "optimiser": "muon"}),
+    "muon": lambda **o: acatool.run_search(
+        "aca", **o | {"recipe": "modern"}, settings={"nodes": 2}
+    ),
     "drnas": lambda **o: acatool.run_search("drnas", **o, settings={"nodes": 1}),
     "sdarts": lambda **o: acatool.run_search("sdarts", **o, settings={"nodes": 1}),
     "gdas": lambda **o: acatool.run_search("gdas", **o, settings={"nodes": 1, "sparse": False}),

@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 import acatool
-from acatool.data.augmentation import shift_and_flip
+from acatool.data.augmentation import Augmentation, shift_and_flip
+from acatool.data.batches import Batches
 from acatool.training.changes import customised
-from acatool.training.initialisation import initialise
+from acatool.training.initialisation import start_as_identity, start_whitening
 from acatool.training.muon import orthogonalised
 from acatool.training.optimiser import WeightOptimiser
 from acatool.training.recipe import Recipe
 from acatool.training.schedules import learning_rate_at
+from acatool.training.setup import prepare
+from acatool.training.train import TRAIN
 from tests.helpers import DEVICES, SMALL_CELL
 
 
@@ -60,14 +63,51 @@ def test_each_group_of_a_mixing_convolution_gets_muon_and_the_rest_sgd(device):
     torch.testing.assert_close(net.state_dict(), twin.state_dict())
 
 
+@torch.no_grad()
 def test_with_the_identity_start_a_convolution_passes_its_input_on():
-    net = nn.Sequential(*(nn.Conv2d(6, 10, 3, padding=1, groups=2, bias=False) for _ in range(2)))
-    first = net[0].weight.clone()
-    initialise(net, Recipe(initialisation="identity"))
-    x = torch.randn(1, 6, 4, 4)
-    torch.testing.assert_close(net[1](x)[:, [0, 1, 2, 5, 6, 7]], x)
-    assert net[1].weight[[3, 4, 8, 9]].all()
-    assert torch.equal(net[0].weight, first)
+    conv, x = nn.Conv2d(6, 10, 3, padding=1, groups=2, bias=False), torch.randn(1, 6, 4, 4)
+    start_as_identity(conv)
+    torch.testing.assert_close(conv(x)[:, [0, 1, 2, 5, 6, 7]], x)
+    assert conv.weight[[3, 4, 8, 9]].all()
+
+
+@torch.no_grad()
+def test_whitened_patches_are_uncorrelated_and_come_with_both_signs(tiny):
+    data, conv = prepare(TRAIN, tiny).data, nn.Conv2d(3, 8, 3, bias=False)
+    start_whitening(conv, data)
+    pixels, _ = next(data.train.chunks())
+    mean, std = (torch.tensor(values).view(-1, 1, 1) for values in data.statistics)
+    positive, negative = conv((pixels - mean) / std).transpose(0, 1).flatten(1).chunk(2)
+    torch.testing.assert_close(negative, -positive)
+    torch.testing.assert_close(
+        positive @ positive.T / positive.shape[1], torch.eye(4), atol=0.01, rtol=0
+    )
+
+
+def test_only_the_shifts_of_batch_norms_learn_faster():
+    nets = [nn.Sequential(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2))]
+    nets += [copy.deepcopy(nets[0]) for _ in range(2)]
+    images = torch.randn(4, 1, 3, 3)
+    for net, factor in zip(nets[1:], (1, 4), strict=True):
+        optimiser = WeightOptimiser(net, Recipe(shift_rate=factor))
+        optimiser.schedule(20)
+        optimiser.minimise(lambda batch, net=net: (net(batch[0]).sin().mean(), {}), [images])
+    for name, before in nets[0].named_parameters():
+        plain, faster = (net.get_parameter(name) - before for net in nets[1:])
+        torch.testing.assert_close(faster, plain * (4 if name == "1.bias" else 1))
+
+
+def test_each_image_is_flipped_in_every_other_epoch(tiny):
+    train = prepare(TRAIN, tiny).data.train
+    stream = Batches(
+        train, len(train), Augmentation(flip=True, alternates=True), torch.device("cpu")
+    )
+    epochs = []
+    for stream.epoch in range(3):
+        torch.manual_seed(0)
+        epochs.append(next(iter(stream))[0])
+    assert torch.equal(epochs[0], epochs[1].flip(3))
+    assert torch.equal(epochs[0], epochs[2])
 
 
 def test_its_rate_follows_the_root_of_the_batch_size():
@@ -80,11 +120,11 @@ def test_the_trapezoid_holds_and_then_falls():
     assert [learning_rate_at(recipe, at) for at in (0, 4, 7, 10)] == pytest.approx([1, 1, 0.5, 0])
 
 
-def test_a_crop_can_repeat_the_edge():
+def test_a_crop_can_mirror_the_image():
     image = torch.arange(1, 26).view(1, 5, 5, 1)
-    padded = np.pad(image[0, :, :, 0], 2, "edge")
+    padded = np.pad(image[0, :, :, 0], 2, "reflect")
     crops = {padded[y : y + 5, x : x + 5].tobytes() for y in range(5) for x in range(5)}
-    shifted = shift_and_flip(image.expand(400, -1, -1, -1), 2, False, repeats_edge=True)
+    shifted = shift_and_flip(image.expand(400, -1, -1, -1), 2, False, mirrors=True)
     assert {each.numpy().tobytes() for each in shifted} == crops
 
 
