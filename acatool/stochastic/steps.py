@@ -54,7 +54,8 @@ class StochasticStep(TrainingStep):
 class TwoViews(Batches):
     """Each image is augmented twice, and the two lie one after the other along the channels."""
 
-    def augmented(self, images: Tensor) -> Tensor:
+    def augmented(self, images: Tensor, index: Tensor | None = None) -> Tensor:
+        """Each view draws its own flip, also where the recipe has them alternate."""
         return torch.cat([super().augmented(images), super().augmented(images)], 1)
 
 
