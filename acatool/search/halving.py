@@ -58,11 +58,13 @@ class Halving:
         self.first, self.last = map(race.epochs_for, (FIRST_ROUND, LAST_ROUND))
 
     def _enter(self, name: str, family: str, genotype: Genotype, shape: Shape) -> Entrant | None:
-        return self.race.enter(name, family, partial(self.race.fitter.widest, genotype, shape))
+        shaped = replace(genotype, shape=shape.to_dict())  # each plan then notes its own there
+        return self.race.enter(name, family, partial(self.race.fitter.widest, shaped, shape))
 
     def _last_resort(self, family: str, genotype: Genotype) -> Entrant:
         """The narrowest is taken as it is: it was found to fit before the search began."""
         fitter, shape = self.race.fitter, self.frames.smallest()
+        genotype = replace(genotype, shape=shape.to_dict())
 
         def fit() -> Plan:
             return fitter.widest(genotype, shape) or fitter.narrowest(genotype, shape)

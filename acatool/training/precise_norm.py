@@ -24,6 +24,7 @@ def recompute_statistics(
     modules = step.optimiser.net.modules()
     norms = [each for each in modules if isinstance(each, nn.BatchNorm2d) and each.training]
     momenta = [norm.momentum for norm in norms]
+    batches.epoch = 0  # the same flips, whether or not this process ran the epochs
     with seeded(batches.device, seed):
         shown = islice(batches, max(most // batches.batch_size, 1))
         for count, (images, _) in enumerate(shown, 1):

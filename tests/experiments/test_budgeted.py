@@ -128,6 +128,7 @@ def test_int8_and_a_published_frame(options):
     options["settings"] = SETTINGS | {"candidates": 1, "nodes": 1}
     outcome = acatool.run(**options, **published, max_size="200kB", export_precision="int8")
     assert outcome.genotype.shape.items() >= {"layout": "cifar", "cells": 3}.items()
+    assert {each["genotype"]["shape"]["cells"] for each in candidates(outcome.folder)} == {3}
     assert b"QuantizeLinear" in (outcome.folder / "model.onnx").read_bytes()
     assert outcome.file_bytes <= 200_000
 

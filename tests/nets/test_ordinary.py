@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import acatool
-from acatool.kernels import compiler, fused
+from acatool.kernels import compiler
 from tests import plain
 from tests.helpers import cell
 
@@ -190,8 +190,10 @@ def test_one_value_in_a_channel_is_refused_as_torch_refuses_it(twins):
 
 @pytest.mark.skipif(not compiler.library_for(torch.float64), reason="needs a C++ compiler")
 def test_an_untouched_net_runs_on_the_kernel(twins, images, monkeypatch):
-    calls, operator = [], fused.relu_conv_bn
-    monkeypatch.setattr(fused, "relu_conv_bn", lambda *given: calls.append(1) or operator(*given))
+    calls = []  # only the operator leaves a batch norm's statistics to be updated
+    monkeypatch.setattr(
+        "acatool.nets.relu_conv_bn._update_statistics", lambda *_, **__: calls.append(1)
+    )
     twins[0](images)
     # Only the stem has no ReLU before its convolution.
     assert len(calls) == len(all_of(twins[0], nn.BatchNorm2d)) - 1

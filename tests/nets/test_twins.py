@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("either_path")
 def test_each_methods_supernet(method, device):
     recipe = METHODS[method].recipe
     parts = recipe.search_space, recipe.mixed_op, recipe.edge_normalisation
-    assert supernet_gap(SMALL, *parts, device) < EXACT
+    assert supernet_gap(replace(SMALL, channels=max(4, recipe.partial)), *parts, device) < EXACT
 
 
 @pytest.mark.parametrize("space", [*SPACES, "s1", ",".join(OPERATIONS)])
