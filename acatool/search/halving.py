@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from math import log2
 from typing import Any
 
 from acatool.console import say
@@ -21,6 +22,8 @@ DEPTHS = (2, 3, 6)
 FIRST_ROUND, LAST_ROUND = 0.1, 0.3  # as shares of the whole training
 SURVIVORS = 1 / 4
 LIGHT = 0.75  # of a residual block's cost
+# A stem that halves the image once more affords a wider net, which leads at first and then stalls.
+HEAD_START = 0.03  # in accuracy
 WIDENING = 1.1  # of the winner's frame, which allocation then has to pay for
 
 
@@ -84,7 +87,12 @@ class Halving:
             name = f"{RESIDUAL}, {cells} cells" + (f", stem {stem}" if stem else "")
             return self._enter(name, RESIDUAL, genotype, frames.shape(stem, cells))
 
-        best = self._best([enter(stem, frames.depths[0]) for stem in frames.stems])
+        def merit(entrant: Entrant) -> float:
+            halvings = log2(entrant.shape.stem or 1)
+            return self.race.result(entrant, self.first).accuracy - HEAD_START * halvings
+
+        stems = [enter(stem, frames.depths[0]) for stem in frames.stems]
+        best = max(filter(None, stems), key=merit, default=None)
         if best is None:
             return self._last_resort(RESIDUAL, genotype)
         return self._best([enter(best.shape.stem, cells) for cells in frames.depths]) or best
