@@ -203,10 +203,19 @@ class TargetEdge(nn.Module):
         self.op = operation(edge.op, given, stride, True)
         self.refill = operation("skip_connect", rest, stride, True) if rest else None
 
-    def forward(self, x):
+    def forward(self, x, drop_path):
+        keep = None
+        if drop_path:
+            kept = torch.rand(len(x), 1, 1, 1, device=x.device) >= drop_path
+            keep = (kept / (1 - drop_path)).to(x.dtype)
+
+        def through(op, part):
+            return op(part) if keep is None or isinstance(op, nn.Identity) else op(part) * keep
+
         if self.refill is None:
-            return self.op(x)
-        return torch.cat([self.op(x[:, : self.given]), self.refill(x[:, self.given :])], 1)
+            return through(self.op, x)
+        given, rest = x[:, : self.given], x[:, self.given :]
+        return torch.cat([through(self.op, given), through(self.refill, rest)], 1)
 
 
 class TargetCell(nn.Module):
@@ -227,10 +236,10 @@ class TargetCell(nn.Module):
             for node in cell.nodes
         )
 
-    def forward(self, older, newer):
+    def forward(self, older, newer, drop_path=0):
         states = [self.inputs[0](older), self.inputs[1](newer)]
         for node in self.nodes:
-            first, *others = (edge(states[edge.source]) for edge in node)
+            first, *others = (edge(states[edge.source], drop_path) for edge in node)
             states.append(sum(others, first))
         return torch.cat([states[state] for state in self.concat], 1)
 

@@ -1,14 +1,22 @@
 """A fast net beside its plain twin, with the same weights: how far do they differ?"""
 
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 
+from acatool.kernels import fused, gpu
 from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.nets.target import TargetNet
 from acatool.plan.supernet import plan_supernet
 from acatool.search.architecture import ArchitectureParameters
 from tests import plain
+
+
+@contextmanager
+def gpu_back_end_on_the_cpu():
+    with patch.dict(fused.BACK_ENDS, cpu=gpu):
+        yield
 
 
 def _gap(pairs, run_fast, run_plain, shape, device, shared=()):
@@ -52,12 +60,21 @@ def supernet_gap(shape, space, settings, edge_normalisation, device="cpu"):
     )
 
 
-def target_gap(plan, device="cpu"):
+def target_gap(plan, device="cpu", drop_path=0):
     fast = TargetNet(plan).double().to(device)
     slow = plain.target(plan.shape, plan.genotype).double().to(device)
     for weight in slow.parameters():
         if weight.ndim == 1:
             torch.nn.init.uniform_(weight, 0.5, 1.5)
-    gap = _gap(plain.target_pairs(fast, slow), fast, slow, plan.shape, device)
+
+    def run_fast(images):
+        torch.manual_seed(1)
+        return fast.heads(images, torch.tensor(drop_path, device=device) if drop_path else None)[0]
+
+    def run_slow(images):
+        torch.manual_seed(1)
+        return slow(images, drop_path)
+
+    gap = _gap(plain.target_pairs(fast, slow), run_fast, run_slow, plan.shape, device)
     statistics = zip(list(fast.buffers())[2:], slow.buffers(), strict=True)  # after mean and std
     return max(gap, *((a - b).abs().max().item() for a, b in statistics))

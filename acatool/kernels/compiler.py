@@ -15,9 +15,16 @@ import torch
 
 from acatool.console import say
 
-SOURCES = tuple(Path(__file__).with_name(name) for name in ("relu_conv_bn.cpp", "lanes.h"))
+SOURCES = (Path(__file__).with_name("relu_conv_bn.cpp"), *sorted(Path(__file__).parent.glob("*.h")))
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
-FLAGS = ("-std=c++17", "-O3", "-fno-tree-vectorize", "-fPIC", "-shared")
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-fno-tree-vectorize",
+    "-fno-tree-loop-distribute-patterns",
+    "-fPIC",
+    "-shared",
+)
 # Apple's driver refuses -fopenmp, but its front end knows it. Torch has loaded the runtime.
 APPLE_OPENMP = ("-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup")
 # Not -march=native: the machines of a cluster share one home folder, and so one cache.
@@ -82,7 +89,7 @@ def library_for(dtype: torch.dtype) -> ctypes.CDLL | None:
         return build(dtype, torch.backends.cpu.get_cpu_capability())
     except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
         say(
-            "The fast CPU kernel could not be built, so this takes about three times as long. "
+            "The fast CPU kernel could not be built, so this takes several times as long. "
             f"It needs a C++ compiler with OpenMP; {SWITCH}=0 silences this.\n{_reason(error)}"
         )
         return None

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from acatool.kernels import compiler
-from acatool.kernels.geometry import Geometry, fits
+from acatool.kernels.geometry import Geometry, require_fit
+from acatool.kernels.layout import contiguous, empty_image, evenly_spaced
 
 SIZES = (
     *("images", "height", "width", "inputs", "copies", "outputs", "groups"),
     *("kernel", "stride", "dilation", "x_pitch", "y_pitch", "threads"),
 )
 POINTERS = (
-    *("x", "depthwise", "pointwise", "scale", "shift", "onto", "y_gradient"),
+    *("x", "depthwise", "pointwise", "scale", "shift", "onto", "keep", "y_gradient"),
     *("product", "moments", "y"),
     *("x_gradient", "depthwise_gradient", "pointwise_gradient", "scale_gradient", "shift_gradient"),
 )
@@ -29,27 +30,7 @@ class _Arguments(ctypes.Structure):
 
 
 def takes(x: Tensor) -> bool:
-    """It only pays where a backward pass follows."""
-    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
-        return False
-    return compiler.library_for(x.dtype) is not None
-
-
-def _empty(like: Tensor, size: tuple[int, ...]) -> Tensor:
-    return torch.empty(size, dtype=like.dtype, memory_format=torch.channels_last)
-
-
-def _evenly_spaced(x: Tensor) -> Tensor:
-    """With one pitch between all pixels, as in any slice of a channels-last tensor's channels."""
-    _, channels, height, width = x.shape
-    pitch = x.stride(3)
-    if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
-        return x
-    return _empty(x, x.shape).copy_(x)
-
-
-def _contiguous(weight: Tensor | None) -> Tensor | None:
-    return None if weight is None else weight.contiguous()
+    return not torch.is_autocast_enabled("cpu") and compiler.library_for(x.dtype) is not None
 
 
 def _call(
@@ -65,7 +46,7 @@ def _call(
     library = compiler.library_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
-    x, depthwise, pointwise = _evenly_spaced(x), _contiguous(depthwise), pointwise.contiguous()
+    x, depthwise, pointwise = evenly_spaced(x), contiguous(depthwise), pointwise.contiguous()
     images, inputs, height, width = x.shape
     tensors = {"x": x, "depthwise": depthwise, "pointwise": pointwise, **others}
     arguments = _Arguments(
@@ -97,16 +78,16 @@ def forward(
     scale: Tensor | None,
     shift: Tensor | None,
     onto: Tensor | None,
+    keep: Tensor | None,
     sizes: list[int],
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     geometry = Geometry(*sizes)
-    if not fits(x, depthwise, pointwise, scale, shift, onto, geometry):
-        raise RuntimeError(f"a {x.dtype} input of shape {list(x.shape)} does not fit this layer.")
+    require_fit(x, depthwise, pointwise, scale, shift, onto, keep, geometry)
     size = geometry.output_size(x, pointwise)
-    product, y, moments = _empty(x, size), _empty(x, size), x.new_empty(2, size[1])
+    product, y, moments = empty_image(x, size), empty_image(x, size), x.new_empty(2, size[1])
     if onto is not None:
-        onto = _evenly_spaced(onto)
+        onto = evenly_spaced(onto)
     _call(
         "forward",
         x,
@@ -115,9 +96,10 @@ def forward(
         geometry,
         eps,
         y_pitch=0 if onto is None else onto.stride(3),
-        scale=_contiguous(scale),
-        shift=_contiguous(shift),
+        scale=contiguous(scale),
+        shift=contiguous(shift),
         onto=onto,
+        keep=contiguous(keep),
         product=product,
         moments=moments,
         y=y,
@@ -131,6 +113,7 @@ def backward(
     depthwise: Tensor | None,
     pointwise: Tensor,
     scale: Tensor | None,
+    keep: Tensor | None,
     product: Tensor,
     moments: Tensor,
     sizes: list[int],
@@ -138,8 +121,8 @@ def backward(
     wanted: list[bool],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:
     wants_x, wants_depthwise, wants_pointwise = wanted
-    gradient = _evenly_spaced(gradient)
-    of_x = _empty(x, x.shape) if wants_x else None
+    gradient = evenly_spaced(gradient)
+    of_x = empty_image(x, x.shape) if wants_x else None
     of_depthwise = None
     if wants_depthwise and depthwise is not None:
         of_depthwise = x.new_empty(depthwise.shape)
@@ -153,8 +136,9 @@ def backward(
         Geometry(*sizes),
         eps,
         y_pitch=gradient.stride(3),
-        scale=_contiguous(scale),
-        product=_evenly_spaced(product),
+        scale=contiguous(scale),
+        keep=contiguous(keep),
+        product=evenly_spaced(product),
         moments=moments.contiguous(),
         y_gradient=gradient,
         x_gradient=of_x,

@@ -1,9 +1,10 @@
 """`acatool::relu_conv_bn`: ReLU, a depthwise and a pointwise convolution, and batch norm.
 
-    y = onto + scale · normalised(pointwise(depthwise(relu(x)))) + shift
+    y = onto + keep · (scale · normalised(pointwise(depthwise(relu(x)))) + shift)
 
-The statistics are the batch's. The operator also returns the convolutions' `product`, which is all
-that its backward pass keeps, and the `moments`: each channel's mean, then its variance.
+The statistics are the batch's. `keep` is drop-path's factor for each image, and has no gradient.
+The operator also returns the convolutions' `product`, which is all that its backward pass keeps,
+and the `moments`: each channel's mean, then its variance.
 """
 
 from collections.abc import Callable
@@ -12,25 +13,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acatool.kernels import cpu, stock
+from acatool.kernels import cpu, gpu, stock
 from acatool.kernels.eager import is_eager, is_watched
 from acatool.kernels.geometry import Geometry
+from acatool.kernels.layout import empty_image
 
-BACK_ENDS = {"cpu": cpu}  # by device type. Each has `takes`, `forward` and `backward`.
+BACK_ENDS = {"cpu": cpu, "cuda": gpu}  # by device type. Each has `takes`, `forward` and `backward`.
 
 _library = torch.library.Library("acatool", "DEF")
 _library.define(
     "relu_conv_bn(Tensor x, Tensor? depthwise, Tensor pointwise, Tensor? scale, Tensor? shift, "
-    "Tensor? onto, int[] geometry, float eps) -> (Tensor y, Tensor product, Tensor moments)"
+    "Tensor? onto, Tensor? keep, int[] geometry, float eps) "
+    "-> (Tensor y, Tensor product, Tensor moments)"
 )
 _library.define(
     "relu_conv_bn_backward(Tensor gradient, Tensor x, Tensor? depthwise, Tensor pointwise, "
-    "Tensor? scale, Tensor product, Tensor moments, int[] geometry, float eps, bool[] wanted) "
+    "Tensor? scale, Tensor? keep, Tensor product, Tensor moments, int[] geometry, float eps, "
+    "bool[] wanted) "
     "-> (Tensor? x, Tensor? depthwise, Tensor? pointwise, Tensor scale, Tensor shift)"
 )
-for _device, _back_end in BACK_ENDS.items():
-    _library.impl("relu_conv_bn", _back_end.forward, _device.upper())
-    _library.impl("relu_conv_bn_backward", _back_end.backward, _device.upper())
+
+
+def _forward_on_device(x: Tensor, *others: Any) -> Any:
+    return BACK_ENDS[x.device.type].forward(x, *others)
+
+
+def _backward_on_device(gradient: Tensor, *others: Any) -> Any:
+    return BACK_ENDS[gradient.device.type].backward(gradient, *others)
+
+
+for _device in BACK_ENDS:
+    _library.impl("relu_conv_bn", _forward_on_device, _device.upper())
+    _library.impl("relu_conv_bn_backward", _backward_on_device, _device.upper())
 
 relu_conv_bn: Callable[..., tuple[Tensor, Tensor, Tensor]] = torch.ops.acatool.relu_conv_bn.default
 _backward = torch.ops.acatool.relu_conv_bn_backward.default
@@ -51,15 +65,17 @@ def _shapes(
     scale: Tensor | None,
     shift: Tensor | None,
     onto: Tensor | None,
+    keep: Tensor | None,
     geometry: list[int],
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     size = Geometry(*geometry).output_size(x, pointwise)
-    y = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    return y, torch.empty_like(y), x.new_empty(2, size[1])
+    return empty_image(x, size), empty_image(x, size), pointwise.new_empty(2, size[1])
 
 
-def _stock_gradients(ctx: Any, gradient: Tensor, learnt: list[Any]) -> list[Tensor | None]:
+def _stock_gradients(
+    ctx: Any, gradient: Tensor, learnt: list[Any], keep: Tensor | None
+) -> list[Tensor | None]:
     """By running the block again in torch's operators, which can be differentiated twice."""
     twice = torch.is_grad_enabled()
     wanted = ctx.needs_input_grad[: len(learnt)]
@@ -69,7 +85,7 @@ def _stock_gradients(ctx: Any, gradient: Tensor, learnt: list[Any]) -> list[Tens
             None if tensor is None else tensor.view_as(tensor) for tensor in learnt
         ]
         x, depthwise, pointwise, scale, shift = aliases
-        y = stock.forward(x, depthwise, pointwise, scale, shift, ctx.geometry, ctx.eps)
+        y = stock.forward(x, depthwise, pointwise, scale, shift, None, keep, ctx.geometry, ctx.eps)
     inputs = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
     found = iter(torch.autograd.grad(y, inputs, gradient, create_graph=twice) if inputs else ())
     return [next(found) if wants else None for wants in wanted]
@@ -80,11 +96,11 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        x, depthwise, pointwise, scale, shift, _, geometry, eps = inputs
+        x, depthwise, pointwise, scale, shift, _, keep, geometry, eps = inputs
         with torch._C._AutoDispatchBelowAutograd():
             y, product, moments = relu_conv_bn(*inputs)
         ctx.geometry, ctx.eps = Geometry(*geometry), eps
-        ctx.save_for_backward(x, depthwise, pointwise, scale, shift, product, moments)
+        ctx.save_for_backward(x, depthwise, pointwise, scale, shift, keep, product, moments)
         ctx.mark_non_differentiable(product, moments)
         ctx.set_materialize_grads(False)
         return y, product, moments
@@ -94,14 +110,14 @@ class _Differentiated(torch.autograd.Function):
         wanted = ctx.needs_input_grad
         if gradient is None:
             return (None,) * len(wanted)
-        *learnt, product, moments = ctx.saved_tensors
+        *learnt, keep, product, moments = ctx.saved_tensors
         if torch.is_grad_enabled() or not is_eager(gradient):
-            found = _stock_gradients(ctx, gradient, learnt)
+            found = _stock_gradients(ctx, gradient, learnt, keep)
         else:
             x, depthwise, pointwise, scale, _shift = learnt
-            saved = (x, depthwise, pointwise, scale, product, moments)
+            saved = (x, depthwise, pointwise, scale, keep, product, moments)
             found = _backward(gradient, *saved, ctx.geometry, ctx.eps, wanted[:3])
-        of_inputs = [*found, gradient, None, None]  # `onto` is only added
+        of_inputs = [*found, gradient, None, None, None]  # `onto` is only added
         return tuple(each if wants else None for each, wants in zip(of_inputs, wanted, strict=True))
 
 

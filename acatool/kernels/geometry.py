@@ -1,7 +1,8 @@
 """The shapes that the operator works on, whatever its back end."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -23,6 +24,7 @@ def fits(
     scale: Tensor | None,
     shift: Tensor | None,
     onto: Tensor | None,
+    keep: Tensor | None,
     geometry: Geometry,
 ) -> bool:
     """Whether the tensors belong together. A back end trusts them, and would read past an end."""
@@ -36,17 +38,24 @@ def fits(
     if images * height * width < 2 or not channels or not outputs:  # batch norm needs two values
         return False
     side = 1 if depthwise is None else depthwise.shape[-1]
-    shapes = (
-        (depthwise, (channels, 1, side, side)),
-        (pointwise, (outputs, channels // geometry.groups, 1, 1)),
-        (scale, (outputs,)),
-        (shift, (outputs,)),
-        (onto, output),
+    of_weights = torch.float32 if x.dtype.itemsize < 4 else x.dtype  # as under autocast
+    expected = (
+        (depthwise, (channels, 1, side, side), of_weights),
+        (pointwise, (outputs, channels // geometry.groups, 1, 1), of_weights),
+        (scale, (outputs,), of_weights),
+        (shift, (outputs,), of_weights),
+        (onto, output, x.dtype),
+        (keep, (images, 1, 1, 1), x.dtype),
     )
-    dtype, device = x.dtype, x.device
-    for tensor, shape in shapes:
+    device = x.device
+    for tensor, shape, dtype in expected:
         if tensor is None:
             continue
         if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             return False
     return True
+
+
+def require_fit(x: Tensor, *others: Any) -> None:
+    if not fits(x, *others):
+        raise RuntimeError(f"a {x.dtype} input of shape {list(x.shape)} does not fit this layer.")

@@ -1,97 +1,50 @@
 // ReLU, a depthwise convolution, a pointwise one and batch norm as one CPU kernel; see cpu.py.
 //
 // Run as four layers, each pass sends the whole batch through memory. Here one image at a time
-// stays in the cache, and only the pointwise product is kept for the backward pass. All is
-// channels-last. The compiler's command line defines `real`.
+// stays in the cache, a band of its rows in the innermost one, and only the pointwise product is
+// kept for the backward pass. Tensors are channels-last. The command line defines `real`.
 
-#include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <new>
-#include <vector>
 
-#include "lanes.h"
+#include "copies.h"
+#include "depthwise.h"
+#include "pointwise.h"
 
-extern "C" int omp_get_thread_num();  // declared here, because Apple's compiler has no omp.h
-
-constexpr long BLOCK = 8;  // pixels in flight: enough sums to hide the latency of a multiply-add
-constexpr long GUARD = 8;  // spare vectors, so that two threads' buffers share no cache line
+constexpr long BAND = 64;  // pixels, as far as whole rows allow
 
 struct Arguments {  // field for field as in cpu.py
   long images, height, width, inputs, copies, outputs, groups, kernel, stride, dilation;
   long x_pitch, y_pitch, threads;  // a pitch is the distance between pixels
   double epsilon;
-  const real *x, *depthwise, *pointwise, *scale, *shift, *onto, *y_gradient;
+  const real *x, *depthwise, *pointwise, *scale, *shift, *onto, *keep, *y_gradient;
   real *product, *moments, *y;  // moments: each output's mean, then its variance
   real *x_gradient, *depthwise_gradient, *pointwise_gradient, *scale_gradient, *shift_gradient;
 };
 
-// A block-diagonal matrix, stored in full with a row for each input.
-struct Matrix {
-  long group_inputs, group_outputs, outputs, row;
-  Vectors values;
-
-  Matrix(long inputs, long outputs, long groups)
-      : group_inputs(inputs / groups), group_outputs(outputs / groups), outputs(outputs),
-        row(vectors(outputs)), values(inputs * row) {}
-
-  real& at(long input, long output) { return scalars(&values[input * row])[output]; }
-  // The inputs that reach the outputs in vector v.
-  long first(long v) const { return v * LANES / group_outputs * group_inputs; }
-  long last(long v) const {
-    return ((std::min((v + 1) * LANES, outputs) - 1) / group_outputs + 1) * group_inputs;
-  }
-
-  // A block holds each pixel's vectors side by side.
-  void multiply(const Vectors& block, Vectors& result) const {
-    const real* in = scalars(block.data());
-    const long pitch = block.size() / BLOCK * LANES;
-    for (long v = 0; v < row; v++) {
-      vec sums[BLOCK] = {};
-      for (long i = first(v), end = last(v); i < end; i++)
-        for (long j = 0; j < BLOCK; j++) sums[j] += in[j * pitch + i] * values[i * row + v];
-      for (long j = 0; j < BLOCK; j++) result[j * row + v] = sums[j];
-    }
-  }
-
-  void add_gradient(const Vectors& block, const Vectors& result_gradient) {
-    const real* in = scalars(block.data());
-    const long pitch = block.size() / BLOCK * LANES;
-    for (long v = 0; v < row; v++) {
-      vec out[BLOCK];
-      for (long j = 0; j < BLOCK; j++) out[j] = result_gradient[j * row + v];
-      for (long i = first(v), end = last(v); i < end; i++) {
-        vec sum = {};
-        for (long j = 0; j < BLOCK; j++) sum += in[j * pitch + i] * out[j];
-        values[i * row + v] += sum;
-      }
-    }
-  }
+struct Band {  // of one image's output
+  long first_row, end_row, pixels;
+  long start;  // its first pixel, counted over the batch
 };
 
-// The sizes, and the weights as the loops want them. A canvas is one image with its zero border.
+// The sizes, and the weights as the loops want them.
 struct Layout : Arguments {
-  long channels, depth, padding, out_height, out_width, pixels, canvas_width, canvas_size;
-  std::vector<long> origins, taps;  // in a canvas: each output's window, and the places in one
-  Vectors filters, flipped_filters;
+  long channels = inputs * copies, depth = vectors(channels), out_depth = vectors(outputs);
+  long out_height = (height + stride - 1) / stride, out_width = (width + stride - 1) / stride;
+  long pixels = out_height * out_width, taps = kernel * kernel;
+  long band_rows = std::max(BAND / out_width, 1L), band_size = band_rows * out_width + STRIP;
+  long padding = dilation * ((kernel - 1) / 2), border = dilation * (kernel - 1);
+  long canvas_pitch = rounded_up(out_width, STRIP) * stride + border;
+  long canvas_size = (height + border) * canvas_pitch + STRIP;
+  Sweep sweep = {{kernel, stride, dilation}, out_width, canvas_pitch, padding, padding + height};
+  bool is_pointwise = !depthwise && stride == 1;  // then it needs no canvas
+  Copies stacked = Copies(inputs, copies);
+  Planes filters = Planes(depth, taps);
 
   explicit Layout(const Arguments& arguments) : Arguments(arguments) {
-    channels = inputs * copies, depth = vectors(channels), padding = dilation * ((kernel - 1) / 2);
-    out_height = (height + stride - 1) / stride, out_width = (width + stride - 1) / stride;
-    pixels = out_height * out_width;
-    const long border = dilation * (kernel - 1);
-    canvas_width = width + border, canvas_size = (height + border) * canvas_width * depth;
-    origins.resize(pixels + BLOCK);  // a last block's spare pixels look at the first window
-    for (long p = 0; p < pixels; p++)
-      origins[p] = (p / out_width * canvas_width + p % out_width) * stride * depth;
-    filters.resize(kernel * kernel * depth);
-    for (long t = 0; t < kernel * kernel; t++) {
-      taps.push_back((t / kernel * canvas_width + t % kernel) * dilation * depth);
-      for (long c = 0; c < channels; c++)
-        scalars(&filters[t * depth])[c] = depthwise ? depthwise[c * kernel * kernel + t] : 1;
-    }
-    for (long t = kernel * kernel - 1; t >= 0; t--)
-      for (long v = 0; v < depth; v++) flipped_filters.push_back(filters[t * depth + v]);
+    for (long c = 0; c < channels; c++)
+      for (long t = 0; t < taps; t++)
+        filters[c / LANES][t][c % LANES] = depthwise ? depthwise[c * taps + t] : 1;
   }
 
   // Calls visit(input, output, position in `pointwise`).
@@ -102,249 +55,319 @@ struct Layout : Arguments {
         visit(base + i, o, o * fan_in + i);
   }
 
-  // Calls visit(pixel of x, first channel, how many, its first copy's place in the canvas).
-  template <class Visit> void each_input(long image, Vectors& canvas, Visit visit) const {
-    for (long h = 0; h < height; h++) {
-      real* place = scalars(&canvas[((h + padding) * canvas_width + padding) * depth]);
-      for (long w = 0; w < width; w++, place += depth * LANES)
-        for (long c = 0; c < inputs; c += LANES)
-          visit((image * height + h) * width + w, c, inputs - c, place + c);
+  // Calls visit(thread, image). A thread has the same images in every pass, and a pass that goes
+  // `backwards` starts with those that the last one left in the cache.
+  template <class Visit> void each_image(bool backwards, Visit visit) const {
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (long thread = 0; thread < threads; thread++) {
+      const long first = images * thread / threads, end = images * (thread + 1) / threads;
+      for (long n = first; n < end; n++) visit(thread, backwards ? first + end - 1 - n : n);
     }
   }
 
-  void paint(long image, Vectors& canvas) const {
-    each_input(image, canvas, [&](long pixel, long c, long count, real* place) {
-      const vec value = load(x + pixel * x_pitch + c, count), zero = {};
-      for (long t = 0; t < copies; t++) store(place + t * inputs, value < 0 ? zero : value, count);
-    });
-  }
-
-  // From the gradients of a pixel's copies, through the ReLU.
-  void store_x_gradient(long pixel, long c, long count, const real* place) const {
-    vec sum = {}, zero = {}, value = load(x + pixel * x_pitch + c, count);
-    for (long t = 0; t < copies; t++) sum += load(place + t * inputs, count);
-    store(x_gradient + pixel * inputs + c, value <= 0 ? zero : sum, count);
-  }
-
-  // At stride 1, x's gradient is a convolution with the flipped filters. That keeps its sums in
-  // registers, where scattering each output's gradient over its window stores once for each tap.
-  bool gathers() const { return stride == 1 && kernel % 2; }
-
-  void gather_x_gradient(long image, const Vectors& canvas, Vectors& block) const {
-    for (long p = 0; p < pixels; p += BLOCK) {
-      filter(flipped_filters, canvas, p, block);
-      for (long j = 0; j < std::min(BLOCK, pixels - p); j++)
-        for (long c = 0; c < inputs; c += LANES)
-          store_x_gradient(image * pixels + p + j, c, inputs - c, scalars(&block[j * depth]) + c);
+  template <class Visit> void each_band(long image, Visit visit) const {
+    for (long row = 0; row < out_height; row += band_rows) {
+      const long end = std::min(row + band_rows, out_height);
+      visit(Band{row, end, (end - row) * out_width, image * pixels + row * out_width});
     }
   }
 
-  void filter(const Vectors& weights, const Vectors& canvas, long p, Vectors& block) const {
-    for (long v = 0; v < depth; v++) {
-      vec sums[BLOCK] = {};
-      for (size_t t = 0; t < taps.size(); t++)
-        for (long j = 0; j < BLOCK; j++)
-          sums[j] += weights[t * depth + v] * canvas[origins[p + j] + taps[t] + v];
-      for (long j = 0; j < BLOCK; j++) block[j * depth + v] = sums[j];
-    }
+  template <class Real> Column<Real> column(Real* tensor, long pitch, Band band, long v) const {
+    return {tensor, pitch, outputs, band.start, v};
   }
 
-  // Calls visit(position in `filters`, the block's canvas positions less the origins, its values).
-  template <class Visit> void each_tap(const Vectors& block, Visit visit) const {
-    for (long v = 0; v < depth; v++) {
-      vec values[BLOCK];
-      for (long j = 0; j < BLOCK; j++) values[j] = block[j * depth + v];
-      for (size_t t = 0; t < taps.size(); t++) visit(t * depth + v, taps[t] + v, values);
-    }
+  long inside_canvas(long row) const { return (row + padding) * canvas_pitch + padding; }
+  Planes make_canvas() const { return Planes(is_pointwise ? 0 : stacked.period, canvas_size); }
+
+  void paint(long image, Planes& canvas) const {
+    for (long row = 0; row < height && !is_pointwise; row++)
+      for (long v = 0; v < stacked.period; v++)
+        stacked.read(x + (image * height + row) * width * x_pitch, x_pitch, width, v,
+                     canvas[v] + inside_canvas(row));
   }
 
+  // What the pointwise convolution reads.
+  void filter_band(const Planes& canvas, Band band, Planes& filtered, Prefetcher& ahead) const {
+    for (long v = 0; v < depth; v++)
+      if (is_pointwise)
+        stacked.read(x + band.start * x_pitch, x_pitch, band.pixels, v, filtered[v]);
+      else
+        filter(sweep, filters[v], canvas[v % stacked.period], band.first_row, band.end_row,
+               filtered[v], ahead);
+  }
+
+  // x is read a band at a time, or else an image at a time into the canvas.
+  void want_next_x(Band band, Prefetcher& ahead) const {
+    const long image = band.start / pixels;
+    if (is_pointwise) ahead.want(x, x_pitch, inputs, band.start + band.pixels, band.pixels);
+    else want_rows(x, x_pitch, image + 1, band, ahead);
+  }
+
+  // Of a tensor in x's shape: the rows that lie under a band.
+  void want_rows(const real* tensor, long pitch, long image, Band band, Prefetcher& ahead) const {
+    const long first = (image * height + band.first_row * stride) * width;
+    ahead.want(tensor, pitch, inputs, first, (band.end_row - band.first_row) * stride * width);
+  }
+
+  // For `count` pixels of x from `start` on, which the planes hold from `from` on.
+  void write_x_gradient(const Planes& planes, long from, long start, long count) const {
+    for (long v = 0; v < vectors(inputs); v++)
+      stacked.write_gradient(planes, from, count, v, {x, x_pitch, inputs, start, v},
+                             {x_gradient, inputs, inputs, start, v});
+  }
+
+  real kept(long image) const { return keep ? keep[image] : 1; }
   real inverse_deviation(long o) const { return 1 / std::sqrt(moments[outputs + o] + epsilon); }
   real gain(long o) const { return (scale ? scale[o] : 1) * inverse_deviation(o); }
 
   template <class Value> Vectors per_output(Value value) const {
-    Vectors result(vectors(outputs));
-    for (long o = 0; o < outputs; o++) scalars(result.data())[o] = value(o);
+    Vectors result(out_depth);
+    for (long o = 0; o < outputs; o++) result[o / LANES][o % LANES] = value(o);
     return result;
   }
 
-  // An image's sum of term(pixel, first channel, how many), for each output.
-  template <class Term> void sum_pixels(long image, real* sums, Term term) const {
-    for (long o = 0; o < outputs; o += LANES) {
-      vec sum = {};
-      for (long p = image * pixels, end = p + pixels; p < end; p++) sum += term(p, o, outputs - o);
-      store(sums + image * outputs + o, sum, outputs - o);
-    }
-  }
-
-  double sum_images(const std::vector<real>& sums, long o) const {
+  // Of planes that have a vector for each image.
+  double sum_images(const Planes& sums, long o) const {
     double sum = 0;
-    for (long n = 0; n < images; n++) sum += sums[n * outputs + o];
+    for (long n = 0; n < images; n++) sum += sums[o / LANES][n][o % LANES];
     return sum;
   }
-
-  vec product_at(long p, long o) const { return load(product + p * outputs + o, outputs - o); }
 };
 
-// One thread's working memory. It is allocated before the threads start, because an exception
-// cannot leave a parallel region.
-struct Scratch {
-  Vectors canvas, canvas_gradient, filtered, block, mean;
+// A thread's working memory is allocated before the threads start, because an exception cannot
+// leave a parallel region.
+template <class Memory> std::vector<Memory> for_each_thread(const Layout& u) {
+  std::vector<Memory> memories;
+  memories.reserve(u.threads);
+  for (long thread = 0; thread < u.threads; thread++) memories.emplace_back(u);
+  return memories;
+}
 
-  Scratch(const Layout& u, bool reads_x, bool writes_x_gradient)
-      : canvas(reads_x ? u.canvas_size : 0), canvas_gradient(writes_x_gradient ? u.canvas_size : 0),
-        filtered(BLOCK * u.depth + GUARD), block(BLOCK * vectors(u.outputs) + GUARD),
-        mean(vectors(u.outputs) + GUARD) {
-    filtered.resize(filtered.size() - GUARD);
-    block.resize(block.size() - GUARD);
+struct ForwardMemory {
+  Planes canvas, filtered, product;
+  Prefetcher ahead;
+
+  explicit ForwardMemory(const Layout& u)
+      : canvas(u.make_canvas()), filtered(u.depth, u.band_size),
+        product(u.out_depth, u.band_size) {}
+};
+
+// Chan's update of a mean and of the squares about it. A large mean costs it no digits.
+static void add_moments(const vec* values, long count, long earlier, vec& mean, vec& squares) {
+  const vec own_mean = sum_over(count, [=](long p) { return values[p]; }) / real(count);
+  const vec own_squares =
+      sum_over(count, [=](long p) { return (values[p] - own_mean) * (values[p] - own_mean); });
+  const vec gap = own_mean - mean;
+  const real share = real(count) / (earlier + count);
+  mean += gap * share;
+  squares += own_squares + gap * (share * earlier) * gap;
+}
+
+static void convolve(const Layout& u) {
+  Matrix matrix(u.channels, u.outputs, u.groups);
+  u.each_weight([&](long i, long o, long at) { matrix.at(i, o) = u.pointwise[at]; });
+  Planes means(u.out_depth, u.images), squares(u.out_depth, u.images);
+  auto memories = for_each_thread<ForwardMemory>(u);
+  u.each_image(false, [&](long thread, long n) {
+    ForwardMemory& own = memories[thread];
+    u.paint(n, own.canvas);
+    u.each_band(n, [&](const Band band) {
+      own.ahead.forget();
+      u.want_next_x(band, own.ahead);
+      own.ahead.want(u.product, u.outputs, u.outputs, band.start, band.pixels);
+      u.filter_band(own.canvas, band, own.filtered, own.ahead);
+      matrix.multiply(own.filtered, band.pixels, own.product, own.ahead);
+      for (long v = 0; v < u.out_depth; v++) {
+        const vec* values = own.product[v];
+        const auto product = u.column(u.product, u.outputs, band, v);
+        for (long p = 0; p < band.pixels; p++) product.store(p, values[p]);
+        add_moments(values, band.pixels, band.first_row * u.out_width, means[v][n], squares[v][n]);
+      }
+    });
+  });
+  for (long o = 0; o < u.outputs; o++) {
+    const double mean = u.sum_images(means, o) / u.images;
+    double spread = u.sum_images(squares, o) / u.pixels;
+    for (long n = 0; n < u.images; n++) {
+      const double gap = means[o / LANES][n][o % LANES] - mean;
+      spread += gap * gap;
+    }
+    u.moments[o] = mean;
+    u.moments[u.outputs + o] = spread / u.images;
   }
-};
+}
 
-static std::vector<Scratch> scratches(const Layout& u, bool reads_x, bool writes_x_gradient) {
-  std::vector<Scratch> result;
-  result.reserve(u.threads);
-  for (long thread = 0; thread < u.threads; thread++)
-    result.emplace_back(u, reads_x, writes_x_gradient);
-  return result;
+static void normalise(const Layout& u) {
+  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
+  const Vectors gains = u.per_output([&](long o) { return u.gain(o); });
+  const Vectors shifts = u.per_output([&](long o) { return u.shift ? u.shift[o] : 0; });
+  u.each_image(true, [&](long, long n) {
+    u.each_band(n, [&](const Band band) {
+      for (long v = 0; v < u.out_depth; v++) {
+        const vec mean = means[v], gain = gains[v] * u.kept(n), shift = shifts[v] * u.kept(n);
+        const auto product = u.column(u.product, u.outputs, band, v);
+        const auto y = u.column(u.y, u.outputs, band, v);
+        if (u.onto) {
+          const auto onto = u.column(u.onto, u.y_pitch, band, v);
+          for (long p = 0; p < band.pixels; p++)
+            y.store(p, (product[p] - mean) * gain + shift + onto[p]);
+        } else {
+          for (long p = 0; p < band.pixels; p++) y.store(p, (product[p] - mean) * gain + shift);
+        }
+      }
+    });
+  });
 }
 
 static void run_forward(const Layout& u) {
-  Matrix matrix(u.channels, u.outputs, u.groups);
-  u.each_weight([&](long i, long o, long at) { matrix.at(i, o) = u.pointwise[at]; });
-  // Squares are taken about each image's own mean, so a large mean costs the variance no digits.
-  std::vector<real> sums(u.images * u.outputs), squares(sums.size());
-  std::vector<Scratch> scratch = scratches(u, true, false);
-#pragma omp parallel num_threads(u.threads)
-  {
-    Scratch& own = scratch[omp_get_thread_num()];
-    Vectors &canvas = own.canvas, &filtered = own.filtered, &block = own.block, &mean = own.mean;
-#pragma omp for schedule(static)
-    for (long n = 0; n < u.images; n++) {
-      u.paint(n, canvas);
-      for (long p = 0; p < u.pixels; p += BLOCK) {
-        u.filter(u.filters, canvas, p, filtered);
-        matrix.multiply(filtered, block);
-        for (long j = 0; j < std::min(BLOCK, u.pixels - p); j++)
-          for (long v = 0; v < matrix.row; v++)
-            store(u.product + (n * u.pixels + p + j) * u.outputs + v * LANES,
-                  block[j * matrix.row + v], u.outputs - v * LANES);
+  convolve(u);
+  normalise(u);
+}
+
+static void norm_gradients(const Layout& u, const Vectors& means) {
+  Planes sums(u.out_depth, u.images), slopes(u.out_depth, u.images);
+  u.each_image(true, [&](long, long n) {
+    u.each_band(n, [&](const Band band) {
+      for (long v = 0; v < u.out_depth; v++) {
+        const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
+        const auto product = u.column(u.product, u.outputs, band, v);
+        vec sum = {}, slope = {}, mean = means[v];
+        for (long p = 0; p < band.pixels; p++) {
+          sum += gradient[p];
+          slope += gradient[p] * (product[p] - mean);
+        }
+        sums[v][n] += sum * u.kept(n);
+        slopes[v][n] += slope * u.kept(n);
       }
-      u.sum_pixels(n, sums.data(), [&](long p, long o, long) { return u.product_at(p, o); });
-      for (long o = 0; o < u.outputs; o++)
-        scalars(mean.data())[o] = sums[n * u.outputs + o] / u.pixels;
-      u.sum_pixels(n, squares.data(), [&](long p, long o, long) {
-        const vec centred = u.product_at(p, o) - mean[o / LANES];
-        return centred * centred;
-      });
-    }
-  }
+    });
+  });
   for (long o = 0; o < u.outputs; o++) {
-    const double count = u.images * u.pixels, mean = u.sum_images(sums, o) / count;
-    double spread = u.sum_images(squares, o);
-    for (long n = 0; n < u.images; n++)
-      spread += u.pixels * std::pow(double(sums[n * u.outputs + o]) / u.pixels - mean, 2);
-    u.moments[o] = mean, u.moments[u.outputs + o] = spread / count;
+    u.shift_gradient[o] = u.sum_images(sums, o);
+    u.scale_gradient[o] = u.sum_images(slopes, o) * u.inverse_deviation(o);
   }
-  const Vectors mean = u.per_output([&](long o) { return u.moments[o]; });
-  const Vectors gain = u.per_output([&](long o) { return u.gain(o); });
-  const Vectors shift = u.per_output([&](long o) { return u.shift ? u.shift[o] : 0; });
-#pragma omp parallel for num_threads(u.threads) schedule(static)
-  for (long p = 0; p < u.images * u.pixels; p++)
-    for (long v = 0, o = 0; o < u.outputs; v++, o += LANES) {
-      vec y = (u.product_at(p, o) - mean[v]) * gain[v] + shift[v];
-      if (u.onto) y += load(u.onto + p * u.y_pitch + o, u.outputs - o);
-      store(u.y + p * u.outputs + o, y, u.outputs - o);
+}
+
+// Here `of_a` is the gradient of a. Each thread has its own sums for the weights, which are added
+// in a fixed order, so that a run repeats bit for bit.
+struct BackwardMemory {
+  Planes canvas, filtered, of_product;  // `filtered` later holds its own gradient
+  Planes of_filtered;                   // a canvas, of the whole image
+  Planes of_canvas, of_filters;
+  Matrix of_matrix;
+  Prefetcher ahead;
+
+  explicit BackwardMemory(const Layout& u)
+      : canvas(learns(u) ? u.make_canvas() : Planes(0, 0)), filtered(u.depth, u.band_size),
+        of_product(u.out_depth, u.band_size),
+        of_filtered(u.is_pointwise ? 0 : u.depth, u.canvas_size),
+        of_canvas(gathers(u) || u.is_pointwise ? 0 : u.depth, u.canvas_size),
+        of_filters(u.depth, u.taps), of_matrix(u.channels, u.outputs, u.groups) {}
+
+  static bool learns(const Layout& u) { return u.depthwise_gradient || u.pointwise_gradient; }
+
+  // Whether x's gradient is a convolution with the flipped filters.
+  static bool gathers(const Layout& u) { return u.stride == 1 && u.kernel % 2; }
+};
+
+static void through_depthwise(const Layout& u, const Planes& flipped, long n, BackwardMemory& own) {
+  const long corner = u.inside_canvas(0);
+  own.ahead.forget();
+  if (u.depthwise_gradient) u.want_rows(u.x, u.x_pitch, n + 1, {0, u.out_height}, own.ahead);
+  for (long v = 0; v < u.depth && u.depthwise_gradient; v++)
+    add_filter_gradient(u.sweep, own.canvas[v % u.stacked.period], own.of_filtered[v] + corner,
+                        u.out_height, u.canvas_pitch, own.of_filters[v], own.ahead);
+  if (!u.x_gradient) return;
+  if (BackwardMemory::gathers(u)) {
+    u.each_band(n, [&](const Band band) {
+      own.ahead.forget();
+      u.want_rows(u.x_gradient, u.inputs, n, band, own.ahead);
+      for (long v = 0; v < u.depth; v++)
+        filter(u.sweep, flipped[v], own.of_filtered[v], band.first_row, band.end_row,
+               own.filtered[v], own.ahead);
+      u.write_x_gradient(own.filtered, 0, band.start, band.pixels);
+    });
+    return;
+  }
+  for (long v = 0; v < u.depth; v++) {
+    std::fill_n(own.of_canvas[v], u.canvas_size, vec{});
+    scatter(u.sweep, u.filters[v], own.of_filtered[v] + corner, u.out_height, u.canvas_pitch,
+            own.of_canvas[v]);
+  }
+  for (long row = 0; row < u.height; row++)
+    u.write_x_gradient(own.of_canvas, u.inside_canvas(row), (n * u.height + row) * u.width,
+                       u.width);
+}
+
+static void want_for_backward(const Layout& u, long n, Band band, Prefetcher& ahead) {
+  const long next = band.start + band.pixels;
+  ahead.forget();
+  if (u.is_pointwise) u.want_next_x(band, ahead);
+  else if (!u.depthwise_gradient) u.want_rows(u.x, u.x_pitch, n, band, ahead);  // for the ReLU
+  ahead.want(u.y_gradient, u.y_pitch, u.outputs, next, band.pixels);
+  ahead.want(u.product, u.outputs, u.outputs, next, band.pixels);
+  if (u.is_pointwise || u.stride > 1) u.want_rows(u.x_gradient, u.inputs, n, band, ahead);
+}
+
+static void write_weight_gradients(const Layout& u, std::vector<BackwardMemory>& memories) {
+  if (u.pointwise_gradient)
+    u.each_weight([&](long i, long o, long at) {
+      u.pointwise_gradient[at] = 0;
+      for (BackwardMemory& own : memories) u.pointwise_gradient[at] += own.of_matrix.at(i, o);
+    });
+  for (long c = 0; c < u.channels && u.depthwise_gradient; c++)
+    for (long t = 0; t < u.taps; t++) {
+      real& total = u.depthwise_gradient[c * u.taps + t] = 0;
+      for (BackwardMemory& own : memories) total += own.of_filters[c / LANES][t][c % LANES];
     }
 }
 
 // A gradient whose pointer is null is not wanted, and not computed.
 static void run_backward(const Layout& u) {
-  const Vectors mean = u.per_output([&](long o) { return u.moments[o]; });
-  auto incoming = [&](long p, long o, long count) {
-    return load(u.y_gradient + p * u.y_pitch + o, count);
-  };
-  std::vector<real> sums(u.images * u.outputs), slopes(sums.size());
-#pragma omp parallel for num_threads(u.threads) schedule(static)
-  for (long n = 0; n < u.images; n++) {
-    u.sum_pixels(n, sums.data(), incoming);
-    u.sum_pixels(n, slopes.data(), [&](long p, long o, long count) {
-      return incoming(p, o, count) * (u.product_at(p, o) - mean[o / LANES]);
-    });
-  }
-  for (long o = 0; o < u.outputs; o++) {
-    u.shift_gradient[o] = u.sum_images(sums, o);
-    u.scale_gradient[o] = u.sum_images(slopes, o) * u.inverse_deviation(o);
-  }
-  if (!(u.x_gradient || u.depthwise_gradient || u.pointwise_gradient)) return;
+  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
+  norm_gradients(u, means);
+  const bool learns = BackwardMemory::learns(u);
+  if (!(learns || u.x_gradient)) return;
 
-  const long count = u.images * u.pixels, row = vectors(u.outputs);
-  const Vectors gain = u.per_output([&](long o) { return u.gain(o); });
-  const Vectors level = u.per_output([&](long o) { return u.shift_gradient[o] / count; });
-  const Vectors slope =
+  const long count = u.images * u.pixels;
+  const Vectors gains = u.per_output([&](long o) { return u.gain(o); });
+  const Vectors levels = u.per_output([&](long o) { return u.shift_gradient[o] / count; });
+  const Vectors slopes =
       u.per_output([&](long o) { return u.scale_gradient[o] * u.inverse_deviation(o) / count; });
   Matrix transposed(u.outputs, u.channels, u.groups);
   u.each_weight([&](long i, long o, long at) { transposed.at(o, i) = u.pointwise[at]; });
-  // Each thread has its own sums, added in a fixed order, so that a run repeats bit for bit.
-  std::vector<Matrix> matrices(u.threads, Matrix(u.channels, u.outputs, u.groups));
-  std::vector<Vectors> filters(u.threads, Vectors(u.filters.size()));
-  const long centre = u.taps[u.taps.size() / 2];
-  const bool learns = u.depthwise_gradient || u.pointwise_gradient;
-  std::vector<Scratch> scratch = scratches(u, learns, u.x_gradient);
-#pragma omp parallel num_threads(u.threads)
-  {
-    Scratch& own = scratch[omp_get_thread_num()];
-    Vectors &canvas = own.canvas, &back = own.canvas_gradient;
-    Vectors &block = own.block, &filtered = own.filtered;
-    Vectors& own_filters = filters[omp_get_thread_num()];
-#pragma omp for schedule(static)
-    for (long n = 0; n < u.images; n++) {
-      if (learns) u.paint(n, canvas);
-      if (!u.gathers()) std::fill(back.begin(), back.end(), vec{});
-      for (long p = 0; p < u.pixels; p += BLOCK) {
-        for (long j = 0, at = n * u.pixels + p; j < BLOCK; j++, at++)
-          for (long v = 0, o = 0; v < row; v++, o += LANES)
-            block[j * row + v] = p + j >= u.pixels ? vec{}
-                : gain[v] * (incoming(at, o, u.outputs - o) - level[v] -
-                             slope[v] * (u.product_at(at, o) - mean[v]));
-        if (u.pointwise_gradient) {
-          u.filter(u.filters, canvas, p, filtered);
-          matrices[omp_get_thread_num()].add_gradient(filtered, block);
-        }
-        transposed.multiply(block, filtered);
-        const long* origins = &u.origins[p];
-        if (u.depthwise_gradient)
-          u.each_tap(filtered, [&](long filter, long tap, const vec* values) {
-            vec sum = {};
-            for (long j = 0; j < BLOCK; j++) sum += values[j] * canvas[origins[j] + tap];
-            own_filters[filter] += sum;
-          });
-        if (u.x_gradient && u.gathers())
-          for (long j = 0; j < std::min(BLOCK, u.pixels - p); j++)
-            for (long v = 0; v < u.depth; v++)
-              back[origins[j] + centre + v] = filtered[j * u.depth + v];
-        else if (u.x_gradient)
-          u.each_tap(filtered, [&](long filter, long tap, const vec* values) {
-            const vec weight = u.filters[filter];
-            for (long j = 0; j < BLOCK; j++) back[origins[j] + tap] += weight * values[j];
-          });
+  Planes flipped = u.filters;
+  for (long v = 0; v < u.depth; v++) std::reverse(flipped[v], flipped[v] + u.taps);
+  auto memories = for_each_thread<BackwardMemory>(u);
+
+  u.each_image(false, [&](long thread, long n) {
+    BackwardMemory& own = memories[thread];
+    if (learns) u.paint(n, own.canvas);
+    u.each_band(n, [&](const Band band) {
+      for (long v = 0; v < u.out_depth; v++) {
+        const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
+        const auto product = u.column(u.product, u.outputs, band, v);
+        const vec gain = gains[v], level = levels[v], slope = slopes[v], mean = means[v];
+        const real kept = u.kept(n);
+        vec* of_product = own.of_product[v];
+        for (long p = 0; p < band.pixels; p++)
+          of_product[p] = gain * (kept * gradient[p] - level - slope * (product[p] - mean));
       }
-      if (u.x_gradient && u.gathers())
-        u.gather_x_gradient(n, back, filtered);
-      else if (u.x_gradient)
-        u.each_input(n, back, [&](long pixel, long c, long count, real* place) {
-          u.store_x_gradient(pixel, c, count, place);
-        });
-    }
-  }
-  for (long thread = 0, taps = u.taps.size(); thread < u.threads; thread++) {
-    auto add = [&](real& total, real part) { total = (thread ? total : 0) + part; };
-    if (u.pointwise_gradient)
-      u.each_weight([&](long i, long o, long at) {
-        add(u.pointwise_gradient[at], matrices[thread].at(i, o));
-      });
-    for (long c = 0; u.depthwise_gradient && c < u.channels; c++)
-      for (long t = 0; t < taps; t++)
-        add(u.depthwise_gradient[c * taps + t], scalars(&filters[thread][t * u.depth])[c]);
-  }
+      want_for_backward(u, n, band, own.ahead);
+      if (u.pointwise_gradient) {
+        u.filter_band(own.canvas, band, own.filtered, own.ahead);
+        own.of_matrix.add_gradient(own.filtered, own.of_product, band.pixels, own.ahead);
+      }
+      transposed.multiply(own.of_product, band.pixels, own.filtered, own.ahead);
+      if (u.is_pointwise && u.x_gradient)
+        u.write_x_gradient(own.filtered, 0, band.start, band.pixels);
+      for (long v = 0; v < u.depth && !u.is_pointwise; v++)
+        for (long row = band.first_row; row < band.end_row; row++)
+          std::copy_n(own.filtered[v] + (row - band.first_row) * u.out_width, u.out_width,
+                      own.of_filtered[v] + u.inside_canvas(row));
+    });
+    if (!u.is_pointwise) through_depthwise(u, flipped, n, own);
+  });
+  write_weight_gradients(u, memories);
 }
 
 static bool had_memory(void (*run)(const Layout&), const Arguments* arguments) {

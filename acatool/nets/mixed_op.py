@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels.eager import channels_last
-from acatool.nets.relu_conv_bn import ReLUConvBN, make_block, repeated
+from acatool.nets.relu_conv_bn import Ending, ReLUConvBN, make_block, repeated
 from acatool.plan.layers import Custom, Filler
 from acatool.plan.supernet import Candidate, MixedEdgePlan
 
@@ -46,7 +46,7 @@ class StackedOp(nn.Module):
     ) -> Tensor:
         """Add the edges' outputs to the `total`. There is a strength for each output channel."""
         if isinstance(self.body, ReLUConvBN):
-            y: Tensor = self.body(x, strengths, total)
+            y: Tensor = self.body(x, Ending(scale=strengths, onto=total))
             return y
         if self.is_custom:
             y = self.body(x)

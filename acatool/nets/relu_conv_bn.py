@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from acatool.kernels import fused
+from acatool.kernels import audition, fused
 from acatool.kernels.eager import is_eager
 from acatool.kernels.geometry import Geometry, fits
 from acatool.nets.layers import DenseConv, DepthwiseConv, OffsetConvs, make_module
@@ -20,6 +20,21 @@ def repeated(x: Tensor, copies: int) -> Tensor:
     return torch.cat([x] * copies, 1) if copies > 1 else x
 
 
+class Ending(NamedTuple):
+    """What follows a block's last batch norm: onto + keep · scale · y."""
+
+    scale: Tensor | None = None  # for each channel: a super-net's strengths
+    keep: Tensor | None = None  # for each image: drop-path's factors
+    onto: Tensor | None = None  # a running sum
+
+    def apply(self, y: Tensor) -> Tensor:
+        if self.scale is not None:
+            y = y * self.scale.view(-1, 1, 1)
+        if self.keep is not None:
+            y = y * self.keep
+        return y if self.onto is None else self.onto + y
+
+
 class ReLUConvBN(nn.Sequential):
     """Its children run in order, as in any Sequential. A separable convolution has two rounds.
 
@@ -28,17 +43,29 @@ class ReLUConvBN(nn.Sequential):
     """
 
     copies = 1  # in a super-net, the edges that stand side by side and all read the same input
+    uses_triton = False
 
-    def forward(
-        self, input: Tensor, scale: Tensor | None = None, onto: Tensor | None = None
-    ) -> Tensor:
-        """A super-net multiplies each channel by a `scale`, and adds that `onto` a running sum."""
+    def forward(self, input: Tensor, ending: Ending | None = None) -> Tensor:
         *earlier, last = _rounds(self)
         x, copies = input, self.copies
         for layers in earlier:
-            x = _run(layers, x, copies)
+            x = self._round(layers, x, copies, Ending())
             copies = 1  # from here on each edge has channels of its own
-        return _run(last, x, copies, scale, onto)
+        return self._round(last, x, copies, ending or Ending())
+
+    def _round(self, layers: Sequence[nn.Module], x: Tensor, copies: int, ending: Ending) -> Tensor:
+        if (x.is_cpu or self.uses_triton) and fused.is_available(x):
+            y = _run_fused(layers, x, copies, ending, auditions=self.uses_triton)
+            if y is not None:
+                return y
+        return _run_children(layers, repeated(x, copies), ending)
+
+
+def use_triton(net: nn.Module) -> None:
+    """Let a net on a GPU run the operator too."""
+    for module in net.modules():
+        if isinstance(module, ReLUConvBN):
+            module.uses_triton = True
 
 
 def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.Sequential:
@@ -61,38 +88,23 @@ def _rounds(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
     return rounds
 
 
-def _run(
-    layers: Sequence[nn.Module],
-    x: Tensor,
-    copies: int,
-    scale: Tensor | None = None,
-    onto: Tensor | None = None,
-) -> Tensor:
-    if fused.is_available(x):
-        y = _run_fused(layers, x, copies, scale, onto)
-        if y is not None:
-            return y
-    x = repeated(x, copies)
-    for layer in layers[:-1]:
-        x = layer(x)
-    if layers:
-        x = layers[-1](x) if scale is None else _scaled(layers[-1], x, scale)
-    return x if onto is None else onto + x
+def _is_bare(layer: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
+    """A search's batch norm has no scale of its own, so it can apply another in the same pass."""
+    return type(layer) is nn.BatchNorm2d and layer.weight is None and layer.running_mean is None
 
 
-def _is_bare(norm: nn.BatchNorm2d) -> bool:
-    return norm.weight is None and norm.running_mean is None
+def _run_children(layers: Sequence[nn.Module], x: Tensor, ending: Ending) -> Tensor:
+    for layer in layers:
+        is_scaled = layer is layers[-1] and ending.scale is not None
+        if is_scaled and _is_bare(layer) and is_untouched(layer):
+            x = F.batch_norm(x, None, None, ending.scale, training=True, eps=layer.eps)
+            ending = ending._replace(scale=None)
+        else:
+            x = layer(x)
+    return ending.apply(x)
 
 
-def _scaled(layer: nn.Module, x: Tensor, scale: Tensor) -> Tensor:
-    """A search's batch norm has no scale of its own, so it can apply this one in the same pass."""
-    if type(layer) is nn.BatchNorm2d and _is_bare(layer) and _is_untouched(layer):
-        return F.batch_norm(x, None, None, scale, training=True, eps=layer.eps)
-    y: Tensor = layer(x) * scale.view(-1, 1, 1)
-    return y
-
-
-def _is_untouched(module: nn.Module) -> bool:
+def is_untouched(module: nn.Module) -> bool:
     """Whether calling it would run its class's `forward` and nothing else."""
     hooked = (
         module._forward_pre_hooks
@@ -111,13 +123,14 @@ class _Convolutions(NamedTuple):
 
 
 def _is_pointwise(conv: nn.Module) -> TypeGuard[DenseConv]:
-    return type(conv) is DenseConv and conv.is_pointwise() and _is_untouched(conv)
+    return type(conv) is DenseConv and conv.is_pointwise() and is_untouched(conv)
 
 
 @cache
-def _offset_filters(channels: int, copies: int, dtype: torch.dtype) -> Tensor:
+@torch.inference_mode(False)
+def _offset_filters(channels: int, copies: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """2×2 filters that pick the even pixels of one copy of x, and the odd ones of the next."""
-    even_and_odd = torch.eye(2, dtype=dtype).diag_embed()  # 2×2×2
+    even_and_odd = torch.eye(2, dtype=dtype, device=device).diag_embed()  # 2×2×2
     return even_and_odd.repeat_interleave(channels, 0).repeat(copies, 1, 1).unsqueeze(1)
 
 
@@ -131,7 +144,7 @@ def _offset_convolutions(halves: OffsetConvs, x: Tensor, copies: int) -> _Convol
         return None
     by_edge = [conv.weight.unflatten(0, (halves.copies, -1)) for conv in convs]
     pointwise = torch.stack(by_edge, 1).flatten(0, 2)
-    picks = _offset_filters(x.shape[1], halves.copies, x.dtype)
+    picks = _offset_filters(x.shape[1], halves.copies, pointwise.dtype, x.device)
     return _Convolutions(picks, pointwise, Geometry(2 * copies, 2 * halves.copies, stride=2))
 
 
@@ -152,27 +165,29 @@ def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convo
 
 
 def _run_fused(
-    layers: Sequence[nn.Module], x: Tensor, copies: int, scale: Tensor | None, onto: Tensor | None
+    layers: Sequence[nn.Module], x: Tensor, copies: int, ending: Ending, *, auditions: bool
 ) -> Tensor | None:
     """None where the operator would differ from the layers in any way."""
-    if len(layers) < 3 or not all(map(_is_untouched, layers)):
+    if len(layers) < 3 or not all(map(is_untouched, layers)):
         return None
     relu, *between, norm = layers
     if type(relu) is not nn.ReLU or relu.inplace:
         return None
     if type(norm) is not nn.BatchNorm2d or not norm.training:
         return None
-    if scale is None:
-        scale = norm.weight
-    elif not _is_bare(norm):
+    if ending.scale is not None and not _is_bare(norm):
         return None
     convolutions = _convolutions(between, x, copies)
     if convolutions is None:
         return None
-    tensors = (x, convolutions.depthwise, convolutions.pointwise, scale, norm.bias, onto)
-    if not (is_eager(*tensors) and fits(*tensors, convolutions.geometry)):
+    depthwise, pointwise, geometry = convolutions
+    scale = norm.weight if ending.scale is None else ending.scale
+    tensors = (x, depthwise, pointwise, scale, norm.bias, ending.onto, ending.keep)
+    if not (is_eager(*tensors) and fits(*tensors, geometry)):
         return None
-    y, _, moments = fused.relu_conv_bn(*tensors, convolutions.geometry, norm.eps)
+    if auditions and not audition.passes(tensors, geometry, norm.eps):
+        return None
+    y, _, moments = fused.relu_conv_bn(*tensors, geometry, norm.eps)
     if norm.track_running_stats:
         _update_statistics(norm, moments, count=y.numel() // y.shape[1])
     return y

@@ -1,6 +1,6 @@
 """The target net: a genotype's cells with their channels allocated, ready to train."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any, Unpack, cast
 
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from acatool.genotype.native import to_dict
 from acatool.genotype.sources import Source
+from acatool.kernels.eager import is_eager
 from acatool.nets.classifier import Classifier
-from acatool.nets.relu_conv_bn import make_block
+from acatool.nets.relu_conv_bn import Ending, ReLUConvBN, is_untouched, make_block
 from acatool.nets.stack import Stack, require_buildable
 from acatool.plan.layers import Cost
 from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
@@ -23,6 +24,15 @@ def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
     return (kept / (1 - probability)).to(like.dtype)
 
 
+def _through(layers: nn.Module, x: Tensor, ending: Ending) -> Tensor:
+    if isinstance(layers, nn.Sequential) and not len(layers):  # identities are never dropped
+        ending = ending._replace(keep=None)
+    if type(layers) is ReLUConvBN and is_eager(x) and is_untouched(layers):
+        y: Tensor = layers(x, ending)  # in the pass that writes its output
+        return y
+    return ending.apply(layers(x))
+
+
 class TargetEdge(nn.Module):
     def __init__(self, plan: EdgePlan) -> None:
         super().__init__()
@@ -31,18 +41,37 @@ class TargetEdge(nn.Module):
         self.op = make_block(plan.op.layers)
         self.refill = make_block(plan.refill.layers) if plan.refill else None
 
+    @property
+    def adds_in_passing(self) -> bool:
+        return self.refill is None and isinstance(self.op, ReLUConvBN)
+
     def forward(self, x: Tensor, drop_path: Tensor | None = None) -> Tensor:
-        scales = None if drop_path is None else drop_path_scales(drop_path, x)
+        keep = None if drop_path is None else drop_path_scales(drop_path, x)
+        return self.add_onto(None, x, keep)
 
-        def through(layers: nn.Sequential, part: Tensor) -> Tensor:
-            result: Tensor = layers(part)
-            # Identity channels are never dropped; a stride-2 refill goes with its operation.
-            return result * scales if scales is not None and len(layers) else result
-
+    def add_onto(self, total: Tensor | None, x: Tensor, keep: Tensor | None) -> Tensor:
         if self.refill is None:
-            return through(self.op, x)
+            return _through(self.op, x, Ending(keep=keep, onto=total))
         given, rest = torch.split(x, self.widths, 1)
-        return torch.cat([through(self.op, given), through(self.refill, rest)], 1)
+        dropped = Ending(keep=keep)  # a stride-2 refill goes with its operation
+        y = torch.cat([_through(self.op, given, dropped), _through(self.refill, rest, dropped)], 1)
+        return y if total is None else total + y
+
+
+def _node(edges: Sequence[TargetEdge], states: list[Tensor], drop_path: Tensor | None) -> Tensor:
+    """The sum of the edges. Unless one is watched, each adds itself to the others as it ends."""
+    if not (is_eager() and all(type(edge) is TargetEdge and is_untouched(edge) for edge in edges)):
+        outputs: list[Tensor] = [edge(states[edge.source], drop_path) for edge in edges]
+        return reduce(torch.add, outputs)
+    keeps = {
+        edge: None if drop_path is None else drop_path_scales(drop_path, states[edge.source])
+        for edge in edges
+    }
+    total = None
+    for edge in sorted(edges, key=lambda edge: edge.adds_in_passing):
+        total = edge.add_onto(total, states[edge.source], keeps[edge])
+    assert total is not None
+    return total
 
 
 class TargetCell(nn.Module):
@@ -59,8 +88,7 @@ class TargetCell(nn.Module):
     def forward(self, older: Tensor, newer: Tensor, drop_path: Tensor | None) -> Tensor:
         states = [self.inputs[0](older), self.inputs[1](newer)]
         for node in self.edges_by_node():
-            outputs = [edge(states[edge.source], drop_path) for edge in node]
-            states.append(reduce(torch.add, outputs))
+            states.append(_node(list(node), states, drop_path))
         joined = [states[state] for state in self.concat]
         output: Tensor = self.gate(torch.cat(joined, 1) if len(joined) > 1 else joined[0])
         return output

@@ -17,6 +17,7 @@ from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
 from acatool.training.balance import cross_entropy
+from acatool.training.devices import place
 from acatool.training.optimiser import (
     Metrics,
     WeightOptimiser,
@@ -60,7 +61,8 @@ class BilevelStep:
     def __init__(
         self, net: SuperNet, method: Method, recipe: SearchRecipe, device: torch.device
     ) -> None:
-        self.net, self.method, self.recipe, self.device = net.to(device), method, recipe, device
+        self.net, self.method, self.recipe, self.device = net, method, recipe, device
+        place(net, device, triton=recipe.triton)
         self.optimiser = WeightOptimiser(net, recipe, sparse=recipe.sparse)
         self.architecture = ArchitectureParameters(
             net.plan.space,

@@ -35,7 +35,7 @@ class Step(Capturable, Protocol):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-def _run_epoch(
+def run_epoch(
     step: Step,
     take: Callable[..., Metrics],
     streams: Sequence[Batches],
@@ -112,7 +112,7 @@ def run_briefly(title: str, step: Step, stream: Batches, epochs: int, seed: int)
     take = launcher(step, stream.device)
     with progress(title, epochs * len(stream)) as advance, tuned_kernels(), recycled_memory():
         for epoch in range(epochs):
-            _run_epoch(step, take, [stream], seed, epoch, advance)
+            run_epoch(step, take, [stream], seed, epoch, advance)
 
 
 def run_epochs(
@@ -152,7 +152,7 @@ def run_epochs(
             if history and history[-1].get(STOP):
                 say(f"Stopping early, after epoch {len(history)} of {epochs}.")
                 break
-            record = _run_epoch(step, take, streams, seed, epoch, step_ended)
+            record = run_epoch(step, take, streams, seed, epoch, step_ended)
             if not (_all_finite(record) and _all_finite(step.state_dict())):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "

@@ -59,6 +59,7 @@ class Recipe:
     jitter: float = number(0, 0, 1)
     precision: str = one_of("auto", "float32", "bfloat16")
     cuda_graph: bool = True
+    triton: bool = False  # our GPU kernel
 
     def __post_init__(self) -> None:
         for setting in fields(self):
@@ -84,6 +85,7 @@ class SupervisedRecipe(Recipe):
 class TrainingRecipe(SupervisedRecipe):
     drop_path: float = number(0.2, 0, 0.99)  # reached at the end, rising from 0
     freeze: str = "off"  # with trained weights: stem, cells, or a number of cells
+    compile: bool = False  # with torch.compile
 
 
 # A run that is resumed from before these settings came keeps their defaults.

@@ -1,6 +1,7 @@
 """The step of every training with labels. A kind of net says only how its heads are computed."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acatool.console import clock, say
 from acatool.data.batches import Batch
 from acatool.kernels.precision import autocast
 from acatool.nets.target import TargetNet
 from acatool.training.balance import cross_entropy
+from acatool.training.devices import place, synchronise
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 from acatool.training.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.training.runs import Record
@@ -20,7 +23,8 @@ from acatool.training.runs import Record
 class TrainingStep(ABC):
     def __init__(self, net: nn.Module, recipe: SupervisedRecipe, device: torch.device) -> None:
         self.device = device
-        self.optimiser = WeightOptimiser(net.to(device), recipe)
+        place(net, device, triton=recipe.triton)
+        self.optimiser = WeightOptimiser(net, recipe)
         self.label_smoothing = recipe.label_smoothing
         self.auxiliary_weight = recipe.auxiliary_weight
         self.log_shares: Tensor | None = None  # of the classes, to balance them
@@ -67,6 +71,24 @@ class TargetStep(TrainingStep):
         super().__init__(net, recipe, device)
         self.net, self.recipe = net, recipe
         self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
+        self.run_heads = torch.compile(net.heads, dynamic=False) if recipe.compile else net.heads
+        self.compile_seconds: float | None = None
+
+    def __call__(self, *batches: Batch) -> Metrics:
+        if not self.recipe.compile or self.compile_seconds is not None:
+            return super().__call__(*batches)
+        say("Compiling the net, which can take minutes.")
+        started = time.perf_counter()
+        metrics = super().__call__(*batches)
+        synchronise(self.device)
+        self.compile_seconds = time.perf_counter() - started
+        say(f"The first step took {clock(self.compile_seconds)} with torch.compile.")
+        return metrics
+
+    def summary(self) -> Record:
+        if self.compile_seconds is None:
+            return super().summary()
+        return super().summary() | {"compile_seconds": self.compile_seconds}
 
     def schedule(self, position: float) -> None:
         super().schedule(position)
@@ -76,7 +98,7 @@ class TargetStep(TrainingStep):
 
     def heads(self, images: Tensor) -> list[Tensor]:
         with autocast(self.device, self.recipe.precision):
-            return self.net.heads(images, self.drop_path)
+            return self.run_heads(images, self.drop_path)
 
     def show(self, images: Tensor) -> None:
         with autocast(self.device, self.recipe.precision):

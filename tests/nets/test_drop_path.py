@@ -1,8 +1,10 @@
+import pytest
 import torch
 
 import acatool
 from acatool.nets.target import drop_path_scales
 from tests.helpers import cell
+from tests.twins import target_gap
 
 HALF = torch.tensor(0.5)
 
@@ -28,3 +30,19 @@ def test_identity_channels_and_the_input_are_left_alone():
 def test_evaluation_drops_nothing():
     net, images = small_net().eval(), torch.rand(8, 3, 8, 8)
     assert torch.equal(net.heads(images, HALF)[0], net(images))
+
+
+@pytest.mark.parametrize("genotype", ["aca_cifar10_quick", "darts_v2"])
+def test_dropped_paths_equal_the_plain_twins(genotype, either_path):
+    net = acatool.build(genotype, channels=8, cells=3, input="3x8x8")
+    assert target_gap(net.plan, drop_path=0.5) < 1e-8
+
+
+def test_hooks_see_an_edge_and_its_operation_before_the_sum_and_the_drop():
+    net, seen = small_net(), {}
+    edge = net.cells[0].edges_by_node()[0][0]
+    for name, module in {"norm": edge.op[-1], "op": edge.op, "edge": edge}.items():
+        module.register_forward_hook(lambda _, x, y, name=name: seen.update({name: y}))
+    net.heads(torch.rand(16, 3, 8, 8), HALF)
+    assert torch.equal(seen["op"], seen["norm"])
+    assert set((seen["edge"] / seen["op"]).flatten().tolist()) == {0, 2}

@@ -6,40 +6,20 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from acatool.kernels import compiler, stock
 from acatool.kernels.fused import relu_conv_bn
 from acatool.kernels.geometry import Geometry
 from tests.helpers import finish, start
+from tests.nets.blocks import EPS, assert_equals_layers, layers, random_case
 
 HAS_KERNEL = compiler.library_for(torch.float32) is not None
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="needs a C++ compiler")
 CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
-EPS = 1e-3
-
-
-def layers(x, depthwise, pointwise, scale, shift, onto, geometry):
-    x = x.repeat(1, geometry.copies, 1, 1).relu()
-    pad = geometry.dilation * (depthwise.shape[-1] // 2)
-    x = F.conv2d(x, depthwise, None, geometry.stride, pad, geometry.dilation, len(depthwise))
-    x = F.conv2d(x, pointwise, groups=geometry.groups)
-    return onto + F.batch_norm(x, None, None, scale, shift, training=True, eps=EPS)
 
 
 def pointwise_only(x, weight):
-    return relu_conv_bn(x, None, weight, None, None, None, Geometry(), EPS)
-
-
-def random_case(rng):
-    inputs, outputs, copies = rng.randint(2, 35), rng.randint(1, 20), rng.randint(1, 3)
-    geometry = Geometry(copies, copies, rng.randint(1, 2), rng.randint(1, 2))
-    size, sides = rng.choice([1, 3, 5, 7]), (rng.randint(1, 9), rng.randint(3, 9))
-    whole = torch.randn(5, inputs + 3, *sides).contiguous(memory_format=torch.channels_last)
-    shapes = [(copies * inputs, 1, size, size), (copies * outputs, inputs, 1, 1)]
-    weights = [torch.randn(shape) for shape in (*shapes, copies * outputs, copies * outputs)]
-    onto = torch.randn(5, copies * outputs, *(-(-n // geometry.stride) for n in sides))
-    return [whole[:, 1:-2], *weights, onto], geometry
+    return relu_conv_bn(x, None, weight, None, None, None, None, Geometry(), EPS)
 
 
 @needs_kernel
@@ -50,30 +30,25 @@ def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
         pytest.skip("this processor lacks it")
     library, rng = compiler.build(torch.float32, capability), random.Random(0)
     monkeypatch.setattr(compiler, "library_for", lambda _: library)
-    for _ in range(60):
+    for _ in range(150):
         monkeypatch.setattr(torch, "get_num_threads", lambda: rng.randint(1, 3))
-        tensors, geometry = random_case(rng)
-        wanted = [each.requires_grad_() for each in rng.sample(tensors, rng.randint(1, 6))]
-        ours = relu_conv_bn(*tensors, geometry, EPS)[0]
-        theirs = layers(*(tensor.double() for tensor in tensors), geometry).float()
-        pull = torch.randn_like(theirs)
-        found, expected = ((y, *torch.autograd.grad(y, wanted, pull)) for y in (ours, theirs))
-        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+        assert_equals_layers(*random_case(rng), rng)
 
 
 def test_the_stock_form_is_the_layers():
     rng = random.Random(1)
-    for _ in range(10):
-        tensors, geometry = random_case(rng)
-        *learnt, onto = (tensor.double() for tensor in tensors)
-        expected = layers(*learnt, onto, geometry)
-        torch.testing.assert_close(onto + stock.forward(*learnt, geometry, EPS), expected)
+    for _ in range(30):
+        tensors, geometry = random_case(rng, torch.float64)
+        expected = layers(*tensors, geometry)
+        torch.testing.assert_close(stock.forward(*tensors, geometry, EPS), expected)
 
 
 @needs_kernel
 def test_the_operator_passes_torchs_own_checks():
     tensors, geometry = random_case(random.Random(2))
-    arguments = [*(tensor.clone().requires_grad_() for tensor in tensors), list(geometry), EPS]
+    *learnt, keep = tensors
+    leaves = [None if each is None else each.clone().requires_grad_() for each in learnt]
+    arguments = [*leaves, keep, list(geometry), EPS]
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     assert set(torch.library.opcheck(relu_conv_bn, arguments, test_utils=checks).values()) == {
         "SUCCESS"
@@ -84,7 +59,7 @@ def test_the_operator_passes_torchs_own_checks():
 def test_second_derivatives_where_one_tensor_is_both_scale_and_part_of_x():
     def twice_used(x, depthwise, pointwise, scale):
         x = x * scale.view(-1, 1, 1)
-        return relu_conv_bn(x, depthwise, pointwise, scale, None, x, Geometry(), EPS)[0]
+        return relu_conv_bn(x, depthwise, pointwise, scale, None, x, None, Geometry(), EPS)[0]
 
     shapes = [(2, 2, 3, 3), (2, 1, 3, 3), (2, 2, 1, 1), (2,)]
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
@@ -120,7 +95,7 @@ def test_weights_that_do_not_fit_never_reach_the_kernel(pointwise):
 def test_a_kernel_without_memory_raises_and_does_not_abort():
     x, depthwise, pointwise = torch.ones(2, 1, 2, 2), torch.ones(1, 1, 3, 3), torch.ones(1, 1, 1, 1)
     with pytest.raises(MemoryError):  # a canvas with a border of ten million pixels
-        relu_conv_bn(x, depthwise, pointwise, None, None, None, Geometry(dilation=10**7), EPS)
+        relu_conv_bn(x, depthwise, pointwise, None, None, None, None, Geometry(dilation=10**7), EPS)
 
 
 @pytest.fixture

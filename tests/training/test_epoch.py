@@ -5,7 +5,7 @@ import torch
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
 from acatool.data.stores import resident
-from acatool.training.loop import _run_epoch
+from acatool.training.loop import run_epoch
 
 
 class Counting:
@@ -27,5 +27,5 @@ class Counting:
 def test_an_epoch_averages_its_steps_figures_and_keeps_none_of_them():
     images = resident(torch.zeros(40, 4, 4, 1, dtype=torch.uint8), torch.zeros(40), 255)
     step, batches = Counting(), Batches(images, 2, Augmentation(), torch.device("cpu"))
-    assert _run_epoch(step, step, [batches], 0, 0, lambda: None)["train_loss"] == 9.5
+    assert run_epoch(step, step, [batches], 0, 0, lambda: None)["train_loss"] == 9.5
     assert max(step.alive) <= 1
