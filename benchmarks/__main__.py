@@ -5,87 +5,81 @@ import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from acatool.cli.output import show, show_table
-from acatool.console import say
+from acatool.files import write_json
 from acatool.training.devices import choose_device, device_name
+from benchmarks.counts import count
 from benchmarks.equality import TOLERANCE, largest_gap
 from benchmarks.inference import time_files
-from benchmarks.measures import count, matrix_rate, measure
-from benchmarks.stochastic import step_milliseconds
-from benchmarks.workloads import Workload, workloads
+from benchmarks.turns import HEADER, take_turns
+from benchmarks.workloads import workloads
 
 T = TypeVar("T")
-HEADERS = ("work", ">batch", ">plain ms", ">acatool ms", ">speed-up", ">of the limit")
-HEADERS_OF_STEPS = (">plain GB", ">acatool GB", ">plain launches", ">acatool launches")
+PARTS = ("aca", "darts", "train", "nsa", "onnx", "counts")
 
 
-def alone(function: Callable[..., T], *arguments: Any) -> T:
-    """In a fresh process, which has its own peak of memory."""
+def alone(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """In a fresh process, so that this one holds no memory while others are timed."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        return pool.submit(function, *arguments, **options).result()
 
 
-def times(slow: float, fast: float, flops: int, rate: float) -> list[str]:
-    return [
-        f"{slow:.3g}",
-        f"{fast:.3g}",
-        f"{slow / fast:.1f}×",
-        f"{1000 * flops / rate / fast:.1%}",
-    ]
+def show(line: object) -> None:
+    print(line, flush=True)
 
 
-def step_row(work: Workload, device: str, seconds: float, rate: float) -> list[object]:
-    say(f"Timing {work.name}")
-    slow, fast = (alone(measure, work, each, device, seconds) for each in (False, True))
-    counted = alone(count, work)
-    return [
-        f"train {work.cells} cells of {work.channels}" if work.cells else f"search {work.name}",
-        work.batch_size,
-        *times(slow.milliseconds, fast.milliseconds, counted.flops, rate),
-        *(f"{each.gigabytes:.1f}" for each in (slow, fast)),
-        counted.plain_launches,
-        counted.launches,
-    ]
-
-
-def main() -> int:
+def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda"))
     parser.add_argument("--genotype", default="aca_cifar10_quick", help="to train and export")
-    parser.add_argument("--seconds", type=float, default=5, help="of each timing, at least")
-    options = parser.parse_args()
-    device, seconds = choose_device(options.device).type, options.seconds
-    works = workloads(device, options.genotype)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--turns", type=int, default=3, help="the epochs that each is timed for")
+    parser.add_argument("--patience", type=float, default=120, help="seconds, for each to start")
+    parser.add_argument("--json", type=Path, help="a file for the results")
+    return parser.parse_args()
 
-    gap = alone(largest_gap, works, device)
+
+def cuda_tests_pass() -> bool:
+    command = [sys.executable, "-m", "pytest", "--quiet", "--numprocesses", "4", "-m", "cuda"]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], check=False).returncode == 0
+
+
+def main() -> int:
+    options = read_options()
+    device = choose_device(options.device).type
+    works = workloads(device, options.genotype)
+    chosen = [work for name, work in works.items() if name in options.only]
+    hardware = device_name(torch.device(device))
+    results: dict[str, Any] = {"device": hardware, "torch": torch.__version__, "rows": []}
+    show(f"{hardware}, torch {torch.__version__}")
+    if device != "cpu":  # a failure is no reason to waste the GPU: the timings still tell much
+        results["cuda_tests_pass"] = cuda_tests_pass()
+    gap = results["largest_gap"] = alone(largest_gap, list(works.values()), device)
     show(f"Fast against plain, outputs and gradients in float64: largest relative gap {gap:.1e}")
     if not gap < TOLERANCE:
         return 1
-    rate = alone(matrix_rate, device)
-    rows = [step_row(work, device, seconds, rate) for work in works]
-    files = alone(time_files, options.genotype, device, seconds)
-    figures = times(files.plain_milliseconds, files.milliseconds, files.flops, rate)
-    # On a GPU the limit is bfloat16's, and the file may even have run on the CPU.
-    rows.append([f"ONNX, {files.provider}", 1, *(figures if device == "cpu" else figures[:-1])])
-    each, whole = (alone(step_milliseconds, name, device, seconds) for name in ("nsa-i", "nsa"))
 
-    hardware = device_name(torch.device(device))
-    show(
-        f"{hardware}, torch {torch.__version__}; a matrix product runs at {rate / 1e9:,.0f} GFLOP/s"
-    )
-    show("Times are for one image, and launches for one step.\n")
-    show_table((*HEADERS, *HEADERS_OF_STEPS), rows)
-    show(f"\nA step of NSA-i takes {each:.3g} ms and one of NSA {whole:.3g}: {each / whole:.2f}×.")
-    if device == "cpu":
-        return 0
-    command = [sys.executable, "-m", "pytest", "--quiet", "-m", "cuda"]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], check=False).returncode
+    def keep(rows: list[Any]) -> None:
+        show("\n".join(map(str, rows)))
+        results["rows"] += map(asdict, rows)
+        if options.json:
+            write_json(options.json, results)
+
+    show(f"Medians over {options.turns} turns, with the least and the most.\n\n{HEADER}")
+    for work in chosen:
+        keep(take_turns(work, device, options.turns, options.patience))
+    if "onnx" in options.only:
+        keep(alone(time_files, options.genotype, device, 3 * options.turns))
+    if "counts" in options.only and device == "cpu":
+        show("\nAn aca step on a GPU, as counted here:")
+        keep([alone(count, works["aca"], triton=triton) for triton in (False, True)])
+    return 0 if results.get("cuda_tests_pass", True) else 1
 
 
 if __name__ == "__main__":

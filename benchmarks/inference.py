@@ -2,37 +2,35 @@
 
 import tempfile
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 import torch
 
 import acatool
 from acatool.plan.shape import make_shape
+from benchmarks.contestants import OURS, PLAIN
+from benchmarks.turns import Row, speed_ups
 from tests import plain
 
-ROUNDS = 5  # the files take turns, so that a busy moment hits both
+TURN_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Inference:
-    provider: str
-    plain_milliseconds: float
-    milliseconds: float
-    flops: int
-
-
-def time_files(genotype: str, device: str, seconds: float) -> Inference:
+def time_files(genotype: str, device: str, turns: int) -> list[Row]:
+    """With 20 cells of 36 channels, one image, and on a CPU one thread."""
     shape = make_shape()
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "plain.onnx"), Path(folder, "fast.onnx")
         net, example = plain.target(shape, acatool.load(genotype)), torch.zeros(1, *shape.input)
-        with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(net.eval(), (example,), files[0], dynamo=False)
-        macs = acatool.export(genotype, files[1]).macs
+        acatool.export(genotype, files[1])
         place = "cpu" if device == "cpu" else "auto"
-        turns = files * ROUNDS
-        results = acatool.bench(*turns, batch_sizes=[1], device=place, seconds=seconds / ROUNDS)
-    slow, fast = (median(each.median_ms for each in results.results[i::2]) for i in (0, 1))
-    return Inference(results.results[0].provider, slow, fast, 2 * macs)
+        timed = acatool.bench(
+            *files * turns, batch_sizes=[1], device=place, threads=1, seconds=TURN_SECONDS
+        ).results
+    times = {
+        name: [each.median_ms for each in timed[first::2]]
+        for first, name in enumerate((PLAIN, OURS))
+    }
+    title = f"ONNX on {timed[0].provider.removesuffix('ExecutionProvider')}"
+    return [Row(title, 1, name, own, speed_ups(times, name)) for name, own in times.items()]

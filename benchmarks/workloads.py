@@ -1,13 +1,15 @@
-"""Each piece of work twice: as acatool does it, and written the plain way."""
+"""Each piece of work twice: as acatool does it by default, and written the plain way."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from acatool.data.batches import Batches
 from acatool.genotype.sources import load
 from acatool.plan.network import make_plan
 from acatool.search.architecture import ArchitectureParameters
@@ -15,103 +17,130 @@ from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import SEARCH, search_job
-from acatool.training.capture import launcher
-from acatool.training.loop import Step, endless
+from acatool.stochastic.recipe import recipes_for
+from acatool.stochastic.steps import StochasticStep
+from acatool.stochastic.train import NSA, stochastic_net
+from acatool.training.loop import Step
+from acatool.training.recipe import TrainingRecipe
 from acatool.training.settings import RunOptions
-from acatool.training.setup import Job, prepare
-from acatool.training.train import TRAIN as TRAINING
-from acatool.training.train import training_job, training_step
+from acatool.training.setup import Job, make_job, prepare
+from acatool.training.train import TRAIN, training_job, training_step
 from tests import plain
 
 CLASSES, IMAGE = 10, (3, 32, 32)
-TRAIN = "train"
+NSA_ARCHITECTURES = 5000
+
+Settings = Mapping[str, object]
 
 
-def noise(batch_size: int, device: str) -> RunOptions:
-    """The options of a run on random images."""
-    count = 4 * max(batch_size, CLASSES)
-    images = TensorDataset(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES)
-    return {"data": {"train": images, "test": images}, "device": device, "batch_size": batch_size}
+class Ours(NamedTuple):
+    step: Step
+    streams: list[Batches]
+    epoch: int = 0  # which the schedules are set to
+
+
+class Plain(NamedTuple):
+    net: nn.Module
+    forward: Callable[[Tensor], Tensor]
+    alphas: list[Tensor]
 
 
 @dataclass(frozen=True)
-class Workload:
-    name: str  # a search method, or `train`
+class Workload(ABC):
+    name: str
     batch_size: int
-    genotype: str
-    channels: int | None = None
-    cells: int | None = None
+    steps: int  # in an epoch
 
     @property
-    def forward_passes(self) -> int:
-        """A step's least arithmetic: a gradient for inputs or weights costs one forward pass."""
-        return 3 if self.name == TRAIN else 5
+    def title(self) -> str:
+        return self.name
 
-    def _options(self, device: str) -> RunOptions:
-        return noise(self.batch_size, device) | {"channels": self.channels, "cells": self.cells}
+    def options(self, device: str, settings: Settings) -> RunOptions:
+        """Of a run on random images."""
+        count = self.steps * self.batch_size
+        images = TensorDataset(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES)
+        data = {"train": images, "test": images}
+        return {"data": data, "device": device, "batch_size": self.batch_size, "settings": settings}
 
-    def _search(self, device: str) -> Job[SearchRecipe]:
-        own = {"method": self.name, "settings": {"weights_only_epochs": 0}}
-        return search_job(prepare(SEARCH, {**self._options(device), **own}))
+    @abstractmethod
+    def ours(self, device: str, settings: Settings) -> Ours: ...
 
-    def fast(self, device: str) -> Callable[[], object]:
-        """One step as the loop takes it, augmentation and schedules included."""
-        step: Step
-        if self.name == TRAIN:
-            # `quick` has no auxiliary head and no drop-path, and nor has the plain net.
-            job = training_job(prepare(TRAINING, self._options(device) | {"recipe": "quick"}))
-            step = training_step(job, make_plan(load(self.genotype), job.shape))
-            stream, splits = job.batches(job.setup.data.train), 1
-        else:
-            search = self._search(device)
-            step = ProgressiveSearch(search, METHODS[self.name])
-            stream, splits = search.batches(search.setup.data.train), 2
-        take, batches = launcher(step, stream.device), endless(stream)
 
-        def run() -> object:
-            step.schedule(0.5)
-            return take(*(next(batches) for _ in range(splits)))
+class Search(Workload):
+    @property
+    def title(self) -> str:
+        return f"{self.name} search"
 
-        return run
+    def _job(self, device: str, settings: Settings) -> Job[SearchRecipe]:
+        doubled = Search(self.name, self.batch_size, 2 * self.steps)  # it is split in two
+        options = doubled.options(device, {"weights_only_epochs": 0, **settings})
+        return search_job(prepare(SEARCH, {**options, "method": self.name}))
 
-    def plain_parts(
-        self, device: str
-    ) -> tuple[Callable[[Tensor], Tensor], list[Tensor], list[Tensor]]:
-        """The plain forward pass, its weights, and its α."""
-        if self.name == TRAIN:
-            shape = training_job(prepare(TRAINING, self._options(device))).shape
-            net = plain.target(shape, load(self.genotype)).to(device)
-            return net, list(net.parameters()), []
-        job = self._search(device)
+    def ours(self, device: str, settings: Settings) -> Ours:
+        job = self._job(device, settings)
+        halves = (job.setup.data.train.select(slice(first, None, 2)) for first in (0, 1))
+        return Ours(ProgressiveSearch(job, METHODS[self.name]), list(map(job.batches, halves)))
+
+    def plain(self, device: str) -> Plain:
+        job = self._job(device, {})
         space, normalises = job.recipe.search_space, job.recipe.edge_normalisation
         net = plain.supernet(job.shape, space, job.recipe.mixed_op).to(device)
         tables = ArchitectureParameters(space, edge_normalisation=normalises).to(device)
-        learnt: list[Tensor] = list(tables.parameters())
-        return lambda x: net(x, tables.alpha, tables.beta, 0.5), list(net.parameters()), learnt
-
-    def plain(self, device: str) -> Callable[[], object]:
-        forward, weights, alphas = self.plain_parts(device)
-        descent = torch.optim.SGD(weights, 0.025, 0.9, weight_decay=3e-4, foreach=True)
-        optimisers = [torch.optim.Adam(alphas), descent] if alphas else [descent]
-        images = torch.rand(self.batch_size, *IMAGE, device=device)
-        labels = torch.randint(CLASSES, (self.batch_size,), device=device)
-
-        def run() -> None:
-            for optimiser in optimisers:
-                optimiser.zero_grad()
-                F.cross_entropy(forward(images), labels).backward()
-                if optimiser is descent:
-                    nn.utils.clip_grad_norm_(weights, 5)
-                optimiser.step()
-
-        return run
+        return Plain(net, lambda x: net(x, tables.alpha, tables.beta, 0.5), [*tables.parameters()])
 
 
-def workloads(device: str, genotype: str) -> list[Workload]:
+@dataclass(frozen=True)
+class Training(Workload):
+    """Halfway through the `paper` recipe. The plain net has no drop-path and no auxiliary head."""
+
+    genotype: str
+    channels: int
+    cells: int
+
+    @property
+    def title(self) -> str:
+        return f"train {self.cells} cells of {self.channels}"
+
+    def _job(self, device: str, settings: Settings) -> Job[TrainingRecipe]:
+        shape: RunOptions = {"channels": self.channels, "cells": self.cells}
+        return training_job(prepare(TRAIN, self.options(device, settings) | shape))
+
+    def ours(self, device: str, settings: Settings) -> Ours:
+        job = self._job(device, settings)
+        step = training_step(job, make_plan(load(self.genotype), job.shape))
+        stream = job.batches(job.setup.data.train, job.recipe.cutout)
+        return Ours(step, [stream], job.recipe.epochs // 2)
+
+    def plain(self, device: str) -> Plain:
+        net = plain.target(self._job(device, {}).shape, load(self.genotype)).to(device)
+        return Plain(net, net, [])
+
+
+class Stochastic(Workload):
+    """On a GPU, at the paper's width. The variant is among the settings."""
+
+    def ours(self, device: str, settings: Settings) -> Ours:
+        options = self.options(device, {"architectures": NSA_ARCHITECTURES})
+        setup = prepare(NSA, options | {"recipe": "quick" if device == "cpu" else "paper"})
+        recipes = recipes_for(str(settings["variant"]), setup.layout, few_labels=False)
+        job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
+        step = StochasticStep(stochastic_net(job), job.recipe, torch.device(device))
+        return Ours(step, [job.batches(setup.data.train)])
+
+
+def workloads(device: str, genotype: str) -> dict[str, Workload]:
     """On a GPU, the papers' own sizes."""
-    if device == "cpu":
-        searches = [Workload(method, 64, genotype) for method in ("aca", "pc-darts", "darts")]
-        return [*searches, Workload(TRAIN, 64, genotype, channels=16, cells=8)]
-    sizes = {"aca": 512, "pc-darts": 256, "darts": 64}
-    searches = [Workload(method, size, genotype) for method, size in sizes.items()]
-    return [*searches, Workload(TRAIN, 96, genotype, channels=36, cells=20)]
+    works = [
+        Search("aca", 64, 2),
+        Search("darts", 32, 1),
+        Training("train", 64, 4, genotype, channels=16, cells=8),
+        Stochastic("nsa", 64, 2),
+    ]
+    if device != "cpu":
+        works = [
+            Search("aca", 512, 8),
+            Search("darts", 64, 4),
+            Training("train", 96, 16, genotype, channels=36, cells=20),
+            Stochastic("nsa", 64, 16),
+        ]
+    return {work.name: work for work in works}
