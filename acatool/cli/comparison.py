@@ -53,7 +53,7 @@ def diff(
         from acatool.draw.changes import changes_graph
         from acatool.draw.dot import write_picture
 
-        write_picture(changes_graph(old, new), out)
+        write_picture(changes_graph(old, new, (first, second)), out)
     if as_json:
         print_json(found)
         return

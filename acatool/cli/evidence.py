@@ -19,14 +19,16 @@ SHIPPED = ", ".join(shipped_files("studies", ".toml"))
 
 
 def _show_study(outcome: "Study", folder: Path) -> None:
-    from acatool.reports.study import NOISE, study_table
+    from acatool.reports.study import NOISE, finding, study_table
 
-    table = study_table(list(map(asdict, outcome.rows)))
+    result = asdict(outcome)
+    table = study_table(result["rows"], finished=outcome.finished == outcome.trials)
     show_table(table.headers, table.rows)
-    show(f"\n{NOISE}")
+    show(f"\n{NOISE}\n")
+    show(finding(result), style="bold")
     for trial, cause in outcome.failures.items():
         show(f"Failed: {trial}: {cause}", style="red")
-    show(f"Wrote result.csv, seeds.csv, result.tex, result.svg and report.html in {folder}")
+    show(f"Wrote report.html, and the results as CSV, LaTeX and SVG, in {folder}")
 
 
 @taking(DATA, only(RUN, "out", "resume"))

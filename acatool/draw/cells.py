@@ -29,14 +29,14 @@ COLOURS = {
     "skip_connect": "#444444",
     "sep_conv_7x7": "#332288",
     "conv_7x1_1x7": "#882255",
-    "conv_3x3": "#117733",
+    "conv_3x3": "#aa4499",
     "conv_1x1": "#44aa99",
     "conv_3x1_1x3": "#cc6677",
     "inverted_bottleneck": "#8c6d31",
     "noise": "#999933",
     "none": "#dddddd",
 }
-SPARE_COLOURS = ("#aa4499", "#ee3377", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
+SPARE_COLOURS = ("#ee3377", "#117733", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
 
 
 def colours_of(cells: Iterable[Cell]) -> dict[str, str]:
@@ -52,12 +52,15 @@ def colours_for(used: Set[str]) -> dict[str, str]:
 
 
 @contextmanager
-def cell_frame(graph: Any, kind: str, cell: Cell, note: str = "") -> Iterator[Any]:
-    """A titled cluster with the cell's states in it, named `kind_0` and so on, and `kind_out`."""
-    title = f"<<b>{TITLES[kind]}</b>{note}>"
+def cell_frame(graph: Any, kind: str, cell: Cell, note: str = "", name: str = "") -> Iterator[Any]:
+    """A titled cluster with the cell's states in it, as `name_0` and so on, and `name_out`.
+
+    The name is by default the kind.
+    """
+    title, name = f"<<b>{TITLES[kind]}</b>{note}>", name or kind
     look = {"label": title, "labeljust": "l", "fontsize": "14", "peripheries": "0"}
-    with graph.subgraph(name=f"cluster_{kind}", graph_attr=look) as cluster:
-        _draw_states(cluster, kind, cell)
+    with graph.subgraph(name=f"cluster_{name}", graph_attr=look) as cluster:
+        _draw_states(cluster, name, cell)
         yield cluster
 
 
@@ -66,12 +69,13 @@ def _draw_states(graph: Any, kind: str, cell: Cell) -> None:
         raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
     with graph.subgraph(graph_attr={"rank": "same"}) as inputs:
         for state in range(INPUTS):
-            name = f"c<sub>k−{INPUTS - state}</sub>"
+            name = f"cell k−{INPUTS - state}"  # no subscript, which some fonts set too low
             inputs.node(f"{kind}_{state}", rows(name, small(f"state {state}")), fillcolor="#eef1f5")
+        inputs.edge(f"{kind}_1", f"{kind}_0", style="invis")  # keeps the older one on top
     for state in cell.states:
         shape = {"shape": "circle", "width": "0.42", "fixedsize": "true"}
         graph.node(f"{kind}_{state}", str(state), fillcolor="white", **shape)
-    output = rows("c<sub>k</sub>", small("concat" if len(cell.concat) > 1 else "output"))
+    output = rows("cell k", small("concat" if len(cell.concat) > 1 else "output"))
     graph.node(f"{kind}_out", output, fillcolor="#eef1f5")
 
 
@@ -121,6 +125,13 @@ def _bar(share: Fraction, colour: str) -> str:
     return f'<table border="0" cellspacing="0" cellpadding="0" {size}><tr>{parts}</tr></table>'
 
 
+def _line(split: Split, colour: str) -> str:
+    """Along its length the line is the operation's for its share, and the refill's for the rest."""
+    if split.share is None:
+        return f"{colour}:invis:{PALE}"
+    return f"{PALE};{float(1 - split.share):.3f}:{colour}" if split.refills else colour
+
+
 def _label(edge: Edge, split: Split | None, colour: str, strengths: bool) -> str:
     name = escaped(edge.op)
     lines = [f"{name}  <b>{edge.strength:.3g}</b>" if strengths and edge.strength else name]
@@ -156,7 +167,7 @@ def cells_graph(
                         (f"{kind}_{edge.source}", f"{kind}_{state}"),
                         _label(edge, split if shows_split else None, colour, strengths),
                         colour,
-                        color=f"{colour}:invis:{PALE}" if split.refills else colour,
+                        color=_line(split, colour),
                         penwidth=f"{weight:.2f}",
                     )
             for state in cell.concat:

@@ -1,26 +1,29 @@
-"""Two genotypes drawn over each other."""
+"""Two genotypes drawn over each other, or apart where they differ much."""
 
+from functools import partial
 from typing import Any
 
 from acatool.draw.cells import CONCAT, cell_frame, labelled_edge
 from acatool.draw.dot import PALE, escaped, legend, new_graph, rows, small
 from acatool.genotype.difference import pair_edges, paired_nodes
-from acatool.genotype.model import Edge, Genotype, Node
+from acatool.genotype.model import Cell, Edge, Genotype, Node
 
 REMOVED, ADDED = "#d55e00", "#0072b2"
+MAX_OVERLAID = 6  # edges that only one of two cells has; with more, one drawing is a thicket
 
 
 def _strength(edge: Edge) -> str:
     return f"{edge.strength:.3g}" if edge.strength else "no strength"
 
 
-def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> None:
-    def arrow(edge: Edge, colour: str, *lines: str) -> None:
-        label = rows(*(lines or (escaped(edge.op),)))
-        width = "1.2" if colour == PALE else "2.2"
-        ends = f"{name}_{edge.source}", f"{name}_{state}"
-        labelled_edge(cluster, ends, label, colour, color=colour, penwidth=width)
+def _arrow(cluster: Any, name: str, state: int, edge: Edge, colour: str, *lines: str) -> None:
+    width = "1.2" if colour == PALE else "2.2"
+    ends = f"{name}_{edge.source}", f"{name}_{state}"
+    labelled_edge(cluster, ends, rows(*lines), colour, color=colour, penwidth=width)
 
+
+def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> None:
+    arrow = partial(_arrow, cluster, name, state)
     for kind, before, after in pair_edges(old, new):
         if before and after and kind in ("same", "strength"):
             moved = [small(f"{_strength(before)} → {_strength(after)}")] * (kind == "strength")
@@ -31,17 +34,46 @@ def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> Non
                 arrow(edge, colour, f'<font color="{colour}">{sign} {escaped(edge.op)}</font>')
 
 
-def changes_graph(first: Genotype, second: Genotype) -> Any:
-    key = legend({"only in the first": REMOVED, "only in the second": ADDED, "in both": PALE})
+def _overlaid(graph: Any, kind: str, old: Cell, new: Cell) -> None:
+    with cell_frame(graph, kind, max(old, new, key=lambda cell: len(cell.nodes))) as cluster:
+        for state, *nodes in paired_nodes(old, new):
+            _draw_node(cluster, kind, state, *nodes)
+        for state in sorted({*old.concat, *new.concat}):
+            colour = CONCAT
+            if state not in old.concat:
+                colour = ADDED
+            elif state not in new.concat:
+                colour = REMOVED
+            cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=colour)
+
+
+def _alone(graph: Any, kind: str, cell: Cell, other: Cell, title: str, colour: str) -> None:
+    """With the edges that the other cell lacks in colour."""
+    name, shared = f"{kind}_{colour[1:]}", _wiring(cell) & _wiring(other)
+    with cell_frame(graph, kind, cell, f" of {escaped(title)}", name) as cluster:
+        for state, edge in cell.edges():
+            ink = PALE if (state, edge.source, edge.op) in shared else colour
+            _arrow(cluster, name, state, edge, ink, escaped(edge.op))
+        for state in cell.concat:
+            ink = CONCAT if state in other.concat else colour
+            cluster.edge(f"{name}_{state}", f"{name}_out", style="dashed", color=ink)
+
+
+def _wiring(cell: Cell) -> set[tuple[int, int, str]]:
+    return {(state, edge.source, edge.op) for state, edge in cell.edges()}
+
+
+def changes_graph(first: Genotype, second: Genotype, titles: tuple[str, str]) -> Any:
+    of_first, of_second = titles
+    if of_first == of_second:
+        of_first, of_second = f"{of_first} (first)", f"{of_second} (second)"
+    key = legend({f"only in {of_first}": REMOVED, f"only in {of_second}": ADDED, "in both": PALE})
     graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11", label=key)
-    for name in reversed(first.cells):
-        old, new = first.cells[name], second.cells[name]
-        with cell_frame(graph, name, max(old, new, key=lambda cell: len(cell.nodes))) as cluster:
-            for state, *nodes in paired_nodes(old, new):
-                _draw_node(cluster, name, state, *nodes)
-            for state in sorted({*old.concat, *new.concat}):
-                colour = (
-                    ADDED if state not in old.concat else CONCAT if state in new.concat else REMOVED
-                )
-                cluster.edge(f"{name}_{state}", f"{name}_out", style="dashed", color=colour)
+    for kind in reversed(first.cells):  # left to right, dot stacks clusters bottom up
+        old, new = first.cells[kind], second.cells[kind]
+        if len(_wiring(old) ^ _wiring(new)) <= MAX_OVERLAID:
+            _overlaid(graph, kind, old, new)
+        else:
+            _alone(graph, kind, new, old, of_second, ADDED)
+            _alone(graph, kind, old, new, of_first, REMOVED)
     return graph

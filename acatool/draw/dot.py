@@ -20,9 +20,10 @@ def new_graph(direction: str = "LR", **attributes: str) -> Any:
     except ImportError as error:
         raise UserError(MISSING.format("graphviz")) from error
     text = {"fontname": FONT, "fontcolor": INK}
+    keeps_order = {"remincross": "false"}  # a second pass would swap a cell's inputs
     return graphviz.Digraph(
         "genotype",
-        graph_attr={"rankdir": direction, "pad": "0.15", **text, **attributes},
+        graph_attr={"rankdir": direction, "pad": "0.15", **keeps_order, **text, **attributes},
         node_attr={"shape": "box", "style": "rounded,filled", "color": MUTED, **text},
         edge_attr={"fontsize": "11", "arrowsize": "0.7", "color": PALE, **text},
     )

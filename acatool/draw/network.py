@@ -20,8 +20,10 @@ def _label(stage: StageCost) -> str:
 
 def network_graph(plan: Plan) -> Any:
     total = f"{plan.cost.parameters:,} parameters, {plan.cost.macs:,} multiply-adds"
-    note = small("Each cell also reads the output of the cell before the last.")
-    title = rows(f"<b>{total}</b>", escaped(f"allocation {plan.genotype.allocation}"), note)
+    lines = [f"<b>{total}</b>", escaped(f"allocation {plan.genotype.allocation}")]
+    if any(edge.source == 0 for cell in plan.genotype.cells.values() for _, edge in cell.edges()):
+        lines.append(small("A cell also reads the output of the cell before the last."))
+    title = rows(*lines)
     graph = new_graph("TB", label=title, fontsize="12", ranksep="0.22")
     parts = stages(plan)
     names = ["images", *(f"stage_{index}" for index in range(len(parts))), "logits"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 
+MAX_PHONE_COLUMNS = 4
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -18,7 +19,7 @@ class Picture:
 
     description: str
     svg: bytes
-    wide: bool = False  # takes a whole row, and scrolls on a phone
+    wide: bool = False  # takes a whole row
 
     @property
     def address(self) -> str:
@@ -53,6 +54,13 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Heat]]
 
+    @property
+    def look(self) -> str:
+        """How it fits a phone: with upright headers, or with a card for each row."""
+        if any(isinstance(cell, Heat) for row in self.rows for cell in row):
+            return "upright"
+        return "cards" if len(self.headers) > MAX_PHONE_COLUMNS else "plain"
+
     def latex(self) -> str:
         """A tabular, for the booktabs package."""
 
@@ -84,6 +92,8 @@ class Page:
     headlines: Mapping[str, str] = field(default_factory=dict)
     sections: Sequence[Section] = ()
     warnings: Sequence[str] = ()
+    lead: str = ""  # the first sentence
+    command: str = ""
 
     def html(self) -> str:
         from jinja2 import Template

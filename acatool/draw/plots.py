@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
+from math import sqrt
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,12 @@ class Plot:
     panels: Sequence[Panel]
     columns: int = 1
     inches: tuple[float, float] = (4.2, 3)  # of one panel
+    key: Mapping[str, str] | None = None  # what each colour of line means, in all panels
 
     def picture(self, kind: str = "svg") -> bytes:
         from matplotlib import rc_context
         from matplotlib.figure import Figure
+        from matplotlib.lines import Line2D
 
         rows, file = -(-len(self.panels) // self.columns), io.BytesIO()
         with rc_context(STYLE):
@@ -51,6 +54,9 @@ class Plot:
             figure = Figure(size, layout="constrained")
             for place, panel in enumerate(self.panels, 1):
                 panel(figure.add_subplot(rows, self.columns, place))
+            if self.key:
+                samples = [Line2D([], [], color=ink, label=name) for name, ink in self.key.items()]
+                figure.legend(handles=samples, loc="outside lower center", ncols=len(samples))
             undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
             figure.savefig(file, format=kind, dpi=PNG_DPI, metadata=undated)
         return file.getvalue()
@@ -67,6 +73,10 @@ def plot_kind(out: PathLike) -> str:
 
 def colour(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
+
+
+def _legend_below(axes: Any, columns: int) -> None:
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=columns)
 
 
 def lines(
@@ -86,7 +96,7 @@ def lines(
         axes.set(title=title, xlabel=x_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         if len(series) > 2:  # so many lines leave no room for it between them
-            axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=2)
+            _legend_below(axes, 2)
         elif len(series) == 2:
             axes.legend()
 
@@ -135,7 +145,7 @@ def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
         axes.plot([0, 1], [0, 1], "--", color=MUTED, linewidth=1, label="perfectly calibrated")
         axes.set(xlabel="top probability", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1.08))
         axes.set_title(f"Reliability (calibration error {error:.4f})")
-        axes.legend(loc="upper left")
+        _legend_below(axes, 1)
 
     return draw
 
@@ -180,9 +190,12 @@ def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) ->
 
 
 def trade_off(
-    title: str, groups: Mapping[str, Sequence[tuple[float, float]]], most_ms: float | None
+    title: str,
+    groups: Mapping[str, Sequence[tuple[float, float]]],
+    most_ms: float | None,
+    images: int,
 ) -> Panel:
-    """Each group's networks as dots of latency and accuracy."""
+    """Each group's networks as dots of latency and accuracy, with the noise of so many images."""
 
     def draw(axes: Any) -> None:
         for number, ((name, points), marker) in enumerate(
@@ -191,12 +204,14 @@ def trade_off(
             if points:
                 latencies, accuracies = zip(*points, strict=True)
                 percents = [100 * accuracy for accuracy in accuracies]
-                axes.plot(latencies, percents, marker, color=colour(number), alpha=0.8, label=name)
+                errors = [sqrt(each * (100 - each) / images) for each in percents]
+                look = {"fmt": marker, "color": colour(number), "alpha": 0.8, "elinewidth": 0.8}
+                axes.errorbar(latencies, percents, errors, label=name, **look)
         if most_ms:
             axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")
-        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy, %")
+        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy ± standard error, %")
         axes.margins(0.15)
         axes.locator_params(axis="x", nbins=5)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=4)
+        _legend_below(axes, 4)
 
     return draw

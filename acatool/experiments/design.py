@@ -12,11 +12,12 @@ from typing import Any, get_args, get_origin
 from acatool.errors import UserError, brief, choose, how_to_supply, require_seed, unknown, within
 from acatool.files import PathLike, check_format, read_toml, shipped_files
 from acatool.genotype.spaces import space_name
+from acatool.plan.budget import Budget, read_budget
 from acatool.search.methods import METHODS, method_named
 
 FORMAT, VERSION, MAX_TRIALS = "acatool.study", 1, 10_000
 VARIANT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
-RANDOM = "random"
+RANDOM, MAX_NAME = "random", 40
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,27 @@ class Design:
     search: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # a method, and its changes
+    genotypes: list[str] = field(default_factory=list)  # trained as they are
+    max_params: int | float | str | None = None
+    max_macs: int | float | str | None = None
+
+    @property
+    def budget(self) -> Budget | None:
+        return read_budget({"max_params": self.max_params, "max_macs": self.max_macs})
+
+    def fixed(self) -> dict[str, str]:
+        """The fixed genotypes, by the names of their rows."""
+        named: dict[str, str] = {}
+        for source in self.genotypes:
+            words = re.findall("[a-z0-9_]+", source.lower().removesuffix(".json"))
+            name = "-".join(words)[-MAX_NAME:].lstrip("-") or "genotype"
+            if name in (*named, *self.methods, RANDOM):
+                raise UserError(
+                    f"the genotype {brief(source)} would share the name {name} with another row. "
+                    "Rename its file."
+                )
+            named[name] = source
+        return named
 
     def searches(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """Each combination's name, its method, and its changes to that method's recipe."""
@@ -100,11 +122,15 @@ def _design(table: Mapping[str, Any]) -> Design:
             )
     for seed in design.seeds:
         require_seed(seed)
-    if not (design.methods and design.seeds) or len(set(design.seeds)) < len(design.seeds):
-        raise UserError("name at least one method and one seed, and each seed once.")
+    has_rows = design.methods or design.genotypes
+    if not (has_rows and design.seeds) or len(set(design.seeds)) < len(design.seeds):
+        raise UserError("name at least one method or genotype and one seed, and each seed once.")
     axes = (design.methods, design.spaces, design.depths, design.search_epochs)
     searches = prod(len(axis) or 1 for axis in axes)
-    require_few_trials((searches + 1) * len(design.seeds))  # with one random baseline, at least
+    arms = searches + 1 + len(design.genotypes)  # with one random baseline, at least
+    require_few_trials(arms * len(design.seeds))
+    if design.budget and "channels" in _lowered(design.train):
+        raise UserError("a budget chooses each net's channels. Leave them out of [train].")
     return design
 
 

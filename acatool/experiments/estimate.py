@@ -70,12 +70,14 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
 
     @cache
     def train(kind: Arm) -> float:
-        job = training(trials[0].design, setup)
-        return training_seconds(job, kind.drawn(0, *kind.allocations))
+        genotype = kind.unsearched(0, *kind.allocations)
+        return training_seconds(training(trials[0].design, setup, genotype), genotype)
 
     seconds = sum(search(trial.arm) for trial in trials if trial.needs_search)
     for trial in trials:
+        arm = trial.arm
+        alike = arm if arm.genotype else Arm("", arm.space, arm.nodes, (), chain=arm.chain)
         for allocation in trial.untrained:
-            seconds += train(Arm("", trial.arm.space, trial.arm.nodes, (allocation,)))
+            seconds += train(replace(alike, allocations=(allocation,)))
     torch.cuda.empty_cache()
     return seconds

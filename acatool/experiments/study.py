@@ -1,7 +1,7 @@
 """A study: every combination over several seeds, beside random genotypes."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from acatool import ranks
@@ -9,15 +9,27 @@ from acatool.console import clock, say
 from acatool.errors import UserError
 from acatool.experiments.design import Design, design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
-from acatool.experiments.summary import Row, as_csv, rows_of, seeds_as_csv
+from acatool.experiments.summary import (
+    Pair,
+    Row,
+    as_csv,
+    measure,
+    pairs_as_csv,
+    pairs_of,
+    rows_of,
+    seeds_as_csv,
+)
 from acatool.experiments.trials import ERROR_FILE, STUDY, Arm, Trial, arms_of, run_options
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
+from acatool.genotype.native import to_dict
 from acatool.reports.report import report
 from acatool.reports.study import study_plot, study_table
 from acatool.training.runs import (
+    DATA_RULES,
     DESIGN_FILE,
     LATEX_FILE,
+    PAIRS_FILE,
     PLOT_FILE,
     RESULT_FILE,
     RESULT_HEADER,
@@ -34,6 +46,8 @@ class Study:
     estimated_seconds: float  # for the trials that were left, shared among the devices
     rows: list[Row]
     failures: dict[str, str]  # a trial's folder, within the study's, and the cause
+    finished: int = 0  # of the trials
+    pairs: list[Pair] = field(default_factory=list)
 
 
 def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
@@ -43,13 +57,25 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
         for path in errors
         if path.exists()
     }
-    outcome = Study(folder, len(trials), seconds, rows_of(trials), failures)
-    stored = {name: asdict(outcome)[name] for name in ("trials", "rows", "failures")}
+    measured, done = measure(trials), sum(not trial.untrained for trial in trials)
+    outcome = Study(
+        folder=folder,
+        trials=len(trials),
+        estimated_seconds=seconds,
+        rows=rows_of(measured, finished=done == len(trials)),
+        failures=failures,
+        finished=done,
+        pairs=pairs_of(measured),
+    )
+    stored = asdict(outcome)
+    del stored["folder"], stored["estimated_seconds"]
     write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
     write_atomically(folder / TABLE_FILE, as_csv(outcome.rows))
+    write_atomically(folder / PAIRS_FILE, pairs_as_csv(outcome.pairs))
     write_atomically(folder / SEEDS_FILE, seeds_as_csv(trials))
     if outcome.rows:
-        write_atomically(folder / LATEX_FILE, study_table(stored["rows"]).latex())
+        table = study_table(stored["rows"], finished=done == len(trials))
+        write_atomically(folder / LATEX_FILE, table.latex())
         study_plot(stored["rows"]).write(folder / PLOT_FILE)
     report(folder)
     return outcome
@@ -106,12 +132,16 @@ def study(
         trials = _trials(design, arms, Path(out or ""))
         return Study(None, len(trials), _announce(trials, setup, devices), [], {})
     stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
-    with setup.open_folder("study", {}, design=stored) as opened:
+    if design.budget and setup.data_rules < DATA_RULES:
+        raise UserError("this study began without a budget. Leave it out, or choose another --out.")
+    fixed = [to_dict(replace(arm.genotype, provenance={})) for arm in arms if arm.genotype]
+    with setup.open_folder("study", {}, design=stored, fixed_genotypes=fixed) as opened:
         folder = opened.path
         write_atomically(folder / DESIGN_FILE, file.read_bytes())
         trials = _trials(design, arms, folder)
         seconds, left = _announce(trials, setup, devices), _left(trials)
+        outcome = _summarise(folder, trials, seconds)
         for count, trial in enumerate(finished(left, devices), len(trials) - len(left) + 1):
-            _summarise(folder, trials, seconds)
+            outcome = _summarise(folder, trials, seconds)
             say(f"Trial {count} of {len(trials)} has ended: {trial.folder}", style="bold")
-        return _summarise(folder, trials, seconds)
+        return outcome

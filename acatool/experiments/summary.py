@@ -1,29 +1,25 @@
-"""A study's trials as rows of means, each held against chance."""
+"""A study's trials as rows of means, held against chance and against each other."""
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import combinations, groupby
+from pathlib import Path
 from statistics import fmean, stdev
+from typing import NamedTuple
 
-from scipy.stats import ttest_ind_from_stats
-
+from acatool.experiments.comparison import Comparison, Tested, compare
 from acatool.experiments.design import RANDOM
 from acatool.experiments.trials import Trial
 from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
+from acatool.reports.study import row_names
+from acatool.training.ending import read_answers
 from acatool.training.runs import read_history, read_result
 
-SIGNIFICANCE = 0.05
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    difference: float
-    p_value: float | None  # of Welch's two-sided t-test
-    verdict: str  # better, worse, within noise, or too few seeds
+MAX_PAIRED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -47,27 +43,21 @@ class Row:
     against_random: Comparison | None = None
     against_best: Comparison | None = None
     chain: bool = False
+    fixed: bool = False  # then the method is a genotype's name, and there is no space
 
 
-def compare(row: Row, other: Row) -> Comparison:
-    difference = row.accuracy - other.accuracy
-    if row.deviation is None or other.deviation is None:
-        return Comparison(difference, None, "too few seeds")
-    if not (row.deviation or other.deviation):  # the test would divide by zero
-        p_value = float(not difference)
-    else:
-        welch = ttest_ind_from_stats(
-            mean1=row.accuracy,
-            std1=row.deviation,
-            nobs1=len(row.seeds),
-            mean2=other.accuracy,
-            std2=other.deviation,
-            nobs2=len(other.seeds),
-            equal_var=False,
-        )
-        p_value = float(welch.pvalue)
-    direction = "better" if difference > 0 else "worse"
-    return Comparison(difference, p_value, direction if p_value < SIGNIFICANCE else "within noise")
+@dataclass(frozen=True)
+class Pair:
+    """Two rows, by name. The first has the higher accuracy."""
+
+    first: str
+    second: str
+    comparison: Comparison
+
+
+class Measured(NamedTuple):
+    row: Row
+    tests: dict[int, Tested]  # by seed
 
 
 def _search_seconds(trial: Trial) -> float:
@@ -76,79 +66,119 @@ def _search_seconds(trial: Trial) -> float:
     return float(read_result(trial.search_folder).get("seconds", epochs))
 
 
-def _measured(trials: Sequence[Trial]) -> Iterator[Row]:
+def _tested(folder: Path) -> Tested:
+    result = read_result(folder)
+    return Tested(result["test_accuracy"], result["test_images"], read_answers(folder))
+
+
+def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:
     arm = trials[0].arm
     for allocation in arm.allocations:
         if done := [trial for trial in trials if allocation not in trial.untrained]:
-            folders = [trial.training_folder(allocation) for trial in done]
-            results = list(map(read_result, folders))
+            folders = {trial.seed: trial.training_folder(allocation) for trial in done}
+            results = list(map(read_result, folders.values()))
             accuracies = [result["test_accuracy"] for result in results]
-            yield Row(
+            row = Row(
                 method=arm.name,
                 space=arm.space,
                 nodes=arm.nodes,
                 depth=arm.depth,
                 search_epochs=arm.search_epochs,
                 allocation=allocation,
-                seeds=[trial.seed for trial in done],
+                seeds=list(folders),
                 accuracies=accuracies,
                 accuracy=fmean(accuracies),
                 deviation=stdev(accuracies) if len(done) > 1 else None,
                 parameters=fmean(result["parameters"] for result in results),
                 macs=fmean(result["macs"] for result in results),
-                skip_share=fmean(skip_share(load(folder).normal) for folder in folders),
+                skip_share=fmean(skip_share(load(folder).normal) for folder in folders.values()),
                 search_seconds=fmean(map(_search_seconds, done)),
                 chain=arm.chain,
+                fixed=arm.genotype is not None,
             )
+            yield Measured(row, {seed: _tested(folder) for seed, folder in folders.items()})
 
 
-def rows_of(trials: Sequence[Trial]) -> list[Row]:
-    rows: list[Row] = []
-    for _, of_one_arm in groupby(trials, lambda trial: trial.arm):
-        rows += _measured(list(of_one_arm))
-    random = {(r.space, r.nodes, r.chain, r.allocation): r for r in rows if r.method == RANDOM}
-    best = max(rows, key=lambda row: row.accuracy, default=None)
+def measure(trials: Sequence[Trial]) -> list[Measured]:
+    arms = groupby(trials, lambda trial: trial.arm)
+    return [each for _, of_one_arm in arms for each in _of_one_arm(list(of_one_arm))]
 
-    def against(row: Row, other: Row | None) -> Comparison | None:
-        return None if other is None or other is row else compare(row, other)
 
+def rows_of(measured: Sequence[Measured], *, finished: bool) -> list[Row]:
+    """Until the study has finished, no row is the best."""
+
+    def place(row: Row) -> tuple[object, ...]:
+        return row.space, row.nodes, row.chain, row.allocation
+
+    def against(ours: Measured, other: Measured | None) -> Comparison | None:
+        return None if other is None or other is ours else compare(ours.tests, other.tests)
+
+    random = {place(each.row): each for each in measured if each.row.method == RANDOM}
+    best = max(measured, key=lambda each: each.row.accuracy) if finished else None
     return [
         replace(
-            row,
-            against_random=against(
-                row, random.get((row.space, row.nodes, row.chain, row.allocation))
-            ),
-            against_best=against(row, best),
+            each.row,
+            against_random=against(each, random.get(place(each.row))),
+            against_best=against(each, best),
         )
-        for row in rows
+        for each in measured
     ]
 
 
-def as_csv(rows: Sequence[Row]) -> str:
+def pairs_of(measured: Sequence[Measured]) -> list[Pair]:
+    names = row_names([vars(each.row) for each in measured])
+    named = sorted(zip(names, measured, strict=True), key=lambda pair: -pair[1].row.accuracy)
+    return [
+        Pair(first, second, compare(ours.tests, theirs.tests))
+        for (first, ours), (second, theirs) in combinations(named[:MAX_PAIRED_ROWS], 2)
+    ]
+
+
+def _csv(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     """Every text in it is a checked name, which no spreadsheet takes for a formula."""
-    figures = ("accuracy", "deviation", "parameters", "macs", "skip_share", "search_seconds")
-    comparisons = ("against_random", "against_best")
     text = io.StringIO()
-    writer = csv.writer(text)
-    parts = [f"{name}{end}" for name in comparisons for end in ("", "_p_value")]
-    writer.writerow([*COLUMNS, "seeds", *figures, *parts])
-    for row in rows:
+    csv.writer(text).writerows([header, *lines])
+    return text.getvalue()
+
+
+def _extent(comparison: Comparison | None) -> list[float | None]:
+    if comparison is None:
+        return [None] * 3
+    return [comparison.difference, *(comparison.interval or (None, None))]
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    figures = ("accuracy", "deviation", "parameters", "macs", "skip_share", "search_seconds")
+    others = ("against_random", "against_best")
+    header = [*COLUMNS, "seeds", *figures]
+    header += [f"{name}{end}" for name in others for end in ("", "_p_value")]
+    header += [f"{name}_{end}" for name in others for end in ("difference", "low", "high")]
+
+    def line(row: Row) -> list[object]:
         values = vars(row) | {"seeds": len(row.seeds)}
         cells = [values[name] for name in (*COLUMNS, "seeds", *figures)]
         for each in (row.against_random, row.against_best):
             cells += [each.verdict, each.p_value] if each else [None, None]
-        writer.writerow(cells)
-    return text.getvalue()
+        return [*cells, *_extent(row.against_random), *_extent(row.against_best)]
+
+    return _csv(header, map(line, rows))
+
+
+def pairs_as_csv(pairs: Sequence[Pair]) -> str:
+    def line(pair: Pair) -> list[object]:
+        found = pair.comparison
+        return [pair.first, pair.second, *_extent(found), found.p_value, found.verdict]
+
+    header = ["first", "second", "difference", "low", "high", "p_value", "verdict"]
+    return _csv(header, map(line, pairs))
 
 
 def seeds_as_csv(trials: Sequence[Trial]) -> str:
     """A row for each training that has finished."""
     figures = ("parameters", "macs", "skip_share", "search_seconds")
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow([*COLUMNS, "seed", "accuracy", *figures])
+    lines = []
     for trial in trials:
-        for row in _measured([trial]):
+        for row, _ in _of_one_arm([trial]):
             names, values = ([vars(row)[name] for name in group] for group in (COLUMNS, figures))
-            writer.writerow([*names, trial.seed, row.accuracy, *values])
-    return text.getvalue()
+            lines.append([*names, trial.seed, row.accuracy, *values])
+    return _csv([*COLUMNS, "seed", "accuracy", *figures], lines)

@@ -1,7 +1,7 @@
-"""A trial: one genotype, searched or drawn at random, and trained under each allocation."""
+"""A trial: one genotype, searched, given or drawn at random, and trained under each allocation."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,14 @@ from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.genotype.sampling import sample
 from acatool.genotype.sources import GENOTYPE_FILE, load
-from acatool.plan.network import make_plan
+from acatool.plan.fitting import Fitter
+from acatool.plan.network import Plan, make_plan
 from acatool.search.foresight import try_own_operations
 from acatool.search.recipe import SearchRecipe
 from acatool.search.run import run_search_job, search_job
 from acatool.training.recipe import TrainingRecipe
 from acatool.training.runs import RESULT_FILE
-from acatool.training.settings import Command, RunOptions
+from acatool.training.settings import FRAME_OPTIONS, Command, RunOptions
 from acatool.training.setup import Job, Setup, prepare
 from acatool.training.train import train_job, training_job
 
@@ -33,7 +34,7 @@ def _search(setup: Setup, method: str, settings: Mapping[str, Any]) -> Job[Searc
 
 @dataclass(frozen=True)
 class Arm:
-    """One way to come by a genotype. Without a `method` it is drawn at random."""
+    """One way to come by a genotype. With no `method` and no `genotype` it is drawn at random."""
 
     name: str
     space: str
@@ -44,8 +45,11 @@ class Arm:
     search_epochs: int | None = None
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     chain: bool = False
+    genotype: Genotype | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
+        if self.genotype:
+            return self.name
         searched = f"{self.depth}-cells_{self.search_epochs}-epochs"
         drawn = f"{self.nodes}-nodes" + ("_chain" if self.chain else "")
         return "_".join([self.name, self.space, searched if self.method else drawn])
@@ -53,31 +57,64 @@ class Arm:
     def search(self, setup: Setup) -> Job[SearchRecipe]:
         return _search(setup, str(self.method), self.settings)
 
-    def drawn(self, seed: int, allocation: str) -> Genotype:
+    def unsearched(self, seed: int, allocation: str) -> Genotype:
+        """The fixed genotype, or one that is drawn from the space."""
+        if self.genotype:
+            return replace(self.genotype, allocation=allocation)
         return sample(
             self.space, seed=seed, nodes=self.nodes, allocation=allocation, chain=self.chain
         )
 
 
-def training(design: Design, setup: Setup) -> Job[TrainingRecipe]:
+def _in_own_shape(setup: Setup, shape: Mapping[str, Any]) -> Setup:
+    frame = {name: shape[name] for name in FRAME_OPTIONS if name in shape}
+    size = {name: shape[name] for name in ("channels", "cells") if name in shape}
+    return replace(setup, layout=shape["layout"]).with_options(**frame).with_settings("train", size)
+
+
+def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRecipe]:
     """One recipe serves every arm, or their accuracies could not be compared."""
-    return training_job(setup.with_settings("train", design.train))
+    if genotype.shape and not design.layout:
+        setup = _in_own_shape(setup, genotype.shape)
+    with within("train"):
+        job = training_job(setup.with_settings("train", design.train))
+    if design.budget is None:
+        return job
+    fitter = Fitter(design.budget)
+    plan = fitter.widest(genotype, job.shape)
+    if plan is None:
+        least = fitter.narrowest(genotype, job.shape)
+        raise fitter.refusal(least, "Raise the budget, or train fewer cells.")
+    return training_job(job.setup.with_settings("train", {"channels": plan.shape.channels}))
+
+
+def _planned(design: Design, setup: Setup, genotype: Genotype) -> list[Plan]:
+    """Under each of the study's allocations, or else under its own."""
+    wanted = design.allocations or [genotype.allocation]
+    allocated = (replace(genotype, allocation=allocation) for allocation in wanted)
+    return [make_plan(each, training(design, setup, each).shape) for each in allocated]
+
+
+def _fixed_arms(design: Design, setup: Setup) -> Iterator[Arm]:
+    for name, source in design.fixed().items():
+        genotype = load(source)
+        with within(source):
+            plans = _planned(design, setup, genotype)
+        allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
+        yield Arm(name, "", len(genotype.normal.nodes), tuple(allocations), genotype=genotype)
 
 
 def arms_of(design: Design, setup: Setup) -> list[Arm]:
-    """The searches, then their random baselines. Whatever would stop one is refused here."""
+    """The searches, the fixed genotypes and the random baselines. A fault is refused here."""
     arms: list[Arm] = []
     baselines: dict[tuple[str, int, bool], dict[str, None]] = {}
-    with within("train"):
-        shape = training(design, setup).shape
     for name, method, settings in design.searches():
         with within(name):
             recipe = _search(setup, method, settings).recipe
-            stand_in = recipe.stand_in()
-            wanted = design.allocations or [recipe.allocation]
-            plans = [make_plan(replace(stand_in, allocation=each), shape) for each in wanted]
+        plans = _planned(design, setup, recipe.stand_in())
+        with within(name):
             for plan in plans:
-                try_own_operations(recipe, shape, plan.genotype.allocation)
+                try_own_operations(recipe, plan.shape, plan.genotype.allocation)
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
         place = recipe.space, recipe.nodes, recipe.chain
         baselines[place] = baselines.get(place, {}) | allocations
@@ -98,7 +135,7 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
         Arm(RANDOM, space, nodes, tuple(each), chain=chain)
         for (space, nodes, chain), each in baselines.items()
     )
-    return [*dict.fromkeys(arms), *random]
+    return [*dict.fromkeys(arms), *_fixed_arms(design, setup), *random]
 
 
 def run_options(design: Design, seed: int, device: str) -> RunOptions:
@@ -160,9 +197,9 @@ class Trial:
             if self.arm.method:
                 genotype = replace(load(self.search_folder), allocation=allocation)
             else:
-                genotype = self.arm.drawn(self.seed, allocation)
-            job = training(self.design, setup).into(self.training_folder(allocation))
+                genotype = self.arm.unsearched(self.seed, allocation)
             try:
-                train_job(job, genotype)
+                job = training(self.design, setup, genotype)
+                train_job(job.into(self.training_folder(allocation)), genotype)
             except UserError as error:  # one allocation may diverge where the others do not
                 self.fail(error)

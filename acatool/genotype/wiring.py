@@ -44,6 +44,11 @@ def residual_links(nodes: int) -> Links:
 class Wiring:
     name: str
     links: Links
+    index: int | None = None  # in the set that it was taken from
+
+    @property
+    def title(self) -> str:
+        return self.name if self.index is None else f"architecture {self.index}"
 
     @property
     def nodes(self) -> int:

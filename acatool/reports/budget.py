@@ -27,7 +27,7 @@ def _grouped(points: Sequence[tuple[str, float | None, float]]) -> Points:
 
 
 def _rounds(
-    entrants: Sequence[Entrant], lengths: Sequence[int], most_ms: float | None
+    entrants: Sequence[Entrant], lengths: Sequence[int], most_ms: float | None, images: int
 ) -> Iterator[Panel]:
     for epochs in lengths:
         points = [
@@ -37,7 +37,7 @@ def _rounds(
             if one.epochs == epochs
         ]
         yield trade_off(
-            f"Validation, after a training of {_epochs(epochs)}", _grouped(points), most_ms
+            f"Validation, after a training of {_epochs(epochs)}", _grouped(points), most_ms, images
         )
 
 
@@ -71,7 +71,7 @@ def candidates_sections(folder: Path) -> list[Section]:
         f"{images:,} validation images. Those with the lowest loss went on to a longer training."
     )
     most_ms = read_settings(folder)["budget"].get("max_latency")
-    pictures = plotted("Accuracy against latency", _rounds(entrants, lengths, most_ms))
+    pictures = plotted("Accuracy against latency", _rounds(entrants, lengths, most_ms, images))
     table = Table(
         "In the order of their entry", headers, [_row(each, lengths) for each in entrants]
     )
@@ -107,9 +107,8 @@ def finalists_sections(result: Record) -> list[Section]:
     ]
     headers = ["network", ">validation, short training", ">test", ">ms", ">parameters"]
     points = [(each["name"], each["latency_ms"], each["test_accuracy"]) for each in finalists]
-    panel = trade_off(
-        "Test, after the whole training", _grouped(points), result["budget"].get("max_latency")
-    )
+    most_ms, images = result["budget"].get("max_latency"), result["test_images"]
+    panel = trade_off("Test, after the whole training", _grouped(points), most_ms, images)
     text = "The choice was made on validation images. Then all were trained in the same way. "
     text += _verdict(result)
     if not result["within_budget"]:

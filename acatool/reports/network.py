@@ -66,4 +66,5 @@ def latency_section(timings: Sequence[Record]) -> Section:
         for each in timings
     ]
     headers = ["provider", ">batch", ">median ms", ">p90 ms", ">p99 ms", ">images/s"]
-    return Section("Latency", tables=[Table("The ONNX file in onnxruntime", headers, rows)])
+    text = "The time for one batch of random images, on the machine that made this run."
+    return Section("Latency", text, tables=[Table("The ONNX file in onnxruntime", headers, rows)])

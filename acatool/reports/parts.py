@@ -12,6 +12,11 @@ from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.training.runs import Record
 
+CELLS = (
+    "The network stacks these two cells. Each may read the two cells before it, and a node sums "
+    "its edges. A number in bold is an operation's strength, and a bar its share of the channels."
+)
+
 
 def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
     """A picture for each panel, so that they wrap on a narrow screen."""
@@ -29,5 +34,10 @@ def diagrams(genotypes: Sequence[Genotype], **look: Any) -> list[list[Picture]]:
 
 
 def learning(title: str, history: Sequence[Record]) -> list[Section]:
-    curves = plotted("A learning curve", learning_curves(history)) if history else []
-    return [Section(title, pictures=curves)] if curves else []
+    if not history:
+        return []
+    text = (
+        f"Means over each epoch's {history[-1]['images']:,} images, while the weights changed. "
+        "The images are augmented, so these do not compare with a test."
+    )
+    return [Section(title, text, plotted("A learning curve", learning_curves(history)))]

@@ -15,13 +15,15 @@ from acatool.reports.budget import candidates_sections, finalists_sections
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
-from acatool.reports.parts import diagrams
+from acatool.reports.parts import CELLS, diagrams
 from acatool.reports.search import search_sections
-from acatool.reports.study import study_sections
+from acatool.reports.study import finding, study_sections
 from acatool.reports.training import training_sections
 from acatool.training.runs import (
     DESIGN_FILE,
+    ONNX_FILE,
     REPORT_FILE,
+    RESULT_FILE,
     Record,
     read_history,
     read_result,
@@ -29,10 +31,10 @@ from acatool.training.runs import (
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
+    "latency_ms": ("Latency", "{:.3g} ms"),
+    "file_kilobytes": ("ONNX file", "{:,.0f} kB"),
     "balanced_accuracy": ("Balanced accuracy", "{:.2%}"),
     "onnx_accuracy": ("In onnxruntime", "{:.2%}"),
-    "latency_ms": ("Latency", "{:.3g} ms"),
-    "file_bytes": ("File size", "{:,} bytes"),
     "calibration_error": ("Calibration error", "{:.4f}"),
     "architectures": ("Architectures", "{:,}"),
     "parameters": ("Parameters", "{:,}"),
@@ -41,11 +43,19 @@ HEADLINES = {
 }
 
 
+def _planned_epochs(folder: Path) -> int:
+    settings = read_settings(folder)
+    stages = 1 + len(settings.get("prune_to", ()))
+    return int(stages * settings["epochs"] + settings.get("tuning_epochs", 0))
+
+
 def _search(folder: Path) -> list[Section]:
-    sections = [*candidates_sections(folder), *search_sections(read_history(folder))]
+    sections = candidates_sections(folder)
+    if history := read_history(folder):
+        sections += search_sections(history, _planned_epochs(folder))
     if (folder / GENOTYPE_FILE).exists():  # a method may choose by more than its strengths
         (pictures,) = diagrams([load(folder / GENOTYPE_FILE)])
-        sections.insert(0, Section("The genotype that the search found", pictures=pictures))
+        sections.insert(0, Section("The genotype that the search found", CELLS, pictures))
     return sections
 
 
@@ -55,19 +65,37 @@ def _whole_run(folder: Path) -> list[Section]:
     return [*_search(folder / "search"), *training_sections(folder / "train"), *latency]
 
 
+def _study(folder: Path) -> list[Section]:
+    trainings = folder.glob(f"trials/*/*/train-*/{RESULT_FILE}")
+    images = (read_result(result.parent)["test_images"] for result in trainings)
+    return study_sections(read_result(folder), next(images, None))
+
+
 KINDS: dict[str, tuple[str, Callable[[Path], list[Section]]]] = {
     "search": ("{method} search", _search),
     "train": ("Training", training_sections),
     "run": ("{method} search and training", _whole_run),
     "nsa": ("{variant} training", training_sections),
-    "study": ("{design[title]}", lambda folder: study_sections(read_result(folder))),
+    "study": ("{design[title]}", _study),
 }
+
+
+def _of_file(folder: Path, result: Record) -> Record:
+    """A budgeted run has measured these itself."""
+    alone = (each["median_ms"] for each in result.get("latency", ()) if each["batch_size"] == 1)
+    file = folder / ONNX_FILE
+    size = result.get("file_bytes") or (file.stat().st_size if result and file.is_file() else None)
+    return {
+        "latency_ms": result.get("latency_ms") or next(alone, None),
+        "file_kilobytes": size and size / 1000,
+    }
 
 
 def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
     result = read_result(folder)
+    result |= _of_file(folder, result)
     for key, (name, form) in HEADLINES.items():
-        if key in result:
+        if result.get(key) is not None:
             yield name, form.format(result[key])
     stages = {"Time": folder, "Search": folder / "search", "Training": folder / "train"}
     for name, stage in stages.items():
@@ -77,25 +105,37 @@ def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
             yield f"{name}, {len(history)} epochs", clock(seconds)
 
 
+def _progress(folder: Path, kind: str) -> str:
+    """Empty once the run has finished."""
+    if read_result(folder) or (kind == "search" and (folder / GENOTYPE_FILE).exists()):
+        return ""
+    stages = {"the training": folder / "train", "the search": folder / "search", "it": folder}
+    for name, stage in stages.items():
+        if done := len(read_history(stage)):
+            planned = _planned_epochs(stage)
+            return f"This run has not finished: {name} has ended epoch {done} of {planned}."
+    return "This run has not finished its first epoch."
+
+
 def _subtitle(folder: Path, settings: Record) -> str:
     result, parts = read_result(folder), [f"Data: {Path(settings['data']).name}."]
     if "test_images" in result:
         parts.append(f"Accuracy is on {result['test_images']:,} {result['test_split']} images.")
-    if not (result or (settings["kind"] == "search" and (folder / GENOTYPE_FILE).exists())):
-        parts.append("This run has not finished.")
     return " ".join([settings.get("design", {}).get("note", ""), *parts])
 
 
 def _reproduction(folder: Path, settings: Record) -> Section:
     """The page holds the file that the command reads, since it may travel without its folder."""
-    text, code = "", [command(settings)]
+    file, code = "", []
     if settings["kind"] == "train":
-        text, code = GENOTYPE_FILE, [*code, to_json(load(folder / GENOTYPE_FILE))]
+        file, code = GENOTYPE_FILE, [to_json(load(folder / GENOTYPE_FILE))]
     elif settings["kind"] == "study":
-        text, code = DESIGN_FILE, [*code, (folder / DESIGN_FILE).read_text("utf-8-sig")]
+        file, code = DESIGN_FILE, [(folder / DESIGN_FILE).read_text("utf-8-sig")]
     used = {"device": settings["device"], **settings["versions"]}
     table = Table("It ran with", list(used), [list(used.values())])
-    notes = [f"The second box is {text}."] if text else []
+    notes = ["The command at the top of the page repeats this run."]
+    if file:
+        notes.append(f"The box holds the {file} that it reads.")
     if own := settings.get("registered"):
         notes.append(f"Add --plugin with the file that registers {', '.join(own)}.")
     return Section("Reproduce", " ".join(notes), tables=[table], code=code)
@@ -129,7 +169,8 @@ def report(
     if file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"cannot write a report into {file}. End its name in .html.")
     settings = read_settings(folder)
-    title, gather = choose("kind of run", str(settings.get("kind")), KINDS)
+    kind = str(settings.get("kind"))
+    title, gather = choose("kind of run", kind, KINDS)
     sections = [
         *finalists_sections(read_result(folder)),
         *_test_sections(folder, thumbnails, data),
@@ -139,6 +180,8 @@ def report(
     page = Page(
         title=title.format_map(settings),
         subtitle=_subtitle(folder, settings),
+        lead=finding(read_result(folder)) if kind == "study" else _progress(folder, kind),
+        command=command(settings),
         headlines=dict(_headlines(folder)),
         sections=sections,
         warnings=read_result(folder).get("warnings", ()),

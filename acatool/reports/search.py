@@ -48,14 +48,14 @@ def _heat_map(record: Record, kind: str, kept: Sequence[Candidate], highest: flo
     return Table(TITLES[kind], ["edge", *(f">{op}" for op in ops)], rows)
 
 
-def _frames(history: Sequence[Record]) -> Iterator[Section]:
+def _frames(history: Sequence[Record], epochs: int) -> Iterator[Section]:
     stride = -(-len(history) // MAX_FRAMES)
     shown = history[::-stride][::-1]  # counted back, so that the last epoch is among them
     genotypes = [from_dict(record["genotype"]) for record in shown]
     highest = max(max(strengths_in(each, kind).values()) for each in shown for kind in TITLES)
     for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
         maps = [_heat_map(record, kind, _kept(genotype, kind), highest) for kind in TITLES]
-        yield Section(f"Epoch {record['epoch']} of {len(history)}", "", pictures, maps)
+        yield Section(f"Epoch {record['epoch']} of {epochs}", "", pictures, maps)
 
 
 def strength_curves(history: Sequence[Record], kind: str) -> Iterator[Panel]:
@@ -92,9 +92,8 @@ def _eigenvalues(history: Sequence[Record]) -> list[Section]:
     return [Section("The warning sign", text, pictures)]
 
 
-def search_sections(history: Sequence[Record]) -> list[Section]:
-    if not history:
-        return []
+def search_sections(history: Sequence[Record], epochs: int) -> list[Section]:
+    """`epochs` is how many were planned."""
     skips = [each["epoch"] for each in history], [each["skip_share"] for each in history]
     share = lines("Share of skips in the normal cell", "epoch", {"": skips}, limits=(0, 1))
     curves = [panel for kind in TITLES for panel in strength_curves(history, kind)]
@@ -103,9 +102,14 @@ def search_sections(history: Sequence[Record]) -> list[Section]:
             "The search, epoch by epoch",
             "The cells as each epoch left them, and below them the strength of every candidate. "
             "The framed ones are kept.",
-            frames=list(_frames(history)),
+            frames=list(_frames(history, epochs)),
         ),
-        Section("Strengths", pictures=plotted("A curve over the epochs", [*curves, share])),
+        Section(
+            "Strengths",
+            "The softmax of α at the end of each epoch, in which it learnt from "
+            f"{history[-1]['images']:,} images. Lines that stay together show no preference.",
+            plotted("A curve over the epochs", [*curves, share]),
+        ),
         *_eigenvalues(history),
         *learning("The super-net's learning", history),
     ]

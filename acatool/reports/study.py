@@ -1,4 +1,4 @@
-"""A study's stored rows as a table, a plot and a section."""
+"""A study's stored rows as a finding, tables and a plot."""
 
 from collections.abc import Sequence
 
@@ -7,64 +7,160 @@ from acatool.draw.page import Picture, Section, Table
 from acatool.draw.plots import Plot, spreads
 from acatool.training.runs import Record
 
-AXES = {"space": "{}", "depth": "{} cells", "search_epochs": "{} epochs", "allocation": "{}"}
+AXES = {
+    "space": "{}",
+    "depth": "{} cells",
+    "search_epochs": "{} epochs",
+    "allocation": "{}",
+    "nodes": "{} nodes",
+    "chain": "chain",
+}
 NOISE = (
-    "A difference is within noise where Welch's t-test gives p ≥ 0.05. With few seeds that "
-    "does not show the two to be equal, and no correction is made for comparing many rows."
+    "Differences are in points of accuracy, seed by seed, with their 95% interval. That counts the "
+    "luck of the seeds and of the test images, and needs three seeds. Within noise does not show "
+    "two rows to be equal, and no correction is made for comparing many."
 )
+NO_INTERVALS = (
+    "This result has no intervals, and so no verdicts. Repeat the study's command with --resume "
+    "and its --out to compute them; no finished trial runs again."
+)
+MAX_PAIRS_SHOWN = 45
 
 
-def _names(rows: Sequence[Record]) -> list[str]:
+def row_names(rows: Sequence[Record]) -> list[str]:
     """The method, and whatever else differs among the rows."""
-    varied = [axis for axis in AXES if len({row[axis] for row in rows} - {None}) > 1]
-    if len({row["nodes"] for row in rows}) > 1:
-        varied.append("nodes")
-    forms = AXES | {"nodes": "{} nodes"}
-    return [
-        ", ".join([row["method"], *(forms[axis].format(row[axis]) for axis in varied if row[axis])])
-        for row in rows
-    ]
+
+    def differs(axis: str, among: Sequence[Record]) -> bool:
+        return len({row.get(axis) for row in among} - {None}) > 1
+
+    def name(row: Record) -> str:
+        is_fixed = row.get("fixed")
+        peers = [each for each in rows if each.get("fixed") == is_fixed]
+        if is_fixed:  # it differs only from itself under another allocation
+            peers = [each for each in peers if each["method"] == row["method"]]
+        varied = [axis for axis in AXES if row.get(axis) and differs(axis, peers)]
+        return ", ".join([row["method"], *(AXES[axis].format(row[axis]) for axis in varied)])
+
+    return list(map(name, rows))
 
 
 def _verdict(comparison: Record | None) -> str:
-    return f"{100 * comparison['difference']:+.2f} {comparison['verdict']}" if comparison else ""
+    if not comparison:
+        return ""
+    text = f"{100 * comparison['difference']:+.1f}"
+    if "interval" not in comparison:  # the first release's verdicts left the test images out
+        return text
+    if comparison["interval"]:
+        low, high = comparison["interval"]
+        text += f" ({100 * low:+.1f} to {100 * high:+.1f})"
+    return f"{text}, {comparison['verdict']}"
 
 
-def study_table(rows: Sequence[Record]) -> Table:
-    headers = ["", ">seeds", ">accuracy %", ">parameters", ">multiply-adds", ">skips", ">search"]
+def _finished(result: Record) -> int:
+    """The first release did not count them, so there it is the trials that have any training."""
+    trials = {
+        (row["method"], row["space"], row["nodes"], row["depth"], row["search_epochs"], seed)
+        for row in result["rows"]
+        for seed in row["seeds"]
+    }
+    return int(result.get("finished", len(trials)))
+
+
+def _of_searches(rows: Sequence[Record]) -> str:
+    verdicts = [row["against_random"]["verdict"] for row in rows if row["against_random"]]
+    if not verdicts:
+        return ""
+    return f" Searches that beat random cells: {verdicts.count('better')} of {len(verdicts)}."
+
+
+def finding(result: Record) -> str:
+    """What the study shows, and no more than that."""
+    if not result:
+        return "No trial has finished yet."
+    if (finished := _finished(result)) < result["trials"]:
+        return f"{finished} of {result['trials']} trials have finished, so there is no finding yet."
+    if "pairs" not in result:
+        return NO_INTERVALS
+    rows = result["rows"]
+    named = zip(row_names(rows), rows, strict=True)
+    name, best = next((name, row) for name, row in named if not row["against_best"])
+    accuracy = f"{best['accuracy']:.1%}"
+    verdicts = [row["against_best"]["verdict"] for row in rows if row["against_best"]]
+    beaten = verdicts.count("worse")
+    if not verdicts:
+        return f"{name} scored {accuracy}, and there is no other row to compare it with."
+    if "too few seeds" in verdicts:
+        return "No row can be called the best: a verdict needs three seeds."
+    if beaten == len(verdicts):
+        lead = f"{name} is the best, at {accuracy}: it beats every other row beyond the noise."
+    else:
+        lead = (
+            f"No row is clearly the best. {name} has the highest mean, {accuracy}, and beats "
+            f"{beaten} of the other {len(verdicts)} beyond the noise."
+        )
+    return lead + _of_searches(rows)
+
+
+def _accuracy(row: Record) -> str:
+    deviation = "" if row["deviation"] is None else f" ± {100 * row['deviation']:.2f}"
+    return f"{100 * row['accuracy']:.2f}{deviation}"
+
+
+def study_table(rows: Sequence[Record], *, finished: bool) -> Table:
+    """Until the study has finished, no row is held against the best."""
+    headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
+    headers += [">skips in the normal cell", ">search time", "points above random cells"]
     lines = [
         [
             name,
             str(len(row["seeds"])),
-            f"{100 * row['accuracy']:.2f}"
-            + ("" if row["deviation"] is None else f" ± {100 * row['deviation']:.2f}"),
+            _accuracy(row),
             f"{row['parameters']:,.0f}",
             f"{row['macs']:,.0f}",
             f"{row['skip_share']:.0%}",
             clock(row["search_seconds"]) if row["search_epochs"] else "",
             _verdict(row["against_random"]),
-            _verdict(row["against_best"]) or "the best",
         ]
-        for name, row in zip(_names(rows), rows, strict=True)
+        for name, row in zip(row_names(rows), rows, strict=True)
     ]
-    return Table("Means over the seeds", [*headers, "against random", "against the best"], lines)
+    if finished:
+        headers.append("points above the highest row")
+        for line, row in zip(lines, rows, strict=True):
+            line.append(_verdict(row["against_best"]))
+    return Table("Means over the seeds, ± their deviation", headers, lines)
 
 
 def study_plot(rows: Sequence[Record]) -> Plot:
     percents = ([100 * each for each in row["accuracies"]] for row in rows)
-    samples = dict(zip(_names(rows), percents, strict=True))
+    samples = dict(zip(row_names(rows), percents, strict=True))
     panel = spreads("Each seed, and the mean ± deviation", "test accuracy, %", samples)
     return Plot([panel], inches=(6.5, 1 + 0.32 * len(rows)))
 
 
-def study_sections(result: Record) -> list[Section]:
+def _pairs_section(pairs: Sequence[Record]) -> Section:
+    text = "Each row against each that has a lower mean. pairs.csv has them too."
+    if len(pairs) > MAX_PAIRS_SHOWN:
+        text += f" These are the first {MAX_PAIRS_SHOWN} of {len(pairs):,}."
+    lines = [
+        [pair["first"], pair["second"], _verdict(pair["comparison"])]
+        for pair in pairs[:MAX_PAIRS_SHOWN]
+    ]
+    table = Table("Highest first", ["row", "against", "points above it"], lines)
+    return Section("Any two rows", text, tables=[table])
+
+
+def study_sections(result: Record, test_images: int | None) -> list[Section]:
     sections = []
     if rows := result.get("rows"):
+        finished = _finished(result) == result["trials"]
         picture = Picture("The accuracy of every trial", study_plot(rows).picture(), wide=True)
-        sections.append(Section("Results", NOISE, [picture], [study_table(rows)]))
+        text = f"Every net was tested on {test_images:,} images. {NOISE}" if test_images else NOISE
+        table = study_table(rows, finished=finished)
+        sections.append(Section("Results", text, [picture], [table]))
+        if finished and len(rows) > 2 and result.get("pairs"):
+            sections.append(_pairs_section(result["pairs"]))
     if failures := result.get("failures"):
-        table = Table(
-            "Resuming the study tries them again", ["trial", "cause"], [*failures.items()]
-        )
-        sections.append(Section("Failed trials", tables=[table]))
+        table = Table("Each with its cause", ["trial", "cause"], [*failures.items()])
+        text = "They count in no mean. Resuming the study tries them again."
+        sections.append(Section("Failed trials", text, tables=[table]))
     return sections

@@ -14,22 +14,36 @@ from acatool.stochastic.render import wirings_of_run, wirings_plot
 from acatool.training.runs import read_history, read_result
 
 
+def _wirings_section(folder: Path) -> Section:
+    pictures = [
+        Picture(f"The wiring of {wiring.title}", wirings_plot([wiring]).picture())
+        for wiring in wirings_of_run(folder)
+    ]
+    text = "They share one set of weights. Each node is a convolution of the mean of its arrows."
+    return Section("The first architectures", text, pictures)
+
+
 def training_sections(folder: Path) -> list[Section]:
     sections = []
     if (folder / GENOTYPE_FILE).exists():
         genotype = load(folder / GENOTYPE_FILE)
         sections.append(network_section(genotype, read_settings(folder)["shape"]))
     if (folder / WIRINGS_FILE).exists():
-        picture = Picture(
-            "Their wirings", wirings_plot(wirings_of_run(folder)).picture(), wide=True
-        )
-        sections.append(Section("The first architectures", pictures=[picture]))
+        sections.append(_wirings_section(folder))
     sections += learning("Training", read_history(folder))
     result = read_result(folder)
     if "reliability" in result:
         panel = reliability(result["reliability"], result["calibration_error"])
-        sections.append(Section("Calibration", pictures=plotted("Reliability", [panel])))
+        text = (
+            f"The {result['test_images']:,} test images, by the probability that the ensemble gave "
+            "its answer. A bar below the line is overconfident, and has its images' number on top."
+        )
+        sections.append(Section("Calibration", text, plotted("Reliability", [panel])))
     if found := read_result(folder, DIAGNOSIS_FILE):
         pictures = plotted("A plot of the diagnosis", diagnosis_panels(found))
-        sections.append(Section("Diagnosis", pictures=pictures))
+        text = (
+            f"Single architectures' accuracies on {found['test_images']:,} test images, under "
+            "running and under batch statistics; and the ensemble's accuracy as it grows."
+        )
+        sections.append(Section("Diagnosis", text, pictures))
     return sections

@@ -1,7 +1,8 @@
-"""Wirings as arc diagrams: a row for each stage, and architectures side by side."""
+"""Wirings as arc diagrams: a row for each stage, and a few architectures side by side."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ from acatool.genotype.wiring import (
     require_index,
 )
 
-MAX_DRAWN, SHOWN_OF_A_RUN = 12, 5
+MAX_DRAWN, SHOWN_OF_A_RUN, SIDE_BY_SIDE = 12, 6, 3
+ARROWS = {"always there": MUTED, "this architecture's skips": colour(0)}
 
 
 def _stage(wiring: Wiring, stage: int) -> Panel:
@@ -32,7 +34,7 @@ def _stage(wiring: Wiring, stage: int) -> Panel:
         skips, end = wiring.skips[stage], wiring.nodes + 1
         for source, target in [*((n, n + 1) for n in range(end)), *((j, i + 1) for i, j in skips)]:
             chain, bend = target == source + 1, 0.3 if source % 2 else -0.3
-            arrow = {"arrowstyle": "-|>", "color": MUTED if chain else colour(source % 2)}
+            arrow = {"arrowstyle": "-|>", "color": MUTED if chain else colour(0)}
             arrow |= {"connectionstyle": f"arc3,rad={0 if chain else bend}"}
             sizes = {"shrinkA": 8, "shrinkB": 8, "mutation_scale": 7, "linewidth": 0.9}
             axes.annotate("", (target, 0), (source, 0), arrowprops=arrow | sizes)
@@ -41,16 +43,25 @@ def _stage(wiring: Wiring, stage: int) -> Panel:
         for place, name in enumerate(["in", *range(1, end), "out"]):
             axes.text(place, 0, name, ha="center", va="center_baseline", fontsize=7, color=INK)
         axes.set(xlim=(-0.5, end + 0.5), ylim=(-1, 1))
-        axes.set_title(f"{wiring.name}, stage {stage + 1}: {len(skips)} skips", fontsize=9)
+        axes.set_title(f"{wiring.title}, stage {stage + 1}: {len(skips)} skips", fontsize=9)
         axes.set_axis_off()
 
     return draw
 
 
+def _blank(axes: Any) -> None:
+    axes.set_axis_off()
+
+
 def wirings_plot(wirings: Sequence[Wiring]) -> Plot:
-    panels = [_stage(wiring, stage) for stage in range(NSA_STAGES) for wiring in wirings]
+    columns, panels = min(len(wirings), SIDE_BY_SIDE), []
+    for start in range(0, len(wirings), columns):
+        band = wirings[start : start + columns]
+        for stage in range(NSA_STAGES):
+            panels += [_stage(wiring, stage) for wiring in band]
+            panels += [_blank] * (columns - len(band))
     width = 0.44 * (max(wiring.nodes for wiring in wirings) + 2)
-    return Plot(panels, len(wirings), (max(width, 2.4), 0.28 * width + 0.4))
+    return Plot(panels, columns, (max(width, 3.4), 0.28 * width + 0.5), key=ARROWS)
 
 
 def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
@@ -61,8 +72,8 @@ def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
         for index in indices:
             require_index(index, len(lines))
         try:
-            chosen = [lines[index] for index in indices] or lines[:SHOWN_OF_A_RUN]
-            return [from_dict(json.loads(line)) for line in chosen]
+            chosen = indices or range(min(len(lines), SHOWN_OF_A_RUN))
+            return [replace(from_dict(json.loads(lines[index])), index=index) for index in chosen]
         except json.JSONDecodeError as error:
             raise UserError(f"it is damaged ({error}).") from error
 
@@ -80,7 +91,7 @@ def find_wirings(names: Sequence[int | PathLike], nodes: int = NSA_NODES) -> lis
             wirings.append(named_wiring(name, nodes))
         elif not runs:
             require_index(index, MAX_ARCHITECTURES)
-            wirings.append(named_wiring(f"seed:{index + 1}", nodes))
+            wirings.append(replace(named_wiring(f"seed:{index + 1}", nodes), index=index))
     return wirings
 
 

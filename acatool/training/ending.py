@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from acatool import ranks
 from acatool.console import warn
@@ -16,7 +18,7 @@ from acatool.models.scoring import Scores, in_torch, score
 from acatool.models.storage import write_model
 from acatool.nets.classifier import Classifier
 from acatool.seeds import seeded
-from acatool.training.runs import DATA_RULES, RESULT_FILE, RESULT_HEADER
+from acatool.training.runs import ANSWERS_FILE, DATA_RULES, RESULT_FILE, RESULT_HEADER, read_result
 from acatool.training.setup import Setup
 
 DETAILS = ("errors", "confusion")  # the options that ask for more of a test
@@ -52,6 +54,17 @@ def card_of(setup: Setup) -> ModelCard:
     )
 
 
+def _write_answers(scores: Scores, folder: Path) -> None:
+    """Which test images were right, so that two trainings can be compared image by image."""
+    marks = "".join(map(str, scores.right.int().tolist()))
+    write_json(folder / ANSWERS_FILE, RESULT_HEADER | {"right": marks})
+
+
+def read_answers(folder: Path) -> NDArray[np.bool_] | None:
+    marks = read_result(folder, ANSWERS_FILE).get("right")
+    return np.array([mark == "1" for mark in marks]) if marks else None
+
+
 def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained, Scores]:
     test, classes = setup.open_test(), setup.data.classes
     for statistic in net.buffers():  # all ranks test the net that is saved
@@ -64,6 +77,7 @@ def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained,
     with seeded(setup.device, setup.seed):
         scores = score(in_torch(net, setup.device), test.images, shared=True)
     ranks.on_leader(lambda: setup.details.write(scores, test.images, classes))
+    ranks.on_leader(lambda: _write_answers(scores, folder))
     results = by_class(scores, classes)
     for warning in results.warnings:
         warn(warning)

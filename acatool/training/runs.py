@@ -29,6 +29,7 @@ RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
 LATEX_FILE, SEEDS_FILE = "result.tex", "seeds.csv"
+PAIRS_FILE, ANSWERS_FILE = "pairs.csv", "answers.json"
 CANDIDATES_FILE, LOCK_FILE = "candidates.json", ".lock"
 # How images are split, scaled and known again. A run that does not say has those of version 1.
 DATA_RULES = 2
@@ -36,7 +37,7 @@ DATA_RULES = 2
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
-    *(CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE),
+    *(CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE, PAIRS_FILE, ANSWERS_FILE),
 )
 # Recorded, but free to change when a run resumes.
 CIRCUMSTANCES = (
@@ -47,6 +48,8 @@ CIRCUMSTANCES = (
     "weights",
     "ranks",
     "cuda_graph",
+    "triton",
+    "compile",
     "changes",
     "registered",
     "title",
@@ -54,6 +57,7 @@ CIRCUMSTANCES = (
 )
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
+    "fixed_genotypes": "one of its fixed genotypes has changed",
     "data_fingerprint": "its training images or their labels have changed",
     "weights_digest": "it started from other weights",
 }

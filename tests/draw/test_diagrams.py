@@ -5,6 +5,7 @@ import pygraphviz
 import pytest
 
 from acatool import Cell, Edge, Genotype, UserError, render
+from acatool.genotype.native import to_json
 from tests.helpers import cell
 
 ALLOCATED = Genotype(*[cell("s3:0:.36 d5:1:.27")] * 2)
@@ -28,6 +29,33 @@ def test_edges_show_strength_share_and_channels():
     assert texts(ALLOCATED._repr_svg_()) == shown
 
 
+def test_a_refilled_edges_line_is_divided_by_its_share():
+    graph = pygraphviz.AGraph(str(render(ALLOCATED, "cells.dot")))
+    assert {"#0072b2", "#b8bcc2;0.250:#e69f00"} <= {edge.attr["color"] for edge in graph.edges()}
+
+
+@pytest.mark.parametrize("name", ["darts_v1", "darts_v2", "nasnet", "pdarts", "aca_cifar10_quick"])
+def test_the_older_input_is_on_top_in_both_cells(name):
+    svg = ElementTree.parse(render(name))
+    inputs = [each for each in svg.findall(".//{*}text") if each.text.startswith("cell k−")]
+    inputs.sort(key=lambda each: float(each.get("y")))
+    assert [each.text for each in inputs] == ["cell k−2", "cell k−1"] * 2
+
+
+def test_a_difference_names_both_and_draws_far_cells_apart(cli):
+    cli("diff darts_v1 pdarts -o far.svg")
+    shown = set(texts(Path("far.svg").read_text()))
+    assert {"only in darts_v1", "only in pdarts", " of darts_v1", " of pdarts"} <= {
+        text.replace("\xa0", " ") for text in shown
+    }
+    for name, other in {"a.json": "d5", "b.json": "s5"}.items():
+        Path(name).write_text(to_json(Genotype(*[cell(f"s3:0 {other}:1")] * 2)))
+    cli("diff a.json b.json -o near.svg")
+    shown = texts(Path("near.svg").read_text())
+    assert {"− dil_conv_5x5", "+ sep_conv_5x5", "only in a.json"} <= set(shown)
+    assert shown.count("Normal cell") == 1
+
+
 def test_one_cell_alone():
     shown = texts(render(ALLOCATED, cell="reduce").read_text())
     assert ("Reduction cell" in shown, "Normal cell" in shown) == (True, False)
@@ -39,7 +67,7 @@ def test_a_name_stays_text(name, cli):
     assert name in texts(render(Genotype(odd, odd)).read_text())
     Path("g.txt").write_text(f"Genotype(normal=[[({name!r}, 0)]], reduce=[[({name!r}, 0)]])")
     assert name in cli("diff darts_v2 g.txt -o diff.svg").out
-    assert f"+ {name}" in texts(Path("diff.svg").read_text())
+    assert name in texts(Path("diff.svg").read_text())
 
 
 @pytest.mark.parametrize("network", [False, True])

@@ -5,15 +5,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
-from scipy.stats import ttest_ind
 
 import acatool
 from acatool.experiments import trials
 from acatool.experiments.design import read_design
-from acatool.experiments.summary import Row, compare
 from acatool.files import shipped_files
+from acatool.genotype.native import to_json
+from acatool.reports.study import finding
+from acatool.training.ending import read_answers
+from acatool.training.runs import read_result
 from acatool.training.setup import prepare
-from tests.helpers import start
+from tests.helpers import SMALL_CELL, start
 
 SMALL = """
 recipe = "quick"
@@ -95,6 +97,9 @@ def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     assert answer.code == 1
     assert "seed-0: RuntimeError('<b>out of memory')" in answer.out
     assert "too few seeds" in answer.out
+    for text in (answer.out, Path("out/report.html").read_text()):
+        assert "3 of 4 trials have finished" in text
+        assert "highest row" not in text
     assert "&lt;b&gt;out of memory" in Path("out/report.html").read_text()
     resumed = acatool.study("study.toml", out="out", resume=True)
     assert (resumed.failures, [row.seeds for row in resumed.rows]) == ({}, [[0, 1], [0, 1]])
@@ -122,6 +127,10 @@ def test_an_estimate_writes_nothing(cli, design):
         ('spaces = ["s9"]', "s9"),
         ("variants.mine = { method = 'aca', epoch = 3 }\nmethods = ['mine']", "epochs"),
         ("variants.'=cmd' = { method = 'aca' }", "letters, digits"),
+        ('genotypes = ["darts_v3"]', "darts_v2"),
+        ('genotypes = ["darts_v2", "DARTS_V2"]', "share the name"),
+        ('max_params = "9k"', "chooses each net's channels"),
+        ('max_macs = "lots"', "takes a number"),
         ("version = 2", "version"),
         (f"depths = {list(range(3, 6000))}", "the limit is 10,000"),
     ],
@@ -145,20 +154,48 @@ def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     assert searched == {(arm.space, arm.nodes) for arm in arms if not arm.method} != set()
 
 
-def row_of(accuracies):
-    figures = [*range(len(accuracies))], accuracies, fmean(accuracies), stdev(accuracies)
-    return Row("aca", "s6", 4, 5, 1, "none", *figures, 0, 0, 0, 0)
+def test_fixed_genotypes_and_a_budget(cli, small_data):
+    Path("My Cell.json").write_text(to_json(SMALL_CELL))
+    head = 'genotypes = ["resnet", "My Cell.json"]\nmethods = []\nmax_params = "9k"\n'
+    train = "[train]\ncells = 3\nepochs = 1\nbatch_size = 8"
+    Path("study.toml").write_text(f"{head}data = '{small_data}'\nrecipe = 'quick'\n{train}")
+    found = cli("study study.toml --out out --json").json
+    assert [row["method"] for row in found["rows"]] == ["resnet", "my-cell"]
+    shape = {"cells": 3, "input": "3x8x8", "classes": 3}
+    widest = [
+        acatool.fit("resnet", max_params="9k", stem=1, **shape),
+        acatool.fit(SMALL_CELL, max_params="9k", **shape),
+    ]
+    assert [row["parameters"] for row in found["rows"]] == [each.parameters for each in widest]
+    ((pair,), means) = found["pairs"], sorted(row["accuracy"] for row in found["rows"])
+    assert pair["comparison"]["difference"] == pytest.approx(means[1] - means[0])
+    low, high = pair["comparison"]["interval"]
+    assert f"{low},{high}" in Path("out/pairs.csv").read_text()
+    for folder in Path("out/trials").glob("*/*/train-*"):
+        assert read_answers(folder).mean() == read_result(folder)["test_accuracy"]
+    Path("My Cell.json").write_text(to_json(acatool.sample(nodes=1, seed=5)))
+    assert "fixed genotypes has changed" in cli("study study.toml --out out --resume").err
+
+
+def result_of(*verdicts, finished=9):
+    def row(name, verdict):
+        against = verdict and {"difference": -0.1, "interval": [-0.2, 0], "verdict": verdict}
+        place = {"space": "s", "nodes": 4, "depth": 5, "search_epochs": 1, "allocation": "none"}
+        figures = {"accuracy": 0.8, "seeds": [0], "against_random": None, "against_best": against}
+        return {"method": name, **place, **figures}
+
+    rows = [row(name, verdict) for name, verdict in zip("abc", (None, *verdicts), strict=True)]
+    return {"trials": 9, "finished": finished, "rows": rows, "pairs": []}
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "verdict"),
+    ("result", "sentence"),
     [
-        ([0.90, 0.91, 0.92], [0.80, 0.83, 0.81, 0.80], "better"),
-        ([0.70, 0.71, 0.72], [0.80, 0.83, 0.81], "worse"),
-        ([0.80, 0.85, 0.82], [0.80, 0.83, 0.81], "within noise"),
+        (result_of("worse", "worse"), "a is the best, at 80.0%"),
+        (result_of("worse", "within noise"), "No row is clearly the best"),
+        (result_of("too few seeds", "too few seeds"), "needs three seeds"),
+        (result_of("worse", "worse", finished=2), "2 of 9 trials have finished"),
     ],
 )
-def test_verdicts_follow_welchs_test(ours, theirs, verdict):
-    found = compare(row_of(ours), row_of(theirs))
-    assert found.verdict == verdict
-    assert found.p_value == pytest.approx(ttest_ind(ours, theirs, equal_var=False).pvalue)
+def test_the_finding_claims_only_what_was_shown(result, sentence):
+    assert sentence in finding(result)

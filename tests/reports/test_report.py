@@ -6,13 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.common.keys import Keys
 
 import acatool
 from acatool.reports import search
-from tests.helpers import TINY_FLAGS, history
+from tests.helpers import TINY_FLAGS, history, same, state_of
 
 
 def page_of(folder):
@@ -28,7 +25,7 @@ def test_a_run_writes_a_page_that_stands_alone(whole_run):
     assert set(re.findall(r'(?:src|href)="([^:"]*)', page)) == {"data"}
     for figure in (f"{whole_run.test_accuracy:.2%}", f"{whole_run.macs:,}", "p99 ms"):
         assert figure in page
-    last = page.split('class="frame"')[-1]
+    last = page.split('class="frame shown"')[-1]
     kept = [edge for cell in whole_run.genotype.cells.values() for _, edge in cell.edges()]
     marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', last)
     assert sorted(marked) == sorted(f"{edge.strength:.3f}" for edge in kept)
@@ -51,11 +48,17 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
     assert cli(*map(Path, shlex.split(typed)[1:]), "--out second").code == 0
     first, second = (json.loads(Path(f, "settings.json").read_text()) for f in ("first", "second"))
     assert first | {"changes": None} == second | {"changes": None}
+    checkpoints = [
+        file.parent.relative_to("first") for file in Path("first").rglob("checkpoint.pt")
+    ]
+    assert checkpoints
+    for stage in checkpoints:
+        assert same(state_of("first" / stage), state_of("second" / stage))
 
 
 def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
     monkeypatch.setattr(search, "MAX_FRAMES", 2)
-    frames = search.search_sections(history(whole_run.folder / "search"))[0].frames
+    frames = search.search_sections(history(whole_run.folder / "search"), 3)[0].frames
     assert [frame.title for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
 
 
@@ -63,6 +66,14 @@ def test_an_unfinished_run_has_a_page(whole_run):
     Path("run").mkdir()
     shutil.copy(whole_run.folder / "settings.json", "run")
     assert "has not finished" in page_of("run")
+    shutil.copytree(whole_run.folder / "search", "run/search")
+    Path("run/search/genotype.json").unlink()
+    lines = Path("run/search/history.jsonl").read_text().splitlines()
+    Path("run/search/history.jsonl").write_text("\n".join(lines[:2]))
+    page = page_of("run")
+    assert "the search has ended epoch 2 of 3" in page
+    assert "Epoch 2 of 3" in page
+    assert "the search found" not in page
 
 
 def test_users_text_stays_text(whole_run):
@@ -77,35 +88,3 @@ def test_a_report_overwrites_only_pages(cli, whole_run):
     assert "holds no settings.json" in cli("report .").err
     assert "End its name in .html" in cli("report", whole_run.folder, "--out model.onnx").err
     assert not Path("model.onnx").exists()
-
-
-@pytest.fixture
-def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage"):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
-
-
-@pytest.mark.parametrize("width", [1280, 375])
-def test_the_slider_changes_the_diagram_in_a_browser(browser, whole_run, width):
-    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 500}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    browser.get((whole_run.folder / "report.html").as_uri())
-
-    def shown():
-        [image] = browser.find_elements(By.CSS_SELECTOR, ".frame:not([hidden]) img")
-        return browser.find_element(By.TAG_NAME, "output").text, image.screenshot_as_png
-
-    last = shown()
-    browser.find_element(By.TAG_NAME, "input").send_keys(Keys.HOME)
-    first = shown()
-    assert (first[0], last[0]) == ("Epoch 1 of 3", "Epoch 3 of 3")
-    assert first[1] != last[1]
-    assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-    assert browser.get_log("browser") == []

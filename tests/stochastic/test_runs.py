@@ -131,7 +131,10 @@ def test_the_measures_of_uncertainty():
 
 def test_wirings_are_drawn_and_saved(run, cli):
     assert cli("nsa render", run.folder, "-o all.svg").code == 0
-    assert "seed 5" in Path("all.svg").read_text()
+    assert "architecture 4, stage 3" in Path("all.svg").read_text()
+    assert cli("nsa render 7 seed:7 -o two.svg").code == 0
+    for text in ("architecture 7, stage 1", "seed 7, stage 1", "always there"):
+        assert text in Path("two.svg").read_text()
     assert cli("nsa render seed:2 --nodes 3 -o second.json").code == 0
     by_file = cli("eval", run.folder, "--architecture second.json --json").json
     assert by_file == cli("eval", run.folder, "--architecture 1 --json").json

@@ -1,0 +1,67 @@
+"""Whether one row of a study beats another, beyond the luck of its seeds and of its test images."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import sqrt
+from statistics import fmean, variance
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.stats import t as student
+
+SIGNIFICANCE = 0.05
+LEAST_SEEDS = 3  # two agree by chance too often, and then seem to have no spread at all
+
+
+@dataclass(frozen=True)
+class Tested:
+    """One training's test."""
+
+    accuracy: float
+    images: int
+    right: NDArray[np.bool_] | None = None  # for each image; the first release did not keep it
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: float  # of the accuracies, over the seeds that both have if there are any
+    p_value: float | None  # two-sided
+    verdict: str  # better, worse, within noise, or too few seeds
+    interval: tuple[float, float] | None = None  # of the difference, at 95%
+
+
+def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
+    """Of the mean difference, were other test images drawn. More seeds do not remove it."""
+    images = min(tested.images for pair in pairs for tested in pair)
+    gains = [
+        first.right.astype(float) - second.right
+        for first, second in pairs
+        if first.right is not None and second.right is not None
+    ]
+    if len(gains) == len(pairs):
+        return float(np.mean(gains, axis=0).var()) / images
+    # As if the two erred on unrelated images, which is the careful guess.
+    accuracies = (fmean(tested.accuracy for tested in row) for row in zip(*pairs, strict=True))
+    return sum(accuracy * (1 - accuracy) for accuracy in accuracies) / images
+
+
+def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Comparison:
+    """A t-test of the differences seed by seed, with the test images' variance added."""
+    pairs = [(first[seed], second[seed]) for seed in first if seed in second]
+    if not pairs:
+        means = [fmean(tested.accuracy for tested in row.values()) for row in (first, second)]
+        return Comparison(means[0] - means[1], None, "too few seeds")
+    differences = [ours.accuracy - theirs.accuracy for ours, theirs in pairs]
+    difference, seeds = fmean(differences), len(pairs)
+    images = min(ours.images for ours, _ in pairs)
+    if seeds < LEAST_SEEDS:
+        return Comparison(difference, None, "too few seeds")
+    of_seeds = variance(differences) / seeds
+    of_images = max(_variance_from_images(pairs), 1 / images**2)  # never less than one image
+    total = of_seeds + of_images
+    freedom = total**2 / (of_seeds**2 / (seeds - 1) + of_images**2 / images)  # Satterthwaite's
+    p_value = 2 * float(student.sf(abs(difference) / sqrt(total), freedom))
+    margin = sqrt(total) * float(student.isf(SIGNIFICANCE / 2, freedom))
+    direction = "better" if difference > 0 else "worse"
+    verdict = direction if p_value < SIGNIFICANCE else "within noise"
+    return Comparison(difference, p_value, verdict, (difference - margin, difference + margin))

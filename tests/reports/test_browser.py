@@ -1,0 +1,109 @@
+"""Pages as a browser lays them out."""
+
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+
+import acatool
+from tests.helpers import BRIEF
+
+PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
+STUDY = """
+recipe = "quick"
+methods = ["aca", "darts-minus"]
+genotypes = ["resnet"]
+search = { channels = 4, cells = 3, epochs = 1, batch_size = 8, nodes = 1 }
+train = { channels = 4, cells = 3, epochs = 1, batch_size = 8 }
+"""
+CLIPPED = """
+const edge = document.documentElement.clientWidth;
+return [...document.querySelectorAll("body *")]
+  .filter(each => !["SCRIPT", "INPUT"].includes(each.tagName))
+  .filter(each => each.getBoundingClientRect().right > edge
+    || each.scrollWidth > each.clientWidth + 1)
+  .map(each => each.outerHTML.slice(0, 80));
+"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (driver := shutil.which("chromedriver")):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    flags = ("--headless", "--no-sandbox", "--disable-dev-shm-usage")
+    for flag in (*flags, "--disable-background-networking", "--disable-component-update"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome
+
+
+def visit(browser, page, width, media="screen", scheme="light"):
+    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    wishes = [{"name": "prefers-color-scheme", "value": scheme}]
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": wishes})
+    browser.get(page.resolve().as_uri())
+
+
+@pytest.mark.parametrize("kind", ["run", "search", "study", "nsa"])
+def test_nothing_is_clipped_on_a_phone_or_on_paper(browser, kind, whole_run, small_data, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    makers = {
+        "run": lambda: whole_run,
+        "search": lambda: acatool.run_search("darts", **BRIEF, data=small_data),
+        "study": lambda: acatool.study("study.toml", data=small_data, device="cpu"),
+        "nsa": lambda: acatool.nsa_train(**BRIEF, data=small_data),
+    }
+    page = acatool.report(makers[kind]().folder, "page.html")
+    for width, media in ((PHONE, "screen"), (PAPER, "print"), (DESK, "screen")):
+        visit(browser, page, width, media)
+        assert browser.execute_script(CLIPPED) == [], width
+    assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
+    for section in browser.find_elements(By.TAG_NAME, "section"):
+        assert section.find_element(By.TAG_NAME, "p").text.endswith(".")
+
+
+@pytest.mark.parametrize("width", [DESK, PHONE])
+def test_the_first_screen_has_what_a_user_gets(browser, whole_run, width):
+    visit(browser, whole_run.folder / "report.html", width)
+    parts = browser.find_elements(By.CSS_SELECTOR, "dd, pre")
+    seen = " | ".join(each.text for each in parts if each.rect["y"] + each.rect["height"] < 800)
+    kilobytes = (whole_run.folder / "model.onnx").stat().st_size / 1000
+    latency = f"{whole_run.latency[0].median_ms:.3g} ms"
+    for text in (f"{whole_run.test_accuracy:.2%}", latency, f"{kilobytes:,.0f} kB", "acatool run"):
+        assert text in seen
+
+
+@pytest.mark.parametrize("width", [DESK, PHONE])
+def test_the_slider_changes_the_diagram_and_moves_nothing(browser, whole_run, width):
+    visit(browser, whole_run.folder / "report.html", width)
+    slider = browser.find_element(By.TAG_NAME, "input")
+
+    def shown():
+        [image] = browser.find_elements(By.CSS_SELECTOR, ".shown img")
+        below = browser.find_elements(By.CSS_SELECTOR, ".shown table, h2")
+        tops = [each.rect["y"] for each in below], slider.rect["width"]
+        return browser.find_element(By.TAG_NAME, "output").text, image.screenshot_as_png, tops
+
+    last = shown()
+    slider.send_keys(Keys.HOME)
+    first = shown()
+    assert (first[0], last[0]) == ("Epoch 1 of 3", "Epoch 3 of 3")
+    assert first[1] != last[1]
+    assert first[2] == last[2]
+    assert (slider.accessible_name, slider.get_attribute("aria-valuetext")) == ("Epoch", first[0])
+    assert browser.get_log("browser") == []
+
+
+@pytest.mark.parametrize(
+    ("media", "scheme", "grey"),
+    [("screen", "dark", 26), ("screen", "light", 255), ("print", "dark", 255)],
+)
+def test_a_page_follows_dark_mode_but_prints_on_white(browser, whole_run, media, scheme, grey):
+    visit(browser, whole_run.folder / "report.html", DESK, media, scheme)
+    paper = browser.find_element(By.TAG_NAME, "body").value_of_css_property("background-color")
+    assert paper == f"rgba({grey}, {grey}, {grey}, 1)"
