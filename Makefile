@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test
 
 demo: .venv/installed
-	$(BIN)/acatool run
+	$(BIN)/acatool run --max-latency 0.1ms
 
 test: .venv/installed
 	$(BIN)/ruff check .
