@@ -55,7 +55,7 @@ def test_an_operation_goes_through_run_and_only_the_flag_brings_it(cli, small_da
     assert result["macs"] == counter.get_total_flops() // 2
     assert result["parameters"] == sum(weight.numel() for weight in net.parameters())
     assert result["onnx_accuracy"] == result["test_accuracy"]
-    assert "#aa4499" in Path("run/cells.svg").read_text()
+    assert "#ee3377" in Path("run/cells.svg").read_text()
     assert cli(line, "--plugin mine.py --resume --json").json["test_loss"] == result["test_loss"]
 
     forget_registrations()
