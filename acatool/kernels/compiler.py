@@ -17,14 +17,8 @@ from acatool.console import say
 
 SOURCES = (Path(__file__).with_name("relu_conv_bn.cpp"), *sorted(Path(__file__).parent.glob("*.h")))
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
-FLAGS = (
-    "-std=c++17",
-    "-O3",
-    "-fno-tree-vectorize",
-    "-fno-tree-loop-distribute-patterns",
-    "-fPIC",
-    "-shared",
-)
+# Without -fno-builtin, short loops that copy or clear become calls to the C library.
+FLAGS = ("-std=c++17", "-O3", "-fno-tree-vectorize", "-fno-builtin", "-fPIC", "-shared")
 # Apple's driver refuses -fopenmp, but its front end knows it. Torch has loaded the runtime.
 APPLE_OPENMP = ("-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup")
 # Not -march=native: the machines of a cluster share one home folder, and so one cache.
