@@ -186,7 +186,7 @@ def supernet_pairs(fast, plain):
     yield from pair(fast.head, plain.head)
     for ours, theirs in zip(fast.cells, plain.cells, strict=True):
         yield from pair(ours.inputs, theirs.inputs)
-        for mixed_op in (each for of_one_state in ours.mixed_ops for each in of_one_state):
+        for mixed_op in (each for leaving in ours.mixed_ops for each in leaving.children()):
             for name, op in mixed_op.ops.items():
                 twins = [theirs.edges[row].ops[name] for row in mixed_op.rows]
                 if op.is_custom:  # its copies stay modules of their own

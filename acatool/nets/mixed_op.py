@@ -15,7 +15,9 @@ from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels.eager import channels_last
 from acatool.nets.relu_conv_bn import Ending, ReLUConvBN, make_block, repeated
 from acatool.plan.layers import Custom, Filler
-from acatool.plan.supernet import Candidate, MixedEdgePlan
+from acatool.plan.supernet import AUXILIARY_SKIP, Candidate, MixedEdgePlan
+
+Edges = Mapping[int, MixedEdgePlan]  # by their row of α
 
 
 def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
@@ -66,8 +68,7 @@ class MixedOp(nn.Module):
 
     positions: Tensor
 
-    def __init__(self, edges: Mapping[int, MixedEdgePlan], ops: Sequence[str]) -> None:
-        """The `edges` are keyed by their row of α."""
+    def __init__(self, edges: Edges, ops: Sequence[str]) -> None:
         super().__init__()
         self.rows = tuple(edges)
         first = edges[self.rows[0]]
@@ -108,7 +109,7 @@ def _position(row: int, edge: MixedEdgePlan, op: str) -> int:
     return row * len(ops) + ops.index(op)
 
 
-def _stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
+def _stack_edges(edges: Edges) -> list[tuple[Edges, list[str]]]:
     """For the edges that leave one state. Operations that exactly the same edges hold share a
     module, so there is just one unless the edges have different candidates, as in S1."""
     rows_holding: dict[str, list[int]] = defaultdict(list)
@@ -119,9 +120,18 @@ def _stack_edges(edges: Mapping[int, MixedEdgePlan]) -> list[MixedOp]:
     ops_held_by: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for op, rows in rows_holding.items():
         ops_held_by[tuple(rows)].append(op)
-    return [MixedOp({row: edges[row] for row in held}, ops) for held, ops in ops_held_by.items()]
+    return [({row: edges[row] for row in held}, ops) for held, ops in ops_held_by.items()]
 
 
-def mixed_ops_of(edges: Mapping[int, MixedEdgePlan], *, stacked: bool) -> list[MixedOp]:
+def mixed_ops_of(edges: Edges, *, stacked: bool) -> nn.ModuleDict:
+    """Keyed by the stacks' numbers, which are part of the weights' stored names."""
     groups = [edges] if stacked else [{row: edge} for row, edge in edges.items()]
-    return [mixed_op for group in groups for mixed_op in _stack_edges(group)]
+    stacks = (stack for group in groups for stack in _stack_edges(group))
+    keeps_size = all(edge.stride == 1 for edge in edges.values())
+    mixed_ops = nn.ModuleDict()
+    for number, (stacked_edges, ops) in enumerate(stacks):
+        if keeps_size and AUXILIARY_SKIP in ops:  # then it is just x, which the cell adds
+            ops.remove(AUXILIARY_SKIP)
+        if ops:
+            mixed_ops[str(number)] = MixedOp(stacked_edges, ops)
+    return mixed_ops

@@ -1,7 +1,7 @@
 """The super-net: every candidate operation on every edge, mixed by its strength."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import reduce
 from typing import NamedTuple
 
@@ -41,20 +41,39 @@ def shuffled_by_hand(x: Tensor, groups: int) -> Tensor:
     return shuffled.permute(0, 3, 1, 2)
 
 
+class _PassedOn:
+    """The sum, at each node, of tensors that earlier states hand to it with no operation.
+
+    Every earlier state has an edge to the node. So unless the edges have weights of their own,
+    each node's sum goes on from the last one's.
+    """
+
+    def __init__(self, edge_weights: Mapping[tuple[int, int], Tensor] | None) -> None:
+        self.edge_weights = edge_weights  # by source and node
+        self.terms: dict[int, Tensor] = {}  # by source
+
+    def at(self, node: int) -> Tensor:
+        if self.edge_weights is None:
+            self.terms = {node - 1: reduce(torch.add, self.terms.values())}
+            return self.terms[node - 1]
+        total = None
+        for source, term in self.terms.items():
+            total = add_weighted(total, term, self.edge_weights[source, node])
+        assert total is not None
+        return total
+
+
 class SearchCell(nn.Module):
     def __init__(self, plan: SearchCellPlan, settings: MixedOpSettings) -> None:
         super().__init__()
         self.plan, self.settings = plan, settings
         self.inputs = nn.ModuleList(make_block(each.layers, tracked=False) for each in plan.inputs)
         leaving: dict[int, dict[int, MixedEdgePlan]] = defaultdict(dict)
-        self.rows_into: dict[int, list[int]] = defaultdict(list)
         for row, edge in enumerate(plan.edges):
             leaving[edge.source][row] = edge
-            self.rows_into[edge.state].append(row)
         # For each state, the modules of the edges that leave it.
         self.mixed_ops = nn.ModuleList(
-            nn.ModuleList(mixed_ops_of(edges, stacked=not settings.sparse))
-            for edges in leaving.values()
+            mixed_ops_of(edges, stacked=not settings.sparse) for edges in leaving.values()
         )
 
     def _split(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
@@ -69,18 +88,11 @@ class SearchCell(nn.Module):
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         return channels_last(searched), bypass
 
-    def _bypassed(
-        self, bypasses: list[Tensor], node: int, edge_weights: Sequence[Tensor] | None
-    ) -> Tensor:
-        """The sum of all earlier states' bypasses, since every one has an edge to the node."""
-        if edge_weights is None:
-            bypasses[:] = [reduce(torch.add, bypasses)]  # the next node goes on from this sum
-            return bypasses[0]
-        total = None
-        for bypass, row in zip(bypasses, self.rows_into[node], strict=True):
-            total = add_weighted(total, bypass, edge_weights[row])
-        assert total is not None
-        return total
+    def _edge_weights(self, weights: MixWeights) -> dict[tuple[int, int], Tensor] | None:
+        if weights.edge_weights is None:
+            return None
+        own = weights.edge_weights[int(self.plan.slot.reduces)].unbind()
+        return {(edge.source, edge.state): own[row] for row, edge in enumerate(self.plan.edges)}
 
     def _join(self, mixed: Tensor, bypassed: Tensor) -> Tensor:
         """Joining and shuffling commute with the sum over edges, so a node does each just once."""
@@ -91,10 +103,10 @@ class SearchCell(nn.Module):
         kind = int(self.plan.slot.reduces)
         strengths = weights.strengths[kind]
         running = weights.running and weights.running[kind]
-        edge_weights = None if weights.edge_weights is None else weights.edge_weights[kind].unbind()
+        edge_weights = self._edge_weights(weights)
         states = [self.inputs[0](older), self.inputs[1](newer)]
         arriving: dict[int, list[Tensor]] = defaultdict(list)
-        bypasses: list[Tensor] = []
+        bypasses, auxiliary_skips = _PassedOn(edge_weights), _PassedOn(edge_weights)
         for source, mixed_ops in enumerate(self.mixed_ops):
             searched, bypass = self._split(states[source], source)
             for mixed_op in mixed_ops.children():
@@ -102,12 +114,16 @@ class SearchCell(nn.Module):
                 for row, output in outputs.items():
                     arriving[self.plan.edges[row].state].append(output)
             if bypass is not None:
-                bypasses.append(bypass)
+                bypasses.terms[source] = bypass
+            if self.settings.auxiliary_skip and self.plan.slot.stride(source) == 1:
+                auxiliary_skips.terms[source] = searched
             node = source + 1
             if node >= INPUTS:  # it now has all its edges (ACA eq. 2)
                 state = reduce(torch.add, arriving.pop(node))
-                if bypasses:
-                    state = self._join(state, self._bypassed(bypasses, node, edge_weights))
+                if auxiliary_skips.terms:
+                    state = state + weights.auxiliary_skip * auxiliary_skips.at(node)
+                if bypasses.terms:
+                    state = self._join(state, bypasses.at(node))
                 states.append(state)
         return torch.cat(states[-self.plan.outputs :], 1)
 

@@ -38,7 +38,7 @@ def stacked_edges():
     """A super-net's modules under autocast, with a factorized reduce among them."""
     space = make_space("skip_connect,sep_conv_3x3", 2)
     shape = make_shape({"channels": 2, "cells": 3, "input": "3x6x6"})
-    mixed_op = SuperNet(plan_supernet(shape, space, MixedOpSettings())).cells[1].mixed_ops[0][0]
+    mixed_op = SuperNet(plan_supernet(shape, space, MixedOpSettings())).cells[1].mixed_ops[0]["0"]
     x, table = torch.randn(4, 4, 5, 5).half(), torch.rand(5, 2)
     wanted = [x.requires_grad_(), table.requires_grad_(), *mixed_op.parameters()]
 
