@@ -35,7 +35,8 @@ class _Sum(torch.autograd.Function):
         if sums.gradients is None:
             sums.gradients = torch.empty_like(sums.tensors)
         sums.gradients[:, row] = _flat(gradient)
-        of_newest = weights[:, None, row:, row] @ sums.gradients[:, row:]
+        column = weights[:, None, row:, row].contiguous()  # else the product goes image by image
+        of_newest = column @ sums.gradients[:, row:]
         of_weights = None
         if ctx.needs_input_grad[1]:
             of_weights, taken = torch.zeros_like(weights), slice(row + 1)

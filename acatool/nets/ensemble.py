@@ -81,7 +81,10 @@ def choice_of(net: StochasticNet, architecture: ArchitectureName) -> Choice:
     if (index := as_index(architecture)) is None:
         wiring = named_wiring(architecture, net.shape.cells)
         if wiring.nodes != net.shape.cells:
-            raise UserError(f"that wiring has {wiring.nodes} nodes, and the net {net.shape.cells}.")
+            raise UserError(
+                f"that wiring has {wiring.nodes} nodes, and the net {net.shape.cells}. "
+                f"For this wiring, train with --nodes {wiring.nodes}."
+            )
         links = torch.from_numpy(wiring.links)[None].to(net.links.device)
         same = (net.links == links).flatten(1).all(1).nonzero()
         if not len(same):

@@ -20,6 +20,7 @@ from acatool.reports.search import search_sections
 from acatool.reports.study import finding, study_sections
 from acatool.reports.training import training_sections
 from acatool.training.runs import (
+    DATA_RULES,
     DESIGN_FILE,
     ONNX_FILE,
     REPORT_FILE,
@@ -134,6 +135,8 @@ def _reproduction(folder: Path, settings: Record) -> Section:
     used = {"device": settings["device"], **settings["versions"]}
     table = Table("It ran with", list(used), [list(used.values())])
     notes = ["The command at the top of the page repeats this run."]
+    if settings.get("data_rules", 1) < DATA_RULES:
+        notes.append("That holds for the version below. Splits and recipes have changed since.")
     if file:
         notes.append(f"The box holds the {file} that it reads.")
     if own := settings.get("registered"):

@@ -34,15 +34,16 @@ class StochasticRecipe(SupervisedRecipe):
             raise UserError("the residual net has one architecture. Leave --architectures out.")
 
 
-_RESIDUAL = {"residual": True, "architectures": 1, "learned_edges": True, "consistency": 0}
+_RESIDUAL = {"residual": True, "architectures": 1, "learned_edges": True}
+_NO_CONSISTENCY = {"consistency": 0}
 VARIANTS: dict[str, dict[str, Any]] = {
     "nsa": {},
     "nsa-i": {"per_example": True},
     "nsa-id": {"per_example": True, "learned_edges": True, "conditional_norm": True},
-    "residual": _RESIDUAL,
-    "mc-dropout": _RESIDUAL | {"dropout": 0.2},
-    "labels-only": _RESIDUAL,
-    "pi": _RESIDUAL | {"dropout": 0.2, "consistency": 20},
+    "residual": _RESIDUAL | _NO_CONSISTENCY,
+    "mc-dropout": _RESIDUAL | _NO_CONSISTENCY | {"dropout": 0.2},
+    "labels-only": _RESIDUAL | _NO_CONSISTENCY,
+    "pi": _RESIDUAL | {"dropout": 0.2},
 }
 NEED_LABELS = ("labels-only", "pi")
 
@@ -57,7 +58,11 @@ _PAPER = StochasticRecipe(
     weight_decay=5e-4,
     gradient_clip=0,
 )
-_QUICK = replace(
+_PAPER_FEW_LABELS = replace(
+    _PAPER, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40
+)
+# Runs of the first release go on with this one.
+_FIRST_QUICK = replace(
     _PAPER,
     channels=16,
     epochs=30,
@@ -69,13 +74,25 @@ _QUICK = replace(
     milestones=(),
     cutout=0,
     auxiliary_weight=0,
+)
+# Changing wirings slow the learning, and the more so with more nodes and a higher rate.
+_QUICK = replace(
+    replace(_FIRST_QUICK, **MUON),
+    learning_rate=0.03,
+    cells=4,
+    epochs=16,
+    warmup_epochs=0.5,
     precise_norm=True,
 )
-_MODERN = replace(_QUICK, **MUON)
-_FEW_LABELS = replace(_PAPER, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40)
+# An epoch of the unlabelled images is many of the labelled ones. In so short a run the paper's
+# consistency keeps the net from fitting even its labels.
+_QUICK_FEW_LABELS = replace(_QUICK, learning_rate=0.04, epochs=5, warmup_epochs=0.25, consistency=1)
 
 
-def recipes_for(variant: str, layout: str, *, few_labels: bool) -> dict[str, StochasticRecipe]:
+def recipes_for(
+    variant: str, layout: str, *, few_labels: bool, as_version_1: bool = False
+) -> dict[str, StochasticRecipe]:
+    paper, quick = (_PAPER_FEW_LABELS, _QUICK_FEW_LABELS) if few_labels else (_PAPER, _QUICK)
+    recipes = {"paper": paper, "quick": _FIRST_QUICK if as_version_1 else quick, "modern": quick}
     changes = VARIANTS[variant] | (IMAGENET_AUGMENTATION if layout == "imagenet" else {})
-    recipes = {"paper": _FEW_LABELS if few_labels else _PAPER, "quick": _QUICK, "modern": _MODERN}
     return {name: replace(recipe, **changes) for name, recipe in recipes.items()}

@@ -32,6 +32,7 @@ from acatool.training.ending import DETAILS, Trained, save_and_test, write_resul
 from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import recompute_statistics
+from acatool.training.runs import DATA_RULES
 from acatool.training.settings import Command, RunOptions, recipe_flags
 from acatool.training.setup import Job, Setup, make_job, prepare
 
@@ -169,7 +170,8 @@ def nsa_train(
         raise UserError("the compact layout is for cells. NSA takes --layout cifar or imagenet.")
     data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
     splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
-    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits))
+    is_old = setup.data_rules < DATA_RULES
+    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits), as_version_1=is_old)
     job = make_job(setup, "train", recipes, lambda _: len(data.train))
     setup.open_test()  # a fault in it should show now, and not after the training
     step, streams = _step_and_streams(job, splits)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import acatool
+from acatool.stochastic.recipe import recipes_for
 from tests.helpers import fill, history, logits_of
 from tests.release import jobs
 
@@ -24,7 +25,11 @@ def _stored_things_here(_own_folder_and_seed):
 
 
 @pytest.mark.parametrize("name", jobs.SEEDED)
-def test_seeded_losses(name):
+def test_seeded_losses(name, monkeypatch):
+    def released_recipes(*names, few_labels, as_version_1):  # NSA's `quick` has since changed
+        return recipes_for(*names, few_labels=few_labels, as_version_1=True)
+
+    monkeypatch.setattr("acatool.stochastic.train.recipes_for", released_recipes)
     found = jobs.losses(jobs.SEEDED[name]().folder)
     assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
@@ -44,7 +49,7 @@ def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
         return [row["accuracy"] for row in result.get("rows", [])] or [result["test_loss"]]
 
     before = figures()
-    assert "Reproduce" in acatool.report(name).read_text()
+    assert "have changed since" in acatool.report(name).read_text()
     jobs.FINISHED[name](out=name, resume=True)
     assert figures() == pytest.approx(before, rel=1e-5)
 
