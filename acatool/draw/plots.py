@@ -14,6 +14,7 @@ from acatool.files import PathLike, write_atomically
 
 KINDS = ("svg", "png", "pdf")
 MAX_LABELLED_CLASSES, MAX_LABEL = 30, 18
+LONGEST_IN_TWO_COLUMNS = 30  # characters of a name in a legend
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -86,6 +87,7 @@ def lines(
     *,
     colours: Mapping[str, str] | None = None,
     limits: tuple[float, float] | None = None,
+    log: bool = False,
 ) -> Panel:
     """Over whole numbers, such as epochs."""
 
@@ -94,9 +96,14 @@ def lines(
             ink, marker = (colours or {}).get(name, colour(number)), "." if len(x) < 16 else ""
             axes.plot(x, y, label=name, color=ink, marker=marker, clip_on=False)
         axes.set(title=title, xlabel=x_label, ylim=limits)
+        if log:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")  # the default needs math text, which is off
+            is_narrow = axes.get_ylim()[1] < 10 * axes.get_ylim()[0]
+            axes.yaxis.set_minor_formatter("{x:g}" if is_narrow else "")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         if len(series) > 2:  # so many lines leave no room for it between them
-            _legend_below(axes, 2)
+            _legend_below(axes, 2 if max(map(len, series)) <= LONGEST_IN_TWO_COLUMNS else 1)
         elif len(series) == 2:
             axes.legend()
 

@@ -2,8 +2,9 @@
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations, groupby
 from pathlib import Path
 from statistics import fmean, stdev
@@ -14,12 +15,14 @@ from acatool.experiments.design import RANDOM
 from acatool.experiments.trials import Trial
 from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
-from acatool.reports.study import row_names
+from acatool.reports.study import CURVES, row_names
 from acatool.training.ending import read_answers
 from acatool.training.runs import read_history, read_result
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
 MAX_PAIRED_ROWS = 100
+
+Curve = dict[str, list[float]]  # its "epochs" and its "means"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Row:
     against_best: Comparison | None = None
     chain: bool = False
     fixed: bool = False  # then the method is a genotype's name, and there is no space
+    curves: dict[str, Curve] = field(default_factory=dict)  # of the searches, by figure
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,20 @@ def _search_seconds(trial: Trial) -> float:
     """Searches of the first release kept only their epochs' times."""
     epochs = sum(record["seconds"] for record in read_history(trial.search_folder))
     return float(read_result(trial.search_folder).get("seconds", epochs))
+
+
+def _curves(trials: Sequence[Trial]) -> dict[str, Curve]:
+    """Each epoch's mean over the searches that measured the figure in it."""
+    records = [record for trial in trials for record in read_history(trial.search_folder)]
+    curves: dict[str, Curve] = {}
+    for figure in CURVES:
+        by_epoch = defaultdict(list)
+        for record in records:
+            if record.get(figure) is not None:
+                by_epoch[record["epoch"]].append(record[figure])
+        if epochs := sorted(by_epoch):
+            curves[figure] = {"epochs": epochs, "means": [fmean(by_epoch[each]) for each in epochs]}
+    return curves
 
 
 def _tested(folder: Path) -> Tested:
@@ -95,6 +113,7 @@ def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:
                 search_seconds=fmean(map(_search_seconds, done)),
                 chain=arm.chain,
                 fixed=arm.genotype is not None,
+                curves=_curves(done),
             )
             yield Measured(row, {seed: _tested(folder) for seed, folder in folders.items()})
 

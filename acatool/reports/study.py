@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from acatool.console import clock
 from acatool.draw.page import Picture, Section, Table
-from acatool.draw.plots import Plot, spreads
+from acatool.draw.plots import PALETTE, Plot, colour, lines, spreads
+from acatool.reports.parts import plotted
 from acatool.training.runs import Record
 
 AXES = {
@@ -25,6 +26,7 @@ NO_INTERVALS = (
     "and its --out to compute them; no finished trial runs again."
 )
 MAX_PAIRS_SHOWN = 45
+CURVES = {"skip_share": "Share of skips in the normal cell", "eigenvalue": "Dominant eigenvalue"}
 
 
 def row_names(rows: Sequence[Record]) -> list[str]:
@@ -110,7 +112,7 @@ def study_table(rows: Sequence[Record], *, finished: bool) -> Table:
     """Until the study has finished, no row is held against the best."""
     headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
     headers += [">skips in the normal cell", ">search time", "points above random cells"]
-    lines = [
+    body = [
         [
             name,
             str(len(row["seeds"])),
@@ -125,9 +127,9 @@ def study_table(rows: Sequence[Record], *, finished: bool) -> Table:
     ]
     if finished:
         headers.append("points above the highest row")
-        for line, row in zip(lines, rows, strict=True):
+        for line, row in zip(body, rows, strict=True):
             line.append(_verdict(row["against_best"]))
-    return Table("Means over the seeds, ± their deviation", headers, lines)
+    return Table("Means over the seeds, ± their deviation", headers, body)
 
 
 def study_plot(rows: Sequence[Record]) -> Plot:
@@ -141,12 +143,41 @@ def _pairs_section(pairs: Sequence[Record]) -> Section:
     text = "Each row against each that has a lower mean. pairs.csv has them too."
     if len(pairs) > MAX_PAIRS_SHOWN:
         text += f" These are the first {MAX_PAIRS_SHOWN} of {len(pairs):,}."
-    lines = [
+    body = [
         [pair["first"], pair["second"], _verdict(pair["comparison"])]
         for pair in pairs[:MAX_PAIRS_SHOWN]
     ]
-    table = Table("Highest first", ["row", "against", "points above it"], lines)
+    table = Table("Highest first", ["row", "against", "points above it"], body)
     return Section("Any two rows", text, tables=[table])
+
+
+def _searches_sections(rows: Sequence[Record]) -> list[Section]:
+    """Only where the lines can be told apart, and a skip or an eigenvalue gives them a shape."""
+    # The rows of one search differ only in how its genotype is trained.
+    searches = [row | {"allocation": None} for row in rows if row.get("curves")]
+    curves = {name: row["curves"] for name, row in zip(row_names(searches), searches, strict=True)}
+    if len(curves) > len(PALETTE):
+        return []
+    colours = {name: colour(number) for number, name in enumerate(curves)}
+    panels = []
+    for figure, title in CURVES.items():
+        own = {name: each[figure] for name, each in curves.items() if figure in each}
+        series = {name: (curve["epochs"], curve["means"]) for name, curve in own.items()}
+        means = [mean for curve in own.values() for mean in curve["means"]]
+        if not any(means):
+            continue
+        if len(series) == 1:  # a lone line gets no legend
+            title += f": {next(iter(series))}"
+        if figure == "skip_share":
+            panels.append(lines(title, "epoch", series, colours=colours, limits=(0, 1)))
+        else:  # methods lie orders of magnitude apart
+            panels.append(lines(title, "epoch", series, colours=colours, log=min(means) > 0))
+    text = (
+        "Means over the seeds, as each epoch left the search. In a collapse the skips take over. "
+        "Eigenvalues of different spaces do not compare, so read each line's trend."
+    )
+    pictures = plotted("A curve over the epochs for each search", panels)
+    return [Section("The searches", text, pictures)] if pictures else []
 
 
 def study_sections(result: Record, test_images: int | None) -> list[Section]:
@@ -157,6 +188,7 @@ def study_sections(result: Record, test_images: int | None) -> list[Section]:
         text = f"Every net was tested on {test_images:,} images. {NOISE}" if test_images else NOISE
         table = study_table(rows, finished=finished)
         sections.append(Section("Results", text, [picture], [table]))
+        sections += _searches_sections(rows)
         if finished and len(rows) > 2 and result.get("pairs"):
             sections.append(_pairs_section(result["pairs"]))
     if failures := result.get("failures"):

@@ -13,7 +13,7 @@ from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.reports.study import finding
 from acatool.training.ending import read_answers
-from acatool.training.runs import read_result
+from acatool.training.runs import read_history, read_result
 from acatool.training.setup import prepare
 from tests.helpers import SMALL_CELL, start
 
@@ -67,6 +67,18 @@ def test_a_study_trains_every_combination_beside_random_cells(cli, design):
     before, again = results(), cli("study out/design.toml --out out --resume")
     assert "aca, adaptive" in again.out
     assert results() == before
+
+
+def test_a_study_follows_skips_and_eigenvalues_over_the_epochs(design):
+    variant = '{method = "darts", space = "s2", epochs = 2, eigenvalue_every = 1}'
+    file = design(f'methods = ["watched"]\nvariants.watched = {variant}')
+    watched, random = acatool.study(file, out="out").rows
+    histories = list(map(read_history, Path("out/trials").glob("watched*/seed-*/search")))
+    for figure in ("skip_share", "eigenvalue"):
+        means = [(one[figure] + other[figure]) / 2 for one, other in zip(*histories, strict=True)]
+        assert watched.curves[figure] == {"epochs": [1, 2], "means": pytest.approx(means)}
+    assert random.curves == {}
+    assert "<h2>The searches" in Path("out/report.html").read_text()
 
 
 def test_a_killed_study_resumes_without_redoing_a_trial(design):
