@@ -95,12 +95,12 @@ def lines(
         for number, (name, (x, y)) in enumerate(series.items()):
             ink, marker = (colours or {}).get(name, colour(number)), "." if len(x) < 16 else ""
             axes.plot(x, y, label=name, color=ink, marker=marker, clip_on=False)
-        axes.set(title=title, xlabel=x_label, ylim=limits)
-        if log:
+        if log:  # before the limits are set
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")  # the default needs math text, which is off
             is_narrow = axes.get_ylim()[1] < 10 * axes.get_ylim()[0]
             axes.yaxis.set_minor_formatter("{x:g}" if is_narrow else "")
+        axes.set(title=title, xlabel=x_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         if len(series) > 2:  # so many lines leave no room for it between them
             _legend_below(axes, 2 if max(map(len, series)) <= LONGEST_IN_TWO_COLUMNS else 1)
