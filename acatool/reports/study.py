@@ -154,7 +154,7 @@ def _pairs_section(pairs: Sequence[Record]) -> Section:
 def _searches_sections(rows: Sequence[Record]) -> list[Section]:
     """Only where the lines can be told apart, and a skip or an eigenvalue gives them a shape."""
     # The rows of one search differ only in how its genotype is trained.
-    searches = [row | {"allocation": None} for row in rows if row.get("curves")]
+    searches: list[Record] = [row | {"allocation": None} for row in rows if row.get("curves")]
     curves = {name: row["curves"] for name, row in zip(row_names(searches), searches, strict=True)}
     if len(curves) > len(PALETTE):
         return []
