@@ -8,7 +8,7 @@ import pytest
 
 import acatool
 from acatool.experiments import trials
-from acatool.experiments.design import read_design
+from acatool.experiments.design import RANDOM, read_design
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.reports.study import finding
@@ -163,7 +163,8 @@ def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     )
     arms = trials.arms_of(design, setup)
     searched = {(arm.space, arm.nodes) for arm in arms if arm.method}
-    assert searched == {(arm.space, arm.nodes) for arm in arms if not arm.method} != set()
+    baselines = {(arm.space, arm.nodes) for arm in arms if arm.name == RANDOM}
+    assert searched == baselines != set()
 
 
 def test_fixed_genotypes_and_a_budget(cli, small_data):
