@@ -17,7 +17,7 @@ from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
 from acatool.reports.study import CURVES, row_names
 from acatool.training.ending import read_answers
-from acatool.training.runs import read_history, read_result
+from acatool.training.runs import Record, read_history, read_result
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
 MAX_PAIRED_ROWS = 100
@@ -64,15 +64,15 @@ class Measured(NamedTuple):
     tests: dict[int, Tested]  # by seed
 
 
-def _search_seconds(trial: Trial) -> float:
+def _search_seconds(trial: Trial, history: Sequence[Record]) -> float:
     """Searches of the first release kept only their epochs' times."""
-    epochs = sum(record["seconds"] for record in read_history(trial.search_folder))
+    epochs = sum(record["seconds"] for record in history)
     return float(read_result(trial.search_folder).get("seconds", epochs))
 
 
-def _curves(trials: Sequence[Trial]) -> dict[str, Curve]:
+def _curves(histories: Iterable[Sequence[Record]]) -> dict[str, Curve]:
     """Each epoch's mean over the searches that measured the figure in it."""
-    records = [record for trial in trials for record in read_history(trial.search_folder)]
+    records = [record for history in histories for record in history]
     curves: dict[str, Curve] = {}
     for figure in CURVES:
         by_epoch = defaultdict(list)
@@ -91,10 +91,13 @@ def _tested(folder: Path) -> Tested:
 
 def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:
     arm = trials[0].arm
+    trained = (trial for trial in trials if len(trial.untrained) < len(arm.allocations))
+    histories = {trial.seed: read_history(trial.search_folder) for trial in trained}
     for allocation in arm.allocations:
         if done := [trial for trial in trials if allocation not in trial.untrained]:
             folders = {trial.seed: trial.training_folder(allocation) for trial in done}
             results = list(map(read_result, folders.values()))
+            seconds = [_search_seconds(trial, histories[trial.seed]) for trial in done]
             accuracies = [result["test_accuracy"] for result in results]
             row = Row(
                 method=arm.name,
@@ -110,10 +113,10 @@ def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:
                 parameters=fmean(result["parameters"] for result in results),
                 macs=fmean(result["macs"] for result in results),
                 skip_share=fmean(skip_share(load(folder).normal) for folder in folders.values()),
-                search_seconds=fmean(map(_search_seconds, done)),
+                search_seconds=fmean(seconds),
                 chain=arm.chain,
                 fixed=arm.genotype is not None,
-                curves=_curves(done),
+                curves=_curves(histories[trial.seed] for trial in done),
             )
             yield Measured(row, {seed: _tested(folder) for seed, folder in folders.items()})
 
