@@ -2,9 +2,12 @@
 
 import inspect
 import json
-from contextlib import redirect_stdout, suppress
+import os
+import shutil
+from contextlib import contextmanager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from typer.main import get_command
@@ -126,6 +129,34 @@ JSON_COMMANDS = (
     "run --epochs 1 --limit 20 --nodes 1 --channels 2 --cells 3 --set search.channels=4",
     "study study/design.toml --out study --resume",
 )
+
+
+def copy_here(stored):
+    shutil.copytree(stored, Path.cwd(), dirs_exist_ok=True)
+    for file in Path().rglob("settings.json"):
+        file.write_text(file.read_text().replace("FOLDER", Path.cwd().as_posix()))
+
+
+@contextmanager
+def killed_after(name, writes):
+    """End the block once a file of this name has been written so many times."""
+    replace, written = os.replace, []
+
+    def counting(draft, final):
+        replace(draft, final)
+        written.append(Path(final).name)
+        if written.count(name) == writes:
+            raise KeyboardInterrupt
+
+    with patch("os.replace", counting), suppress(KeyboardInterrupt):
+        yield
+    assert written.count(name) == writes
+
+
+def rungs(folder):
+    """The validation loss of every short training of a race."""
+    stored = json.loads(Path(folder, "search/candidates.json").read_text())["candidates"]
+    return {each["name"]: [rung["loss"] for rung in each["rounds"]] for each in stored}
 
 
 def losses(folder):

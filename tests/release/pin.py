@@ -1,6 +1,6 @@
-"""Write what the tests hold every later version to. Run it with a release first on the path:
+"""Write what the tests hold every later version to. Run it with the release first on the path:
 
-PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/pin.py tests/release/VERSION
+PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/release/pin.py tests/release/v2
 """
 
 import json
@@ -8,56 +8,55 @@ import os
 import shutil
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
-import jobs
 import numpy as np
 import torch
 from PIL import Image
 
 import acatool
 
+sys.path.insert(0, str(Path(__file__).parents[2]))  # these tests, and not the release's own
+
+from tests.release import jobs, jobs_v2
+
 PLACE = "FOLDER"  # stands for the folder in the stored paths
-REDRAWN = ("*.html", "*.svg")
+REDRAWN = ("*.html", "*.svg", ".lock")
 
 
 def write_data():
-    labels = np.arange(40) % 2
-    noise = np.random.default_rng(0).integers(0, 120, (40, 6, 6, 3))
+    labels = np.arange(24) % 2
+    noise = np.random.default_rng(0).integers(0, 120, (24, 8, 8, 3))
     images = (noise + 60 * labels.reshape(-1, 1, 1, 1)).astype("uint8")
-    np.savez("arrays.npz", x_train=images, y_train=labels)
+    np.savez("floats.npz", x_train=images.astype("float32") / 255, y_train=labels)
     for number, (image, label) in enumerate(zip(images, labels, strict=True)):
-        folder = Path("photos", ("cat", "dog")[label])
+        folder = Path("jpegs", ("cat", "dog")[label])
         folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{number}.png")
+        Image.fromarray(image).save(folder / f"{number}.jpg")
 
 
 def write_runs():
-    for name, job in jobs.FINISHED.items():
+    for name, job in jobs_v2.FINISHED.items():
         job(out=name)
-    for name in ("on-folder", "on-arrays", "nsa"):
-        acatool.export(name, f"{name}.onnx")
-    for name, job in jobs.INTERRUPTED.items():
-        stop = patch("acatool.training.runs.RunFolder.log", side_effect=KeyboardInterrupt)
-        with stop, suppress(KeyboardInterrupt):
+    acatool.export("budgeted", "int8.onnx", precision="int8", padded=False)
+    for name, job in jobs_v2.CUT_IN_THE_RACE.items():
+        with jobs.killed_after("candidates.json", writes=11):
+            job(out=name)
+    for name, job in jobs_v2.CUT_AFTER_AN_EPOCH.items():
+        with jobs.killed_after("history.jsonl", writes=2):
             job(out=name)
 
 
 def measure():
-    digit = torch.Size([1, 8, 8])
-    unbroken = jobs.SEEDED | jobs.INTERRUPTED
-    names = ("run", "nsa", "on-folder", "on-arrays")
+    unbroken = jobs_v2.SEEDED | jobs_v2.CUT_AFTER_AN_EPOCH
+    models = ("budgeted", "plugin", "on-jpegs", "on-floats")
+    raced = jobs_v2.CUT_IN_THE_RACE["cut-race"]()
     return {
         "losses": {name: jobs.losses(job().folder) for name, job in unbroken.items()},
-        "logits": {
-            "run": jobs.logits(acatool.load_model("run"), digit),
-            "nsa": jobs.logits(acatool.nsa_load("nsa"), digit),
-        },
-        "test_loss": {name: acatool.evaluate(name).loss for name in names},
-        "weights": list(acatool.build("amoebanet", cells=3, layout="imagenet").state_dict()),
-        "json_keys": {command: jobs.json_keys(command) for command in jobs.JSON_COMMANDS},
+        "race": {"rungs": jobs.rungs(raced.folder), "test_loss": raced.test_loss},
+        "test_loss": {name: acatool.evaluate(name).loss for name in models},
+        "int8_loss": acatool.evaluate("int8.onnx", data="digits").loss,
+        "json_keys": {command: jobs.json_keys(command) for command in jobs_v2.JSON_COMMANDS},
         "flags": jobs.flags(),
         "arguments": {name: jobs.arguments(name) for name in acatool.__all__},
     }

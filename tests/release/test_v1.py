@@ -1,7 +1,6 @@
-"""What a release stored, computed and offered still opens, holds and works. pin.py wrote it."""
+"""What the first release stored, computed and offered still opens, holds and works."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -19,9 +18,7 @@ ROUNDING = 2e-3  # other processors add float32 numbers in other orders
 
 @pytest.fixture(autouse=True)
 def _stored_things_here(_own_folder_and_seed):
-    shutil.copytree(STORED, Path.cwd(), dirs_exist_ok=True)
-    for file in Path().rglob("settings.json"):
-        file.write_text(file.read_text().replace("FOLDER", Path.cwd().as_posix()))
+    jobs.copy_here(STORED)
 
 
 @pytest.mark.parametrize("name", jobs.SEEDED)
