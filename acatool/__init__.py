@@ -20,14 +20,14 @@ _HOMES = {
     "diff": "genotype.difference",
     "diversity": "genotype.diversity",
     "sample": "genotype.sampling",
-    "fit": "deploy.fit",
+    "fit": "budgeted.fit",
     "inspect": "plan.inspection",
     "render": "draw.render",
     "build": "nets.target",
     "load_model": "models.storage",
     "save_model": "models.opening",
     "train": "training.train",
-    "run_search": "experiments.jobs",
+    "run_search": "experiments.pipeline",
     "export": "deploy.export",
     "evaluate": "deploy.evaluate",
     "predict": "deploy.predict",
@@ -47,15 +47,15 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from acatool.budgeted.fit import fit as fit
     from acatool.deploy.bench import bench as bench
     from acatool.deploy.evaluate import evaluate as evaluate
     from acatool.deploy.export import export as export
-    from acatool.deploy.fit import fit as fit
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
-    from acatool.experiments.jobs import run_search as run_search
     from acatool.experiments.pipeline import run as run
+    from acatool.experiments.pipeline import run_search as run_search
     from acatool.experiments.study import study as study
     from acatool.genotype.convert import convert as convert
     from acatool.genotype.difference import diff as diff

@@ -1,5 +1,6 @@
 """Notices and progress bars. All go to standard error, which leaves standard output to results."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,12 +9,19 @@ from rich.console import Console
 
 from acatool import ranks
 
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """A control character could steer a terminal, and neither it nor a stray byte fits in XML."""
+    return UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text)
+
 
 def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
     if not (every_rank or ranks.leads()):
         return
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    console.print(message, style=style, soft_wrap=True)
+    console.print(printable(message), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:

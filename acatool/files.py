@@ -31,8 +31,14 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
     return target
 
 
+def as_json(value: object, indent: int | None = 2, default: Any = None) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+    plain = json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)
+    return json.dumps(plain, indent=indent)
+
+
 def write_json(path: PathLike, value: object) -> Path:
-    return write_atomically(path, json.dumps(value, indent=2) + "\n")
+    return write_atomically(path, as_json(value) + "\n")
 
 
 def shipped_files(name: str, suffix: str) -> dict[str, Path]:

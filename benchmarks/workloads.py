@@ -15,15 +15,16 @@ from acatool.plan.network import make_plan
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch
-from acatool.search.recipe import SearchRecipe
 from acatool.search.run import SEARCH, search_job
+from acatool.settings.merge import RunKind, merge
+from acatool.settings.options import RunOptions
+from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.search import SearchRecipe
 from acatool.stochastic.recipe import recipes_for
 from acatool.stochastic.steps import StochasticStep
 from acatool.stochastic.train import NSA, stochastic_net
 from acatool.training.loop import Step
-from acatool.training.recipe import TrainingRecipe
-from acatool.training.settings import RunOptions
-from acatool.training.setup import Job, make_job, prepare
+from acatool.training.setup import Job, Setup, make_job, make_setup
 from acatool.training.train import TRAIN, training_job, training_step
 from tests import plain
 
@@ -31,6 +32,10 @@ CLASSES, IMAGE = 10, (3, 32, 32)
 NSA_ARCHITECTURES = 5000
 
 Settings = Mapping[str, object]
+
+
+def _setup(kind: RunKind, call: Mapping[str, object]) -> Setup:
+    return make_setup(kind, merge(kind, call))
 
 
 class Ours(NamedTuple):
@@ -74,7 +79,7 @@ class Search(Workload):
     def _job(self, device: str, settings: Settings) -> Job[SearchRecipe]:
         doubled = Search(self.name, self.batch_size, 2 * self.steps)  # it is split in two
         options = doubled.options(device, {"weights_only_epochs": 0, **settings})
-        return search_job(prepare(SEARCH, {**options, "method": self.name}))
+        return search_job(_setup(SEARCH, {**options, "method": self.name}))
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job = self._job(device, settings)
@@ -103,7 +108,7 @@ class Training(Workload):
 
     def _job(self, device: str, settings: Settings) -> Job[TrainingRecipe]:
         shape: RunOptions = {"channels": self.channels, "cells": self.cells}
-        return training_job(prepare(TRAIN, self.options(device, settings) | shape))
+        return training_job(_setup(TRAIN, self.options(device, settings) | shape))
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job = self._job(device, settings)
@@ -121,7 +126,7 @@ class Stochastic(Workload):
 
     def ours(self, device: str, settings: Settings) -> Ours:
         options = self.options(device, {"architectures": NSA_ARCHITECTURES})
-        setup = prepare(NSA, options | {"recipe": "quick" if device == "cpu" else "paper"})
+        setup = _setup(NSA, options | {"recipe": "quick" if device == "cpu" else "paper"})
         recipes = recipes_for(str(settings["variant"]), setup.layout, few_labels=False)
         job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
         step = StochasticStep(stochastic_net(job), job.recipe, torch.device(device))

@@ -19,6 +19,8 @@ from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
 from acatool.nets.custom import OWN_OPERATIONS
 from acatool.plan.operations import LAYERS
 from acatool.search.methods import METHODS, own_methods
+from acatool.settings.merge import merge
+from acatool.training.setup import make_setup
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -122,3 +124,7 @@ def forget_registrations():
         del OWN_OPERATIONS[name], LAYERS[name]
     for name in own_methods():
         del METHODS[name]
+
+
+def setup_of(kind, call):
+    return make_setup(kind, merge(kind, call))

@@ -119,8 +119,12 @@ def export(
         str, typer.Option(help="fp32, fp16 or int8. Input and output stay float32.")
     ] = "fp32",
     padded: Annotated[
-        bool, typer.Option("--padded/--unpadded", help="The fastest file, or the smallest.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            "--padded/--unpadded",
+            help="The fastest file, or the smallest. Padded, unless the net was fitted to a count.",
+        ),
+    ] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:

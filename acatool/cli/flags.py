@@ -46,7 +46,7 @@ SHAPE = _group(
     classes=(int, "How many logits come out."),
     input=(str, "The image size, as in 3x32x32."),
     allocation=(str, "adaptive, direct, none or fixed:N. By default the genotype's own."),
-    align=(int, "Round allocated widths up to a multiple of this."),
+    align=(int, "Rung allocated widths up to a multiple of this."),
     se=(bool, "Add squeeze and excitation after every cell.", "--se"),
     stem=(int, "The stride of the compact layout's stem: 1, 2, 4 and so on."),
 )

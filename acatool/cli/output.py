@@ -1,6 +1,5 @@
 """Results on standard output: as JSON for programs, or as lines and tables for people."""
 
-import json
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
@@ -11,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from acatool.cli.plugins import GIVEN
-from acatool.console import percent, say
+from acatool.console import percent, printable, say
+from acatool.files import as_json
 from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.native import to_dict
+from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
     from acatool.models.by_class import ClassResult
@@ -29,7 +29,7 @@ def _plain(value: object) -> object:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=_plain))
+    print(as_json(value, default=_plain))
 
 
 def _console() -> Console:
@@ -39,13 +39,13 @@ def _console() -> Console:
 
 
 def show(line: str = "", style: str | None = None) -> None:
-    _console().print(line, style=style, soft_wrap=True)
+    _console().print(printable(line), style=style, soft_wrap=True)
 
 
 def _text(value: object) -> Text:
     if isinstance(value, int):
         return Text(f"{value:,}")
-    return Text("" if value is None else str(value))
+    return Text("" if value is None else printable(str(value)))
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -92,5 +92,5 @@ def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> 
 
 
 def suggest(*arguments: object) -> None:
-    plugins = [word for file in GIVEN for word in ("--plugin", file)]
+    plugins = [word for file in PLUGIN_FILES for word in ("--plugin", file)]
     say(f"Next: {shlex.join(['acatool', *map(str, (*arguments, *plugins))])}", style="cyan")

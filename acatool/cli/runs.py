@@ -27,7 +27,7 @@ from acatool.cli.flags import (
     taking,
 )
 from acatool.cli.output import print_json, show, show_classes, show_genotype, show_table, suggest
-from acatool.console import percent
+from acatool.console import percent, say
 from acatool.plan.shape import make_shape
 
 REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
@@ -40,7 +40,7 @@ def _repeated(options: Mapping[str, Any]) -> list[object]:
 
 
 def _show_finalists(outcome: object) -> None:
-    from acatool.experiments.pipeline import BudgetedOutcome
+    from acatool.budgeted.run import BudgetedOutcome
 
     if not isinstance(outcome, BudgetedOutcome):
         return
@@ -81,7 +81,7 @@ def run(
         show_classes(outcome.classes, outcome.balanced_accuracy)
         show(
             f"Accuracy on {outcome.test_images:,} {outcome.test_split} images: "
-            f"{outcome.test_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
+            f"{outcome.torch_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
         )
         show_timings(outcome.latency)
         _show_finalists(outcome)
@@ -102,7 +102,11 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
         if found.genotype.shape:
             show(f"{make_shape(found.genotype.shape)}")
         show(f"Wrote {found.folder / 'genotype.json'}")
-    suggest("train", found.folder, *_repeated(options))
+    best = found.folder
+    if (chosen := getattr(found, "chosen", "searched")) != "searched":
+        best = found.folder / "chosen.json"
+        say(f"{chosen} beat this searched net on the validation images. It is in {best}.", "bold")
+    suggest("train", best, *_repeated(options))
 
 
 @taking(RUN, TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK)
@@ -130,7 +134,7 @@ def train(
 def methods(as_json: AsJson = False) -> None:
     """List the search methods, each with the settings in which it differs from DARTS."""
     from acatool.search.methods import DARTS, METHODS
-    from acatool.training.changes import as_text
+    from acatool.settings.values import as_text
 
     if as_json:
         print_json(

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from acatool.console import progress, warn
 from acatool.data.augmentation import crop_and_resize
 from acatool.data.collection import Collection
-from acatool.data.identity import digest_of_pixels
+from acatool.data.identity import digests_of_image
 from acatool.data.images import Images
 from acatool.data.listings import common_size
 from acatool.data.names import SPLIT_WORDS
@@ -44,6 +44,7 @@ class Items:
     dataset: Any
     size: Size
     reading: Reading
+    is_thread_safe = False
 
     def read(self, row: int, crop: Tensor | None) -> Tensor:
         image = self.dataset[row][0]
@@ -85,8 +86,8 @@ def _survey(dataset: Any) -> Survey:
             else:
                 stored = _as_stored(image)
                 height, width, channels = stored.shape
-                digest = digest_of_pixels(stored.numpy(force=True))
-                infos.append(ImageInfo(Size(channels, height, width), digest))
+                digests = digests_of_image(stored.numpy(force=True))
+                infos.append(ImageInfo(Size(channels, height, width), digests))
                 white = 255 if stored.dtype == torch.uint8 else 1
                 whites.add(white)
                 outside |= not 0 <= stored.min() <= stored.max() <= white
@@ -99,7 +100,7 @@ def _survey(dataset: Any) -> Survey:
 
 
 def _varies(dataset: Any, info: ImageInfo) -> bool:
-    return any(_survey([dataset[0]]).infos[0].digest != info.digest for _ in range(REREADINGS))
+    return any(_survey([dataset[0]]).infos[0] != info for _ in range(REREADINGS))
 
 
 def open_datasets(source: Any, reading: Reading) -> Collection:
@@ -128,7 +129,7 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
             labels=torch.tensor([numbers[label] for label in own.labels]),
             size=size,
             white=1 if scaled.pixel_range else train.white,
-            all_digests=torch.tensor([info.digest for info in own.infos]),
+            all_digests=torch.tensor([info.digests for info in own.infos]),
         ).kept_if_small()
 
     names = getattr(datasets["train"], "classes", ())

@@ -164,6 +164,6 @@ def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
 
 
 def open_folder(root: Path, reading: Reading) -> Collection:
-    folders = _split_folders(_unwrapped(root), usual_only=reading.usual_names_only)
+    folders = _split_folders(_unwrapped(root), usual_only=reading.rules.usual_names_only)
     listers = {split: partial(_list, root, folder) for split, folder in folders.items()}
     return open_listings(str(root.resolve()), listers, reading)

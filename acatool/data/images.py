@@ -24,7 +24,7 @@ class Images(ABC):
     labels: Tensor
     size: Size
     white: float  # the stored value that becomes 1
-    all_digests: Tensor  # of every row of the store
+    all_digests: Tensor  # the two `Digests` of every row of the store
     names: Any = None  # each row's file name, or its number in the source, where that differs
 
     def __len__(self) -> int:

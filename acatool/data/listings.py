@@ -72,6 +72,7 @@ class Files:
     listing: Listing
     size: Size
     reading: Reading
+    is_thread_safe = True
 
     def read(self, row: int, crop: Tensor | None) -> Tensor:
         return read_picture(self.listing.path(row), self.size, self.reading, crop)
@@ -98,7 +99,7 @@ def _images(
         size=reader.size,
         white=1 if reader.reading.pixel_range else 255,
         names=listing.names,
-        all_digests=torch.tensor([info.digest for info in infos]),
+        all_digests=torch.tensor([info.digests for info in infos]),
     ).kept_if_small()
 
 

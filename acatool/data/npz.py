@@ -18,7 +18,15 @@ from acatool.data.collection import Collection
 from acatool.data.identity import digests_of
 from acatool.data.images import Images
 from acatool.data.names import SPLIT_WORDS, words_of
-from acatool.data.reading import PixelRange, Reading, check_bytes_suit, range_for
+from acatool.data.reading import (
+    BULK,
+    DataRules,
+    PixelRange,
+    Reading,
+    check_bytes_suit,
+    range_for,
+    warn_if_crushed,
+)
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
 
@@ -34,6 +42,7 @@ USUAL_KEYS = [
 ]
 MAX_UNPACKED_BYTES = 32 * 2**30
 COLOUR_COUNTS = (1, 3, 4)
+SAMPLED_IMAGES = 256
 
 Array = NDArray[Any]
 
@@ -71,7 +80,8 @@ def _keys(stored: Iterable[str], reading: Reading) -> dict[str, dict[str, str]]:
     for key in sorted(stored, key=lambda key: key.lower() not in USUAL_KEYS):
         is_usual = key.lower() in USUAL_KEYS
         split, role = _meaning(key.lower() if is_usual else key) or ("", "")
-        if role and role not in keys.get(split, ()) and (is_usual or not reading.usual_names_only):
+        is_known = role and (is_usual or not reading.rules.usual_names_only)
+        if is_known and role not in keys.get(split, ()):
             keys.setdefault(split, {})[role] = key
         elif key != "classes":
             unused.append(key)
@@ -110,8 +120,13 @@ def _pixel_range(name: str, images: Array, reading: Reading) -> PixelRange | Non
     least, most = float(images.min()), float(images.max())
     if not np.isfinite([least, most]).all():
         raise UserError(f"{name} holds NaN or infinity. Replace those values.")
-    if reading.as_version_1:
+    if reading.rules.eight_bits:
         return (0, 65535) if images.dtype == np.uint16 else (0, 1 if most <= 1 else 255)
+    if reading.pixel_range is None:
+        sample = images[:: -(-len(images) // SAMPLED_IMAGES)].astype(np.float32)
+        low, high = np.percentile(sample, BULK).tolist()
+        wildest = images.argmin() if low - least > most - high else images.argmax()
+        warn_if_crushed((least, most), (low, high), f"{name}[{wildest // images[0].size}]")
     return range_for(least, most, images.dtype.kind != "f", reading)
 
 
@@ -183,20 +198,26 @@ def open_npz(path: Path, reading: Reading) -> Collection:
     openers = {split: cache(partial(open_split, split)) for split in keys}
     return Collection(
         name=str(path.resolve()),
-        classes=_class_names(values, names),
+        classes=_class_names(values, names, reading.rules),
         open_train=lambda: train,
         open_validation=openers.get("val"),
         open_test=openers.get("test"),
-        pixel_range=None if reading.as_version_1 else scale,
+        pixel_range=None if reading.rules.eight_bits else scale,
     )
 
 
-def _class_names(values: Array, names: Array | None) -> tuple[str, ...]:
+def _class_names(values: Array, names: Array | None, rules: DataRules) -> tuple[str, ...]:
     if names is not None and values.dtype.kind in "ui":
         names = _as_text(names.ravel())
         if len(names) == len(values):
             values = names
         elif values[0] >= 0 and values[-1] < len(names):
+            if values[0] > 0 and not rules.labels_from_zero:
+                raise UserError(
+                    f"the labels run from {values[0]} to {values[-1]}, and classes has "
+                    f"{len(names)} names, so they may count from 0 or from 1. Store the names as "
+                    "the labels, or only the names that occur."
+                )
             values = names[values]
         else:
             raise UserError(f"classes has {len(names)} names for {len(values)} labels.")

@@ -9,12 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from acatool.data.augmentation import crop_boxes
-from acatool.data.identity import digest_of_jpeg, digest_of_pixels
-from acatool.data.reading import PixelRange, Reading, check_bytes_suit, range_for
+from acatool.data.identity import Digests, digest_of_jpeg, digests_of_image
+from acatool.data.reading import (
+    BULK,
+    PixelRange,
+    Reading,
+    check_bytes_suit,
+    range_for,
+    warn_if_crushed,
+)
 from acatool.data.stores import in_colours
 from acatool.errors import UserError, brief, require_whole
 from acatool.plan.layers import Size
@@ -53,12 +60,20 @@ def parse_image_size(value: int | str) -> tuple[int, int]:
     return sides
 
 
+def spelled_size(value: int | str | None) -> str | None:
+    """One spelling for each --image-size."""
+    if value is None:
+        return None
+    height, width = parse_image_size(value)
+    return str(height) if height == width else f"{height}x{width}"
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=FORMATS) as image:
             yield image
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:  # a damaged image can raise nearly anything
         reason = getattr(error, "strerror", None) or str(error).removesuffix(f" {str(path)!r}")
@@ -98,13 +113,21 @@ def _deep_values(image: Image.Image) -> NDArray[Any] | None:
     return np.asarray(256 * high + np.asarray(low))[..., :3]
 
 
+class DeepValues(NamedTuple):
+    """Of an image that has more than 8 bits."""
+
+    extremes: PixelRange
+    bulk: PixelRange
+    whole: bool  # whether they are integers
+    image: str  # its file, if it has one
+
+
 class ImageInfo(NamedTuple):
     """What one pass over an image tells."""
 
     size: Size
-    digest: int
-    extremes: tuple[float, float] | None = None  # if it has more than 8 bits
-    whole: bool = True  # whether its values are integers
+    digests: Digests
+    deep: DeepValues | None = None
 
 
 def image_info(image: Image.Image) -> ImageInfo:
@@ -112,40 +135,43 @@ def image_info(image: Image.Image) -> ImageInfo:
     if values is None:
         channels = 1 if is_grey(image) else 3
         pixels = np.atleast_3d(np.asarray(_in_mode(image, channels)))
-        return ImageInfo(Size(channels, *pixels.shape[:2]), digest_of_pixels(pixels))
+        return ImageInfo(Size(channels, *pixels.shape[:2]), digests_of_image(pixels))
     height, width, channels = values.shape
-    extremes = float(values.min()), float(values.max())
-    size = Size(channels, height, width)
-    return ImageInfo(size, digest_of_pixels(values), extremes, whole=values.dtype.kind != "f")
+    least, low, high, most = np.percentile(values.astype(np.float64), (0, *BULK, 100)).tolist()
+    name = str(getattr(image, "filename", "") or "one image")
+    deep = DeepValues((least, most), (low, high), values.dtype.kind != "f", name)
+    return ImageInfo(Size(channels, height, width), digests_of_image(values), deep)
 
 
 def file_info(path: Path) -> ImageInfo:
     """It is decoded to its end, so that a file that is cut short is found now."""
     with opened(path) as image:
+        info = image_info(image)
         if image.format not in ("JPEG", "MPO"):
-            return image_info(image)
-        width, height = image.size
-        if image.getexif().get(ExifTags.Base.Orientation, 1) in range(5, 9):
-            width, height = height, width
-        image.draft(None, (1, 1))  # at an eighth of its size, which is quicker
-        image.load()
-        return ImageInfo(
-            Size(1 if is_grey(image) else 3, height, width), digest_of_jpeg(path.read_bytes())
-        )
+            return info
+        digests = info.digests._replace(as_stored=digest_of_jpeg(path.read_bytes()))
+        return info._replace(digests=digests)
+
+
+def _spanning(ranges: Sequence[PixelRange]) -> PixelRange:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
 def range_of(infos: Sequence[ImageInfo], reading: Reading) -> PixelRange | None:
     """The one scale of all images that have more than 8 bits, if any has."""
-    extremes = [info.extremes for info in infos if info.extremes]
-    if not extremes:
+    deep = [info.deep for info in infos if info.deep]
+    if not deep:
         check_bytes_suit(reading)
-    if not extremes or reading.as_version_1:
+    if not deep or reading.rules.eight_bits:
         return reading.pixel_range
-    least, most = min(low for low, _ in extremes), max(high for _, high in extremes)
-    return range_for(least, most, all(info.whole for info in infos), reading)
+    extremes = _spanning([each.extremes for each in deep])
+    if reading.pixel_range is None:
+        wildest = max(deep, key=lambda each: each.extremes[1] - each.extremes[0])
+        warn_if_crushed(extremes, _spanning([each.bulk for each in deep]), wildest.image)
+    return range_for(*extremes, all(each.whole for each in deep), reading)
 
 
-def _eight_bit_of_version_1(image: Image.Image) -> Image.Image:
+def _as_eight_bits(image: Image.Image) -> Image.Image:
     """Models that record no scale were trained on deep images that were scaled like this."""
     if not image.mode.startswith(("I", "F")):
         return image
@@ -159,7 +185,7 @@ def _eight_bit_of_version_1(image: Image.Image) -> Image.Image:
 def _in_mode(image: Image.Image, channels: int) -> Image.Image:
     if channels not in MODES:
         raise UserError(f"an image file has 1, 3 or 4 channels, and this needs {channels}.")
-    image = _eight_bit_of_version_1(ImageOps.exif_transpose(image))
+    image = _as_eight_bits(ImageOps.exif_transpose(image))
     if image.has_transparency_data and channels != 4:  # as a viewer shows it: on white
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(MODES[channels])

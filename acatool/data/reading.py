@@ -1,13 +1,26 @@
 """How images become a net's input: their size, their colours and the scale of their values."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from acatool.console import warn
 
 PixelRange = tuple[float, float]  # the values that become 0 and 1
 USUAL_RANGES = ((0, 1), (0, 255))
+BULK = (1, 99)  # the percentiles that a few wild pixels cannot move
+CRUSHED = 50  # times the bulk's span
 OVERSHOOT = 0.05  # resampling and noise push values a little past black and white
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataRules:
+    """How data is read and split. A stored run keeps those that it began with."""
+
+    held_out_by: Literal["pixels", "storage", "place"] = "pixels"
+    usual_names_only: bool = False  # for splits
+    eight_bits: bool = False  # deeper images are cut to bytes
+    labels_from_zero: bool = False  # where they might as well count from 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +32,7 @@ class Reading:
     crop_fraction: float | None = None
     pixel_range: PixelRange | None = None  # for values that are not bytes
     for_testing: bool = False  # then every image is prepared as for a prediction
-    as_version_1: bool = False  # by the rules of runs and models that record no `data_rules`
-
-    @property
-    def usual_names_only(self) -> bool:
-        """A run of version 1 knew few names for splits, and must find the same ones again."""
-        return self.as_version_1 and not self.for_testing
+    rules: DataRules = field(default_factory=DataRules)
 
 
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
@@ -55,6 +63,15 @@ def range_for(least: float, most: float, whole: bool, reading: Reading) -> Pixel
             f"{_in_words(given)}. Store them as its training images were stored."
         )
     return given
+
+
+def warn_if_crushed(extremes: PixelRange, bulk: PixelRange, culprit: object) -> None:
+    """One scale serves all images, so one wild value can flatten them all."""
+    if extremes[1] - extremes[0] > CRUSHED * (bulk[1] - bulk[0]) > 0:
+        warn(
+            f"nearly all values lie from {_in_words(bulk)}, but with {culprit} they run from "
+            f"{_in_words(extremes)}, which flattens every image. Replace marks for missing data."
+        )
 
 
 def check_bytes_suit(reading: Reading) -> None:

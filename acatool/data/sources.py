@@ -17,12 +17,12 @@ from acatool.console import say
 from acatool.data.adapters import DATASET_PREFIX, open_datasets
 from acatool.data.collection import Collection
 from acatool.data.folders import open_folder
-from acatool.data.identity import SeenImages
 from acatool.data.images import Images
 from acatool.data.npz import open_npz
 from acatool.data.originals import STATISTICS, open_originals
 from acatool.data.pictures import parse_image_size
 from acatool.data.reading import Reading
+from acatool.data.seen import SeenImages
 from acatool.data.splits import Data, divide
 from acatool.data.stores import resident
 from acatool.data.tables import TABLE_SUFFIXES, open_table

@@ -1,10 +1,12 @@
 """Where images are kept: in one tensor, or on disk to be read by worker processes."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +25,8 @@ from acatool.plan.layers import Size
 MAX_RESIDENT_BYTES = 2**30  # larger folders and Datasets stream; larger arrays stay on the host
 MAX_RESIZED_BYTES = 16 * 2**30
 MAX_WORKERS, LEAST_FOR_WORKERS = 16, 512
+# Elsewhere threads read the files: a spawned process would run the user's script again.
+FORKS = sys.platform == "linux"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,26 +103,35 @@ def resized(images: Tensor, height: int, width: int) -> Tensor:
 
 
 class Reader(Protocol):
-    """It goes to the workers, so it must pickle."""
+    @property
+    def is_thread_safe(self) -> bool: ...
 
     def read(self, row: int, crop: Tensor | None) -> Tensor:
         """An H×W×C image; with `crop`, the random resized crop that those draws choose."""
 
 
+class _Order(NamedTuple):
+    """One batch to read."""
+
+    rows: list[int]
+    crop_seed: int | None
+
+
 class _Orders(Dataset[Tensor | UserError]):
     """Each item is a whole batch. A refusal is returned, or the loader would wrap it in a trace."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, threads: int) -> None:
+        self.reader, self.threads = reader, threads
 
-    def __getitem__(self, order: tuple[list[int], int | None]) -> Tensor | UserError:
-        rows, seed = order
-        crops: Sequence[Tensor | None] = [None] * len(rows)
-        if seed is not None:
-            generator = torch.Generator().manual_seed(seed)
-            crops = torch.rand(len(rows), CROP_DRAWS, generator=generator).unbind()
+    def __getitem__(self, order: _Order) -> Tensor | UserError:
+        crops: Sequence[Tensor | None] = [None] * len(order.rows)
+        if order.crop_seed is not None:
+            generator = torch.Generator().manual_seed(order.crop_seed)
+            crops = torch.rand(len(order.rows), CROP_DRAWS, generator=generator).unbind()
         try:
-            return torch.stack(list(map(self.reader.read, rows, crops)))
+            with ThreadPoolExecutor(self.threads) as pool:
+                each = pool.map if self.threads > 1 else map
+                return torch.stack(list(each(self.reader.read, order.rows, crops)))
         except UserError as error:
             return error
 
@@ -130,22 +143,28 @@ class Streamed(Images):
     def to(self, device: torch.device) -> Images:
         return replace(self, labels=self.labels.to(device))
 
-    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
-        device = self.labels.device
+    def _orders(self, batches: Sequence[Tensor], resized_crop: bool) -> Iterator[_Order]:
         # Seeded here, so that the result does not depend on the number of workers.
-        seeds = torch.randint(2**62, (len(batches),)).tolist() if resized_crop else None
-        rows = (
-            torch.split(self.rows[torch.cat([*batches]).cpu()], [*map(len, batches)])
-            if batches
-            else ()
-        )
-        orders = ((each.tolist(), seeds and seeds[i]) for i, each in enumerate(rows))
-        many = sum(map(len, batches)) >= LEAST_FOR_WORKERS
+        seeds: list[int | None] = [None] * len(batches)
+        if resized_crop:
+            seeds = torch.randint(2**62, (len(batches),)).tolist()
+        rows = self.rows[torch.cat([*batches]).cpu()]  # one read from the device for all
+        of_batches = torch.split(rows, [len(batch) for batch in batches])
+        return (_Order(own.tolist(), seed) for own, seed in zip(of_batches, seeds, strict=True))
+
+    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
+        if not batches:
+            return
+        device, many = self.labels.device, sum(map(len, batches)) >= LEAST_FOR_WORKERS
+        workers = min(_cores(), MAX_WORKERS) if many else 0
+        threads = workers if self.reader.is_thread_safe and not FORKS else 0
+        processes = workers if FORKS else 0
         loader = DataLoader(
-            _Orders(self.reader),
+            _Orders(self.reader, max(threads, 1)),
             batch_size=None,
-            sampler=orders,
-            num_workers=min(_cores(), MAX_WORKERS) if many else 0,
+            sampler=self._orders(batches, resized_crop),
+            num_workers=processes,
+            multiprocessing_context="fork" if processes else None,
             pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # leaves the run's random numbers alone
         )

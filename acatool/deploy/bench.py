@@ -15,6 +15,7 @@ from acatool.console import progress, warn
 from acatool.deploy.runtime import ProviderError, Session, is_onnx, listed_providers
 from acatool.errors import UserError, brief, require_whole, unknown
 from acatool.genotype.sources import Source
+from acatool.kernels.precision import full_precision
 from acatool.kernels.tuning import tuned_kernels
 from acatool.models.opening import ModelOptions, open_model
 from acatool.plan.budget import MAX_THREADS
@@ -94,7 +95,7 @@ def _torch_calls(
         pixels = _pixels(batch_size, net.shape.input).to(chosen)
 
         def run(pixels: torch.Tensor = pixels) -> None:
-            with torch.inference_mode():
+            with torch.inference_mode(), full_precision():
                 net(pixels)
             synchronise(chosen)
 

@@ -18,7 +18,10 @@ EMITTERS: dict[type, Callable[[Any, Graph], str]] = {TargetNet: emit_cells, Ense
 
 
 @torch.no_grad()
-def to_onnx(model: Model, precision: str = "fp32", *, padded: bool = True) -> onnx.ModelProto:
-    graph, shape = Graph(precision, padded=padded), model.net.shape
+def to_onnx(
+    model: Model, precision: str = "fp32", *, padded: bool | None = None
+) -> onnx.ModelProto:
+    shape = model.net.shape
+    graph = Graph(precision, padded=shape.padded if padded is None else padded)
     logits = EMITTERS[type(model.net)](model.net, graph)
     return graph.finish(logits, shape.input, shape.classes, model.description())

@@ -3,7 +3,7 @@
 onnxruntime keeps a CPU net in a blocked layout only while widths are whole blocks and nothing is
 sliced. So by default every tensor is padded with channels that have zero weights, an operation
 reads its share of a state in place, and its refill is added instead of joined. The function is
-the same. Unpadded, the file holds just the net's own weights.
+the same. Unpadded, the file holds just the net's own weights, and computes just its multiply-adds.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from acatool.deploy.emit_custom import example_inputs, traced
+from acatool.deploy.emit_custom import example_inputs, graph_of
 from acatool.deploy.graph import Affine, Graph, folded
 from acatool.nets.custom import CustomOp
 from acatool.nets.layers import (
@@ -104,6 +104,13 @@ class _Emitter:
         filters = x.channels.spread(weight.expand(len(x.channels.places), -1, -1, -1))
         return x._replace(name=self.graph.conv(x.name, filters, group=x.channels.width, **sliding))
 
+    def odd_pixels(self, x: Features) -> Features:
+        if self.padded:  # a filter that picks them keeps the blocked layout
+            corner = torch.tensor([[[[0.0, 0], [0, 1]]]])
+            return self.depthwise(x, corner, strides=[2, 2], pads=[0, 0, 1, 1])
+        longer = self.graph.add("Pad", x.name, self.graph.constant([0, 0, 0, 0, 0, 0, 1, 1]))
+        return x._replace(name=self.graph.slice(longer, [2, 3], 1, step=2))
+
     def offset_convs(
         self, x: Features, module: OffsetConvs, affine: Affine, into: ChannelMap | None
     ) -> Features:
@@ -115,10 +122,8 @@ class _Emitter:
             own = affine[0][start:end], affine[1][start:end]
             place = into.part(start, end) if self.padded else None
             start = end
-            if shifted:  # a filter that picks the odd pixels keeps the blocked layout
-                corner = torch.tensor([[[[0.0, 0], [0, 1]]]])
-                odd = self.depthwise(x, corner, strides=[2, 2], pads=[0, 0, 1, 1])
-                halves.append(self.dense(odd, conv, own, place))
+            if shifted:
+                halves.append(self.dense(self.odd_pixels(x), conv, own, place))
             else:
                 halves.append(self.dense(x, conv, own, place, strides=[2, 2]))
         return self.total(halves)._replace(channels=into) if self.padded else self.joined(halves)
@@ -131,7 +136,11 @@ class _Emitter:
         scale, shift = folded(norm, norm.weight, norm.bias)
         signs = torch.where(scale < 0, -1.0, 1.0)
         x = self.halved(self.dense(x, conv, (signs * scale, signs * shift), None))
-        return self.depthwise(x, signs.view(-1, 1, 1, 1)) if (signs < 0).any() else x
+        if (signs > 0).all():
+            return x
+        if self.padded:
+            return self.depthwise(x, signs.view(-1, 1, 1, 1))
+        return self.apply("Mul", x, x._replace(name=self.graph.constant(signs.view(-1, 1, 1))))
 
     def filler(self, x: Features, module: Filler) -> Features:
         graph = self.graph
@@ -146,7 +155,7 @@ class _Emitter:
         given = x.name
         if x.channels.width > count:
             given = graph.add("Gather", given, graph.constant(x.channels.places.tolist()), axis=1)
-        result = graph.splice(given, traced(op, self.examples[op]))
+        result = graph.splice(given, graph_of(op, self.examples[op]))
         into = into or self.fresh_map(count)
         if into.width > count:
             with_zeros = graph.add("Pad", result, graph.constant([0, 1, 0, 0, 0, 0, 0, 0]))

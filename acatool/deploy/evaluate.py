@@ -21,12 +21,12 @@ from acatool.genotype.sources import Source
 from acatool.models.by_class import ClassResult, by_class
 from acatool.models.mistakes import DetailFiles
 from acatool.models.opening import ModelOptions
-from acatool.models.scoring import Scores, score
+from acatool.models.scoring import Scores, require_finite, score
 from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
 from acatool.nets.ensemble import ArchitectureName
 from acatool.plan.shape import ShapeOptions
+from acatool.runs.reopen import Reopened, reopen
 from acatool.seeds import seeded
-from acatool.training.reopen import Reopened, reopen
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,9 @@ def score_unseen(
 ) -> tuple[Reopened, Scores]:
     reopened = reopen(predictor.history, predictor.shape, data, data_dir)
     with seeded(predictor.device, reopened.seed):  # for the noise operation and for dropout
-        return reopened, score(predictor.members, reopened.test.images)
+        scores = score(predictor.members, reopened.test.images)
+    require_finite(scores.losses)
+    return reopened, scores
 
 
 def evaluate(
@@ -122,13 +124,14 @@ def evaluate(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
     predictor = open_predictor(model, device, options)
+    details.check(predictor.history.card.classes)
     if predictor.passes is None and (plot or ood is not None):
         raise UserError("--ood and --plot need an NSA run or its model file.")
     if ood is not None and predictor.passes and predictor.passes.number == 1:
         raise UserError("--ood measures how passes disagree, and this net makes only one.")
     if plot:
         plot_kind(plot)
-    folder = data_dir or predictor.history.run_settings().get("data_dir")
+    folder = data_dir or predictor.history.data_dir()
     others = None if ood is None else _other_images(ood, folder, predictor)
     reopened, scores = score_unseen(predictor, data, data_dir)
     with seeded(predictor.device, reopened.seed, 0):

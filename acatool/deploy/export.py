@@ -63,7 +63,9 @@ def _fillers(model: Model) -> list[Filler]:
     return [module for module in model.net.modules() if isinstance(module, Filler)]
 
 
-def _checked_file(model: Model, precision: str, padded: bool) -> tuple[onnx.ModelProto, float]:
+def _checked_file(
+    model: Model, precision: str, padded: bool | None
+) -> tuple[onnx.ModelProto, float]:
     proto = checked = to_onnx(model, precision, padded=padded)
     if any(filler.noisy for filler in _fillers(model)):  # no two runs agree, so compare without
         model = deepcopy(model)
@@ -82,7 +84,7 @@ def export(
     std: Sequence[float] | None = None,
     seed: int = 0,
     precision: str = "fp32",
-    padded: bool = True,
+    padded: bool | None = None,
     data: DataSource | None = None,
     data_dir: PathLike | None = None,
     architecture: ArchitectureName | None = None,
@@ -91,9 +93,9 @@ def export(
 ) -> Exported:
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
-    Zero channels pad the net to the widths that run fastest, unless `padded` is off. An NSA run
-    gives its ensemble, or one `architecture`. `int8` is calibrated on `data`, by default on
-    the run's training images.
+    Zero channels pad the net to the widths that run fastest, unless `padded` is off or the net was
+    fitted to a count. An NSA run gives its ensemble, or one `architecture`. `int8` is calibrated on
+    `data`, by default on the run's training images.
     """
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")

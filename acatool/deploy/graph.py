@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from acatool import __version__
 from acatool.data.images import Statistics
 from acatool.genotype.stored import pack
+from acatool.nets.custom import OPSET
 from acatool.plan.layers import Size
 
 INPUT, OUTPUT = "images", "logits"
-OPSET, IR_VERSION = 17, 8  # old enough for every runtime in use
+IR_VERSION = 8  # that of the operator set
 PRECISIONS = {"fp32": TensorProto.FLOAT, "fp16": TensorProto.FLOAT16}
 
 Affine = tuple[Tensor, Tensor]  # each channel's scale and shift, in float64

@@ -16,6 +16,7 @@ from acatool.errors import UserError, require_whole
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
 from acatool.models.opening import ModelOptions
+from acatool.models.scoring import require_finite
 from acatool.models.uncertainty import mutual_information
 from acatool.nets.classifier import pooled
 from acatool.nets.ensemble import ArchitectureName
@@ -58,6 +59,7 @@ def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Ten
 
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
     """From one image's 1×T×K logits."""
+    require_finite(members)
     best = pooled(members)[0].exp().topk(min(top, len(predictor.history.card.classes)))
     names = [predictor.history.card.classes[number] for number in best.indices]
     probabilities = best.values.tolist()

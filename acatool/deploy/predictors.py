@@ -15,8 +15,8 @@ from acatool.models.opening import ModelOptions, open_model
 from acatool.models.scoring import Members, in_torch
 from acatool.nets.classifier import Passes
 from acatool.plan.shape import Shape, make_shape
+from acatool.runs.reopen import ModelHistory
 from acatool.training.devices import choose_device
-from acatool.training.reopen import ModelHistory
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import median
 
 import onnx
-import torch
 from torch import Tensor
 
 from acatool.console import warn
 from acatool.data.images import Images, evenly
+from acatool.data.seen import apart_from
 from acatool.data.sources import DataSource
 from acatool.data.stores import as_read
 from acatool.deploy.bench import bench
@@ -23,7 +23,7 @@ from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.models.model import Model
 from acatool.models.scoring import score
-from acatool.training.reopen import ModelHistory, reopen
+from acatool.runs.reopen import ModelHistory, reopen
 
 INT8 = "int8"  # made from a checked float32 file, and judged on real images
 CALIBRATION_IMAGES = 512
@@ -91,16 +91,16 @@ def _images(
 ) -> tuple[Images, Images, str]:
     """Those to calibrate on; and those to test on, which are never the same, with their name."""
     history = ModelHistory(card=model.card, statistics=model.statistics(), file=model.file)
-    if data is None and "data" not in history.run_settings():
+    if data is None and history.run() is None:
         raise UserError("int8 is calibrated on real images. Name them with --data.")
     reopened = reopen(history, model.net.shape, data, folder)
     pool, test = reopened.source.open_train(), reopened.test.images
-    others = pool.select(~torch.isin(pool.digests(), test.digests()))
+    others = apart_from(pool, test)
     if len(others):
         calibration = evenly(others, CALIBRATION_IMAGES, 0)
     else:
         calibration = evenly(test, min(CALIBRATION_IMAGES, len(test) // 2), 0)
-        test = test.select(~torch.isin(test.digests(), calibration.digests()))
+        test = apart_from(test, calibration)
     if not (len(calibration) and len(test)):
         raise UserError("int8 needs some images to calibrate on, and others to test on.")
     return as_read(calibration, model.card.reading(model.net.shape.input)), test, reopened.test.name
@@ -120,7 +120,7 @@ def _warn_of_losses(full: FileResult, small: FileResult) -> None:
     if small.latency_ms > full.latency_ms:
         warn(
             f"the int8 file is slower than the float32 one here: {small.latency_ms:.2f} ms against "
-            f"{full.latency_ms:.2f}. Separable convolutions often are."
+            f"{full.latency_ms:.2f}. Small nets and separable convolutions often are."
         )
     if small.accuracy < full.accuracy - MOST_LOSS:
         warn(f"int8 lowers the accuracy from {full.accuracy:.1%} to {small.accuracy:.1%}.")

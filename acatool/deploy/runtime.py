@@ -88,7 +88,13 @@ def _load_on_cpu(model: Path | bytes) -> Any:
         raise UserError(f"onnxruntime cannot load {name}: {str(error)[:MAX_MESSAGE]}") from error
 
 
+def _is_int8(model: Path | bytes) -> bool:
+    return b"DequantizeLinear" in (model.read_bytes() if isinstance(model, Path) else model)
+
+
 def _load_on_gpu_if_possible(model: Path | bytes, index: int) -> Any:
+    if _is_int8(model):  # the CPU alone has kernels for its unsigned activations
+        return _load_on_cpu(model)
     try:
         return _load_on(model, CUDA, index)
     except ProviderError as error:
@@ -123,6 +129,8 @@ class Session:
                 flag = "--provider" if provider else "--device"
                 raise ProviderError(f"{error} Use {flag} cpu.") from error
         self.provider: str = self.session.get_providers()[0]
+        if self.provider in ON_GPU and isinstance(model, Path) and _is_int8(model):
+            warn(f"{model} is quantised for the CPU. {self.provider} only simulates its int8.")
         self.inputs, self.outputs = self.session.get_inputs(), self.session.get_outputs()
 
     def __call__(self, pixels: Tensor) -> Tensor:

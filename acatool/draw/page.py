@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 
+from acatool.console import printable
+
 MAX_PHONE_COLUMNS = 4
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
@@ -100,4 +102,4 @@ class Page:
 
         source = files(__package__).joinpath("page.html").read_text("utf-8")
         template = Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return str(template.render(page=self))
+        return printable(template.render(page=self))

@@ -8,6 +8,7 @@ from math import sqrt
 from pathlib import Path
 from typing import Any
 
+from acatool.console import printable
 from acatool.draw.dot import INK, MUTED, PALE, PNG_DPI
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
@@ -160,6 +161,7 @@ def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
 def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plot:
     """Shaded by the share of each row, so that a rare class shows as clearly as a common one."""
     shares = [[count / max(sum(row), 1) for count in row] for row in counts]
+    names = list(map(printable, names))
     labels = [name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…" for name in names]
 
     def draw(axes: Any) -> None:

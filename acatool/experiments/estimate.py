@@ -1,43 +1,23 @@
 """What a study or a training will cost, from timing a few steps of each kind."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 
 import torch
 
-from acatool.data.batches import Batches
 from acatool.experiments.trials import Arm, Trial, training
 from acatool.genotype.model import Genotype
-from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.plan.network import make_plan
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch, divided
-from acatool.search.recipe import SearchRecipe
-from acatool.seeds import seeded
-from acatool.training.capture import WARM_UP_STEPS, launcher
-from acatool.training.devices import synchronise
-from acatool.training.loop import Step, endless
-from acatool.training.recipe import TrainingRecipe
+from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.search import SearchRecipe
+from acatool.training.loop import epoch_seconds
 from acatool.training.setup import Job, Setup
 from acatool.training.train import training_step
 
-TIMED_STEPS = 2
 WEIGHTS_ONLY_SHARE = 0.55  # of a whole search step
-
-
-def _epoch_seconds(step: Step, streams: Sequence[Batches]) -> float:
-    device = streams[0].device
-    take, draws = launcher(step, device), zip(*map(endless, streams), strict=True)
-    with seeded(device, 0), tuned_kernels(), recycled_memory():
-        for count in (WARM_UP_STEPS + 1 if device.type == "cuda" else 1, TIMED_STEPS):
-            started = time.perf_counter()
-            for batches in islice(draws, count):
-                take(*batches)
-            synchronise(device)
-    return (time.perf_counter() - started) / TIMED_STEPS * len(streams[0])
 
 
 def _first_stage_epochs(recipe: SearchRecipe) -> float:
@@ -53,7 +33,7 @@ def _first_stage_epochs(recipe: SearchRecipe) -> float:
 def training_seconds(job: Job[TrainingRecipe], genotype: Genotype) -> float:
     step = training_step(job, make_plan(genotype, job.shape))
     stream = job.batches(job.setup.data.train, job.recipe.cutout)
-    return job.recipe.epochs * _epoch_seconds(step, [stream])
+    return job.recipe.epochs * epoch_seconds(step, [stream])
 
 
 def estimate(trials: Sequence[Trial], setup: Setup) -> float:
@@ -65,7 +45,7 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
         if any_length not in timed:
             streams = list(map(job.batches, divided(setup, job.recipe)))
             step = ProgressiveSearch(job, METHODS[str(arm.method)])
-            timed[any_length] = _epoch_seconds(step, streams)
+            timed[any_length] = epoch_seconds(step, streams)
         return timed[any_length] * _first_stage_epochs(job.recipe)
 
     @cache

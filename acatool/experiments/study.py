@@ -7,7 +7,7 @@ from pathlib import Path
 from acatool import ranks
 from acatool.console import clock, say
 from acatool.errors import UserError
-from acatool.experiments.design import Design, design_file, read_design, require_few_trials
+from acatool.experiments.design import design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
 from acatool.experiments.summary import (
     Pair,
@@ -19,14 +19,21 @@ from acatool.experiments.summary import (
     rows_of,
     seeds_as_csv,
 )
-from acatool.experiments.trials import ERROR_FILE, STUDY, Arm, Trial, arms_of, run_options
+from acatool.experiments.trials import (
+    ERROR_FILE,
+    STUDY,
+    Arm,
+    Trial,
+    arms_of,
+    behaviours_of_arms,
+    run_options,
+)
 from acatool.experiments.workers import devices_named, finished
 from acatool.files import PathLike, write_atomically, write_json
 from acatool.genotype.native import to_dict
 from acatool.reports.report import report
 from acatool.reports.study import study_plot, study_table
-from acatool.training.runs import (
-    DATA_RULES,
+from acatool.runs.files import (
     DESIGN_FILE,
     LATEX_FILE,
     PAIRS_FILE,
@@ -36,7 +43,9 @@ from acatool.training.runs import (
     SEEDS_FILE,
     TABLE_FILE,
 )
-from acatool.training.setup import Setup, prepare
+from acatool.settings.design import Design
+from acatool.settings.merge import merge
+from acatool.training.setup import Setup, make_setup
 
 
 @dataclass(frozen=True)
@@ -124,18 +133,22 @@ def study(
         design = replace(design, data=str(data))
     if data_dir:
         design = replace(design, data_dir=str(data_dir))
-    setup = prepare(STUDY, run_options(design, 0, devices[0]) | {"out": out, "resume": resume})
+    call = run_options(design, 0, devices[0]) | {"out": out, "resume": resume}
+    setup = make_setup(STUDY, merge(STUDY, call))
     arms = arms_of(design, setup)
     require_few_trials(len(arms) * len(design.seeds))
     setup.open_test()
     if estimate_only:
         trials = _trials(design, arms, Path(out or ""))
         return Study(None, len(trials), _announce(trials, setup, devices), [], {})
-    stored = {k: v for k, v in asdict(design).items() if k not in ("data", "data_dir")}
-    if design.budget and setup.data_rules < DATA_RULES:
-        raise UserError("this study began without a budget. Leave it out, or choose another --out.")
     fixed = [to_dict(replace(arm.genotype, provenance={})) for arm in arms if arm.genotype]
-    with setup.open_folder("study", {}, design=stored, fixed_genotypes=fixed) as opened:
+    description = replace(
+        setup.describe("study", {}, {}),
+        design=design,
+        fixed_genotypes=fixed,
+        behaviours=behaviours_of_arms(arms, setup),
+    )
+    with setup.open_folder(description, {}) as opened:
         folder = opened.path
         write_atomically(folder / DESIGN_FILE, file.read_bytes())
         trials = _trials(design, arms, folder)

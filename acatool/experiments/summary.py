@@ -10,14 +10,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from acatool.experiments.comparison import Comparison, Tested, compare
-from acatool.experiments.design import RANDOM
 from acatool.experiments.trials import Trial
 from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
+from acatool.models.comparison import Comparison, Tested, compare
 from acatool.reports.study import CURVES, row_names
-from acatool.training.ending import read_answers
-from acatool.training.runs import Record, read_history, read_result
+from acatool.runs.files import Record, read_answers, read_history, read_result
+from acatool.settings.design import RANDOM
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
 MAX_PAIRED_ROWS = 100

@@ -1,31 +1,35 @@
 """A trial: one genotype, searched, given or drawn at random, and trained under each allocation."""
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from acatool.console import warn
 from acatool.errors import UserError, within
-from acatool.experiments.design import RANDOM, Design
 from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.genotype.sampling import sample
 from acatool.genotype.sources import GENOTYPE_FILE, load
+from acatool.nets.behaviour import Behaviour
+from acatool.nets.custom import behaviours_of, require_saved_whole
 from acatool.plan.fitting import Fitter
 from acatool.plan.network import Plan, make_plan
-from acatool.search.foresight import try_own_operations
-from acatool.search.recipe import SearchRecipe
+from acatool.runs.files import RESULT_FILE
+from acatool.search.methods.table import behaviours_in
+from acatool.search.preflight import try_own_operations
 from acatool.search.run import run_search_job, search_job
-from acatool.training.recipe import TrainingRecipe
-from acatool.training.runs import RESULT_FILE
-from acatool.training.settings import FRAME_OPTIONS, Command, RunOptions
-from acatool.training.setup import Job, Setup, prepare
+from acatool.settings.design import RANDOM, Design
+from acatool.settings.merge import RunKind, merge
+from acatool.settings.options import RunOptions
+from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.search import SearchRecipe
+from acatool.training.setup import Job, Setup, make_setup
 from acatool.training.train import train_job, training_job
 
 ERROR_FILE = "error.txt"
-STUDY = Command({"search": SearchRecipe, "train": TrainingRecipe}, flags={})
+STUDY = RunKind({"search": SearchRecipe, "train": TrainingRecipe}, {}, chooses_on_validation=True)
 
 
 def _search(setup: Setup, method: str, settings: Mapping[str, Any]) -> Job[SearchRecipe]:
@@ -66,16 +70,10 @@ class Arm:
         )
 
 
-def _in_own_shape(setup: Setup, shape: Mapping[str, Any]) -> Setup:
-    frame = {name: shape[name] for name in FRAME_OPTIONS if name in shape}
-    size = {name: shape[name] for name in ("channels", "cells") if name in shape}
-    return replace(setup, layout=shape["layout"]).with_options(**frame).with_settings("train", size)
-
-
 def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRecipe]:
     """One recipe serves every arm, or their accuracies could not be compared."""
     if genotype.shape and not design.layout:
-        setup = _in_own_shape(setup, genotype.shape)
+        setup = setup.with_shape(genotype.shape)
     with within("train"):
         job = training_job(setup.with_settings("train", design.train))
     if design.budget is None:
@@ -85,7 +83,8 @@ def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRe
     if plan is None:
         least = fitter.narrowest(genotype, job.shape)
         raise fitter.refusal(least, "Raise the budget, or train fewer cells.")
-    return training_job(job.setup.with_settings("train", {"channels": plan.shape.channels}))
+    fitted = {"channels": plan.shape.channels, "padded": setup.release.pads_within_counts}
+    return training_job(job.setup.with_shape(fitted))
 
 
 def _planned(design: Design, setup: Setup, genotype: Genotype) -> list[Plan]:
@@ -100,6 +99,7 @@ def _fixed_arms(design: Design, setup: Setup) -> Iterator[Arm]:
         genotype = load(source)
         with within(source):
             plans = _planned(design, setup, genotype)
+        require_saved_whole(genotype.operations)
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
         yield Arm(name, "", len(genotype.normal.nodes), tuple(allocations), genotype=genotype)
 
@@ -136,6 +136,16 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
         for (space, nodes, chain), each in baselines.items()
     )
     return [*dict.fromkeys(arms), *_fixed_arms(design, setup), *random]
+
+
+def behaviours_of_arms(arms: Iterable[Arm], setup: Setup) -> dict[str, Behaviour]:
+    behaviours: dict[str, Behaviour] = {}
+    for arm in arms:
+        if arm.method:
+            behaviours |= behaviours_in(arm.search(setup).recipe, arm.method)
+        elif arm.genotype:
+            behaviours |= behaviours_of(arm.genotype.operations)
+    return behaviours
 
 
 def run_options(design: Design, seed: int, device: str) -> RunOptions:
@@ -190,7 +200,7 @@ class Trial:
         """Do what is left of the trial."""
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
         options = run_options(self.design, self.seed, device)
-        setup = prepare(STUDY, {**options, "out": self.study, "resume": True})
+        setup = make_setup(STUDY, merge(STUDY, {**options, "out": self.study, "resume": True}))
         if self.needs_search:
             run_search_job(self.arm.search(setup).into(self.search_folder))
         for allocation in self.untrained:

@@ -1,19 +1,24 @@
 """Spreading trials over devices, so that one trial's failure costs only that trial."""
 
-import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import wait
+from contextlib import suppress
 
 import torch
 
 from acatool.errors import UserError
 from acatool.experiments.trials import Trial
 from acatool.nets.custom import OWN_OPERATIONS, register_operation
+from acatool.plugins import PLUGIN_FILES
 from acatool.search.methods import METHODS, own_methods
 from acatool.training.devices import find_device
+
+POLL_SECONDS = 0.1
 
 
 def devices_named(names: str) -> list[str]:
@@ -35,14 +40,16 @@ def _attempt(trial: Trial, device: str) -> None:
         trial.fail(error)
 
 
-def _registrations() -> bytes:
-    """The user's operations and methods, for a worker. They may be lambdas, or a notebook's."""
-    if not (OWN_OPERATIONS or own_methods()):
-        return pickle.dumps(({}, {}))
+def _order(trial: Trial, device: str, threads: int) -> bytes:
+    """With the user's operations and methods, which may be lambdas, or a notebook's."""
+    own = {name: factory.make for name, factory in OWN_OPERATIONS.items()}, own_methods()
+    order = (trial, device, threads, PLUGIN_FILES, *own)
+    if not any(own):
+        return pickle.dumps(order)
     import cloudpickle
 
     try:
-        return bytes(cloudpickle.dumps((OWN_OPERATIONS, own_methods())))
+        return bytes(cloudpickle.dumps(order))
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"your operations and methods cannot be sent to the study's workers: {error}. "
@@ -50,20 +57,33 @@ def _registrations() -> bytes:
         ) from error
 
 
-def _work(trial: Trial, device: str, threads: int, registered: bytes) -> None:
+def work() -> None:
+    """A worker's whole life. Its order comes on standard input, from the study's own process."""
+
     def leave_with_parent() -> None:
         """An orphan would go on writing into a folder that a resumed study is using."""
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
 
+    trial, device, threads, PLUGIN_FILES[:], operations, methods = pickle.load(sys.stdin.buffer)
     threading.Thread(target=leave_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
-    operations, methods = pickle.loads(registered)  # which the parent process has just made
     for name, factory in operations.items():
         register_operation(name, factory)
     METHODS.update(methods)
     _attempt(trial, device)
+
+
+def _start(order: bytes) -> "subprocess.Popen[bytes]":
+    """Not by multiprocessing, which would run the user's script again unless it has a guard."""
+    command = [sys.executable, "-c", f"from {__name__} import work; work()"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+    assert process.stdin is not None
+    with suppress(BrokenPipeError):  # its status then says that it has died
+        process.stdin.write(order)
+        process.stdin.flush()
+    return process
 
 
 def finished(trials: Sequence[Trial], devices: Sequence[str]) -> Iterator[Trial]:
@@ -76,26 +96,23 @@ def finished(trials: Sequence[Trial], devices: Sequence[str]) -> Iterator[Trial]
             _attempt(trial, "cpu")
             yield trial
         return
-    registered = _registrations()
     waiting, free = list(reversed(trials)), list(devices)
-    context, threads = multiprocessing.get_context("spawn"), torch.get_num_threads() // len(devices)
-    running: dict[multiprocessing.process.BaseProcess, tuple[Trial, str]] = {}
+    threads = max(torch.get_num_threads() // len(devices), 1)
+    running: dict[subprocess.Popen[bytes], tuple[Trial, str]] = {}
     try:
         while waiting or running:
             while waiting and free:
-                work = waiting.pop(), free.pop(0)
-                started = context.Process(target=_work, args=(*work, max(threads, 1), registered))
-                started.start()
-                running[started] = work
-            ended = wait([process.sentinel for process in running])
-            for process in [each for each in running if each.sentinel in ended]:
-                process.join()
+                trial, device = waiting.pop(), free.pop(0)
+                running[_start(_order(trial, device, threads))] = trial, device
+            time.sleep(POLL_SECONDS)
+            for process in [each for each in running if each.poll() is not None]:
+                process.communicate()
                 trial, device = running.pop(process)
                 free.append(device)
-                if process.exitcode:
-                    trial.fail(UserError(f"its process ended with status {process.exitcode}."))
+                if process.returncode:
+                    trial.fail(UserError(f"its process ended with status {process.returncode}."))
                 yield trial
     finally:
         for process in running:
             process.terminate()
-            process.join()
+            process.communicate()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from acatool.errors import UserError, brief
@@ -108,7 +109,8 @@ class Genotype:
 
     `allocation` is `adaptive`, `direct`, `none` or `fixed:N`. Left as `auto`, it becomes `adaptive`
     if every edge has a strength and `none` otherwise. `provenance` is free-form. `shape` is the
-    network that the cells were chosen in, if they were. `==` ignores these two.
+    network that the cells were chosen in, if they were. `origin` is the folder that it was read
+    from, which knows the images that chose it; it is not saved. `==` ignores these three.
     """
 
     normal: Cell
@@ -116,6 +118,7 @@ class Genotype:
     allocation: str = "auto"
     provenance: Any = field(default_factory=dict, compare=False)
     shape: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    origin: Path | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         allocation = str(self.allocation).lower().replace(" ", "")
@@ -136,6 +139,10 @@ class Genotype:
     @property
     def cells(self) -> dict[str, Cell]:
         return {"normal": self.normal, "reduce": self.reduce}
+
+    @property
+    def operations(self) -> set[str]:
+        return {edge.op for cell in self.cells.values() for _, edge in cell.edges()}
 
     @property
     def has_strengths(self) -> bool:

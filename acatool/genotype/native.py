@@ -12,7 +12,7 @@ from acatool.genotype.stored import require_expendable
 
 FORMAT, VERSION = "acatool.genotype", 1
 MAX_PROVENANCE_DEPTH = 32
-SHAPE_KEYS = ("channels", "cells", "classes", "input", "align", "se", "stem")  # and the layout
+SHAPE_KEYS = ("channels", "cells", "classes", "input", "align", "se", "stem", "padded")
 
 
 def _fields(value: Any, required: tuple[str, ...], optional: tuple[str, ...]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -97,6 +97,7 @@ class _Contents:
     genotypes: FoundGenotypes
     shape: Mapping[str, Any] = field(default_factory=dict)
     weights: Path | None = None
+    folder: Path | None = None
 
 
 def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
@@ -120,6 +121,7 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
         with within(place := "standard input"):
             return _Contents(place, _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops))
     path = _locate(name, every_epoch)
+    folder = path.resolve().parent if (path.parent / SETTINGS_FILE).is_file() else None
     with within(path), path.open("rb") as file:
         head = file.read(9)
         if kind := stored_kind(head):
@@ -131,9 +133,9 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
                 )
             genotypes = FoundGenotypes.of(from_dict(description["genotype"]))
             weights = path if kind == "safetensors" else None
-            return _Contents(str(path), genotypes, description["shape"], weights)
+            return _Contents(str(path), genotypes, description["shape"], weights, folder)
         genotypes = _find(file, head, path.stat().st_size, ops)
-    return _Contents(str(path), genotypes, _shape_of_run(Path(name).expanduser()))
+    return _Contents(str(path), genotypes, _shape_of_run(Path(name).expanduser()), None, folder)
 
 
 def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Opened:
@@ -144,6 +146,7 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
     contents = _contents(os.fspath(source), ops, every_epoch=pick is not None)
     with within(contents.place):
         genotype = contents.genotypes.choose(pick, contents.place)
+    genotype = replace(genotype, origin=contents.folder)
     return Opened(genotype, {**genotype.shape, **contents.shape}, contents.weights)
 
 

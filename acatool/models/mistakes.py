@@ -79,11 +79,15 @@ class DetailFiles:
         if path.exists() and not header.startswith(path.read_bytes()[: len(header)]):
             raise UserError(f"{path} is there, and is no list of errors. Choose another name.")
 
+    def check(self, classes: Sequence[str]) -> None:
+        if self.confusion and len(classes) > MAX_CONFUSED_CLASSES:
+            raise UserError(
+                f"a confusion matrix has at most {MAX_CONFUSED_CLASSES:,} classes. "
+                "Leave --confusion out."
+            )
+
     def write(self, scores: Scores, split: Images, classes: Sequence[str]) -> None:
         if self.errors:
             write_atomically(self.errors, as_csv(mistakes(scores, split, classes)))
-        if self.confusion:
-            counts = by_class(scores, classes).confusion
-            if counts is None:
-                raise UserError(f"a confusion matrix has at most {MAX_CONFUSED_CLASSES:,} classes.")
+        if self.confusion and (counts := by_class(scores, classes).confusion):
             confusion_plot(classes, counts).write(self.confusion)

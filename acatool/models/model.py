@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from acatool.data.identity import UNKNOWN, SeenImages, packed, unpacked
 from acatool.data.images import Statistics
 from acatool.data.names import distinct
-from acatool.data.reading import PixelRange, Reading
+from acatool.data.reading import DataRules, PixelRange, Reading
+from acatool.data.seen import UNKNOWN, SeenImages, read_seen
 from acatool.errors import UserError
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Size
@@ -21,10 +21,8 @@ class ModelCard:
     classes: tuple[str, ...]
     crop_fraction: float = 1  # of an image file, the centre that the net is shown
     pixel_range: PixelRange | None = None  # of images that have more than 8 bits
-    as_version_1: bool = False  # it records no `pixel_range`, not even that it has none
-    seen: SeenImages | None = (
-        UNKNOWN  # None if its file has no such record, and it may be worked out
-    )
+    eight_bits: bool = False  # it records no `pixel_range`, not even that it has none
+    seen: SeenImages | None = UNKNOWN  # None if its file has no record; it may be worked out
 
     def reading(self, size: Size) -> Reading:
         """How to prepare images for it."""
@@ -34,7 +32,7 @@ class ModelCard:
             crop_fraction=self.crop_fraction,
             pixel_range=self.pixel_range,
             for_testing=True,
-            as_version_1=self.as_version_1,
+            rules=DataRules(eight_bits=self.eight_bits),
         )
 
     def for_deployment(self) -> "ModelCard":
@@ -45,30 +43,22 @@ class ModelCard:
 
     def to_dict(self) -> dict[str, Any]:
         entries: dict[str, Any] = {"classes": self.classes, "crop_fraction": self.crop_fraction}
-        if not self.as_version_1:
+        if not self.eight_bits:
             entries["pixel_range"] = self.pixel_range
         if self.seen is not None:
-            entries["seen"] = {
-                "trained": packed(self.seen.trained),
-                "held_out": packed(self.seen.held_out),
-                "complete": self.seen.complete,
-            }
+            entries["seen"] = self.seen.to_dict()
         return entries
 
 
 def read_card(description: Mapping[str, Any]) -> ModelCard:
     try:
         seen, pixel_range = description.get("seen"), description.get("pixel_range")
-        if seen is not None:
-            seen = SeenImages(
-                unpacked(seen["trained"]), unpacked(seen["held_out"]), seen["complete"]
-            )
         return ModelCard(
             classes=distinct(description["classes"]),
             crop_fraction=description["crop_fraction"],
             pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
-            as_version_1="pixel_range" not in description,
-            seen=seen,
+            eight_bits="pixel_range" not in description,
+            seen=None if seen is None else read_seen(seen),
         )
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"its description of the model is damaged ({error}).") from error

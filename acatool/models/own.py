@@ -55,7 +55,7 @@ def _shape(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> dict[str
     cells = len({name.split(".")[1] for name in tensors if name.startswith("cells.")})
     shape = stack_shape(layout, first, projection, classifier, cells)
     shape["se"] = any(".gate." in name for name in tensors)
-    return shape | {key: stored[key] for key in ("input", "align") if key in stored}
+    return shape | {key: stored[key] for key in ("input", "align", "padded") if key in stored}
 
 
 def net_with(opened: Opened, tensors: Mapping[str, Tensor], options: ShapeOptions) -> TargetNet:

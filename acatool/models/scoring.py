@@ -10,6 +10,7 @@ from torch import Tensor
 from acatool import ranks
 from acatool.console import progress
 from acatool.data.images import Images
+from acatool.errors import UserError
 from acatool.kernels.precision import full_precision
 from acatool.models.uncertainty import Bin, mutual_information, reliability_bins
 from acatool.nets.classifier import Classifier, pooled
@@ -41,6 +42,14 @@ class Scores:
 
     def reliability(self) -> list[Bin]:
         return reliability_bins(self.confidence, self.right)
+
+
+def require_finite(results: Tensor) -> None:
+    if not results.isfinite().all():
+        raise UserError(
+            "the network gives NaN or infinity in evaluation, so its training has diverged. "
+            "Train it with a lower rate: --set learning_rate=..."
+        )
 
 
 def in_torch(net: Classifier, device: torch.device) -> Members:

@@ -12,7 +12,9 @@ from acatool.genotype.native import from_dict
 from acatool.genotype.sources import MODEL_FILE, Source, open_source
 from acatool.genotype.stored import STOCHASTIC, is_our_model, pack, read_description, stored_kind
 from acatool.models.model import Model, read_card
+from acatool.nets.behaviour import Behaviour, require_unchanged
 from acatool.nets.classifier import Classifier
+from acatool.nets.custom import IN_EVALUATION, behaviours_of
 from acatool.nets.ensemble import ArchitectureName, Ensemble, ensemble_of
 from acatool.nets.stochastic import Family, StochasticNet
 from acatool.nets.target import TargetNet
@@ -23,7 +25,7 @@ from acatool.plan.shape import make_shape
 def write_model(model: Model, path: PathLike) -> Path:
     """The auxiliary head is left out: it only serves training."""
     tensors = {
-        name: tensor.cpu().contiguous()
+        name: tensor.cpu().contiguous().clone()  # safetensors refuses weights that are tied
         for name, tensor in model.net.stored_part().state_dict().items()
         if not name.startswith("auxiliary.")
     }
@@ -43,10 +45,19 @@ def stochastic_file(source: object) -> Path | None:
         return path if is_model and STOCHASTIC in read_description(path) else None
 
 
+def _require_same_operations(stored: Mapping[str, Behaviour]) -> None:
+    """How an operation trains is no matter for a model that has been trained."""
+    for name, now in behaviours_of(stored).items():
+        before, after = ({IN_EVALUATION: each[IN_EVALUATION]} for each in (stored[name], now))
+        require_unchanged(name, before, after)
+
+
 def _described_net(description: Mapping[str, Any]) -> Classifier:
     shape = make_shape(description["shape"])
     if STOCHASTIC not in description:
-        return TargetNet(make_plan(from_dict(description["genotype"]), shape))
+        plan = make_plan(from_dict(description["genotype"]), shape)
+        _require_same_operations(description.get("behaviours", {}))
+        return TargetNet(plan)
     try:
         family = Family(**description[STOCHASTIC])
     except TypeError as error:

@@ -1,16 +1,25 @@
 """A user's own operations: any torch module that keeps the width and follows the stride."""
 
+import io
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from math import sqrt
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from acatool.console import warn
 from acatool.errors import UserError, brief
 from acatool.genotype.spaces import ALIASES, BUILT_IN_OPERATIONS, OPERATIONS, SPACES
 from acatool.kernels.eager import channels_last
+from acatool.nets.behaviour import Behaviour, sketch, waves
 from acatool.plan.layers import Cost, Custom, Size
 from acatool.plan.operations import LAYERS
 from acatool.plan.supernet import AUXILIARY_SKIP
@@ -19,8 +28,46 @@ from acatool.seeds import seeded
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 FIRST_TRIED = Size(96, 8, 8)  # a width that nearly any number of groups divides
 IMAGES = 2
+IN_EVALUATION = "result in evaluation"
+OPSET = 17  # of ONNX: old enough for every runtime in use
+MAX_MESSAGE = 300  # characters of torch's
 
 MakeModule = Callable[[int, int], nn.Module]
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """torch's fused kernels hide attention's products from the counter and from the exporter."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+def traced(name: str, module: nn.Module, example: Tensor) -> bytes:
+    """As ONNX, by the tracing exporter, which needs no further package and takes milliseconds."""
+    file = io.BytesIO()
+    torch._C._jit_set_onnx_log_output_stream("stderr")  # on a failure it prints the whole graph
+    try:
+        # Export checks the file against torch, so the tracer's warnings say nothing.
+        with warnings.catch_warnings(action="ignore"), _plain_attention():
+            torch.onnx.export(
+                module,
+                (example,),
+                file,  # type: ignore[arg-type]
+                input_names=["x"],
+                output_names=["y"],
+                dynamic_axes={"x": {0: "batch"}},
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except Exception as error:  # the user's code may raise anything
+        cause = " ".join(str(error).split())[:MAX_MESSAGE]
+        raise UserError(f"torch cannot export the operation {name} to ONNX: {cause}") from error
+    return file.getvalue()
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +86,7 @@ class ModuleFactory:
         module = self.build(size.channels, stride).eval()
         x = torch.randn(IMAGES, *size)
         given = x.clone()
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, _plain_attention():
             y = module(given)
         wanted = [IMAGES, *size.strided((stride, stride))]
         found = list(y.shape) if isinstance(y, Tensor) else type(y).__name__
@@ -65,6 +112,42 @@ class ModuleFactory:
                 ) from error
         return self.costs[size, stride]
 
+    def _built(self, stride: int, seed: int) -> nn.Module:
+        with seeded(torch.device("cpu"), seed):
+            return self.build(FIRST_TRIED.channels, stride)
+
+    @staticmethod
+    @torch.no_grad()
+    def _result(module: nn.Module) -> Tensor:
+        with seeded(torch.device("cpu"), 0):
+            y: Tensor = module(2 * waves(IMAGES, *FIRST_TRIED))
+        return y
+
+    @cached_property
+    def behaviour(self) -> Behaviour:
+        """Its results are for fixed weights, so that they outlive a change in torch's own."""
+        modules = [self._built(stride, 0) for stride in (1, 2)]
+        weights = [each.detach() for module in modules for each in module.parameters()]
+        first_weights = sketch(*weights)
+        for place, weight in enumerate(weights):
+            fan_in = weight[0].numel() if weight.ndim > 1 else 1
+            weight.copy_(waves(*weight.shape, phase=place) / sqrt(fan_in))
+        return {
+            IN_EVALUATION: sketch(*(self._result(module.eval()) for module in modules)),
+            "result in training": sketch(*(self._result(module.train()) for module in modules)),
+            "first weights": first_weights,
+        }
+
+    @cached_property
+    def is_saved_whole(self) -> bool:
+        """Whether its state dict holds all that was drawn at random when it was made."""
+        for stride in (1, 2):
+            trained, loaded = (self._built(stride, seed).eval() for seed in (0, 1))
+            loaded.load_state_dict(trained.state_dict())
+            if not torch.allclose(self._result(trained), self._result(loaded), equal_nan=True):
+                return False
+        return True
+
 
 class CustomOp(nn.Module):
     """In a super-net, one module for each of the edges that stand side by side."""
@@ -81,7 +164,37 @@ class CustomOp(nn.Module):
         return channels_last(y)
 
 
-OWN_OPERATIONS: dict[str, MakeModule] = {}
+OWN_OPERATIONS: dict[str, ModuleFactory] = {}
+
+
+def behaviours_of(operations: Iterable[str]) -> dict[str, Behaviour]:
+    """Of those among them that are the user's own."""
+    used = {name.lower() for name in operations}
+    return {name: own.behaviour for name, own in OWN_OPERATIONS.items() if name in used}
+
+
+def _unsaved_state(name: str) -> str:
+    return (
+        f"the operation {name} draws random values that its state dict does not hold, so a saved "
+        "model would compute something else. Keep them in a buffer that is persistent."
+    )
+
+
+def require_saved_whole(operations: Iterable[str]) -> None:
+    for name in behaviours_of(operations):
+        if not OWN_OPERATIONS[name].is_saved_whole:
+            raise UserError(_unsaved_state(name))
+
+
+def why_not_exportable(operations: Iterable[str]) -> str | None:
+    for name, stride in product(behaviours_of(operations), (1, 2)):
+        with seeded(torch.device("cpu"), 0):
+            module = OWN_OPERATIONS[name].build(FIRST_TRIED.channels, stride).eval()
+            try:
+                traced(name, module, torch.randn(IMAGES, *FIRST_TRIED))
+            except UserError as error:
+                return str(error)
+    return None
 
 
 def register_operation(name: str, factory: MakeModule) -> None:
@@ -99,7 +212,9 @@ def register_operation(name: str, factory: MakeModule) -> None:
     checked = ModuleFactory(key, factory)
     for stride in (1, 2):
         checked.cost(FIRST_TRIED, stride)
+    if not checked.is_saved_whole:
+        warn(_unsaved_state(key))
     LAYERS[key] = lambda width, stride: (Custom(checked, width, stride),)
-    OWN_OPERATIONS[key] = factory
+    OWN_OPERATIONS[key] = checked
     if key not in OPERATIONS:
         OPERATIONS.append(key)

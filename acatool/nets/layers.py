@@ -1,5 +1,6 @@
 """The torch module for each layer of a plan, singly or as independent copies side by side."""
 
+from collections.abc import Callable
 from typing import assert_never
 
 import torch
@@ -26,7 +27,15 @@ def join_channels(parts: list[Tensor], copies: int = 1) -> Tensor:
     return torch.cat(pixels, 4).flatten(3).permute(0, 3, 1, 2)
 
 
+def _in_float32(convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Under autocast, whose type the result then takes."""
+    with torch.autocast(x.device.type, enabled=False):
+        return convolve(x.float()).to(torch.get_autocast_dtype(x.device.type))
+
+
 class DenseConv(nn.Conv2d):
+    in_float32 = False
+
     def __init__(self, layer: described.Conv, copies: int) -> None:
         widths = copies * layer.inputs, copies * layer.outputs
         super().__init__(
@@ -39,6 +48,8 @@ class DenseConv(nn.Conv2d):
         return slides_plainly and self.kernel_size == (1, 1) and self.bias is None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.in_float32 and torch.is_autocast_enabled(input.device.type):
+            return _in_float32(self.forward, input)
         stride = self.stride
         if self.kernel_size == (1, 1) and stride == (2, 2) and self.padding == (0, 0):
             # On a few channels-last channels, oneDNN's AVX2 weight gradient of a strided 1×1
@@ -79,9 +90,12 @@ class DepthwiseConv(nn.Conv2d):
         )
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_cpu and torch.is_autocast_enabled("cpu"):
+            # Without avx512_bf16, torch's dilated weight gradient in bfloat16 is wrong.
+            return _in_float32(self.forward, input)
         if not (self.training and is_eager(input, self.weight) and input.is_cpu):
             return super().forward(input)
-        if input.ndim != 4 or torch.is_autocast_enabled("cpu") or not self.keeps_size():
+        if input.ndim != 4 or not self.keeps_size():
             return super().forward(input)
         return depthwise_conv(input, self.weight, self.stride[0], self.dilation[0])
 

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels.eager import channels_last
-from acatool.nets.relu_conv_bn import Ending, ReLUConvBN, make_block, repeated
+from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, make_block, repeated
 from acatool.plan.layers import Custom, Filler
-from acatool.plan.supernet import AUXILIARY_SKIP, Candidate, MixedEdgePlan
+from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
 Edges = Mapping[int, MixedEdgePlan]  # by their row of α
 
@@ -33,7 +33,7 @@ def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
 class StackedOp(nn.Module):
     """One candidate operation, on `copies` edges side by side."""
 
-    def __init__(self, candidate: Candidate, copies: int) -> None:
+    def __init__(self, candidate: CandidateOp, copies: int) -> None:
         super().__init__()
         layers = candidate.searched.layers
         self.copies = copies
@@ -48,7 +48,7 @@ class StackedOp(nn.Module):
     ) -> Tensor:
         """Add the edges' outputs to the `total`. There is a strength for each output channel."""
         if isinstance(self.body, ReLUConvBN):
-            y: Tensor = self.body(x, Ending(scale=strengths, onto=total))
+            y: Tensor = self.body(x, Epilogue(scale=strengths, onto=total))
             return y
         if self.is_custom:
             y = self.body(x)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from acatool.kernels import audition, fused
+from acatool.kernels import autotune, fused
 from acatool.kernels.eager import is_eager
 from acatool.kernels.geometry import Geometry, fits
 from acatool.nets.layers import DenseConv, DepthwiseConv, OffsetConvs, make_module
@@ -20,7 +20,7 @@ def repeated(x: Tensor, copies: int) -> Tensor:
     return torch.cat([x] * copies, 1) if copies > 1 else x
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows a block's last batch norm: onto + keep · scale · y."""
 
     scale: Tensor | None = None  # for each channel: a super-net's strengths
@@ -45,20 +45,22 @@ class ReLUConvBN(nn.Sequential):
     copies = 1  # in a super-net, the edges that stand side by side and all read the same input
     uses_triton = False
 
-    def forward(self, input: Tensor, ending: Ending | None = None) -> Tensor:
+    def forward(self, input: Tensor, epilogue: Epilogue | None = None) -> Tensor:
         *earlier, last = _rounds(self)
         x, copies = input, self.copies
         for layers in earlier:
-            x = self._round(layers, x, copies, Ending())
+            x = self._round(layers, x, copies, Epilogue())
             copies = 1  # from here on each edge has channels of its own
-        return self._round(last, x, copies, ending or Ending())
+        return self._round(last, x, copies, epilogue or Epilogue())
 
-    def _round(self, layers: Sequence[nn.Module], x: Tensor, copies: int, ending: Ending) -> Tensor:
+    def _round(
+        self, layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
+    ) -> Tensor:
         if (x.is_cpu or self.uses_triton) and fused.is_available(x):
-            y = _run_fused(layers, x, copies, ending, auditions=self.uses_triton)
+            y = _run_fused(layers, x, copies, epilogue, autotunes=self.uses_triton)
             if y is not None:
                 return y
-        return _run_children(layers, repeated(x, copies), ending)
+        return _run_children(layers, repeated(x, copies), epilogue)
 
 
 def use_triton(net: nn.Module) -> None:
@@ -93,15 +95,15 @@ def _is_bare(layer: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     return type(layer) is nn.BatchNorm2d and layer.weight is None and layer.running_mean is None
 
 
-def _run_children(layers: Sequence[nn.Module], x: Tensor, ending: Ending) -> Tensor:
+def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) -> Tensor:
     for layer in layers:
-        is_scaled = layer is layers[-1] and ending.scale is not None
+        is_scaled = layer is layers[-1] and epilogue.scale is not None
         if is_scaled and _is_bare(layer) and is_untouched(layer):
-            x = F.batch_norm(x, None, None, ending.scale, training=True, eps=layer.eps)
-            ending = ending._replace(scale=None)
+            x = F.batch_norm(x, None, None, epilogue.scale, training=True, eps=layer.eps)
+            epilogue = epilogue._replace(scale=None)
         else:
             x = layer(x)
-    return ending.apply(x)
+    return epilogue.apply(x)
 
 
 def is_untouched(module: nn.Module) -> bool:
@@ -165,7 +167,7 @@ def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convo
 
 
 def _run_fused(
-    layers: Sequence[nn.Module], x: Tensor, copies: int, ending: Ending, *, auditions: bool
+    layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue, *, autotunes: bool
 ) -> Tensor | None:
     """None where the operator would differ from the layers in any way."""
     if len(layers) < 3 or not all(map(is_untouched, layers)):
@@ -175,17 +177,17 @@ def _run_fused(
         return None
     if type(norm) is not nn.BatchNorm2d or not norm.training:
         return None
-    if ending.scale is not None and not _is_bare(norm):
+    if epilogue.scale is not None and not _is_bare(norm):
         return None
     convolutions = _convolutions(between, x, copies)
     if convolutions is None:
         return None
     depthwise, pointwise, geometry = convolutions
-    scale = norm.weight if ending.scale is None else ending.scale
-    tensors = (x, depthwise, pointwise, scale, norm.bias, ending.onto, ending.keep)
+    scale = norm.weight if epilogue.scale is None else epilogue.scale
+    tensors = (x, depthwise, pointwise, scale, norm.bias, epilogue.onto, epilogue.keep)
     if not (is_eager(*tensors) and fits(*tensors, geometry)):
         return None
-    if auditions and not audition.passes(tensors, geometry, norm.eps):
+    if autotunes and not autotune.passes(tensors, geometry, norm.eps):
         return None
     y, _, moments = fused.relu_conv_bn(*tensors, geometry, norm.eps)
     if norm.track_running_stats:

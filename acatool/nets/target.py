@@ -11,7 +11,8 @@ from acatool.genotype.native import to_dict
 from acatool.genotype.sources import Source
 from acatool.kernels.eager import is_eager
 from acatool.nets.classifier import Classifier
-from acatool.nets.relu_conv_bn import Ending, ReLUConvBN, is_untouched, make_block
+from acatool.nets.custom import behaviours_of
+from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, is_untouched, make_block
 from acatool.nets.stack import Stack, require_buildable
 from acatool.plan.layers import Cost
 from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
@@ -24,13 +25,13 @@ def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
     return (kept / (1 - probability)).to(like.dtype)
 
 
-def _through(layers: nn.Module, x: Tensor, ending: Ending) -> Tensor:
+def _through(layers: nn.Module, x: Tensor, epilogue: Epilogue) -> Tensor:
     if isinstance(layers, nn.Sequential) and not len(layers):  # identities are never dropped
-        ending = ending._replace(keep=None)
+        epilogue = epilogue._replace(keep=None)
     if type(layers) is ReLUConvBN and is_eager(x) and is_untouched(layers):
-        y: Tensor = layers(x, ending)  # in the pass that writes its output
+        y: Tensor = layers(x, epilogue)  # in the pass that writes its output
         return y
-    return ending.apply(layers(x))
+    return epilogue.apply(layers(x))
 
 
 class TargetEdge(nn.Module):
@@ -51,9 +52,9 @@ class TargetEdge(nn.Module):
 
     def add_onto(self, total: Tensor | None, x: Tensor, keep: Tensor | None) -> Tensor:
         if self.refill is None:
-            return _through(self.op, x, Ending(keep=keep, onto=total))
+            return _through(self.op, x, Epilogue(keep=keep, onto=total))
         given, rest = torch.split(x, self.widths, 1)
-        dropped = Ending(keep=keep)  # a stride-2 refill goes with its operation
+        dropped = Epilogue(keep=keep)  # a stride-2 refill goes with its operation
         y = torch.cat([_through(self.op, given, dropped), _through(self.refill, rest, dropped)], 1)
         return y if total is None else total + y
 
@@ -111,7 +112,8 @@ class TargetNet(Stack, Classifier):
         return self.plan.cost
 
     def description(self) -> dict[str, Any]:
-        return {"genotype": to_dict(self.plan.genotype)}
+        own = behaviours_of(self.plan.genotype.operations)
+        return {"genotype": to_dict(self.plan.genotype)} | ({"behaviours": own} if own else {})
 
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
         """The logits, followed in training mode by the auxiliary head's if there is one."""

@@ -69,6 +69,10 @@ class Budget:
     def needs_file(self) -> bool:
         return "latency_ms" in self.limits or "file_bytes" in self.limits
 
+    @property
+    def limits_counts(self) -> bool:
+        return "macs" in self.limits or "parameters" in self.limits
+
     def load(self, footprint: Footprint) -> float:
         """The share that it takes of the tightest limit, among those measured. Up to 1 it fits."""
         costs = vars(footprint)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import sqrt
+from typing import NamedTuple
 
 from acatool.errors import UserError
 from acatool.genotype.model import Cell, Edge, Genotype
@@ -13,11 +14,19 @@ from acatool.plan.budget import Budget, Footprint
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import MAX_CHANNELS, Shape
 
+LATENCY_MARGIN = 0.04  # the share of a budget that is left unused, since timings vary
 LEAST_PRICE = 0.01  # of the budget. A timing cannot tell smaller ones from nothing.
 LEVELS = 64  # of the shares, which are tried from the top
 
-Gauge = Callable[[Plan], Footprint]
-Place = tuple[str, int, Edge]  # of an edge: its cell's kind, and the state that it feeds
+Profiler = Callable[[Plan], Footprint]
+
+
+class Place(NamedTuple):
+    """Of an edge."""
+
+    kind: str  # of its cell
+    state: int  # that it feeds
+    edge: Edge
 
 
 def counted(plan: Plan) -> Footprint:
@@ -27,13 +36,13 @@ def counted(plan: Plan) -> Footprint:
 def _places(genotype: Genotype) -> Iterator[Place]:
     for kind, cell in genotype.cells.items():
         for state, edge in cell.edges():
-            yield kind, state, edge
+            yield Place(kind, state, edge)
 
 
 def _with_edges(genotype: Genotype, changed: Mapping[Place, Edge], allocation: str) -> Genotype:
     def rebuilt(kind: str, cell: Cell) -> Cell:
         nodes = (
-            tuple(changed.get((kind, state, edge), edge) for edge in node)
+            tuple(changed.get(Place(kind, state, edge), edge) for edge in node)
             for state, node in zip(cell.states, cell.nodes, strict=True)
         )
         return Cell(tuple(nodes), cell.concat)
@@ -45,10 +54,11 @@ def _with_edges(genotype: Genotype, changed: Mapping[Place, Edge], allocation: s
 @dataclass(frozen=True)
 class Fitter:
     budget: Budget
-    gauge: Gauge = counted
-    margin: float = 0  # the share of a latency that is left unused, since timings vary
+    profiler: Profiler = counted
+    margin: float = 0  # of a latency
     spare_bytes: int = 0
     most_channels: int = MAX_CHANNELS
+    count: Profiler = counted  # the parameters and multiply-adds alone, which is quick
     _known: dict[object, Footprint] = field(default_factory=dict)
 
     def footprint(self, plan: Plan) -> Footprint:
@@ -57,7 +67,7 @@ class Fitter:
         network = (plan.frame, *((each.edge.source, each.op) for each in edges))
         key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
         if key not in self._known:
-            self._known[key] = self.gauge(plan)
+            self._known[key] = self.profiler(plan)
         return self._known[key]
 
     def _with_room(self, plan: Plan, margins: int = 1) -> Footprint:
@@ -72,7 +82,7 @@ class Fitter:
         return self.budget.load(self._with_room(plan))
 
     def fits(self, plan: Plan) -> bool:
-        if self.budget.load(counted(plan)) > 1:
+        if self.budget.load(self.count(plan)) > 1:
             return False
         return not self.budget.needs_file or self.load(plan) <= 1
 
@@ -116,7 +126,7 @@ class Fitter:
         """The share of the budget that each operation takes, beyond a skip in its place."""
         prices = {}
         for place in _places(plan.genotype):
-            *_, edge = place
+            edge = place.edge
             if edge.op not in PARAMETER_FREE:
                 without = _with_edges(plan.genotype, {place: replace(edge, op=SKIP)}, "none")
                 saved = self.load(plan) - self.load(make_plan(without, plan.shape))
@@ -131,7 +141,7 @@ class Fitter:
         """
         whole = make_plan(replace(genotype, allocation="none"), shape)
         prices = self._prices(whole)
-        worth = {place: sqrt((place[2].strength or 1) / price) for place, price in prices.items()}
+        worth = {place: sqrt((place.edge.strength or 1) / price) for place, price in prices.items()}
         if not worth:
             return None
 
@@ -139,7 +149,7 @@ class Fitter:
             scale = level / LEVELS / min(worth.values())  # at the top level every share is 1
             shares = {place: min(round(scale * each, 4), 1) for place, each in worth.items()}
             edges = {
-                place: replace(place[2], strength=max(shares.get(place, 1), 1e-4))
+                place: replace(place.edge, strength=max(shares.get(place, 1), 1e-4))
                 for place in _places(genotype)
             }
             return make_plan(_with_edges(genotype, edges, "direct"), shape)

@@ -40,6 +40,8 @@ class Shape:
     se: bool = False  # squeeze and excitation on every cell's output
     stem: int | None = None  # by how much the compact layout's stem shrinks an image's side
 
+    padded: bool = True  # whether its ONNX file may get zero channels, which a count forbids
+
     def __post_init__(self) -> None:
         require_whole("channels", self.channels, 1, MAX_CHANNELS)
         require_whole("cells", self.cells, 1, MAX_CELLS)
@@ -47,8 +49,9 @@ class Shape:
         require_whole("align", self.align, 1, MAX_ALIGN)
         object.__setattr__(self, "input", parse_size(self.input))
         object.__setattr__(self, "layout", self.layout.lower())
-        if not isinstance(self.se, bool):
-            raise UserError(f"se is true or false, not {brief(self.se)}.")
+        for name, switch in (("se", self.se), ("padded", self.padded)):
+            if not isinstance(switch, bool):
+                raise UserError(f"{name} is true or false, not {brief(switch)}.")
         if self.layout != COMPACT and self.stem is not None:
             raise UserError(f"--stem is for --layout compact. The {self.layout} stem is fixed.")
         if self.layout == COMPACT and not (type(self.stem) is int and self.stem in STEM_STRIDES):
@@ -67,6 +70,8 @@ class Shape:
 
     def to_dict(self) -> dict[str, Any]:
         entries = {**asdict(self), "input": list(self.input)}
+        if self.padded:  # so that older releases still read it
+            del entries["padded"]
         return {name: value for name, value in entries.items() if value is not None}
 
     def __str__(self) -> str:

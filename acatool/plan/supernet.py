@@ -21,7 +21,7 @@ class MixedOpSettings:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateOp:
     op: str
     searched: Block  # as the super-net runs it, on the searched channels
     kept: Cost  # what it would cost in a target net of this shape, on all channels
@@ -32,7 +32,7 @@ class MixedEdgePlan:
     source: int
     state: int
     stride: int
-    candidates: tuple[Candidate, ...]  # in the order of α's columns; then any auxiliary skip
+    candidates: tuple[CandidateOp, ...]  # in the order of α's columns; then any auxiliary skip
 
     @property
     def cost(self) -> Cost:
@@ -74,7 +74,7 @@ def _as_searched(layers: Layers) -> Layers:
     return tuple(replace(each, affine=False) if isinstance(each, Norm) else each for each in layers)
 
 
-def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> Candidate:
+def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> CandidateOp:
     name = SKIP if op == AUXILIARY_SKIP else op
     size, stride = slot.size(source), slot.stride(source)
     kept = block(operation(name, slot.width, stride), size)
@@ -82,7 +82,7 @@ def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> Cand
     if layers and isinstance(layers[-1], Pool):  # so that all candidates have one scale
         layers += (Norm(searched_channels),)
     searched = block(_as_searched(layers), size.with_channels(searched_channels))
-    return Candidate(op, searched, kept.cost)
+    return CandidateOp(op, searched, kept.cost)
 
 
 def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCellPlan:

@@ -15,7 +15,7 @@ from acatool.draw.page import Picture, Section, Table, Thumbnail
 from acatool.draw.plots import confusion_plot
 from acatool.models.mistakes import mistakes
 from acatool.models.opening import ModelOptions
-from acatool.training.runs import Record
+from acatool.runs.files import Record
 
 THUMBNAILS, THUMBNAIL_SIDE = 24, 128
 

@@ -1,11 +1,12 @@
-"""The command that repeats a run, from its stored settings."""
+"""The command that repeats a run, from its description."""
 
 import shlex
 from collections.abc import Iterator
 
 from acatool.genotype.sources import GENOTYPE_FILE
-from acatool.training.changes import as_text
-from acatool.training.runs import DESIGN_FILE, Record
+from acatool.runs.description import Description
+from acatool.runs.files import DESIGN_FILE
+from acatool.settings.values import as_text
 
 COMMANDS = {
     "search": ["search"],
@@ -14,38 +15,39 @@ COMMANDS = {
     "study": ["study", DESIGN_FILE],
     "nsa": ["nsa", "train"],
 }
-SHARED = ("data", "data_dir", "image_size", "limit", "recipe", "seed")
-OWN = {
-    "train": ("weights", "mean", "std"),
-    "search": ("method", "space"),
-    "run": ("method", "allocation"),
-    "nsa": ("variant", "labels"),
-}
 
 
-def _flags(settings: Record) -> Iterator[tuple[str, object]]:
-    kind = settings["kind"]
-    if kind == "study":  # its file holds the rest
-        yield from ((name, settings[name]) for name in ("data", "data_dir"))
+def _flags(run: Description) -> Iterator[tuple[str, object]]:
+    used = run.circumstances
+    yield from (("plugin", file) for file in used.plugins)
+    yield from {"method": run.method, "allocation": run.allocation}.items()
+    if run.search:
+        yield "space", run.search.space
+    yield from {"variant": run.variant, "labels": run.labels}.items()
+    yield from {"weights": used.weights, "mean": run.mean, "std": run.std}.items()
+    yield from {"data": used.data, "data_dir": used.data_dir}.items()
+    if run.design:  # its file holds the rest
         return
-    yield from ((name, settings.get(name)) for name in (*OWN.get(kind, ()), *SHARED))
-    yield from (settings.get("budget") or {}).items()
-    changes = dict(settings["changes"])
+    yield from {"image_size": run.image_size, "limit": run.limit}.items()
+    yield from {"recipe": run.recipe, "seed": run.seed}.items()
+    yield from run.budget.options().items() if run.budget else ()
+    changes = dict(used.changes)
     changed_settings = changes.pop("settings")
-    if kind == "run":
-        search = settings["search"]
-        changes |= {"space": search["space"], "search_epochs": search["epochs"]}
+    changes.pop("space", None)
+    if run.kind == "run" and run.search:
+        changes["search_epochs"] = run.search.epochs
     for name, value in changes.items():
-        yield "nodes" if (kind, name) == ("nsa", "cells") else name, value
+        yield "nodes" if (run.kind, name) == ("nsa", "cells") else name, value
     for key, value in changed_settings.items():
-        if key != "space":  # a search's is a flag above
+        if key != "space":
             yield "set", f"{key}={value}"
 
 
-def command(settings: Record) -> str:
-    launcher = ["torchrun", "--nproc-per-node", str(settings["ranks"]), "-m"]
-    words = [*(launcher if settings["ranks"] > 1 else []), "acatool", *COMMANDS[settings["kind"]]]
-    for name, value in _flags(settings):
+def command(run: Description) -> str:
+    processes = run.circumstances.ranks
+    launcher = ["torchrun", "--nproc-per-node", str(processes), "-m"] if processes > 1 else []
+    words = [*launcher, "acatool", *COMMANDS[run.kind]]
+    for name, value in _flags(run):
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)

@@ -8,7 +8,7 @@ from acatool.genotype.model import Genotype
 from acatool.plan.inspection import InspectedCell, Inspection, inspect
 from acatool.plan.shape import make_shape
 from acatool.reports.parts import diagrams
-from acatool.training.runs import Record
+from acatool.runs.files import Record
 
 
 def _allocation(kind: str, cell: InspectedCell) -> Table:

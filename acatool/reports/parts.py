@@ -10,7 +10,7 @@ from acatool.draw.page import Picture, Section
 from acatool.draw.plots import Panel, Plot, learning_curves
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
-from acatool.training.runs import Record
+from acatool.runs.files import Record
 
 CELLS = (
     "The network stacks these two cells. Each may read the two cells before it, and a node sums "

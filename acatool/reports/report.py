@@ -10,7 +10,7 @@ from acatool.errors import UserError, choose
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
-from acatool.genotype.stored import SETTINGS_FILE, read_settings
+from acatool.genotype.stored import SETTINGS_FILE
 from acatool.reports.budget import candidates_sections, finalists_sections
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
@@ -19,8 +19,8 @@ from acatool.reports.parts import CELLS, diagrams
 from acatool.reports.search import search_sections
 from acatool.reports.study import finding, study_sections
 from acatool.reports.training import training_sections
-from acatool.training.runs import (
-    DATA_RULES,
+from acatool.runs.description import Description
+from acatool.runs.files import (
     DESIGN_FILE,
     ONNX_FILE,
     REPORT_FILE,
@@ -29,6 +29,7 @@ from acatool.training.runs import (
     read_history,
     read_result,
 )
+from acatool.runs.migration import CURRENT, read_run, release_of
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
@@ -45,9 +46,10 @@ HEADLINES = {
 
 
 def _planned_epochs(folder: Path) -> int:
-    settings = read_settings(folder)
-    stages = 1 + len(settings.get("prune_to", ()))
-    return int(stages * settings["epochs"] + settings.get("tuning_epochs", 0))
+    run = read_run(folder)
+    if run.search:
+        return run.search.all_epochs
+    return run.train.epochs if run.train else 0
 
 
 def _search(folder: Path) -> list[Section]:
@@ -73,11 +75,11 @@ def _study(folder: Path) -> list[Section]:
 
 
 KINDS: dict[str, tuple[str, Callable[[Path], list[Section]]]] = {
-    "search": ("{method} search", _search),
+    "search": ("{run.method} search", _search),
     "train": ("Training", training_sections),
-    "run": ("{method} search and training", _whole_run),
-    "nsa": ("{variant} training", training_sections),
-    "study": ("{design[title]}", _study),
+    "run": ("{run.method} search and training", _whole_run),
+    "nsa": ("{run.variant} training", training_sections),
+    "study": ("{run.design.title}", _study),
 }
 
 
@@ -118,28 +120,28 @@ def _progress(folder: Path, kind: str) -> str:
     return "This run has not finished its first epoch."
 
 
-def _subtitle(folder: Path, settings: Record) -> str:
-    result, parts = read_result(folder), [f"Data: {Path(settings['data']).name}."]
+def _subtitle(folder: Path, run: Description) -> str:
+    result, parts = read_result(folder), [f"Data: {Path(run.circumstances.data).name}."]
     if "test_images" in result:
         parts.append(f"Accuracy is on {result['test_images']:,} {result['test_split']} images.")
-    return " ".join([settings.get("design", {}).get("note", ""), *parts])
+    return " ".join([run.design.note if run.design else "", *parts])
 
 
-def _reproduction(folder: Path, settings: Record) -> Section:
+def _reproduction(folder: Path, run: Description) -> Section:
     """The page holds the file that the command reads, since it may travel without its folder."""
     file, code = "", []
-    if settings["kind"] == "train":
+    if run.kind == "train":
         file, code = GENOTYPE_FILE, [to_json(load(folder / GENOTYPE_FILE))]
-    elif settings["kind"] == "study":
+    elif run.kind == "study":
         file, code = DESIGN_FILE, [(folder / DESIGN_FILE).read_text("utf-8-sig")]
-    used = {"device": settings["device"], **settings["versions"]}
+    used = {"device": run.circumstances.device, **run.circumstances.versions}
     table = Table("It ran with", list(used), [list(used.values())])
     notes = ["The command at the top of the page repeats this run."]
-    if settings.get("data_rules", 1) < DATA_RULES:
+    if release_of(run) is not CURRENT:
         notes.append("That holds for the version below. Splits and recipes have changed since.")
     if file:
         notes.append(f"The box holds the {file} that it reads.")
-    if own := settings.get("registered"):
+    if (own := run.behaviours) and not run.circumstances.plugins:
         notes.append(f"Add --plugin with the file that registers {', '.join(own)}.")
     return Section("Reproduce", " ".join(notes), tables=[table], code=code)
 
@@ -171,20 +173,20 @@ def report(
     file = Path(out or folder / REPORT_FILE)
     if file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"cannot write a report into {file}. End its name in .html.")
-    settings = read_settings(folder)
-    kind = str(settings.get("kind"))
+    description = read_run(folder)
+    kind = description.kind
     title, gather = choose("kind of run", kind, KINDS)
     sections = [
-        *finalists_sections(read_result(folder)),
+        *finalists_sections(folder),
         *_test_sections(folder, thumbnails, data),
         *gather(folder),
-        _reproduction(folder, settings),
+        _reproduction(folder, description),
     ]
     page = Page(
-        title=title.format_map(settings),
-        subtitle=_subtitle(folder, settings),
+        title=title.format(run=description),
+        subtitle=_subtitle(folder, description),
         lead=finding(read_result(folder)) if kind == "study" else _progress(folder, kind),
-        command=command(settings),
+        command=command(description),
         headlines=dict(_headlines(folder)),
         sections=sections,
         warnings=read_result(folder).get("warnings", ()),

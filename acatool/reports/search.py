@@ -10,14 +10,14 @@ from acatool.draw.plots import Panel, lines
 from acatool.genotype.model import INPUTS, Genotype
 from acatool.genotype.native import from_dict
 from acatool.reports.parts import diagrams, learning, plotted
+from acatool.runs.files import Record
 from acatool.search.progressive import RETURNED_TO
-from acatool.training.runs import Record
 
 MAX_FRAMES = 60
-Candidate = tuple[int, int, str]  # source, state and operation
+CandidateOp = tuple[int, int, str]  # source, state and operation
 
 
-def strengths_in(record: Record, kind: str) -> dict[Candidate, float]:
+def strengths_in(record: Record, kind: str) -> dict[CandidateOp, float]:
     nodes = len(record["genotype"][kind]["nodes"])
     edges = [(source, state) for state in range(INPUTS, INPUTS + nodes) for source in range(state)]
     rows = zip(edges, record["operations"][kind], record["strengths"][kind], strict=True)
@@ -28,15 +28,15 @@ def strengths_in(record: Record, kind: str) -> dict[Candidate, float]:
     }
 
 
-def _kept(genotype: Genotype, kind: str) -> list[Candidate]:
+def _kept(genotype: Genotype, kind: str) -> list[CandidateOp]:
     return [(edge.source, state, edge.op) for state, edge in genotype.cells[kind].edges()]
 
 
-def _heat_map(record: Record, kind: str, kept: Sequence[Candidate], highest: float) -> Table:
+def _heat_map(record: Record, kind: str, kept: Sequence[CandidateOp], highest: float) -> Table:
     strengths = strengths_in(record, kind)
     ops = dict.fromkeys(op for _, _, op in strengths)
 
-    def shaded(candidate: Candidate) -> Heat | str:
+    def shaded(candidate: CandidateOp) -> Heat | str:
         if (value := strengths.get(candidate)) is None:
             return ""
         return Heat(f"{value:.3f}", value / highest, candidate in kept)

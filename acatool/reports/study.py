@@ -6,7 +6,7 @@ from acatool.console import clock
 from acatool.draw.page import Picture, Section, Table
 from acatool.draw.plots import PALETTE, Plot, colour, lines, spreads
 from acatool.reports.parts import plotted
-from acatool.training.runs import Record
+from acatool.runs.files import Record
 
 AXES = {
     "space": "{}",

@@ -5,13 +5,13 @@ from pathlib import Path
 from acatool.draw.page import Picture, Section
 from acatool.draw.plots import reliability
 from acatool.genotype.sources import GENOTYPE_FILE, load
-from acatool.genotype.stored import read_settings
 from acatool.genotype.wiring import WIRINGS_FILE
 from acatool.reports.network import network_section
 from acatool.reports.parts import learning, plotted
+from acatool.runs.files import read_history, read_result
+from acatool.runs.migration import read_run
 from acatool.stochastic.diagnose import DIAGNOSIS_FILE, diagnosis_panels
 from acatool.stochastic.render import wirings_of_run, wirings_plot
-from acatool.training.runs import read_history, read_result
 
 
 def _wirings_section(folder: Path) -> Section:
@@ -25,9 +25,9 @@ def _wirings_section(folder: Path) -> Section:
 
 def training_sections(folder: Path) -> list[Section]:
     sections = []
-    if (folder / GENOTYPE_FILE).exists():
+    if (folder / GENOTYPE_FILE).exists() and (shape := read_run(folder).shape):
         genotype = load(folder / GENOTYPE_FILE)
-        sections.append(network_section(genotype, read_settings(folder)["shape"]))
+        sections.append(network_section(genotype, shape.to_dict()))
     if (folder / WIRINGS_FILE).exists():
         sections.append(_wirings_section(folder))
     sections += learning("Training", read_history(folder))

@@ -32,7 +32,8 @@ class ArchitectureParameters(nn.Module):
         if not self.prunes:
             return weights
         left = weights * self.kept
-        return left / left.sum(-1, keepdim=True).clamp(min=1e-30)
+        had, has = weights.abs().sum(-1, keepdim=True), left.abs().sum(-1, keepdim=True)
+        return left / has.clamp(min=1e-30) * had
 
     def edge_weights(self) -> Tensor | None:
         """The softmax of β over each node's edges."""
@@ -42,11 +43,11 @@ class ArchitectureParameters(nn.Module):
         by_node = torch.split(self.beta, edges_of_nodes, 1)
         return torch.cat([node.softmax(-1) for node in by_node], 1)
 
-    @torch.no_grad()
-    def strengths(self) -> Tensor:
-        """What ranks the edges: the softmax of α, times any edge weights."""
-        tables, edge_weights = self.among_kept(self.alpha.softmax(-1)), self.edge_weights()
-        return tables if edge_weights is None else tables * edge_weights[..., None]
+    def strengths(self, weights: Tensor) -> Tensor:
+        """What ranks the edges: the operations' weights, times any edge weights, within [0, 1]."""
+        edge_weights = self.edge_weights()
+        tables = weights.abs() if edge_weights is None else weights.abs() * edge_weights[..., None]
+        return tables / tables.max().clamp(min=1)
 
 
 def by_kind(tables: Tensor) -> dict[str, list[list[float]]]:

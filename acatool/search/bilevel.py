@@ -13,9 +13,9 @@ from acatool.kernels.precision import autocast, full_precision
 from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.method import Method, Progress
-from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
+from acatool.settings.search import SearchRecipe
 from acatool.training.balance import cross_entropy
 from acatool.training.devices import place
 from acatool.training.optimiser import (
@@ -59,7 +59,13 @@ class BilevelStep:
     """One stage of a search: a super-net, its α, and their optimisers."""
 
     def __init__(
-        self, net: SuperNet, method: Method, recipe: SearchRecipe, device: torch.device
+        self,
+        net: SuperNet,
+        method: Method,
+        recipe: SearchRecipe,
+        device: torch.device,
+        *,
+        pruned: bool = False,
     ) -> None:
         self.net, self.method, self.recipe, self.device = net, method, recipe, device
         place(net, device, triton=recipe.triton)
@@ -67,7 +73,7 @@ class BilevelStep:
         self.architecture = ArchitectureParameters(
             net.plan.space,
             edge_normalisation=recipe.edge_normalisation,
-            prunes=method.prune is not None,
+            prunes=pruned or method.prune is not None,
         ).to(device)
         self.alphas = list(self.architecture.parameters())  # α, and then any β
         self.alpha_optimiser = torch.optim.Adam(
@@ -95,6 +101,16 @@ class BilevelStep:
         self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
+
+    @torch.no_grad()
+    def weights(self) -> Tensor:
+        """Of the kept candidates, as the method mixes them."""
+        weights = self.method.weights(self.architecture.alpha, self.progress)
+        return self.architecture.among_kept(weights.detach())
+
+    @torch.no_grad()
+    def strengths(self) -> Tensor:
+        return self.architecture.strengths(self.weights())
 
     def logits(self, images: Tensor, strengths: Tensor) -> Tensor:
         edge_weights = self.architecture.edge_weights()

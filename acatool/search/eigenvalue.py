@@ -10,9 +10,9 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from acatool.data.batches import Batch
 from acatool.kernels.precision import full_precision
+from acatool.runs.files import Record
 from acatool.search.bilevel import VALIDATION, BilevelStep, learning_only
 from acatool.training.balance import cross_entropy
-from acatool.training.runs import Record
 
 IMAGES = 64  # at most. A second derivative takes several times a step's memory.
 TOLERANCE = 1e-4

@@ -5,7 +5,7 @@ tensors alone, and read no value back.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,12 @@ from torch import Tensor
 
 from acatool.errors import UserError, brief
 from acatool.genotype.model import Genotype
-from acatool.search.recipe import SearchRecipe
+from acatool.nets.behaviour import Behaviour, digest_of_code, sketch, waves
 from acatool.search.searched import Searched
-from acatool.seeds import forked_random
-from acatool.training.changes import customised
-from acatool.training.presets import IMAGENET_AUGMENTATION, MUON
+from acatool.seeds import forked_random, seeded
+from acatool.settings.changes import customised
+from acatool.settings.presets import IMAGENET_AUGMENTATION, MUON
+from acatool.settings.search import SearchRecipe
 
 
 class Progress(NamedTuple):
@@ -25,6 +26,9 @@ class Progress(NamedTuple):
 
     epoch: Tensor  # a scalar on the device, from 0
     epochs: int
+
+
+OnTables = Callable[[Tensor, Progress], Tensor]
 
 
 def softmax(alpha: Tensor, _: Progress) -> Tensor:
@@ -37,6 +41,20 @@ def strongest(searched: Searched) -> Genotype:
     return searched.derive()
 
 
+def _sketch_of(function: OnTables, table: Tensor, *, of_alpha: bool) -> list[float]:
+    """Early and late in a search, since it may follow a schedule."""
+    results = []
+    for epoch in (0, 1, 3, 5):
+        given = (table if of_alpha else table.softmax(-1)).clone().requires_grad_()
+        with seeded(torch.device("cpu"), 0), torch.enable_grad():
+            result = function(given, Progress(torch.tensor(float(epoch)), 6))
+        results.append(result)
+        if result.requires_grad:
+            pull = waves(*result.shape, phase=2)
+            results += torch.autograd.grad(result, given, pull, materialize_grads=True)
+    return sketch(*results)
+
+
 @dataclass(frozen=True)
 class Method:
     summary: str
@@ -46,12 +64,35 @@ class Method:
     short: Mapping[str, Any] = field(default_factory=dict)  # its own changes in the short recipes
 
     # α and the weights of the operations are both 2 × edges × operations.
-    mix: Callable[[Tensor, Progress], Tensor] = softmax  # from α to those weights, in every pass
-    penalty: Callable[[Tensor, Progress], Tensor] | None = None  # from α to a term of its loss
-    perturb: Callable[[Tensor, Progress], Tensor] | None = None  # those weights, in the weight step
+    mix: OnTables = softmax  # from α to those weights, in every pass
+    penalty: OnTables | None = None  # from α to a term of its loss
+    perturb: OnTables | None = None  # those weights, in the weight step
     prune: Callable[[Searched], None] | None = None  # after each epoch; it may zero `kept`
     select: Callable[[Searched], Genotype] = strongest  # once, after the last epoch
     on_epoch: Callable[[dict[str, Any]], object] | None = None  # sees the record; true stops
+
+    def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
+        """What its mix gives. If that is drawn at random, α's softmax stands for it."""
+        with forked_random(alpha.device):
+            first, second = self.mix(alpha, progress), self.mix(alpha, progress)
+        return first if torch.equal(first, second) else softmax(alpha, progress)
+
+    def behaviour(self, recipe: SearchRecipe) -> Behaviour:
+        """The functions of tables are tried out, with their gradients. The others are read."""
+        parts: dict[str, Any] = {}
+        rows = recipe.search_space.normal
+        table = waves(2, len(rows), len(rows[0]))
+        for name in ("mix", "penalty", "perturb"):
+            if function := getattr(self, name):
+                parts[name] = _sketch_of(function, table, of_alpha=name != "perturb")
+        for name in ("prune", "select"):
+            function = getattr(self, name)
+            if function and not getattr(function, "__module__", "").startswith("acatool."):
+                parts[name] = digest_of_code(function)
+        defaults = asdict(SearchRecipe())
+        own = {name: each for name, each in asdict(self.recipe).items() if each != defaults[name]}
+        settings = (sorted(own.items()), sorted(self.short.items()), self.evaluation)
+        return parts | {"settings": repr(settings)}
 
     def check(self, recipe: SearchRecipe) -> None:
         """Refuse a function that gives the wrong shape. Broadcasting would hide it."""

@@ -1,53 +1,65 @@
 """A search's super-net and α, from its folder."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from acatool.console import warn
 from acatool.errors import UserError
 from acatool.files import PathLike
-from acatool.genotype.stored import SETTINGS_FILE, read_settings
+from acatool.nets.behaviour import require_unchanged
 from acatool.nets.supernet import SuperNet
-from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
+from acatool.runs.description import Description
+from acatool.runs.files import read_checkpoint
+from acatool.runs.migration import read_run, stored_description
 from acatool.search.bilevel import BilevelStep
 from acatool.search.method import Method
-from acatool.search.recipe import SearchRecipe
+from acatool.search.methods import METHODS, own_methods
+from acatool.search.methods.table import behaviours_in
 from acatool.search.searched import Searched
 from acatool.seeds import seeded
-from acatool.training.changes import typed_changes
-from acatool.training.runs import read_checkpoint
+from acatool.settings.search import SearchRecipe
 
 
 def search_folder(run: PathLike) -> Path:
     """A search's own, or the one within a whole run's."""
     for folder in (Path(run).expanduser(), Path(run, "search").expanduser()):
-        if (folder / SETTINGS_FILE).is_file() and read_settings(folder).get("kind") == "search":
+        if (stored := stored_description(folder)) and stored.kind == "search":
             return folder
     raise UserError(f"{run} holds no search. Name the folder of `acatool search` or `acatool run`.")
+
+
+def _method_of(stored: Description, recipe: SearchRecipe) -> Method:
+    """Its operations must be those that it ran with, and so must its method if it is there."""
+    name = str(stored.method)
+    is_missing = name in stored.behaviours and name not in own_methods()
+    now = behaviours_in(recipe, None if is_missing else name)
+    for own in now.keys() & stored.behaviours.keys():
+        require_unchanged(own, stored.behaviours[own], now[own])
+    if is_missing:
+        warn(f"your method {name} is not registered, so α's softmax stands for its mix.")
+    return METHODS["darts" if is_missing else name]
 
 
 def load_search(run: PathLike) -> Searched:
     """The super-net and α as the last whole epoch left them, on the CPU. The method need not be
     registered, but its operations must be."""
     folder, cpu = search_folder(run), torch.device("cpu")
-    settings, checkpoint = read_settings(folder), read_checkpoint(folder)
+    stored, checkpoint = read_run(folder), read_checkpoint(folder)
     if checkpoint is None:
         raise UserError(f"{folder} has no checkpoint, and so no super-net.")
     state, history = checkpoint
-    stored = {
-        each.name: settings[each.name] for each in fields(SearchRecipe) if each.name in settings
-    }
-    recipe = SearchRecipe(**typed_changes(SearchRecipe(), stored))
-    stage = state["stage"]
-    shape = make_shape(settings["shape"], {"cells": recipe.cells_in(stage)})
+    recipe, stage = stored.search, state["stage"]
+    assert recipe is not None
+    assert stored.shape is not None
+    shape = replace(stored.shape, cells=recipe.cells_in(stage))
     space = replace(recipe.search_space, **state["operations"])
-    has_pruned = "kept" in state["architecture"]
-    method = Method("", recipe, prune=(lambda _: None) if has_pruned else None)
+    method = _method_of(stored, recipe)
     with seeded(cpu, 0):
         net = SuperNet(plan_supernet(shape, space, recipe.mixed_op))
-        step = BilevelStep(net, method, recipe, cpu)
+        step = BilevelStep(net, method, recipe, cpu, pruned="kept" in state["architecture"])
     step.load_state_dict(state)
     step.schedule(stage, max(len(history) - 1, 0) - stage * recipe.epochs)
     step.skip_dropout = None

@@ -20,17 +20,17 @@ from acatool.genotype.structure import skip_share
 from acatool.kernels.tuning import recycled_memory
 from acatool.nets.supernet import SuperNet
 from acatool.plan.supernet import SuperNetPlan, plan_supernet
+from acatool.runs.files import Record
 from acatool.search.architecture import by_kind
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
 from acatool.search.method import Method
-from acatool.search.recipe import SearchRecipe
 from acatool.search.searched import Searched
 from acatool.seeds import seeded
+from acatool.settings.search import SearchRecipe
 from acatool.training.initialisation import initialise
 from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics
-from acatool.training.runs import Record
 from acatool.training.setup import Job, Setup
 
 RETURNED_TO = "returned_to_epoch"
@@ -75,7 +75,8 @@ class ProgressiveSearch:
     def schedule(self, position: float) -> None:
         stage = min(int(position // self.recipe.epochs), self.recipe.stages - 1)
         if stage > self.stage:
-            strengths = by_kind(self.step.architecture.strengths())
+            self.step.schedule(self.stage, self.recipe.epochs - 1)  # as a resumed one has not yet
+            strengths = by_kind(self.step.strengths())
             self._begin(stage, pruned(self.space, strengths, self.recipe.prune_to[stage - 1]))
         self.step.schedule(stage, position - stage * self.recipe.epochs)
 
@@ -111,10 +112,10 @@ class ProgressiveSearch:
         """Those that the genotype comes from."""
         if history and RETURNED_TO in history[-1]:
             return self.space, history[history[-1][RETURNED_TO] - 1]["strengths"]
-        return self.space, by_kind(self.step.architecture.strengths())
+        return self.space, by_kind(self.step.strengths())
 
     def summary(self) -> Record:
-        strengths, recipe = by_kind(self.step.architecture.strengths()), self.recipe
+        strengths, recipe = by_kind(self.step.strengths()), self.recipe
         unlimited = derive(strengths, self.space, recipe.allocation)  # a limit hides a collapse
         return {
             "stage": self.stage + 1,

@@ -1,39 +1,42 @@
 """A search from start to finish."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
 from acatool.files import write_atomically, write_json
+from acatool.genotype.derive import Table
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
+from acatool.genotype.spaces import Space
 from acatool.genotype.structure import collapse_warning
-from acatool.nets.custom import OWN_OPERATIONS
 from acatool.plan.budget import BudgetOptions
 from acatool.plan.supernet import plan_supernet
+from acatool.runs.description import Description
+from acatool.runs.files import RESULT_FILE, RESULT_HEADER, SEEN_FILE, Record, read_result
+from acatool.runs.folder import RunFolder
 from acatool.search.eigenvalue import FIRST_TESTED
-from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named, own_methods
-from acatool.search.progressive import ProgressiveSearch, Strengths, divided
-from acatool.search.recipe import SearchRecipe
+from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named
+from acatool.search.methods.table import behaviours_in
+from acatool.search.progressive import ProgressiveSearch, divided
+from acatool.settings.merge import RunKind, recipe_flags
+from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.search import SearchRecipe
 from acatool.training.devices import device_name
 from acatool.training.loop import run_epochs
-from acatool.training.runs import RESULT_FILE, RESULT_HEADER, Record, read_result
-from acatool.training.settings import Command, recipe_flags
 from acatool.training.setup import Job, Setup, make_job
+from acatool.training.train import training_job
 
-SEARCH = Command(
+SEARCH = RunKind(
     {"search": SearchRecipe},
     recipe_flags("search") | {"space": ("search.space",)},
     options=("method", *BudgetOptions.__annotations__),
+    chooses_on_validation=True,
 )
-
-# The last word on the genotype, given the strengths, the method's own choice and the folder.
-Decide = Callable[[Strengths, Genotype, Path], Genotype]
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,18 @@ class Found:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Learnt:
+    """What a super-net has learnt."""
+
+    genotype: Genotype  # the method's own choice
+    space: Space  # of the last stage
+    strengths: Mapping[str, Table]
+    seconds: float
+
+
 def method_of(setup: Setup) -> str:
-    name = str(setup.options.get("method", DEFAULT_METHOD))
+    name = str(setup.options.method or DEFAULT_METHOD)
     method_named(name)
     return name.lower()
 
@@ -58,11 +71,12 @@ def search_job(setup: Setup) -> Job[SearchRecipe]:
     return job
 
 
-def registered_by_user(job: Job[SearchRecipe]) -> list[str]:
-    """What a search needs that acatool does not bring."""
-    rows = job.recipe.search_space.normal
-    operations = [op for op in OWN_OPERATIONS if any(op in row for row in rows)]
-    return [*operations, *({method_of(job.setup)} & own_methods().keys())]
+def make_jobs(setup: Setup) -> tuple[Job[SearchRecipe], Job[TrainingRecipe]]:
+    """A search and the training after it. `paper` trains the net as the method's paper does."""
+    search = search_job(setup.with_options(align=None, se=None, padded=None))
+    if setup.recipe_name == "paper":
+        setup = replace(setup, recipe_name=METHODS[method_of(setup)].evaluation)
+    return search, training_job(setup)
 
 
 def _warn_if_the_rule_cannot_stop(recipe: SearchRecipe) -> None:
@@ -90,48 +104,57 @@ def _provenance(job: Job[SearchRecipe], history: list[Record]) -> dict[str, obje
     }
 
 
-def _selected(strengths: Strengths, selected: Genotype, folder: Path) -> Genotype:
-    return selected
+def describe_search(job: Job[SearchRecipe]) -> Description:
+    method = method_of(job.setup)
+    behaviours = behaviours_in(job.recipe, method)
+    return replace(job.describe("search"), method=method, behaviours=behaviours)
 
 
-def _store(folder: Path, genotype: Genotype, seconds: float) -> float:
-    """A finished search that is resumed keeps the time that it took."""
-    seconds = float(read_result(folder).get("seconds", seconds))
-    write_json(folder / RESULT_FILE, RESULT_HEADER | {"seconds": seconds})
-    write_atomically(folder / GENOTYPE_FILE, to_json(genotype))
-    return seconds
+def open_search(job: Job[SearchRecipe], description: Description) -> RunFolder:
+    _, for_alpha = divided(job.setup, job.recipe)
+    has_own_split = job.setup.data.validation is not None
+    return job.open_folder(description, {} if has_own_split else {"alpha": for_alpha})
 
 
-def run_search_job(job: Job[SearchRecipe], decide: Decide = _selected, **details: Any) -> Found:
+def learn(job: Job[SearchRecipe], run: RunFolder) -> Learnt:
+    """Train the super-net and α, and let the method choose."""
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     for_weights, for_alpha = divided(setup, recipe)
     method = method_of(setup)
     streams = [job.batches(for_weights), job.batches(for_alpha)]
     search = ProgressiveSearch(job, METHODS[method])
-    held = {} if data.validation is not None else {"alpha": for_alpha}
     depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
-    origin = "held out of train" if held else "the val split"
-    with job.open_folder(
-        "search", held, method=method, registered=registered_by_user(job), **details
-    ) as run:
-        say(f"Searching {data} into {run.path}", style="bold")
-        say(
-            f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
-            f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})"
-            f"\n  {job}"
-        )
+    origin = "held out of train" if data.validation is None else "the val split"
+    say(f"Searching {data} into {run.path}", style="bold")
+    say(
+        f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels; "
+        f"{len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})"
+        f"\n  {job}"
+    )
+    _warn_if_the_rule_cannot_stop(recipe)
+    seen = data.seen.with_held_out(*data.held_out.values())
+    ranks.on_leader(lambda: write_json(run.path / SEEN_FILE, RESULT_HEADER | seen.to_dict()))
+    history = run_epochs(
+        "search", search, streams, recipe.all_epochs, setup.seed, run, search.after_epoch
+    )
+    started = time.perf_counter()
+    genotype = replace(search.genotype(history), provenance=_provenance(job, history))
+    seconds = time.perf_counter() - started + sum(record["seconds"] for record in history)
+    return Learnt(genotype, *search.strengths(history), seconds)
 
-        _warn_if_the_rule_cannot_stop(recipe)
 
-        history = run_epochs(
-            "search", search, streams, recipe.all_epochs, setup.seed, run, search.after_epoch
-        )
+def store_search(folder: Path, genotype: Genotype, seconds: float) -> Found:
+    """A finished search that is resumed keeps the time that it took."""
+    seconds = float(read_result(folder).get("seconds", seconds))
+    write_json(folder / RESULT_FILE, RESULT_HEADER | {"seconds": seconds})
+    write_atomically(folder / GENOTYPE_FILE, to_json(genotype))
+    return Found(folder, replace(genotype, origin=folder.resolve()), seconds)
 
-        started = time.perf_counter()
-        genotype = replace(search.genotype(history), provenance=_provenance(job, history))
-        genotype = decide(search.strengths(history), genotype, run.path)
-        seconds = time.perf_counter() - started + sum(record["seconds"] for record in history)
-        seconds = ranks.on_leader(lambda: _store(run.path, genotype, seconds))
-    if not recipe.chain and (warning := collapse_warning(genotype)):
+
+def run_search_job(job: Job[SearchRecipe]) -> Found:
+    with open_search(job, describe_search(job)) as run:
+        learnt = learn(job, run)
+        found = ranks.on_leader(lambda: store_search(run.path, learnt.genotype, learnt.seconds))
+    if not job.recipe.chain and (warning := collapse_warning(found.genotype)):
         warn(warning)
-    return Found(run.path, genotype, seconds)
+    return found

@@ -37,12 +37,12 @@ class Searched:
         return self.net.plan.shape
 
     def weights(self) -> Tensor:
-        """The softmax of α, among the kept candidates."""
-        return self._step.architecture.among_kept(self.alpha.detach().softmax(-1))
+        """The method's mix among the kept candidates; α's softmax if the mix is random."""
+        return self._step.weights()
 
     def strengths(self) -> Tensor:
         """The weights, times those of the edges if the method learns any."""
-        return self._step.architecture.strengths()
+        return self._step.strengths()
 
     def logits(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
         """The super-net's, with its operations mixed by this table. Batch norm uses the batch."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from acatool.console import progress
 from acatool.data.images import Images, evenly
+from acatool.data.seen import apart_from
 from acatool.data.sources import DataSource
 from acatool.data.stores import as_read
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
@@ -23,10 +24,10 @@ from acatool.models.storage import read_stochastic
 from acatool.models.uncertainty import separation
 from acatool.nets.ensemble import choice_of, ensemble_of
 from acatool.nets.stochastic import Choice, StochasticNet
+from acatool.runs.files import RESULT_HEADER, Record, read_history
+from acatool.runs.reopen import ModelHistory, reopen
 from acatool.seeds import seeded
 from acatool.training.devices import choose_device
-from acatool.training.reopen import ModelHistory, reopen
-from acatool.training.runs import RESULT_HEADER, Record, read_history
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
 FIXED_BATCH, MAX_COMPARED = 1000, 500
@@ -132,18 +133,17 @@ def nsa_diagnose(
     place, file = choose_device(device), model.file or Path(run)
     net.to(place)
     past = ModelHistory(card=model.card, statistics=model.statistics(), file=file)
-    settings, reopened = past.run_settings(), reopen(past, net.shape, data, data_dir)
+    stored, reopened = past.run(), reopen(past, net.shape, data, data_dir)
     test, pool = reopened.test.images, reopened.source.open_train()
-    is_tested = torch.isin(pool.digests(), test.digests())
-    if not is_tested.all():  # var(μ) is measured on training images, where there are any
-        pool = pool.select(~is_tested)
+    pool = apart_from(pool, test) or pool  # var(μ) is measured on training images, if there are any
     fixed = as_read(evenly(pool, FIXED_BATCH, 0), model.card.reading(net.shape.input))
     if limit is not None:
         require_whole("--limit", limit, 2, 10**12)
         test, fixed = evenly(test, limit, 0), evenly(fixed, limit, 0)
     if len(test) < 2:
         raise UserError("batch statistics need at least 2 test images.")
-    trained_at, fresh = settings.get("batch_size", 128), with_batch_statistics(net)
+    trained_at = stored.train.batch_size if stored and stored.train else 128
+    fresh = with_batch_statistics(net)
 
     def compare(title: str, choices: Sequence[Choice]) -> tuple[Accuracies, list[float]]:
         running, together = _accuracies(title, net, choices, test, max(trained_at, 256))
@@ -154,7 +154,7 @@ def nsa_diagnose(
         torch.no_grad(),
         full_precision(),
         recycled_memory(),
-        seeded(place, settings.get("seed", 0)),
+        seeded(place, reopened.seed),
     ):
         count = min(architectures, len(net.links))
         seen, curve = compare("seen", [choice_of(net, index) for index in range(count)])

@@ -15,11 +15,11 @@ from acatool.kernels.precision import autocast
 from acatool.models.scoring import in_torch, score
 from acatool.nets.ensemble import ensemble_of
 from acatool.nets.stochastic import StochasticNet
+from acatool.runs.files import Record
 from acatool.seeds import seeded
-from acatool.stochastic.recipe import StochasticRecipe
+from acatool.settings.stochastic import StochasticRecipe
 from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics
-from acatool.training.runs import Record
 from acatool.training.step import TrainingStep
 
 VALIDATION_PASSES = 5

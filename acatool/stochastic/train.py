@@ -20,23 +20,18 @@ from acatool.nets.ensemble import ensemble_of
 from acatool.nets.stochastic import Family, StochasticNet
 from acatool.plan.shape import COMPACT
 from acatool.seeds import seeded
-from acatool.stochastic.recipe import (
-    DEFAULT_VARIANT,
-    NEED_LABELS,
-    VARIANTS,
-    StochasticRecipe,
-    recipes_for,
-)
+from acatool.settings.merge import RunKind, merge, recipe_flags
+from acatool.settings.options import RunOptions
+from acatool.settings.stochastic import StochasticRecipe
+from acatool.stochastic.recipe import DEFAULT_VARIANT, NEED_LABELS, VARIANTS, recipes_for
 from acatool.stochastic.steps import FewLabelsStep, StochasticStep, TwoViews
-from acatool.training.ending import DETAILS, Trained, save_and_test, write_result
 from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import recompute_statistics
-from acatool.training.runs import DATA_RULES
-from acatool.training.settings import Command, RunOptions, recipe_flags
-from acatool.training.setup import Job, Setup, make_job, prepare
+from acatool.training.setup import Job, Setup, make_job, make_setup
+from acatool.training.testing import DETAILS, Trained, save_and_test, write_result
 
-NSA = Command(
+NSA = RunKind(
     {"train": StochasticRecipe},
     recipe_flags("train") | {"nodes": ("train.cells",), "architectures": ("train.architectures",)},
     options=("variant", "labels", *DETAILS),
@@ -103,11 +98,11 @@ def _wirings(net: StochasticNet) -> str:
 
 
 def _variant_of(setup: Setup) -> str:
-    variant = str(setup.options.get("variant", DEFAULT_VARIANT)).strip().lower()
+    variant = str(setup.options.variant or DEFAULT_VARIANT).strip().lower()
     choose("variant", variant, VARIANTS)
-    if variant in NEED_LABELS and "labels" not in setup.options:
+    if variant in NEED_LABELS and setup.options.labels is None:
         raise UserError(f"--variant {variant} is a baseline for few labels. Add --labels N.")
-    if setup.options.get("align") or setup.options.get("se"):
+    if setup.options.align or setup.options.se:
         raise UserError("align and se belong to a genotype's network, not to NSA.")
     return variant
 
@@ -165,20 +160,22 @@ def nsa_train(
 ) -> TrainedStochastic:
     """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
     own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
-    setup = prepare(NSA, {**options, **own, "errors": errors, "confusion": confusion})
+    merged = merge(NSA, {**options, **own, "errors": errors, "confusion": confusion})
+    setup = make_setup(replace(NSA, chooses_on_validation=merged.labels is not None), merged)
     if setup.layout == COMPACT:
         raise UserError("the compact layout is for cells. NSA takes --layout cifar or imagenet.")
-    data, variant, labels = setup.data, _variant_of(setup), setup.options.get("labels")
+    data, variant, labels = setup.data, _variant_of(setup), merged.labels
     splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
-    is_old = setup.data_rules < DATA_RULES
-    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits), as_version_1=is_old)
+    by_sgd = setup.release.nsa_quick_is_sgd
+    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits), quick_by_sgd=by_sgd)
     job = make_job(setup, "train", recipes, lambda _: len(data.train))
     setup.open_test()  # a fault in it should show now, and not after the training
     step, streams = _step_and_streams(job, splits)
     labelled = splits.get("labelled", data.train)
     step.log_shares = job.log_shares(labelled)
     recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
-    with job.open_folder("nsa", recorded, variant=variant, labels=labels) as run:
+    description = replace(job.describe("nsa"), variant=variant, labels=labels)
+    with job.open_folder(description, recorded) as run:
         ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(step.net)))
         say(f"Training {variant} on {data} into {run.path}", style="bold")
         _describe(job, step.net, splits)

@@ -1,6 +1,7 @@
 """Choosing a device."""
 
 import re
+import shutil
 
 import torch
 from torch import nn
@@ -46,6 +47,12 @@ def find_device(name: str) -> torch.device:
             raise UserError(f"--device {name} was asked for, but torch cannot use it: {reason}")
         warn(f"this machine has a GPU, but torch cannot use it, so the CPU runs instead: {reason}")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count and torch.version.cuda is None and shutil.which("nvidia-smi"):
+        cause = f"torch {torch.__version__} is built without CUDA, as PyPI's for Windows is"
+        cure = "pytorch.org names the build to install"
+        if kind == "cuda":
+            raise UserError(f"--device {name} was asked for, but {cause}. {cure}.")
+        warn(f"this machine has a GPU's driver, but {cause}, so the CPU runs instead. {cure}.")
     if kind == "auto" and not count:
         return torch.device("cpu")
     if index >= count:

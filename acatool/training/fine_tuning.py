@@ -1,7 +1,6 @@
 """Going on from trained weights, with classes that may differ."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +14,10 @@ from acatool.genotype.sources import Source
 from acatool.models.model import Model
 from acatool.models.opening import ModelOptions, open_model
 from acatool.nets.target import TargetNet
-from acatool.training.recipe import TrainingRecipe
-from acatool.training.reopen import ModelHistory
-from acatool.training.settings import FRAME_OPTIONS, Changes
+from acatool.runs.reopen import ModelHistory
+from acatool.settings.options import SIZES, Options
+from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.values import as_text, typed
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
 CLASSIFIER = "head.0.linear."
@@ -39,9 +39,6 @@ class Pretrained:
         size, card = self.net.shape.input, self.model.card
         sides = size.height, size.width
         return Reading(sides=sides, channels=size.channels, pixel_range=card.pixel_range)
-
-    def shape_options(self) -> dict[str, Any]:
-        return {name: getattr(self.net.shape, name) for name in FRAME_OPTIONS}
 
     def fitted(self, recipe: TrainingRecipe) -> TrainingRecipe:
         return replace(
@@ -77,19 +74,17 @@ class Pretrained:
             warn(f"the data lacks these classes, so the new model will too: {brief(lost, 200)}.")
 
 
-def open_pretrained(
-    genotype: Source | None, options: Mapping[str, Any], changes: Changes
-) -> Pretrained:
+def open_pretrained(genotype: Source | None, options: Options) -> Pretrained:
     """Shape options that differ from the weights' are refused."""
-    sizes = {name: changes["train"].get(name) for name in ("channels", "cells")}
-    shape: Any = {name: int(str(size)) for name, size in sizes.items() if str(size).isdecimal()}
-    shape |= {name: options.get(name) for name in ("allocation", *FRAME_OPTIONS)}
-    weights = options["weights"]
+    shape: Any = options.shape() | {"allocation": options.allocation}
+    shape |= {name: typed(name, int, as_text(shape[name])) for name in SIZES if name in shape}
+    weights = options.weights
+    assert weights is not None
     asked = ModelOptions(
         shape=shape,
         weights=None if genotype is None else weights,
-        mean=options.get("mean"),
-        std=options.get("std"),
+        mean=options.mean,
+        std=options.std,
     )
     model = open_model(weights if genotype is None else genotype, asked)
     if not isinstance(model.net, TargetNet):

@@ -6,7 +6,8 @@ from torch import nn
 
 from acatool.data.splits import Data
 from acatool.nets.custom import CustomOp
-from acatool.training.recipe import Recipe
+from acatool.nets.layers import DenseConv
+from acatool.settings.recipe import Recipe
 
 WHITENING_IMAGES = 128  # at most
 LEAST_VARIANCE = 5e-4
@@ -32,6 +33,8 @@ def start_whitening(conv: nn.Conv2d, data: Data) -> None:
     whitening = (components / (variances + LEAST_VARIANCE).sqrt()).T.flip(0)  # the largest first
     used = whitening[: conv.out_channels // 2]
     filters = torch.cat([used, -used])
+    if isinstance(conv, DenseConv):
+        conv.in_float32 = True  # these filters take small differences of large values
     conv.weight[: len(filters)] = filters.view(len(filters), *conv.weight.shape[1:])
 
 

@@ -15,12 +15,13 @@ from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError, explaining_memory
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
+from acatool.runs.files import CHECKPOINT_FILE, Record
+from acatool.runs.folder import RunFolder
 from acatool.seeds import seeded
 from acatool.training.capture import Capturable, launcher
 from acatool.training.devices import synchronise
-from acatool.training.forecast import Forecast
 from acatool.training.optimiser import Metrics
-from acatool.training.runs import CHECKPOINT_FILE, Record, RunFolder
+from acatool.training.pace import Pace, warn_if_long
 
 STOP = "stopped_early"  # a step ends its run by setting this in its summary
 
@@ -107,6 +108,18 @@ def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
         raise
 
 
+def epoch_seconds(step: Step, streams: Sequence[Batches]) -> float:
+    """From the pace of a few steps."""
+    device = streams[0].device
+    take, pace = launcher(step, device), Pace(device)
+    draws = zip(*map(endless, streams), strict=True)
+    with seeded(device, 0), tuned_kernels(), recycled_memory():
+        while True:
+            take(*next(draws))
+            if (seconds := pace.step_ended()) is not None:
+                return seconds * len(streams[0])
+
+
 def run_briefly(title: str, step: Step, stream: Batches, epochs: int, seed: int) -> None:
     """The same epochs without a folder, for a training of which only the score is kept."""
     take = launcher(step, stream.device)
@@ -136,7 +149,7 @@ def run_epochs(
     run.save(step.state_dict(), history)
     steps, device = len(streams[0]), streams[0].device
     take = launcher(step, device)
-    forecast = Forecast(title, (epochs - len(history)) * steps, device, run.recipe)
+    pace, steps_left = Pace(device), (epochs - len(history)) * steps
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
         tuned_kernels(),
@@ -146,7 +159,8 @@ def run_epochs(
 
         def step_ended() -> None:
             advance()
-            forecast.step_ended()
+            if seconds := pace.step_ended():
+                warn_if_long(title, seconds * steps_left, device, run.description.recipe)
 
         for epoch in range(len(history), epochs):
             if history and history[-1].get(STOP):

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-WEIGHT_DECAY = 0.05
 ITERATIONS = 3
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a polynomial that lifts small singular values quickly
 
@@ -33,8 +32,8 @@ def matrix_convolutions(net: nn.Module) -> list[nn.Conv2d]:
 class Muon:
     """A group of a convolution is one matrix, so a super-net's stacked edges stay apart."""
 
-    def __init__(self, convs: Sequence[nn.Conv2d], momentum: float) -> None:
-        self.momentum = momentum
+    def __init__(self, convs: Sequence[nn.Conv2d], momentum: float, decay: float) -> None:
+        self.momentum, self.decay = momentum, decay
         self.weights = [conv.weight for conv in convs]
         self.momenta = [torch.zeros_like(weight) for weight in self.weights]
         # Matrices of one shape go through the iteration together.
@@ -59,7 +58,7 @@ class Muon:
         matrices = [each.reshape(-1, *shape) for each in nesterov]
         steps = (rate * orthogonalised(torch.cat(matrices))).split([len(m) for m in matrices])
         pairs = zip(steps, weights, strict=True)
-        torch._foreach_mul_(weights, 1 - WEIGHT_DECAY * rate)
+        torch._foreach_mul_(weights, 1 - self.decay * rate)
         torch._foreach_sub_(weights, [step.reshape(weight.shape) for step, weight in pairs])
 
     def state_dict(self) -> dict[int, dict[str, Tensor]]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
+from acatool.settings.recipe import Recipe
 from acatool.training.muon import Muon, matrix_convolutions
-from acatool.training.recipe import Recipe
 from acatool.training.schedules import learning_rate_at
 
 Metrics = dict[str, Tensor]  # scalars for the history, left on the device
@@ -77,7 +77,9 @@ class WeightOptimiser:
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
         self.muon: Muon | None = None
         if recipe.optimiser == "muon":
-            self.muon = Muon(matrix_convolutions(net), recipe.muon_momentum)
+            self.muon = Muon(
+                matrix_convolutions(net), recipe.muon_momentum, recipe.muon_weight_decay
+            )
         taken = set(map(id, self.muon.weights)) if self.muon else set()
         others = [weight for weight in self.weights if id(weight) not in taken]
         self.rates, groups = [self.rate], [others]

@@ -1,57 +1,67 @@
 """From the options that all runs take to the data, recipe and device of one run."""
 
+import platform
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic
 
 import torch
 
-from acatool import ranks
+from acatool import __version__, ranks
 from acatool.console import say
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
 from acatool.data.collection import Collection
-from acatool.data.identity import SeenImages
 from acatool.data.images import Images
-from acatool.data.pictures import parse_image_size
+from acatool.data.pictures import parse_image_size, spelled_size
 from acatool.data.reading import Reading
+from acatool.data.seen import SeenImages, TestSplit
 from acatool.data.sources import DIGITS, open_collection
-from acatool.data.splits import Data, TestSplit, divide, limited
+from acatool.data.splits import Data, divide, limited
 from acatool.errors import UserError, choose, require_seed
+from acatool.files import PathLike
 from acatool.models.mistakes import DetailFiles
 from acatool.plan.shape import COMPACT, LAYOUTS, Shape, layout_for, make_shape, stems_for
-from acatool.training.balance import log_shares_of, name_skew
-from acatool.training.changes import customised, rescaled, typed_changes
-from acatool.training.devices import choose_device, device_name
-from acatool.training.recipe import LATER_SETTINGS, R
-from acatool.training.runs import DATA_RULES, RunFolder, check_free, data_rules_of
-from acatool.training.settings import (
-    FRAME_OPTIONS,
-    Changes,
-    Command,
-    Flags,
-    as_arguments,
-    by_phase,
-    merge,
-    recipe_flags,
+from acatool.plugins import PLUGIN_FILES
+from acatool.runs.description import Circumstances, Description
+from acatool.runs.folder import RunFolder, check_free
+from acatool.runs.migration import (
+    Release,
+    fingerprint_for,
+    known_to,
+    release_of,
+    stored_description,
 )
+from acatool.settings.changes import customised, rescaled, typed_changes
+from acatool.settings.idle import warn_of_idle_settings
+from acatool.settings.merge import RunKind, Shortcuts, as_arguments, by_phase, recipe_flags
+from acatool.settings.options import FRAME_OPTIONS, Changes, Options
+from acatool.settings.recipe import R
+from acatool.training.balance import log_shares_of, name_skew
+from acatool.training.devices import choose_device, device_name
 
 
 @dataclass(frozen=True)
 class Setup:
     """What a run works on. Making one checks the options and writes nothing."""
 
-    command: Command
-    options: Mapping[str, Any]  # those that are no recipe's
-    changes: Changes
+    kind: RunKind
+    options: Options
+    source: Collection
     data: Data
     device: torch.device
-    seed: int
     recipe_name: str
-    layout: str
-    details: DetailFiles
-    data_rules: int  # those of the run, if it is resumed
+    release: Release  # that began the run
+
+    @property
+    def seed(self) -> int:
+        return self.options.seed
+
+    @property
+    def layout(self) -> str:
+        return (self.options.layout or layout_for(self.data.train.size)).lower()
 
     @property
     def recipe_layout(self) -> str:
@@ -59,88 +69,95 @@ class Setup:
         return layout_for(self.data.train.size) if self.layout == COMPACT else self.layout
 
     def with_options(self, **options: Any) -> "Setup":
-        return replace(self, options={**self.options, **options})
+        return replace(self, options=replace(self.options, **options))
+
+    def with_shape(self, shape: Mapping[str, Any]) -> "Setup":
+        return replace(self, options=self.options.with_shape(shape))
 
     def with_settings(self, phase: str, settings: Mapping[str, object]) -> "Setup":
         """One more layer, for one phase."""
-        alone = replace(self.command, phases={phase: self.command.phases[phase]})
-        own = self.changes[phase] | by_phase(alone, settings)[phase]
-        return replace(self, changes=self.changes | {phase: own})
+        alone = replace(self.kind, phases={phase: self.kind.phases[phase]})
+        changes = by_phase(alone, settings)[phase]
+        return replace(self, options=self.options.with_changes(phase, changes))
 
     def open_test(self) -> TestSplit:
         with ranks.one_first():  # it may be a download
             return self.data.open_test()
 
-    def arguments(self, changes: Changes, flags: Flags) -> dict[str, Any]:
-        """What the user changed, from which a report rebuilds the command."""
-        shape = {name: self.options.get(name) for name in FRAME_OPTIONS}
-        return {name: value for name, value in shape.items() if value} | as_arguments(
-            changes, flags
+    def describe(self, kind: str, changes: Changes, shortcuts: Shortcuts) -> Description:
+        """What every run's description has. A report rebuilds the command from the changes."""
+        options = self.options
+        frame = {name: getattr(options, name) for name in FRAME_OPTIONS if getattr(options, name)}
+        versions = {"acatool": __version__, "python": platform.python_version()}
+        circumstances = Circumstances(
+            data=self.data.name,
+            data_dir=_absolute(options.data_dir) if options.data_dir else None,
+            plugins=list(map(_absolute, PLUGIN_FILES)),
+            changes=frame | as_arguments(changes, shortcuts),
+            device=device_name(self.device),
+            ranks=ranks.count(),
+            versions=versions | {name: version(name) for name in ("torch", "numpy")},
+        )
+        return Description(
+            kind=kind,
+            image_size=spelled_size(options.image_size),
+            limit=options.limit,
+            seed=self.seed,
+            recipe=self.recipe_name,
+            data_rules=self.release.number,
+            data_fingerprint=self.data.fingerprint,
+            test_split=self.data.test_name,
+            circumstances=circumstances,
         )
 
-    def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
+    def open_folder(self, description: Description, held_out: Mapping[str, Images]) -> RunFolder:
         """`held_out` names the splits that the run made itself, besides those of the data."""
-        options, folder = self.options, self.options.get("data_dir")
-        settings = {
-            "kind": kind,
-            "data": self.data.name,
-            "data_dir": str(Path(folder).expanduser().resolve()) if folder else None,
-            "image_size": options.get("image_size"),
-            "limit": options.get("limit"),
-            "seed": self.seed,
-            "recipe": self.recipe_name,
-            **details,
-            "data_rules": self.data_rules,
-            "data_fingerprint": self.data.fingerprint,
-            "test_split": self.data.test_name,
-            "device": device_name(self.device),
-            "ranks": ranks.count(),
-        }
-        members = {
-            name: split.members() for name, split in {**self.data.held_out, **held_out}.items()
-        }
-        resume, board = bool(options.get("resume")), bool(options.get("tensorboard"))
-        return RunFolder(options.get("out"), settings, members, resume=resume, tensorboard=board)
+        stored = ranks.on_leader(lambda: stored_description(self.options.out))
+        comparable = replace(
+            description,
+            data_fingerprint=fingerprint_for(stored, self.source, self.data),
+            behaviours=known_to(stored, description.behaviours),
+        )
+        splits = {**self.data.held_out, **held_out}
+        members = {name: split.members() for name, split in splits.items()}
+        return RunFolder(comparable, members, self.options)
 
 
-def prepare(command: Command, call: Mapping[str, Any]) -> Setup:
-    return set_up(command, *merge(command, call))
+def _absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
-def set_up(
-    command: Command,
-    options: Mapping[str, Any],
-    changes: Changes,
+def make_setup(
+    kind: RunKind,
+    options: Options,
     reading: Reading | None = None,
     seen_in: Callable[[Collection], SeenImages] = lambda _: SeenImages(),
 ) -> Setup:
-    """Trained weights bring a `reading` of their own, and a past."""
-    details = DetailFiles(options.get("errors"), options.get("confusion"))
-    device = choose_device(options.get("device") or "auto")
-    seed, limit, source = options.get("seed") or 0, options.get("limit"), options.get("data")
-    require_seed(seed)
+    """Trained weights bring a `reading` of their own. They and a searched genotype have a past."""
+    details = DetailFiles(options.errors, options.confusion)
+    device = choose_device(options.device or "auto")
+    require_seed(options.seed)
     ranks.join(device)
-    out, resume = options.get("out"), bool(options.get("resume"))
-    ranks.on_leader(lambda: check_free(out, resume=resume))
-    rules = ranks.on_leader(lambda: data_rules_of(out))
-    reading = replace(reading or Reading(), as_version_1=rules < DATA_RULES)
-    if "image_size" in options:
-        reading = replace(reading, sides=parse_image_size(options["image_size"]))
+    ranks.on_leader(lambda: check_free(options.out, resume=options.resume))
+    release = release_of(ranks.on_leader(lambda: stored_description(options.out)))
+    reading = replace(reading or Reading(), rules=release.data_rules)
+    if options.image_size is not None:
+        reading = replace(reading, sides=parse_image_size(options.image_size))
     with ranks.one_first():
-        found = open_collection(
-            DIGITS if source is None else source, options.get("data_dir"), reading
+        source = open_collection(
+            DIGITS if options.data is None else options.data, options.data_dir, reading
         )
-        data = divide(found, reading, seen_in(found))
-    if limit is not None:
-        data = limited(data, limit, seed)
-    layout = choose("layout", options.get("layout") or layout_for(data.train.size), LAYOUTS).layout
+        chooses = kind.chooses_on_validation
+        data = divide(source, reading, seen_in(source), chooses_on_validation=chooses)
+    details.check(data.classes)
+    if options.limit is not None:
+        data = limited(data, options.limit, options.seed)
+    layout = choose("layout", options.layout or layout_for(data.train.size), LAYOUTS).layout
     usual_recipe = "quick" if data.name == DIGITS else "paper"
-    recipe = options.get("recipe") or ("modern" if layout == COMPACT else usual_recipe)
-    if layout != "cifar" and not options.get("layout"):
+    recipe = options.recipe or ("modern" if layout == COMPACT else usual_recipe)
+    if layout != "cifar" and not options.layout:
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
-    return Setup(
-        command, options, changes, data, device, seed, recipe.lower(), layout, details, rules
-    )
+    return Setup(kind, options, source, data, device, recipe.lower(), release)
 
 
 def _whole_batch(wanted: int, images: int) -> int:
@@ -154,19 +171,6 @@ def _whole_batch(wanted: int, images: int) -> int:
     if size == wanted < images and size % processes:
         raise UserError(f"--batch-size {size} does not divide among {processes} ranks.")
     return size - size % processes
-
-
-def _as_version_1(recipe: R, changes: Mapping[str, Any]) -> R:
-    """A run goes on as it began, without the settings that have come since."""
-    defaults: dict[str, Any] = {
-        each.name: each.default for each in fields(recipe) if each.name in LATER_SETTINGS
-    }
-    for name, default in defaults.items():
-        if changes.get(name, default) != default:
-            raise UserError(
-                f"this run began without {name}. Leave it out, or choose another --out."
-            )
-    return replace(recipe, **defaults)
 
 
 @dataclass(frozen=True)
@@ -199,18 +203,18 @@ class Job(Generic[R]):
             return None
         return log_shares_of(split, self.shape.classes).to(self.setup.device)
 
-    def open_folder(self, kind: str, held_out: Mapping[str, Images], **details: Any) -> RunFolder:
+    def describe(self, kind: str) -> Description:
+        own = {self.phase: self.setup.options.changes[self.phase]}
+        description = self.setup.describe(kind, own, recipe_flags(self.phase))
+        recipe: dict[str, Any] = {self.phase: self.recipe}
+        return replace(description, shape=self.shape, **recipe)
+
+    def open_folder(self, description: Description, held_out: Mapping[str, Images]) -> RunFolder:
+        options = self.setup.options
+        warn_of_idle_settings(self.recipe, options.changes[self.phase], options)
         if not self.recipe.balance:
             name_skew(self.setup.data)
-        own = {self.phase: self.setup.changes[self.phase]}
-        return self.setup.open_folder(
-            kind,
-            held_out,
-            **details,
-            **asdict(self.recipe),
-            shape=self.shape.to_dict(),
-            changes=self.setup.arguments(own, recipe_flags(self.phase)),
-        )
+        return self.setup.open_folder(description, held_out)
 
     def into(self, folder: Path) -> "Job[R]":
         return replace(self, setup=self.setup.with_options(out=folder))
@@ -233,15 +237,14 @@ def make_job(
     recipe = choose("recipe", setup.recipe_name, recipes)
     scale = min(size.height, size.width) / LAYOUTS[setup.recipe_layout].input.height
     recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
-    changes = typed_changes(recipe, setup.changes[phase])
-    if setup.data_rules < DATA_RULES:
-        recipe = _as_version_1(recipe, changes)
+    changes = typed_changes(recipe, options.changes[phase])
+    recipe = setup.release.pinned(recipe, changes)
     wanted = replace(recipe, **changes)
     changes["batch_size"] = _whole_batch(wanted.batch_size, images(wanted))
-    recipe = customised(recipe, changes)
+    recipe = setup.release.pinned(customised(recipe, changes), changes)
     shape = make_shape(
         {"channels": recipe.channels, "cells": recipe.cells},
         {"input": size, "classes": len(data.classes), "stem": stems_for(size)[0]},
-        {name: options.get(name) for name in FRAME_OPTIONS} | {"layout": setup.layout},
+        options.frame() | {"layout": setup.layout},
     )
     return Job(setup, phase, recipe, shape)

@@ -13,11 +13,11 @@ from acatool.console import clock, say
 from acatool.data.batches import Batch
 from acatool.kernels.precision import autocast
 from acatool.nets.target import TargetNet
+from acatool.runs.files import Record
+from acatool.settings.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.training.balance import cross_entropy
 from acatool.training.devices import place, synchronise
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
-from acatool.training.recipe import SupervisedRecipe, TrainingRecipe
-from acatool.training.runs import Record
 
 
 class TrainingStep(ABC):

@@ -12,8 +12,8 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 import acatool
-from acatool.data.identity import packed, unpacked
 from acatool.data.pictures import file_info
+from acatool.data.seen import SeenImages, read_seen
 from acatool.data.sources import open_data
 from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
@@ -78,11 +78,13 @@ def test_an_image_is_known_in_another_format_and_without_its_tags():
     picture.save("a.jpg"), picture.save("b.jpg", comment="tagged", dpi=(300, 300))
     picture.rotate(90).save("c.jpg")
     png, bmp, jpeg, tagged, other = (
-        file_info(Path(name)).digest for name in ("a.png", "b.bmp", "a.jpg", "b.jpg", "c.jpg")
+        file_info(Path(name)).digests.as_stored
+        for name in ("a.png", "b.bmp", "a.jpg", "b.jpg", "c.jpg")
     )
     assert png == bmp
     assert jpeg == tagged != other
-    assert unpacked(packed(torch.tensor([png, 0, 2**40 - 1]))).tolist() == [0, png, 2**40 - 1]
+    seen = SeenImages(torch.tensor([png, 0, 2**40 - 1]))
+    assert read_seen(seen.to_dict()).trained.tolist() == [0, png, 2**40 - 1]
 
 
 @pytest.fixture

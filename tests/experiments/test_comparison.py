@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import ttest_rel
 
 from acatool.experiments import comparison
-from acatool.experiments.comparison import compare
+from acatool.models.comparison import compare
 
 
 def with_accuracies(accuracies, images):

@@ -1,6 +1,5 @@
 import csv
 import json
-import time
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -8,14 +7,13 @@ import pytest
 
 import acatool
 from acatool.experiments import trials
-from acatool.experiments.design import RANDOM, read_design
+from acatool.experiments.design import read_design
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.reports.study import finding
-from acatool.training.ending import read_answers
-from acatool.training.runs import read_history, read_result
-from acatool.training.setup import prepare
-from tests.helpers import SMALL_CELL, start
+from acatool.runs.files import read_answers, read_history, read_result
+from acatool.settings.design import RANDOM
+from tests.helpers import SMALL_CELL, setup_of, start
 
 SMALL = """
 recipe = "quick"
@@ -81,14 +79,28 @@ def test_a_study_follows_skips_and_eigenvalues_over_the_epochs(design):
     assert "<h2>The searches" in Path("out/report.html").read_text()
 
 
+# Says when the first training has its result, and then waits to be killed.
+HALTS_AFTER_A_TRIAL = """
+import threading
+from acatool.experiments import study
+finished = study.finished
+def halting(*arguments):
+    yield next(finished(*arguments))
+    print("halted", flush=True)
+    threading.Event().wait()
+study.finished = halting
+study.study("study.toml", out="out", device="cpu")
+"""
+
+
 def test_a_killed_study_resumes_without_redoing_a_trial(design):
-    process = start("-m", "acatool", "study", design(), "--out", "out", "--device", "cpu")
-    while not results() and process.poll() is None:
-        time.sleep(0.02)
+    design()
+    process = start("-c", HALTS_AFTER_A_TRIAL)
+    assert "halted\n" in process.stdout
     process.kill()
     process.communicate()
     before = results()
-    assert 0 < len(before) < 4
+    assert len(before) == 1
     resumed = acatool.study("study.toml", out="out", resume=True, device="cpu")
     assert before.items() < results().items()
     whole = acatool.study("study.toml", out="whole", device="cpu")
@@ -158,7 +170,7 @@ def test_a_bad_file_is_refused_before_any_trial(cli, design, head, message):
 @pytest.mark.parametrize("name", shipped_files("studies", ".toml"))
 def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     design = read_design(shipped_files("studies", ".toml")[name])
-    setup = prepare(
+    setup = setup_of(
         trials.STUDY, trials.run_options(design, 0, "cpu") | {"data": small_data, "limit": None}
     )
     arms = trials.arms_of(design, setup)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import acatool
-from acatool.kernels import audition, gpu
+from acatool.kernels import autotune, gpu
 from acatool.kernels.geometry import Geometry
 from tests.helpers import BRIEF, SMALL_CELL, finish, history, start
 from tests.nets.blocks import EPS, assert_equals_layers, random_case
@@ -24,7 +24,7 @@ def test_random_blocks_on_a_gpu(dtype):
 
 @pytest.mark.cuda
 def test_a_training_with_the_kernel_is_captured(tiny, monkeypatch, capsys):
-    monkeypatch.setattr(audition, "milliseconds", lambda _: 0)
+    monkeypatch.setattr(autotune, "milliseconds", lambda _: 0)
     options = tiny | {"device": "cuda", "epochs": 1}
     for switch in ("on", "off"):
         acatool.train(SMALL_CELL, **options, out=switch, settings={"triton": switch})
@@ -49,13 +49,13 @@ def test_it_compiles_for_ampere_and_hopper_without_spills():
 @pytest.fixture
 def trial(monkeypatch):
     """The CPU's back end stands in. Timings are taken from the list: ours, then torch's."""
-    monkeypatch.setattr(audition, "_verdicts", {})
-    monkeypatch.setattr(audition, "milliseconds", lambda _: times.pop(0))
-    audition._note_slowness.cache_clear()
+    monkeypatch.setattr(autotune, "_verdicts", {})
+    monkeypatch.setattr(autotune, "milliseconds", lambda _: times.pop(0))
+    autotune._note_slowness.cache_clear()
     times = [1, 2]
     shapes = [(4, 3, 5, 5), (3, 1, 3, 3), (6, 3, 1, 1), (6,)]
     tensors = [*map(torch.randn, shapes), None, None, None]
-    return times, lambda: audition.passes(tensors, Geometry(), EPS)
+    return times, lambda: autotune.passes(tensors, Geometry(), EPS)
 
 
 def test_a_right_and_fast_kernel_is_tried_once_and_draws_nothing(trial, capsys):
@@ -84,8 +84,8 @@ def that_does_not_compile(*_):
     ("fault", "cause"), [(with_a_wrong_gradient, "differs"), (that_does_not_compile, "registers")]
 )
 def test_a_faulty_kernel_steps_aside(fault, cause, trial, monkeypatch, capsys):
-    operator = audition._operator
-    monkeypatch.setattr(audition, "_operator", lambda *given: fault(operator, *given))
+    operator = autotune._operator
+    monkeypatch.setattr(autotune, "_operator", lambda *given: fault(operator, *given))
     assert not trial[1]()
     assert cause in capsys.readouterr().err
 

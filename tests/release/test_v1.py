@@ -23,8 +23,8 @@ def _stored_things_here(_own_folder_and_seed):
 
 @pytest.mark.parametrize("name", jobs.SEEDED)
 def test_seeded_losses(name, monkeypatch):
-    def released_recipes(*names, few_labels, as_version_1):  # NSA's `quick` has since changed
-        return recipes_for(*names, few_labels=few_labels, as_version_1=True)
+    def released_recipes(*names, few_labels, quick_by_sgd):  # NSA's `quick` has since changed
+        return recipes_for(*names, few_labels=few_labels, quick_by_sgd=True)
 
     monkeypatch.setattr("acatool.stochastic.train.recipes_for", released_recipes)
     found = jobs.losses(jobs.SEEDED[name]().folder)

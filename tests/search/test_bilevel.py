@@ -10,8 +10,8 @@ from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.method import Method
 from acatool.search.methods import METHODS
-from acatool.search.recipe import SearchRecipe
 from acatool.search.unrolled import unrolled_gradient
+from acatool.settings.search import SearchRecipe
 from tests.helpers import history
 
 

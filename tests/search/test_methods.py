@@ -12,7 +12,7 @@ from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from acatool.search.methods.family import FAMILY
-from acatool.search.recipe import SearchRecipe
+from acatool.settings.search import SearchRecipe
 from tests import plain
 from tests.helpers import DEVICES, history
 

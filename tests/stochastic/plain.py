@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from acatool.nets.stochastic import Family, StochasticNet
-from acatool.plan.shape import Shape, Size
+from acatool.plan.layers import Size
+from acatool.plan.shape import Shape
 from acatool.stochastic.recipe import recipes_for
 
 

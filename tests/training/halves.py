@@ -11,7 +11,7 @@ from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS
-from acatool.search.recipe import SearchRecipe
+from acatool.settings.search import SearchRecipe
 from tests.helpers import TINY
 
 

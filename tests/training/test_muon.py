@@ -10,15 +10,14 @@ from torch import nn
 import acatool
 from acatool.data.augmentation import Augmentation, shift_and_flip
 from acatool.data.batches import Batches
-from acatool.training.changes import customised
+from acatool.settings.changes import customised
+from acatool.settings.recipe import Recipe
 from acatool.training.initialisation import start_as_identity, start_whitening
 from acatool.training.muon import orthogonalised
 from acatool.training.optimiser import WeightOptimiser
-from acatool.training.recipe import Recipe
 from acatool.training.schedules import learning_rate_at
-from acatool.training.setup import prepare
 from acatool.training.train import TRAIN
-from tests.helpers import DEVICES, SMALL_CELL
+from tests.helpers import DEVICES, SMALL_CELL, setup_of
 
 
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
@@ -73,7 +72,7 @@ def test_with_the_identity_start_a_convolution_passes_its_input_on():
 
 @torch.no_grad()
 def test_whitened_patches_are_uncorrelated_and_come_with_both_signs(tiny):
-    data, conv = prepare(TRAIN, tiny).data, nn.Conv2d(3, 8, 3, bias=False)
+    data, conv = setup_of(TRAIN, tiny).data, nn.Conv2d(3, 8, 3, bias=False)
     start_whitening(conv, data)
     pixels, _ = next(data.train.chunks())
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in data.statistics)
@@ -98,7 +97,7 @@ def test_only_the_shifts_of_batch_norms_learn_faster():
 
 
 def test_each_image_is_flipped_in_every_other_epoch(tiny):
-    train = prepare(TRAIN, tiny).data.train
+    train = setup_of(TRAIN, tiny).data.train
     stream = Batches(
         train, len(train), Augmentation(flip=True, alternates=True), torch.device("cpu")
     )
@@ -133,7 +132,7 @@ def test_it_learns_and_resumes_bit_for_bit(start, tiny, monkeypatch):
     options = tiny | {"epochs": 6, "recipe": "modern"}
     whole = start(**options)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.training.runs.RunFolder.log", lambda *_: 1 / 0)
+        patch.setattr("acatool.runs.folder.RunFolder.log", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             start(**options, out="cut")
     assert start(**options, out="cut", resume=True).test_loss == whole.test_loss

@@ -13,13 +13,13 @@ from acatool.nets.supernet import SuperNet
 from acatool.nets.target import TargetNet
 from acatool.plan.layers import Cost, Size, block
 from acatool.plan.network import plan_source
-from acatool.plan.supernet import Candidate
+from acatool.plan.supernet import CandidateOp
 from acatool.search.methods import METHODS
+from acatool.settings.changes import customised
+from acatool.settings.presets import TRAINING_RECIPES
+from acatool.settings.recipe import Recipe, TrainingRecipe
 from acatool.stochastic.recipe import recipes_for
 from acatool.stochastic.steps import ramp
-from acatool.training.changes import customised
-from acatool.training.presets import TRAINING_RECIPES
-from acatool.training.recipe import Recipe, TrainingRecipe
 from acatool.training.schedules import learning_rate_at
 from acatool.training.step import TargetStep
 from tests.helpers import history
@@ -100,7 +100,7 @@ def test_a_search_hands_its_schedules_to_the_super_net(tiny, monkeypatch):
 
 
 def test_skip_dropout_drops_its_share_and_keeps_the_mean():
-    skip = StackedOp(Candidate("skip_connect", block((), Size(4, 32, 32)), Cost()), copies=2)
+    skip = StackedOp(CandidateOp("skip_connect", block((), Size(4, 32, 32)), Cost()), copies=2)
     y = skip(torch.ones(8, 4, 32, 32), torch.full([8], 0.3), torch.tensor(0.25), None)
     assert y.unique().tolist() == pytest.approx([0, 0.4])
     assert y.mean().item() == pytest.approx(0.3, abs=0.005)

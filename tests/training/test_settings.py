@@ -8,7 +8,7 @@ import pytest
 
 import acatool
 from acatool.experiments.pipeline import RUN
-from acatool.training.settings import as_arguments, merge
+from acatool.settings.merge import as_arguments, merge
 from tests.helpers import TINY_FLAGS
 
 # Every way to set the search's epochs, from the weakest to the strongest.
@@ -31,7 +31,7 @@ def test_the_later_layer_wins(weaker, stronger):
             own = IN_A_CALL[way - len(IN_A_FILE)](way)
             call |= own | {"settings": call["settings"] | own.get("settings", {})}
     Path("mine.toml").write_text("\n".join(lines))
-    assert merge(RUN, call)[1]["search"]["epochs"] == stronger
+    assert merge(RUN, call).changes["search"]["epochs"] == stronger
 
 
 def test_a_run_keeps_the_files_super_net_and_takes_the_command_lines_rate(cli, small_data):
@@ -47,8 +47,8 @@ def test_a_run_keeps_the_files_super_net_and_takes_the_command_lines_rate(cli, s
 
 def test_the_stored_arguments_merge_into_the_same_changes():
     Path("mine.toml").write_text("epochs = 4\nmomentum = 0.5\n[search]\nepochs = 2\ncells = 4")
-    _, changes = merge(RUN, {"config": "mine.toml", "cells": 3, "batch_size": 8})
-    _, again = merge(RUN, as_arguments(changes, RUN.flags))
+    changes = merge(RUN, {"config": "mine.toml", "cells": 3, "batch_size": 8}).changes
+    again = merge(RUN, as_arguments(changes, RUN.shortcuts)).changes
     for phase in changes:
         assert {name: float(value) for name, value in again[phase].items()} == changes[phase]
 
@@ -64,8 +64,8 @@ def test_a_file_as_an_editor_saves_it(cli, small_data):
 
 def test_a_switch_in_quotes_is_read_and_not_just_true():
     Path("mine.toml").write_text('se = "false"\nresume = "yes"')
-    options, _ = merge(RUN, {"config": "mine.toml"})
-    assert (options["se"], options["resume"]) == (False, True)
+    options = merge(RUN, {"config": "mine.toml"})
+    assert (options.se, options.resume) == (False, True)
 
 
 def test_the_limit_of_a_toml_file_counts_bytes(cli):

@@ -9,10 +9,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import acatool
 from acatool.models.scoring import in_torch
+from acatool.settings.presets import TRAINING_RECIPES
+from acatool.settings.recipe import Recipe
 from acatool.stochastic.recipe import recipes_for
 from acatool.training.optimiser import WeightOptimiser
-from acatool.training.presets import TRAINING_RECIPES
-from acatool.training.recipe import Recipe
 from tests.helpers import DEVICES, SMALL_CELL, history, state_of
 
 
@@ -76,7 +76,7 @@ def test_only_our_own_recipes_recompute_them():
 @pytest.mark.parametrize(("seconds", "warns"), [(1, False), (3600, True)])
 def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, capsys):
     clock = SimpleNamespace(perf_counter=iter([0, 2 * seconds]).__next__)  # over two steps
-    monkeypatch.setattr("acatool.training.forecast.time", clock)
+    monkeypatch.setattr("acatool.training.pace.time", clock)
     acatool.train(SMALL_CELL, **tiny | {"recipe": "paper"})
     before_first_epoch = " ".join(capsys.readouterr().err.partition("epoch 1/")[0].split())
     assert (
@@ -87,7 +87,7 @@ def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, ca
 
 
 def test_a_whole_run_speaks_of_its_training_before_it_searches(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("acatool.training.forecast.MANY_HOURS", 0)
+    monkeypatch.setattr("acatool.training.pace.MANY_HOURS", 0)
     monkeypatch.setattr("acatool.experiments.pipeline.run_search_job", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         acatool.run(**tiny | {"recipe": "paper"})

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from acatool.search.method import Method
-from acatool.search.recipe import SearchRecipe
+from acatool.settings.search import SearchRecipe
 
 DARTS = SearchRecipe()
 PC_DARTS = replace(

@@ -5,22 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from acatool.errors import UserError, brief, choose, how_to_supply, unknown
 from acatool.genotype.model import Genotype
-from acatool.search.method import Method, Progress
+from acatool.nets.behaviour import Behaviour
+from acatool.nets.custom import behaviours_of
+from acatool.search.method import Method, OnTables
 from acatool.search.methods.family import FAMILY
 from acatool.search.searched import Searched
-from acatool.training.changes import typed_changes
-from acatool.training.presets import TRAINING_RECIPES
+from acatool.settings.changes import typed_changes
+from acatool.settings.presets import TRAINING_RECIPES
+from acatool.settings.search import SearchRecipe
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
 
 METHODS = dict(FAMILY)
 TAKEN_NAMES = {"random"}  # a study's baseline, and the built-in methods once all are in
-
-OnTables = Callable[[Tensor, Progress], Tensor]
 
 
 def method_named(name: str) -> Method:
@@ -80,3 +79,11 @@ def register_method(
         evaluation=evaluation,
         **given,
     )
+
+
+def behaviours_in(recipe: SearchRecipe, method: str | None) -> dict[str, Behaviour]:
+    """Of what a search needs that acatool does not bring. A method may have an operation's name."""
+    behaviours = behaviours_of(recipe.operations)
+    if method and method in own_methods():
+        behaviours[method] = {**behaviours.get(method, {}), **METHODS[method].behaviour(recipe)}
+    return behaviours

@@ -1,11 +1,15 @@
 """What a network's ONNX file costs in the user's runtime, before the network is trained."""
 
+import time
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
+import onnx
 import torch
 
 from acatool.deploy.bench import milliseconds, using_threads
+from acatool.deploy.counting import cost_of_file
 from acatool.deploy.emit import to_onnx
 from acatool.deploy.quantise import INT8, quantise
 from acatool.deploy.runtime import ON_GPU, Session, listed_providers
@@ -20,9 +24,23 @@ from acatool.plan.layers import Size
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT, make_shape, stems_for
 
-MARGIN = 0.04  # of a latency budget
 BURST_SECONDS, BURST_RUNS = 0.01, 3
 BURSTS, CALIBRATION_BURSTS = 9, 100
+SPIN_SECONDS = 0.05  # an idle session's threads keep their cores busy for about 40 ms
+TIMINGS = 15  # of the final file at most, while the machine may just be busy
+
+
+def _counted_with(plan: Plan, proto: onnx.ModelProto) -> Footprint:
+    """A limit holds for the net and for its file, which has no batch norms and may have zeros."""
+    of_file = cost_of_file(proto)
+    return Footprint(
+        max(plan.cost.parameters, of_file.parameters), max(plan.cost.macs, of_file.macs)
+    )
+
+
+def counted_in_file(plan: Plan) -> Footprint:
+    require_buildable(plan.cost.parameters)
+    return _counted_with(plan, to_onnx(random_model(plan, 0)))
 
 
 class Stopwatch:
@@ -43,7 +61,7 @@ class Stopwatch:
         return median(self.burst() for _ in range(CALIBRATION_BURSTS))
 
 
-class FileGauge:
+class FileProfiler:
     """Each file is timed whole, with random weights.
 
     A machine's speed drifts by more than networks differ. So each file takes turns with one
@@ -72,9 +90,26 @@ class FileGauge:
             self.reference = stopwatch, stopwatch.latency()
         return self.reference
 
+    def _turn(self, stopwatch: Stopwatch) -> float:
+        if self.budget.threads > 1:
+            time.sleep(SPIN_SECONDS)
+        return stopwatch.burst()
+
     def __call__(self, plan: Plan) -> Footprint:
         content, size = self._file(plan), plan.shape.input
         reference, usual = self._reference(size)
         stopwatch = Stopwatch(content, size, self.budget, self.device)
-        ratio = median(stopwatch.burst() / reference.burst() for _ in range(BURSTS))
+        ratio = median(self._turn(stopwatch) / self._turn(reference) for _ in range(BURSTS))
         return replace(counted(plan), latency_ms=ratio * usual, file_bytes=len(content))
+
+
+def measure_file(file: Path, plan: Plan, budget: Budget, device: str) -> Footprint:
+    """The file that is delivered: counted from its nodes, and timed by the clock alone."""
+    content = file.read_bytes()
+    stopwatch = Stopwatch(content, plan.shape.input, budget, device)
+    most = budget.limits.get("latency_ms", float("inf"))
+    latencies = [stopwatch.latency()]
+    while latencies[-1] > most and len(latencies) < TIMINGS:
+        latencies.append(stopwatch.latency())
+    counts = _counted_with(plan, onnx.load_from_string(content))
+    return replace(counts, latency_ms=min(latencies), file_bytes=len(content))

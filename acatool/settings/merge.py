@@ -10,21 +10,18 @@ Among one layer's settings, `search.x` and `train.x` win over a bare `x`.
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, get_args, get_type_hints
 
-from acatool.data.sources import DataSource
+from acatool.console import warn
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike, read_toml
-from acatool.plan.budget import BudgetOptions
-from acatool.training.changes import as_text, as_type
-from acatool.training.recipe import Recipe
+from acatool.plan.budget import BudgetOptions, read_budget
+from acatool.settings.options import Changes, Options, RunOptions
+from acatool.settings.recipe import Recipe
+from acatool.settings.values import as_text, typed
 
 PHASES = ("search", "train")
 RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
-FRAME_OPTIONS = ("layout", "align", "se", "stem")  # the rest of a shape is the recipe's or data's
-SWITCHES = ("se", "resume", "tensorboard", "thumbnails")
-# The other options are text.
-NUMBERS = ("limit", "align", "stem", "seed", "labels", "image_size", "mean", "std", "threads")
 SYNONYMS = {
     "lr": "learning_rate",
     "alpha_lr": "alpha_learning_rate",
@@ -32,38 +29,8 @@ SYNONYMS = {
     "edge_normalization": "edge_normalisation",
 }
 
-Changes = dict[str, dict[str, object]]  # by phase, the settings that differ from its recipe
-Flags = Mapping[str, tuple[str, ...]]  # each flag, and the `phase.setting` keys that it stands for
 
-
-class RunOptions(TypedDict, total=False):
-    """The keyword arguments of every run; `None` leaves the default. See docs/commands.md."""
-
-    data: DataSource | None
-    data_dir: PathLike | None
-    image_size: int | str | None
-    limit: int | None
-    recipe: str | None
-    epochs: int | None
-    batch_size: int | None
-    accumulate: int | None
-    settings: Mapping[str, object] | None
-    config: PathLike | None
-    layout: str | None
-    channels: int | None
-    cells: int | None
-    align: int | None
-    se: bool | None
-    stem: int | None
-    seed: int | None
-    device: str | None
-    out: PathLike | None
-    resume: bool | None
-    tensorboard: bool | None
-
-
-class BudgetedRunOptions(RunOptions, BudgetOptions, total=False):
-    """Those of a run that searches."""
+Shortcuts = Mapping[str, tuple[str, ...]]  # each flag, and the `phase.setting` keys that it sets
 
 
 def recipe_flags(phase: str) -> dict[str, tuple[str, ...]]:
@@ -71,15 +38,16 @@ def recipe_flags(phase: str) -> dict[str, tuple[str, ...]]:
 
 
 @dataclass(frozen=True)
-class Command:
+class RunKind:
     """What one kind of run takes."""
 
     phases: Mapping[str, type[Recipe]]
-    flags: Flags
+    shortcuts: Shortcuts
     options: tuple[str, ...] = ()  # of its own, besides those of every run
+    chooses_on_validation: bool = False  # then a val split counts as seen
 
     def takes(self) -> list[str]:
-        return list(dict.fromkeys([*RunOptions.__annotations__, *self.options, *self.flags]))
+        return list(dict.fromkeys([*RunOptions.__annotations__, *self.options, *self.shortcuts]))
 
     def phases_with(self, name: str) -> list[str]:
         names = {phase: [each.name for each in fields(kind)] for phase, kind in self.phases.items()}
@@ -92,9 +60,9 @@ def _tidy(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def by_phase(command: Command, settings: Mapping[str, object]) -> Changes:
-    """One layer's settings. Those for a phase that the command lacks are left out."""
-    changes: Changes = {phase: {} for phase in command.phases}
+def by_phase(kind: RunKind, settings: Mapping[str, object]) -> Changes:
+    """One layer's settings. Those for a phase that the run lacks are left out."""
+    changes: dict[str, dict[str, object]] = {phase: {} for phase in kind.phases}
     for key in sorted(settings, key=lambda key: "." in key):
         prefix, dot, name = map(_tidy, key.rpartition("."))
         name = SYNONYMS.get(name, name)
@@ -102,7 +70,7 @@ def by_phase(command: Command, settings: Mapping[str, object]) -> Changes:
             raise unknown("stage", prefix, PHASES)
         if settings[key] is None:
             continue
-        for phase in [prefix] if dot else command.phases_with(name):
+        for phase in [prefix] if dot else kind.phases_with(name):
             if phase in changes:
                 changes[phase][name] = settings[key]
     return changes
@@ -120,50 +88,60 @@ def _flattened(table: Mapping[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _read_config(command: Command, path: PathLike) -> dict[str, Any]:
+def _option(name: str, value: object) -> object:
+    """From a file, which may quote a switch, or leave a name such as 2024 bare."""
+    kind = (get_type_hints(Options) | get_type_hints(BudgetOptions))[name]
+    if kind is bool or bool in get_args(kind):
+        return typed(name, bool, value)
+    return str(value) if kind is str or str in get_args(kind) else value
+
+
+def _read_config(kind: RunKind, path: PathLike) -> dict[str, Any]:
     """A file, as the keyword arguments that would say the same."""
     arguments: dict[str, Any] = {"settings": {}}
     for key, value in _flattened(read_toml(Path(path))).items():
         if key.rpartition(".")[2] in ("plugin", "plugins"):
             raise UserError(f"{path} names a plugin, but a file never runs one. Give --plugin.")
-        if key == "search.method" and "method" in command.options:
+        if key == "search.method" and "method" in kind.options:
             key = "method"
-        if key not in command.takes() or key in ("config", "settings"):
+        if key not in kind.takes() or key in ("config", "settings"):
             arguments["settings"][key] = value
-        elif key in SWITCHES:
-            arguments[key] = as_type(key, bool, value)
         else:
-            arguments[key] = value if key in NUMBERS or key in command.flags else str(value)
+            arguments[key] = value if key in kind.shortcuts else _option(key, value)
     return arguments
 
 
-def merge(command: Command, call: Mapping[str, Any]) -> tuple[dict[str, Any], Changes]:
-    """The options that are no recipe's, and the changes to each phase's recipe."""
+def merge(kind: RunKind, call: Mapping[str, Any]) -> Options:
     for key in call:
-        if key not in command.takes():
-            raise unknown("option", key, command.takes())
-    file = _read_config(command, call["config"]) if call.get("config") else {}
+        if key not in kind.takes():
+            raise unknown("option", key, kind.takes())
+    for key in call.get("settings") or ():  # a file may serve several commands, but not a call
+        if (phase := _tidy(key.rpartition(".")[0])) in set(PHASES) - set(kind.phases):
+            warn(f"the setting {key} has no effect, since this run does not {phase}.")
+    file = _read_config(kind, call["config"]) if call.get("config") else {}
     options: dict[str, Any] = {}
-    changes: Changes = {phase: {} for phase in command.phases}
+    changes: dict[str, dict[str, object]] = {phase: {} for phase in kind.phases}
     for layer in (file, call):
         given = {name: value for name, value in layer.items() if value is not None}
         settings = given.pop("settings", {})
         flagged: dict[str, object] = {}
-        for flag, keys in command.flags.items():
+        for flag, keys in kind.shortcuts.items():
             if flag in given:
                 flagged |= dict.fromkeys(keys, given.pop(flag))
         for each in (flagged, settings):
-            for phase, own in by_phase(command, each).items():
+            for phase, own in by_phase(kind, each).items():
                 changes[phase] |= own
         options |= given
-    return options, changes
+    options.pop("config", None)
+    limits = {name: options.pop(name, None) for name in BudgetOptions.__annotations__}
+    return Options(**options, budget=read_budget(limits), changes=changes)
 
 
-def as_arguments(changes: Changes, flags: Flags) -> dict[str, Any]:
+def as_arguments(changes: Changes, shortcuts: Shortcuts) -> dict[str, Any]:
     """Flags and `settings` that merge into these changes, from which a page gives the command."""
     left = {f"{phase}.{name}": own[name] for phase, own in changes.items() for name in own}
     arguments = {}
-    for flag, keys in flags.items():
+    for flag, keys in shortcuts.items():
         values = {as_text(left[key]) if key in left else None for key in keys}
         if len(values) == 1 and None not in values:
             arguments[flag] = left[keys[0]]

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import acatool
-from acatool.deploy import gauge
+from acatool.budgeted import profiler
+from acatool.budgeted.race import Rung
+from acatool.budgeted.trainer import ShortTrainer
 from acatool.reports.command import command
-from acatool.search import race
+from acatool.runs.migration import read_run
 from tests.helpers import LAUNCH, finish, start
 
 SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "limit": 30}
@@ -21,13 +23,13 @@ SETTINGS = {"candidates": 3, "search.channels": 4, "search.epochs": 1}
 
 @pytest.fixture
 def options(small_data, monkeypatch):
-    measure = gauge.FileGauge.__call__
+    measure = profiler.FileProfiler.__call__
 
     def made_up(self, plan):
         return replace(measure(self, plan), latency_ms=0.1 + plan.cost.macs / 1e6)
 
-    monkeypatch.setattr(gauge.Stopwatch, "burst", lambda _: 0.25)
-    monkeypatch.setattr(gauge.FileGauge, "__call__", made_up)
+    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 0.25)
+    monkeypatch.setattr(profiler.FileProfiler, "__call__", made_up)
     return SMALL | {"data": small_data, "settings": SETTINGS}
 
 
@@ -35,7 +37,7 @@ def candidates(folder):
     return json.loads(Path(folder, "search/candidates.json").read_text())["candidates"]
 
 
-def test_all_budgets_hold_and_the_best_on_validation_is_handed_over(options, cli):
+def test_all_budgets_hold_and_the_best_on_validation_is_delivered(options, cli):
     options["settings"] = SETTINGS | {"random_baselines": 1}
     outcome = acatool.run(**options, max_latency="0.9ms", max_size="300kB", max_params="60k")
     result = json.loads((outcome.folder / "result.json").read_text())
@@ -57,26 +59,29 @@ def test_all_budgets_hold_and_the_best_on_validation_is_handed_over(options, cli
         assert acatool.inspect(source).parameters == chosen["parameters"]
     assert acatool.inspect(outcome.folder / "search").macs == finalists["searched"]["macs"]
     page = (outcome.folder / "report.html").read_text()
-    assert f"{result['chosen']} (handed over)" in page
-    again = command(json.loads((outcome.folder / "settings.json").read_text()))
+    assert f"{result['chosen']} (delivered)" in page
+    again = command(read_run(outcome.folder))
     resumed = cli(*shlex.split(again)[1:], "--device cpu --resume --json --out", outcome.folder)
     assert resumed.json["test_loss"] == result["test_loss"]
 
 
-def test_a_better_baseline_is_handed_over(options, monkeypatch):
-    def scored(self, entrant, epochs):
-        return race.Round(epochs, 0.9 if entrant.family == "resnet" else 0.8, 1)
+def test_a_better_baseline_is_delivered(options, monkeypatch):
+    def scored(self, name, plan, epochs):
+        return Rung(epochs, 0.9 if name.startswith("resnet") else 0.8, 1)
 
-    monkeypatch.setattr(race.Race, "_train", scored)
+    monkeypatch.setattr(ShortTrainer, "__call__", scored)
     outcome = acatool.run(**options, max_macs="200k")
     assert outcome.chosen == "resnet"
     assert acatool.load(outcome.folder / "model.onnx") == acatool.load("resnet")
+    found = acatool.run_search(**options, max_macs="200k")
+    assert found.chosen == "resnet"
+    assert found.chosen_genotype == acatool.load(found.folder / "chosen.json") == outcome.genotype
 
 
 def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
     whole = acatool.run(**options, max_latency=0.9)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.experiments.pipeline.train_finalists", lambda *_: 1 / 0)
+        patch.setattr("acatool.budgeted.run.train_job", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             acatool.run(**options, max_latency=0.9, out="cut")
     file = Path("cut/search/candidates.json")
@@ -84,7 +89,7 @@ def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(option
     for each in stored["candidates"][2:]:
         each["rounds"] = []
     file.write_text(json.dumps(stored))
-    monkeypatch.setattr(gauge.FileGauge, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(profiler.FileProfiler, "__call__", lambda *_: 1 / 0)
     assert (
         acatool.run(**options, max_latency=0.9, out="cut", resume=True).test_loss == whole.test_loss
     )
@@ -118,7 +123,7 @@ def test_an_impossible_budget_is_refused_at_once_with_one_that_works(options, op
 
 
 def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, capsys):
-    monkeypatch.setattr(gauge.Stopwatch, "burst", lambda _: 5)
+    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 5)
     assert not acatool.run(**options, max_latency=0.5, cells=2, stem=1).within_budget
     assert "misses the budget" in capsys.readouterr().err
 

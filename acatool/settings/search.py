@@ -9,7 +9,7 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
 from acatool.plan.supernet import MixedOpSettings
-from acatool.training.recipe import MAX_EPOCHS, Recipe, number, one_of
+from acatool.settings.recipe import MAX_EPOCHS, Recipe, number, one_of
 
 DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
 
@@ -96,6 +96,10 @@ class SearchRecipe(Recipe):
     @property
     def search_space(self) -> Space:
         return make_space(self.space, self.nodes, chain=self.chain)
+
+    @property
+    def operations(self) -> set[str]:
+        return {op for rows in self.search_space.cells.values() for row in rows for op in row}
 
     @property
     def mixed_op(self) -> MixedOpSettings:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from acatool.training.recipe import TrainingRecipe
+from acatool.settings.recipe import TrainingRecipe
 
 SHORT_RECIPES = ("quick", "modern")
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}

@@ -1,35 +1,36 @@
-"""Saying early that a run will take many hours."""
+"""How long a step takes, and saying early that a run will take many hours."""
 
 import time
 
 import torch
 
 from acatool.console import warn
+from acatool.settings.presets import SHORT_RECIPES
 from acatool.training.capture import WARM_UP_STEPS
 from acatool.training.devices import device_name, synchronise
-from acatool.training.presets import SHORT_RECIPES
 
 MANY_HOURS = 2
 TIMED_STEPS = 2
 
 
-class Forecast:
+class Pace:
     """Told of each step's end, it times the first few that are past any warm-up."""
 
-    def __init__(self, title: str, steps_left: int, device: torch.device, recipe: str) -> None:
-        self.title, self.steps_left, self.device, self.recipe = title, steps_left, device, recipe
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.warm_up = WARM_UP_STEPS + 2 if device.type == "cuda" else 1
         self.done, self.started = 0, 0.0
 
-    def step_ended(self) -> None:
+    def step_ended(self) -> float | None:
+        """The seconds that a step takes, just once."""
         self.done += 1
         if self.done == self.warm_up:
             synchronise(self.device)
             self.started = time.perf_counter()
         elif self.done == self.warm_up + TIMED_STEPS:
             synchronise(self.device)
-            seconds_a_step = (time.perf_counter() - self.started) / TIMED_STEPS
-            warn_if_long(self.title, seconds_a_step * self.steps_left, self.device, self.recipe)
+            return (time.perf_counter() - self.started) / TIMED_STEPS
+        return None
 
 
 def warn_if_long(title: str, seconds: float, device: torch.device, recipe: str) -> None:

@@ -43,6 +43,7 @@ class Recipe:
     optimiser: str = one_of("sgd", "muon")  # Muon takes the convolutions that mix channels
     muon_rate: float = number(0.8)  # as a share of the learning rate
     muon_momentum: float = number(0.6, 0, 0.999)
+    muon_weight_decay: float = number(0.05, follows="weight_decay")
     initialisation: str = one_of("random", "identity")  # of the dense 3×3 convolutions
     whitening: bool = False  # the first convolution starts as the images' whitening filters
     shift_rate: float = number(1)  # of batch norms' shifts, as a multiple of the learning rate
@@ -87,13 +88,5 @@ class TrainingRecipe(SupervisedRecipe):
     freeze: str = "off"  # with trained weights: stem, cells, or a number of cells
     compile: bool = False  # with torch.compile
 
-
-# A run that is resumed from before these settings came keeps their defaults.
-LATER_SETTINGS = (
-    *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
-    *("optimiser", "muon_rate", "muon_momentum", "chain", "candidates", "random_baselines"),
-    *("sparse", "trains", "tuning_epochs", "scoring_batches", "projections"),
-    *("eigenvalue_every", "eigenvalue_stop", "whitening", "shift_rate", "alternating_flip"),
-)
 
 R = TypeVar("R", bound=Recipe)

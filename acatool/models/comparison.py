@@ -1,4 +1,4 @@
-"""Whether one row of a study beats another, beyond the luck of its seeds and of its test images."""
+"""Whether one kind of network beats another, beyond the luck of seeds and of test images."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Tested:
 
     accuracy: float
     images: int
-    right: NDArray[np.bool_] | None = None  # for each image; the first release did not keep it
+    right: NDArray[np.bool_] | None = None  # for each image, if the run has kept it
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,20 @@ def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
         if first.right is not None and second.right is not None
     ]
     if len(gains) == len(pairs):
-        return float(np.mean(gains, axis=0).var()) / images
-    # As if the two erred on unrelated images, which is the careful guess.
-    accuracies = (fmean(tested.accuracy for tested in row) for row in zip(*pairs, strict=True))
-    return sum(accuracy * (1 - accuracy) for accuracy in accuracies) / images
+        of_one_image = float(np.mean(gains, axis=0).var())
+    else:  # as if the two erred on unrelated images, which is the careful guess
+        accuracies = (fmean(each.accuracy for each in row) for row in zip(*pairs, strict=True))
+        of_one_image = sum(accuracy * (1 - accuracy) for accuracy in accuracies)
+    return max(of_one_image / images, 1 / images**2)  # never less than one image
+
+
+def _t_test(difference: float, total: float, freedom: float) -> Comparison:
+    """`total` is the difference's variance."""
+    p_value = 2 * float(student.sf(abs(difference) / sqrt(total), freedom))
+    margin = sqrt(total) * float(student.isf(SIGNIFICANCE / 2, freedom))
+    direction = "better" if difference > 0 else "worse"
+    verdict = direction if p_value < SIGNIFICANCE else "within noise"
+    return Comparison(difference, p_value, verdict, (difference - margin, difference + margin))
 
 
 def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Comparison:
@@ -57,11 +67,13 @@ def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Compar
     if seeds < LEAST_SEEDS:
         return Comparison(difference, None, "too few seeds")
     of_seeds = variance(differences) / seeds
-    of_images = max(_variance_from_images(pairs), 1 / images**2)  # never less than one image
+    of_images = _variance_from_images(pairs)
     total = of_seeds + of_images
     freedom = total**2 / (of_seeds**2 / (seeds - 1) + of_images**2 / images)  # Satterthwaite's
-    p_value = 2 * float(student.sf(abs(difference) / sqrt(total), freedom))
-    margin = sqrt(total) * float(student.isf(SIGNIFICANCE / 2, freedom))
-    direction = "better" if difference > 0 else "worse"
-    verdict = direction if p_value < SIGNIFICANCE else "within noise"
-    return Comparison(difference, p_value, verdict, (difference - margin, difference + margin))
+    return _t_test(difference, total, freedom)
+
+
+def compare_on_images(first: Tested, second: Tested) -> Comparison:
+    """Two trainings, image by image. It knows nothing of the luck of their seeds."""
+    of_images = _variance_from_images([(first, second)])
+    return _t_test(first.accuracy - second.accuracy, of_images, first.images)

@@ -5,18 +5,19 @@ from itertools import product
 
 from acatool.errors import UserError
 from acatool.genotype.model import BY_STRENGTH, INPUTS
-from acatool.nets.custom import OWN_OPERATIONS
+from acatool.nets.custom import OWN_OPERATIONS, require_saved_whole, why_not_exportable
 from acatool.plan.allocation import fixed_refill
 from acatool.plan.layers import block
 from acatool.plan.network import make_plan
 from acatool.plan.operations import operation
 from acatool.plan.shape import Shape
-from acatool.search.recipe import SearchRecipe
+from acatool.settings.search import SearchRecipe
 
 
 def try_own_operations(recipe: SearchRecipe, shape: Shape, allocation: str) -> None:
     """At every width that the allocation could give them."""
-    ops = [op for op in OWN_OPERATIONS if op in recipe.search_space.normal[0]]
+    ops = [op for op in OWN_OPERATIONS if op in recipe.operations]
+    require_saved_whole(ops)
     slots = dict.fromkeys(make_plan(recipe.stand_in(), shape).frame.slots) if ops else ()
     for op, slot, source in product(ops, slots, (0, INPUTS)):
         widths: Iterable[int] = [slot.width - fixed_refill(allocation)]
@@ -30,3 +31,8 @@ def try_own_operations(recipe: SearchRecipe, shape: Shape, allocation: str) -> N
                 )
             except UserError as error:
                 raise UserError(f"{error} With --align N, widths are multiples of N.") from error
+
+
+def require_exportable(recipe: SearchRecipe) -> None:
+    if cause := why_not_exportable(recipe.operations):
+        raise UserError(f"{cause} This run needs an ONNX file; `search` and `train` alone do not.")

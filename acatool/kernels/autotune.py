@@ -56,7 +56,7 @@ def _note_slowness() -> None:
     say("The Triton kernel is slower than torch's operators for some layers, which keep torch's.")
 
 
-def _audition(tensors: Sequence[Any], geometry: Geometry, eps: float) -> bool:
+def _is_right_and_faster(tensors: Sequence[Any], geometry: Geometry, eps: float) -> bool:
     x, _, pointwise, *_ = tensors
     generator = torch.Generator(x.device).manual_seed(0)  # the run's own draws stay as they are
     noise = torch.randn(geometry.output_size(x, pointwise), generator=generator, device=x.device)
@@ -88,7 +88,7 @@ def passes(tensors: Sequence[Any], geometry: Geometry, eps: float) -> bool:
         return False
     try:
         with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-            _verdicts[key] = _audition(tensors, geometry, eps)
+            _verdicts[key] = _is_right_and_faster(tensors, geometry, eps)
     except Exception as error:  # Triton's compiler raises all kinds
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
         warn(

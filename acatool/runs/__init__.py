@@ -1,0 +1,1 @@
+"""Run folders: what they store, comparing it on resume, and reading older releases'."""

@@ -1,0 +1,1 @@
+"""What a user asks for, as typed values: options, recipes and their one merge."""

@@ -1,0 +1,89 @@
+"""How every training ends: its model is saved and tested, and the result is stored."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from acatool import ranks
+from acatool.console import warn
+from acatool.files import write_json
+from acatool.genotype.sources import MODEL_FILE
+from acatool.models.by_class import ClassResult, by_class
+from acatool.models.mistakes import DetailFiles
+from acatool.models.model import Model, ModelCard
+from acatool.models.scoring import Scores, in_torch, require_finite, score
+from acatool.models.storage import write_model
+from acatool.nets.classifier import Classifier
+from acatool.plan.layers import Cost
+from acatool.runs.files import RESULT_FILE, RESULT_HEADER, write_answers
+from acatool.seeds import seeded
+from acatool.training.setup import Setup
+
+DETAILS = ("errors", "confusion")  # the options that ask for more of a test
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    test_accuracy: float
+    test_loss: float
+    test_images: int
+    test_split: str  # test; val where there is no test; or held-out
+    parameters: int
+    macs: int
+    balanced_accuracy: float
+    classes: list[ClassResult]
+    confusion: list[list[int]] | None
+    warnings: list[str]
+
+
+def card_of(setup: Setup) -> ModelCard:
+    """Without the test images, which a search never reads."""
+    data = setup.data
+    return ModelCard(
+        classes=data.classes,
+        crop_fraction=data.crop_fraction,
+        pixel_range=data.pixel_range,
+        eight_bits=setup.release.data_rules.eight_bits,
+        seen=data.seen,
+    )
+
+
+def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Trained:
+    """A test's figures, with its warnings and with the files that the user asked for."""
+    test, classes = setup.data.open_test(), setup.data.classes
+    DetailFiles(setup.options.errors, setup.options.confusion).write(scores, test.images, classes)
+    results = by_class(scores, classes)
+    for warning in results.warnings:
+        warn(warning)
+    return Trained(
+        folder=folder,
+        test_accuracy=scores.accuracy,
+        test_loss=scores.loss,
+        test_images=len(scores.labels),
+        test_split=test.name,
+        parameters=cost.parameters,
+        macs=cost.macs,
+        **vars(results),
+    )
+
+
+def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained, Scores]:
+    test = setup.open_test()
+    for statistic in net.buffers():  # all ranks test the net that is saved
+        ranks.follow_leader(statistic)
+    with seeded(setup.device, setup.seed):
+        scores = score(in_torch(net, setup.device), test.images, shared=True)
+    require_finite(scores.losses)
+    card = replace(card_of(setup), seen=setup.data.seen.with_held_out(test.images))
+    ranks.on_leader(lambda: write_model(Model(net, card), folder / MODEL_FILE))
+    ranks.on_leader(lambda: write_answers(folder, scores.right))
+    return ranks.on_leader(lambda: report_test(setup, scores, folder, net.cost())), scores
+
+
+def write_result(result: Trained) -> None:
+    """Without what the folder holds in other files."""
+    stored: dict[str, Any] = asdict(result)
+    for name in ("folder", "genotype"):
+        stored.pop(name, None)
+    write_json(result.folder / RESULT_FILE, RESULT_HEADER | stored)
