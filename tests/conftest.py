@@ -8,6 +8,7 @@ import torch
 import acatool
 from acatool.cli import main
 from acatool.kernels import compiler
+from acatool.plugins import PLUGIN_FILES
 from tests.helpers import TINY, blobs, forget_registrations
 
 torch.set_num_threads(1)  # the suite runs a process on each core
@@ -29,6 +30,7 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 def _no_registrations_are_left():
     yield
     forget_registrations()
+    PLUGIN_FILES.clear()
 
 
 @pytest.fixture(params=["kernel", "torch"])

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -128,3 +129,19 @@ def forget_registrations():
 
 def setup_of(kind, call):
     return make_setup(kind, merge(kind, call))
+
+
+def counted_by_onnxruntime(path):
+    """A file's weights and multiply-adds, from the sizes that its nodes really put out."""
+    model = onnx.load(path)
+    layers = [node for node in model.graph.node if node.op_type in ("Conv", "Gemm")]
+    sizes = {each.name: list(each.dims) for each in model.graph.initializer}
+    model.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in layers[:-1])
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    pixels = np.zeros((1, *session.get_inputs()[0].shape[1:]), "float32")
+    outputs = session.run([node.output[0] for node in layers], {"images": pixels})
+    weights = sum(np.prod(sizes[name]) for node in layers for name in node.input[1:])
+    pairs = zip(layers, outputs, strict=True)
+    return weights, sum(output.size * np.prod(sizes[node.input[1]][1:]) for node, output in pairs)

@@ -74,7 +74,7 @@ def operation(name, width, stride, affine):
         project = nn.Conv2d(wide, width, 1, bias=False), norm()
         return nn.Sequential(nn.ReLU(), *expand, nn.ReLU(), depthwise, *project)
     if name in OWN_OPERATIONS:
-        return OWN_OPERATIONS[name](width, stride)
+        return OWN_OPERATIONS[name].make(width, stride)
     pool = nn.AvgPool2d(3, stride, 1, count_include_pad=False)
     pool = nn.MaxPool2d(3, stride, 1) if name == "max_pool_3x3" else pool
     return pool if affine else nn.Sequential(pool, norm())

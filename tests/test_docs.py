@@ -33,7 +33,7 @@ def test_the_examples_of_extending_run():
 
 
 def test_the_tutorial_runs_as_typed(cli, monkeypatch):
-    monkeypatch.setattr("acatool.budgeted.run.MOST_CHANNELS", 16)  # fewer widths to time
+    monkeypatch.setattr("acatool.budgeted.stages.MOST_CHANNELS", 16)  # fewer widths to time
     for number, (pixels, label) in enumerate(zip(*blobs(20, classes=2), strict=True)):
         folder = Path("photos", ("cat", "dog")[label])
         folder.mkdir(parents=True, exist_ok=True)

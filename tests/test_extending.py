@@ -73,7 +73,7 @@ def test_an_operation_goes_through_run_and_only_the_flag_brings_it(cli, small_da
     assert "'gated'" in cli("eval run").err
     tested = cli("eval run/model.onnx --json --data", small_data).json
     assert tested["accuracy"] == result["test_accuracy"]
-    assert "registers gated, mine" in acatool.report("run").read_text()
+    assert f"--plugin {Path.cwd()}" in acatool.report("run").read_text()
 
 
 @pytest.mark.usefixtures("_gated", "either_path")

@@ -31,7 +31,7 @@ def waves(*size: int, phase: float = 0) -> Tensor:
 def sketch(*results: Tensor) -> list[float]:
     """Their norm, and then their projections on fixed directions."""
     flat = [result.detach().cpu().double().flatten() for result in results]
-    values = torch.cat([torch.zeros(1), *flat]).nan_to_num(0, 0, 0)
+    values = torch.cat([torch.zeros(1, dtype=torch.float64), *flat]).nan_to_num(0, 0, 0)
     directions = waves(PROJECTIONS, len(values), phase=1).double()
     return [float(values.norm()), *(directions @ values).tolist()]
 

@@ -29,7 +29,7 @@ from acatool.runs.files import (
     read_history,
     read_result,
 )
-from acatool.runs.migration import CURRENT, read_run, release_of
+from acatool.runs.migration import CURRENT, read_run, read_study, release_of
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
@@ -71,7 +71,7 @@ def _whole_run(folder: Path) -> list[Section]:
 def _study(folder: Path) -> list[Section]:
     trainings = folder.glob(f"trials/*/*/train-*/{RESULT_FILE}")
     images = (read_result(result.parent)["test_images"] for result in trainings)
-    return study_sections(read_result(folder), next(images, None))
+    return study_sections(read_study(folder), next(images, None))
 
 
 KINDS: dict[str, tuple[str, Callable[[Path], list[Section]]]] = {
@@ -185,7 +185,7 @@ def report(
     page = Page(
         title=title.format(run=description),
         subtitle=_subtitle(folder, description),
-        lead=finding(read_result(folder)) if kind == "study" else _progress(folder, kind),
+        lead=finding(read_study(folder)) if kind == "study" else _progress(folder, kind),
         command=command(description),
         headlines=dict(_headlines(folder)),
         sections=sections,

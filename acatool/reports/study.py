@@ -50,22 +50,12 @@ def _verdict(comparison: Record | None) -> str:
     if not comparison:
         return ""
     text = f"{100 * comparison['difference']:+.1f}"
-    if "interval" not in comparison:  # the first release's verdicts left the test images out
+    if "interval" not in comparison:  # then its verdict leaves the test images out
         return text
     if comparison["interval"]:
         low, high = comparison["interval"]
         text += f" ({100 * low:+.1f} to {100 * high:+.1f})"
     return f"{text}, {comparison['verdict']}"
-
-
-def _finished(result: Record) -> int:
-    """The first release did not count them, so there it is the trials that have any training."""
-    trials = {
-        (row["method"], row["space"], row["nodes"], row["depth"], row["search_epochs"], seed)
-        for row in result["rows"]
-        for seed in row["seeds"]
-    }
-    return int(result.get("finished", len(trials)))
 
 
 def _of_searches(rows: Sequence[Record]) -> str:
@@ -79,7 +69,7 @@ def finding(result: Record) -> str:
     """What the study shows, and no more than that."""
     if not result:
         return "No trial has finished yet."
-    if (finished := _finished(result)) < result["trials"]:
+    if (finished := result["finished"]) < result["trials"]:
         return f"{finished} of {result['trials']} trials have finished, so there is no finding yet."
     if "pairs" not in result:
         return NO_INTERVALS
@@ -183,7 +173,7 @@ def _searches_sections(rows: Sequence[Record]) -> list[Section]:
 def study_sections(result: Record, test_images: int | None) -> list[Section]:
     sections = []
     if rows := result.get("rows"):
-        finished = _finished(result) == result["trials"]
+        finished = result["finished"] == result["trials"]
         picture = Picture("The accuracy of every trial", study_plot(rows).picture(), wide=True)
         text = f"Every net was tested on {test_images:,} images. {NOISE}" if test_images else NOISE
         table = study_table(rows, finished=finished)

@@ -21,7 +21,7 @@ from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.nets.behaviour import Behaviour
 from acatool.nets.custom import OWN_OPERATIONS
 from acatool.runs.description import Description, description_from
-from acatool.runs.files import SPLITS_FILE, Record
+from acatool.runs.files import SPLITS_FILE, Record, read_result
 from acatool.settings.design import Design
 from acatool.settings.recipe import R
 
@@ -172,3 +172,14 @@ def seen_by_older_search(search: Description, source: Collection) -> SeenImages:
     if fingerprint_for(search, source, data) != search.data_fingerprint:
         return SeenImages()
     return data.seen.with_held_out(*data.held_out.values())
+
+
+def read_study(folder: Path) -> Record:
+    """The first release did not count the finished trials: they are those with any training."""
+    result = read_result(folder)
+    trials = {
+        (row["method"], row["space"], row["nodes"], row["depth"], row["search_epochs"], seed)
+        for row in result.get("rows", ())
+        for seed in row["seeds"]
+    }
+    return result and {"finished": len(trials), **result}

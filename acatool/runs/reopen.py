@@ -110,21 +110,19 @@ def _are_places(names: Sequence[str]) -> bool:
     return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
-def _pair_in_order(names: Sequence[str], card: ModelCard) -> bool:
-    """Numbers on both sides are names, such as angles, unless nobody named the model's."""
-    if len(names) != len(card.classes):
-        return False
-    if all(name.isdecimal() for name in (*names, *card.classes)):
-        return _are_places(card.classes) and not (card.seen and len(card.seen.trained))
-    return _are_places(names) or _are_places(card.classes)
+def _pair_in_order(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+    """Other numbers are names, such as angles. So are those that both sides use."""
+    counted = [_are_places(ours), _are_places(theirs)]
+    share_none = set(ours).isdisjoint(theirs)
+    return len(ours) == len(theirs) and (all(counted) or (any(counted) and share_none))
 
 
-def _class_numbers(source: Collection, labels: list[int], card: ModelCard) -> list[int]:
+def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]) -> list[int]:
     """The model's number for each class of the data. `labels` are those that need one."""
-    names, classes = distinct(source.classes), card.classes
+    names = distinct(source.classes)
     places = matched(names, classes)
     strangers = [names[label] for label in labels if places[label] is None]
-    if None in places and _pair_in_order(names, card):
+    if None in places and _pair_in_order(names, classes):
         pairs = dict(zip(_in_numeric_order(names), _in_numeric_order(classes), strict=True))
         shown = (f"{names[ours]} = {classes[theirs]}" for ours, theirs in list(pairs.items())[:3])
         warn(
@@ -159,7 +157,7 @@ def reopen(
     source = open_collection(data, folder or history.data_dir(), reading)
     seen = history.seen_in(source)
     test = _unseen(source, seen)
-    numbers = _class_numbers(source, test.images.labels.unique().tolist(), history.card)
+    numbers = _class_numbers(source, test.images.labels.unique().tolist(), history.card.classes)
     images = as_read(test.images, reading)
     images = replace(images, labels=torch.tensor(numbers)[images.labels])
     if not seen.complete or source.changeable:

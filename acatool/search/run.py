@@ -14,6 +14,7 @@ from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.spaces import Space
 from acatool.genotype.structure import collapse_warning
+from acatool.nets.stack import require_buildable
 from acatool.plan.budget import BudgetOptions
 from acatool.plan.supernet import plan_supernet
 from acatool.runs.description import Description
@@ -67,7 +68,8 @@ def search_job(setup: Setup) -> Job[SearchRecipe]:
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
     METHODS[method_of(setup)].check(job.recipe)
-    plan_supernet(job.shape, job.recipe.search_space, job.recipe.mixed_op)  # tries own operations
+    plan = plan_supernet(job.shape, job.recipe.search_space, job.recipe.mixed_op)
+    require_buildable(plan.cost.parameters)  # planning has tried the user's operations too
     return job
 
 

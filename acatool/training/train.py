@@ -137,7 +137,7 @@ def _from_scratch(source: Source, options: Options) -> Trained:
         own = {name: getattr(shape, name) for name in (*opened.shape, *SIZES)}
         options = options.with_shape(own | options.shape())
     # Its search's folder may be gone, and then any val split may be the one that chose it.
-    was_searched = isinstance(genotype.provenance, Mapping) and "method" in genotype.provenance
+    was_searched = isinstance(genotype.provenance, Mapping) and "data" in genotype.provenance
     kind = replace(TRAIN, chooses_on_validation=was_searched)
     job = training_job(make_setup(kind, options, seen_in=partial(seen_by_search, genotype)))
     _warn_of_other_images(genotype, shape, job.shape)

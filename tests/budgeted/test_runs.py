@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
+import torch
 
 import acatool
 from acatool.budgeted import profiler
 from acatool.budgeted.race import Rung
 from acatool.budgeted.trainer import ShortTrainer
+from acatool.deploy.counting import cost_of_file
 from acatool.reports.command import command
 from acatool.runs.migration import read_run
-from tests.helpers import LAUNCH, finish, start
+from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, start
 
 SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "limit": 30}
 SETTINGS = {"candidates": 3, "search.channels": 4, "search.epochs": 1}
@@ -163,3 +166,69 @@ def test_refusals(cli, line, cause):
     assert answer.code == 2
     assert cause in answer.err
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "frame"),
+    [
+        ("max_macs", 50_000, {}),
+        ("max_macs", 6_000_000, {"stem": 1}),
+        ("max_params", 3000, {"layout": "cifar", "cells": 3}),
+    ],
+)
+def test_a_count_holds_for_the_delivered_file_and_for_a_later_export(options, limit, most, frame):
+    options["settings"] = SETTINGS | {"candidates": 1}
+    outcome = acatool.run(**options | {"epochs": 1}, **{limit: most}, **frame)
+    for file in (outcome.folder / "model.onnx", acatool.export(outcome.folder, "again.onnx").path):
+        parameters, macs = counted_by_onnxruntime(file)
+        assert macs == outcome.macs
+        assert {"max_macs": macs, "max_params": parameters}[limit] <= most
+    assert outcome.within_budget
+    assert outcome.genotype.shape["align"] == (16 if most > 1e6 else 1)
+
+
+def test_a_padded_file_is_counted_as_it_is_and_called_a_miss(options, monkeypatch):
+    monkeypatch.setattr(
+        "acatool.deploy.delivery.export", lambda *given, **_: acatool.export(*given, padded=True)
+    )
+    options["settings"] = SETTINGS | {"candidates": 1}
+    outcome = acatool.run(**options, max_macs="50k", cells=2, stem=1)
+    file = outcome.folder / "model.onnx"
+    cost = cost_of_file(onnx.load(file))
+    assert (cost.parameters, cost.macs) == counted_by_onnxruntime(file)
+    assert not outcome.within_budget
+
+
+@pytest.mark.parametrize(
+    ("genotype", "most"), [("resnet", 10**7), ("resnet", 10**5), ("darts_v2", 10**7)]
+)
+def test_what_fit_gives_keeps_its_count_as_a_file(genotype, most):
+    fitted = acatool.fit(genotype, max_macs=most, cells=3)
+    _, macs = counted_by_onnxruntime(acatool.export(genotype, **fitted.shape).path)
+    assert fitted.macs <= macs <= most
+    assert ("padded" not in fitted.shape) == ((genotype, most) == ("resnet", 10**7))
+
+
+def test_every_figure_of_an_int8_run_is_the_files(options, monkeypatch):
+    def one_class(self, pixels):
+        return torch.eye(3)[0].expand(len(pixels), 1, 3)
+
+    monkeypatch.setattr("acatool.deploy.runtime.Session.members", one_class)
+    options |= {"settings": SETTINGS | {"candidates": 1}, "cells": 2, "stem": 1, "epochs": 4}
+    outcome = acatool.run(**options, max_macs="200k", export_precision="int8", errors="wrong.csv")
+    assert outcome.torch_accuracy > outcome.test_accuracy == outcome.onnx_accuracy == 1 / 3
+    assert [each.recall for each in outcome.classes] == [1, 0, 0]
+    assert {each.test_accuracy for each in (outcome.searched, *outcome.baselines)} == {1 / 3}
+    assert len(Path("wrong.csv").read_text().splitlines()) == 1 + 14
+
+
+def test_no_stage_before_the_choice_opens_the_test_images(options, monkeypatch):
+    arrays = dict(np.load(options["data"]))
+    np.savez("broken.npz", **arrays | {"y_test": arrays["y_test"][:1]})
+    assert acatool.run_search(**options | {"data": "broken.npz"}, max_macs="200k").chosen
+
+
+def test_larger_images_for_a_budgeted_genotype_are_named(options, capsys):
+    found = acatool.run_search(**options, max_macs="100k", stem=1)
+    acatool.train(found.folder, **SMALL, data=options["data"], image_size=16)
+    assert "--image-size 8x8 keeps" in capsys.readouterr().err

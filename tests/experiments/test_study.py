@@ -100,7 +100,7 @@ def test_a_killed_study_resumes_without_redoing_a_trial(design):
     process.kill()
     process.communicate()
     before = results()
-    assert len(before) == 1
+    assert len(before) == 2  # of one search, and of its training
     resumed = acatool.study("study.toml", out="out", resume=True, device="cpu")
     assert before.items() < results().items()
     whole = acatool.study("study.toml", out="whole", device="cpu")

@@ -51,7 +51,7 @@ def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
     def figures():
         result = stored(name, "result.json")
         rows = [row["accuracy"] for row in result.get("rows", [])]
-        return rows or [result.get("test_loss") or result["val_accuracy"]]
+        return rows or [result.get("test_loss") or result["seconds"]]
 
     before = figures()
     jobs_v2.register()
@@ -84,4 +84,5 @@ def test_every_command_keeps_its_flags():
 
 @pytest.mark.parametrize("command", jobs_v2.JSON_COMMANDS)
 def test_every_command_keeps_its_json_keys(command):
+    jobs_v2.register()
     assert set(EXPECTED["json_keys"][command]) <= set(jobs.json_keys(command))

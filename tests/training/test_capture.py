@@ -1,51 +1,11 @@
 """A tape stands in for the CUDA graph on a CPU. Like one, it fixes every argument and address."""
 
-from contextlib import nullcontext
-
 import pytest
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import acatool
 from acatool.training.capture import Replayed
 from tests.helpers import history, same, state_of
-
-
-class Tape(TorchDispatchMode):
-    device, aside = torch.device("cpu"), nullcontext
-
-    def __init__(self):
-        super().__init__()
-        self.recordings = self.replays = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("a value was read back")
-        if op._schema.is_mutable or op is torch.ops.aten.native_batch_norm.default:
-            for tensor in filter(torch.is_tensor, tree_leaves(args)):
-                self.touched.append((tensor, tensor.clone()))
-        result = op(*args, **kwargs or {})
-        if not op.is_view:
-            self.calls.append((op, args, kwargs or {}, result))
-        return result
-
-    def record(self, work):
-        self.calls, self.touched, self.recordings = [], [], self.recordings + 1
-        with torch.random.fork_rng([]), self:
-            results = work()
-        for tensor, before in reversed(self.touched):  # recording a graph runs nothing
-            tensor.data.copy_(before)
-        return self.replay, results
-
-    @torch.no_grad()
-    def replay(self):
-        self.replays += 1
-        for op, args, kwargs, result in self.calls:
-            fresh = op(*args, **kwargs)
-            for slot, value in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
-                if torch.is_tensor(slot):
-                    slot.data.copy_(value)
+from tests.standin import Tape
 
 
 class Forgetful(Tape):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from acatool.experiments import comparison
+from acatool.models import comparison
 from acatool.models.comparison import compare
 
 
