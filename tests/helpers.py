@@ -19,7 +19,7 @@ from acatool import Cell, Edge, Genotype, sample
 from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
 from acatool.nets.custom import OWN_OPERATIONS
 from acatool.plan.operations import LAYERS
-from acatool.search.methods import METHODS, own_methods
+from acatool.search.methods import METHODS, SHIPPED, own_methods
 from acatool.settings.merge import merge
 from acatool.training.setup import make_setup
 
@@ -125,6 +125,7 @@ def forget_registrations():
         del OWN_OPERATIONS[name], LAYERS[name]
     for name in own_methods():
         del METHODS[name]
+    METHODS.update(SHIPPED)
 
 
 def setup_of(kind, call):

@@ -10,9 +10,10 @@ from acatool.cli.flags import PICK, SPACE_HELP, AsJson, GenotypeArgument, Nodes,
 from acatool.cli.output import edge_text, print_json, show, show_genotype, show_table
 from acatool.errors import UserError, require_whole
 from acatool.genotype.counts import NSA_NODES, NSA_STAGES, count_wirings
-from acatool.genotype.model import Edge
+from acatool.genotype.model import NB201, Edge, Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import load_all
+from acatool.genotype.spaces import names_nb201
 
 if TYPE_CHECKING:
     from acatool.genotype.diversity import Diversity
@@ -22,10 +23,10 @@ Space = Annotated[str, typer.Option(help=SPACE_HELP)]
 MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
 
 
-def _side(value: object) -> object:
+def _side(value: object, genotype: Genotype) -> object:
     if isinstance(value, tuple):
         return ", ".join(map(str, value))
-    return edge_text(value) if isinstance(value, Edge) else value
+    return edge_text(value, genotype) if isinstance(value, Edge) else value
 
 
 @taking(only(PICK, "ops"))
@@ -58,7 +59,16 @@ def diff(
         print_json(found)
         return
     if found.changes:
-        rows = ((c.cell, c.state, c.kind, _side(c.before), _side(c.after)) for c in found.changes)
+        rows = (
+            (
+                c.cell,
+                c.state and old.shown(c.state),
+                c.kind,
+                _side(c.before, old),
+                _side(c.after, old),
+            )
+            for c in found.changes
+        )
         show_table(("cell", ">state", "change", "first", "second"), rows)
         show()
     if found.isomorphic:
@@ -102,6 +112,12 @@ def _show_space(counts: "Diversity") -> None:
         f"{ratios['network']:.3g} times."
     )
     show(f"NSA's wirings, for comparison: {counts.nsa_wirings:,} (--space nsa)")
+
+
+def _show_nb201(counts: "Diversity") -> None:
+    show("NAS-Bench-201's space: one of five operations on each of six edges", style="bold")
+    show(f"  cells              {counts.cells:,}")
+    show(f"  up to isomorphism  {counts.cells_up_to_isomorphism:,}  (none is no edge)")
 
 
 def _show_wirings(nodes: int, as_json: bool) -> None:
@@ -156,7 +172,10 @@ def diversity(
     genotypes: Annotated[
         list[str] | None, typer.Argument(help="Genotypes, or files with many, to compare.")
     ] = None,
-    space: Annotated[str, typer.Option(help=f"{SPACE_HELP} Or nsa, for NSA's wirings.")] = "s6",
+    space: Annotated[
+        str | None,
+        typer.Option(help=f"{SPACE_HELP} Or nsa, for NSA's wirings."),
+    ] = None,
     nodes: Annotated[
         int | None, typer.Option(help="The nodes in a cell: by default 4, and 8 for nsa.")
     ] = None,
@@ -165,7 +184,7 @@ def diversity(
     **options: Any,
 ) -> None:
     """Count a space exactly, and measure the variety among given genotypes."""
-    if space.strip().lower() == "nsa" and not genotypes:
+    if space and space.strip().lower() == "nsa" and not genotypes:
         _show_wirings(NSA_NODES if nodes is None else nodes, as_json)
         return
     nodes, population = 4 if nodes is None else nodes, []
@@ -174,11 +193,12 @@ def diversity(
         population += (
             [acatool.load(name, **options)] if picked else load_all(name, ops=options["ops"])
         )
+    space = space or (NB201 if population and all(g.is_nb201 for g in population) else "s6")
     counts = acatool.diversity(*population, space=space, nodes=nodes, channels=channels)
     if as_json:
         print_json(counts)
         return
-    _show_space(counts)
+    (_show_nb201 if names_nb201(space) else _show_space)(counts)
     if counts.population:
         _show_population(counts.population)
 

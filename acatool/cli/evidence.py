@@ -19,16 +19,16 @@ SHIPPED = ", ".join(shipped_files("studies", ".toml"))
 
 
 def _show_study(outcome: "Study", folder: Path) -> None:
-    from acatool.reports.study import NOISE, finding, study_table
+    from acatool.reports.study import finding, noise_of, study_table
 
     result = asdict(outcome)
-    table = study_table(result["rows"], finished=outcome.finished == outcome.trials)
+    table = study_table(result)
     show_table(table.headers, table.rows)
-    show(f"\n{NOISE}\n")
+    show("\n".join(["", *table.notes[1:], noise_of(result), ""]))
     show(finding(result), style="bold")
     for trial, cause in outcome.failures.items():
         show(f"Failed: {trial}: {cause}", style="red")
-    show(f"Wrote report.html, and the results as CSV, LaTeX and SVG, in {folder}")
+    show(f"Wrote report.html, and the results as CSV, LaTeX, SVG and PDF, in {folder}")
 
 
 @taking(DATA, only(RUN, "out", "resume"))

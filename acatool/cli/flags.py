@@ -17,11 +17,11 @@ GenotypeArgument = Annotated[
     str,
     typer.Argument(
         metavar="GENOTYPE",
-        help="A genotype file, a shipped name, a run folder, a model or ONNX file, or - for stdin.",
+        help="A genotype file, a shipped name, a run folder, a model, an nb201 string, or -.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-SPACE_HELP = "s, s1 to s7, no-none, dense, or operations with commas between."
+SPACE_HELP = "s, s1 to s7, no-none, dense, nb201, or operations with commas between."
 Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
@@ -40,13 +40,13 @@ def only(flags: Flags, *names: str) -> Flags:
 
 SHAPE = _group(
     "Network",
-    layout=(str, "cifar, imagenet or compact."),
+    layout=(str, "cifar, imagenet, compact or nb201."),
     channels=(int, "The width of the first cells."),
     cells=(int, "How many cells are stacked."),
     classes=(int, "How many logits come out."),
     input=(str, "The image size, as in 3x32x32."),
     allocation=(str, "adaptive, direct, none or fixed:N. By default the genotype's own."),
-    align=(int, "Rung allocated widths up to a multiple of this."),
+    align=(int, "Round allocated widths up to a multiple of this."),
     se=(bool, "Add squeeze and excitation after every cell.", "--se"),
     stem=(int, "The stride of the compact layout's stem: 1, 2, 4 and so on."),
 )
@@ -100,7 +100,7 @@ PARTS = _group(
 METHOD = {
     **_group(
         "Method",
-        method=(str, "By default aca. `acatool methods` lists them."),
+        method=(str, "By default aca; in a budget, chain. `acatool methods` lists them."),
         space=(str, f"{SPACE_HELP} By default the method's own."),
     ),
     **PARTS,

@@ -1,5 +1,7 @@
 """The commands that work on one genotype without running it."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +22,7 @@ from acatool.cli.output import print_json, show, show_table
 from acatool.console import warn
 from acatool.errors import UserError
 from acatool.files import write_atomically
+from acatool.genotype.model import NB201
 from acatool.genotype.sources import shipped
 from acatool.genotype.stored import require_expendable
 from acatool.plan.shape import make_shape
@@ -28,11 +31,11 @@ if TYPE_CHECKING:
     from acatool.plan.inspection import InspectedCell, Inspection
 
 
-def _show_cell(kind: str, cell: "InspectedCell") -> None:
+def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) -> None:
     show(
         f"\n{kind} cell: depth {cell.depth}, width {cell.width:.3g}, "
         f"{cell.parameter_free_share:.0%} of edges parameter-free, "
-        f"output joins states {', '.join(map(str, cell.concat))}",
+        f"output joins states {', '.join(str(shown(state)) for state in cell.concat)}",
         style="bold",
     )
     widths = (f">op + skip of {width}" for width in cell.channels)
@@ -40,7 +43,8 @@ def _show_cell(kind: str, cell: "InspectedCell") -> None:
         (">state", ">from", "operation", ">strength", *widths),
         (
             (
-                *(edge.state, edge.source, edge.op, edge.strength and f"{edge.strength:.4g}"),
+                *(shown(edge.state), shown(edge.source), edge.op),
+                edge.strength and f"{edge.strength:.4g}",
                 *map("{} + {}".format, edge.op_channels, edge.skip_channels),
             )
             for edge in cell.edges
@@ -71,15 +75,18 @@ def _show_costs(found: "Inspection", activation_bytes: int) -> None:
 @taking(SHAPE, PICK)
 def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
     """Show a genotype's edges, their allocated widths, and the network's exact cost."""
-    found = acatool.inspect(open_argument(genotype, options), **options)
+    opened = open_argument(genotype, options)
+    found = acatool.inspect(opened, **options)
     if as_json:
         print_json(found)
     else:
         show(f"{make_shape(found.shape)}, allocation {found.allocation}")
         for kind, cell in found.cells.items():
-            _show_cell(kind, cell)
+            _show_cell(kind, cell, replace(opened.genotype, shape=found.shape).shown)
         if found.activation_bytes is not None:
             _show_costs(found, found.activation_bytes)
+        if found.benchmark:
+            show(f"\n{found.benchmark}")
     for warning in found.warnings:
         warn(warning)
 
@@ -116,14 +123,17 @@ def convert(
         Path | None, typer.Option("--out", "-o", help="By default standard output.")
     ] = None,
     to: Annotated[
-        str | None, typer.Option(help="json, darts or nni. By default darts for .py and .txt.")
+        str | None,
+        typer.Option(help="json, darts, nni or nb201. By default darts for .py and .txt."),
     ] = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Write a genotype in another form, and say what that form loses."""
-    form = to or ("darts" if out and out.suffix.lower() in (".py", ".txt") else "json")
-    converted = acatool.convert(open_argument(genotype, options), form)
+    opened = open_argument(genotype, options)
+    as_text = NB201 if opened.genotype.is_nb201 else "darts"
+    form = to or (as_text if out and out.suffix.lower() in (".py", ".txt") else "json")
+    converted = acatool.convert(opened, form)
     if out:
         if out.exists() and Path(genotype).exists() and out.samefile(genotype):
             raise UserError(f"{out} is the file being read. Give -o another name.")

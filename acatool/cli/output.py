@@ -12,6 +12,7 @@ from rich.text import Text
 
 from acatool.console import percent, printable, say
 from acatool.files import as_json
+from acatool.genotype.benchmark import score_of
 from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.native import to_dict
 from acatool.plugins import PLUGIN_FILES
@@ -59,21 +60,23 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     _console().print(table)
 
 
-def edge_text(edge: Edge) -> str:
+def edge_text(edge: Edge, genotype: Genotype) -> str:
     strength = "" if edge.strength is None else f" ({edge.strength:.3g})"
-    return f"{edge.op} from {edge.source}{strength}"
+    return f"{edge.op} from {genotype.shown(edge.source)}{strength}"
 
 
 def show_genotype(genotype: Genotype) -> None:
     show_table(
         ("cell", ">state", "edges"),
         (
-            (kind, state, " + ".join(map(edge_text, node)))
-            for kind, cell in genotype.cells.items()
+            (kind, genotype.shown(state), " + ".join(edge_text(edge, genotype) for edge in node))
+            for kind, cell in genotype.used_cells.items()
             for state, node in zip(cell.states, cell.nodes, strict=True)
         ),
     )
     show()
+    if score := score_of(genotype):
+        show(f"{score}\n")
 
 
 def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> None:

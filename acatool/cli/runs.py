@@ -99,7 +99,7 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
         print_json(found)
     else:
         show_genotype(found.genotype)
-        if found.genotype.shape:
+        if "channels" in found.genotype.shape:
             show(f"{make_shape(found.genotype.shape)}")
         show(f"Wrote {found.folder / 'genotype.json'}")
     best = found.folder
@@ -144,6 +144,7 @@ def methods(as_json: AsJson = False) -> None:
     for name, method in METHODS.items():
         own = {k: v for k, v in asdict(method.recipe).items() if v != getattr(DARTS, k)}
         shown = own or asdict(DARTS)
+        shown |= shown.pop("own_settings", {})
         show(f"{name}: {method.summary}", style="bold")
         show("  " + " ".join(f"{key}={as_text(value)}" for key, value in shown.items()))
 

@@ -18,10 +18,12 @@ from acatool.deploy.graph import Affine, Graph, folded
 from acatool.nets.custom import CustomOp
 from acatool.nets.layers import (
     MAXIMUM_SCALE,
+    Branches,
     DepthwiseConv,
     Excite,
     Filler,
     Halve,
+    HalveByMean,
     LinearHead,
     OffsetConvs,
 )
@@ -128,8 +130,8 @@ class _Emitter:
                 halves.append(self.dense(x, conv, own, place, strides=[2, 2]))
         return self.total(halves)._replace(channels=into) if self.padded else self.joined(halves)
 
-    def halved(self, x: Features) -> Features:
-        return self.apply("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
+    def halved(self, x: Features, pool: str = "MaxPool") -> Features:
+        return self.apply(pool, x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
 
     def transition(self, x: Features, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Features:
         """A convolution, a max pool and a batch norm. Only a positive scale passes a maximum."""
@@ -165,6 +167,12 @@ class _Emitter:
 
     def head(self, x: Features, module: LinearHead) -> Features:
         weight, pool = x.channels.spread(module.linear.weight, 1), "GlobalAveragePool"
+        if (norm := module.norm) is not None:  # no convolution is before it, to fold it into
+            scale, shift = (
+                x._replace(name=self.graph.constant(x.channels.spread(values).view(-1, 1, 1)))
+                for values in folded(norm, norm.weight, norm.bias)
+            )
+            x = self.apply("Relu", self.apply("Add", self.apply("Mul", x, scale), shift))
         if module.by_maximum:
             x, weight, pool = self.apply("Relu", x), MAXIMUM_SCALE * weight, "GlobalMaxPool"
         return x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias, pool))
@@ -197,6 +205,10 @@ class _Emitter:
                     x = self.dense(x, module, affine, place)
                 case OffsetConvs() if affine:
                     x = self.offset_convs(x, module, affine, place)
+                case HalveByMean():
+                    x = self.halved(x, "AveragePool")
+                case Branches():
+                    x = self.total([self.layers(x, branch) for branch in module.branches])
                 case nn.MaxPool2d() | nn.AvgPool2d():
                     op = "MaxPool" if isinstance(module, nn.MaxPool2d) else "AveragePool"
                     strides = [module.stride] * 2

@@ -34,7 +34,7 @@ COLOURS = {
     "conv_3x1_1x3": "#cc6677",
     "inverted_bottleneck": "#8c6d31",
     "noise": "#999933",
-    "none": "#dddddd",
+    "none": "#a0a4a8",
 }
 SPARE_COLOURS = ("#ee3377", "#117733", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
 
@@ -51,30 +51,38 @@ def colours_for(used: Set[str]) -> dict[str, str]:
     return known | {op: colour for op, colour in spares if op in used}
 
 
+def title_of(kind: str, genotype: Genotype) -> str:
+    return "NAS-Bench-201 cell" if genotype.is_nb201 else TITLES[kind]
+
+
 @contextmanager
-def cell_frame(graph: Any, kind: str, cell: Cell, note: str = "", name: str = "") -> Iterator[Any]:
+def cell_frame(
+    graph: Any, kind: str, genotype: Genotype, note: str = "", name: str = ""
+) -> Iterator[Any]:
     """A titled cluster with the cell's states in it, as `name_0` and so on, and `name_out`.
 
     The name is by default the kind.
     """
-    title, name = f"<<b>{TITLES[kind]}</b>{note}>", name or kind
+    title, name = f"<<b>{title_of(kind, genotype)}</b>{note}>", name or kind
     look = {"label": title, "labeljust": "l", "fontsize": "14", "peripheries": "0"}
     with graph.subgraph(name=f"cluster_{name}", graph_attr=look) as cluster:
-        _draw_states(cluster, name, cell)
+        _draw_states(cluster, name, genotype.cells[kind], genotype)
         yield cluster
 
 
-def _draw_states(graph: Any, kind: str, cell: Cell) -> None:
+def _draw_states(graph: Any, kind: str, cell: Cell, genotype: Genotype) -> None:
     if sum(map(len, cell.nodes)) > MAX_DRAWN_EDGES:
         raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
     with graph.subgraph(graph_attr={"rank": "same"}) as inputs:
-        for state in range(INPUTS):
+        for state in range(int(genotype.is_nb201), INPUTS):
             name = f"cell k−{INPUTS - state}"  # no subscript, which some fonts set too low
-            inputs.node(f"{kind}_{state}", rows(name, small(f"state {state}")), fillcolor="#eef1f5")
-        inputs.edge(f"{kind}_1", f"{kind}_0", style="invis")  # keeps the older one on top
+            label = rows(name, small(f"state {genotype.shown(state)}"))
+            inputs.node(f"{kind}_{state}", label, fillcolor="#eef1f5")
+        if not genotype.is_nb201:
+            inputs.edge(f"{kind}_1", f"{kind}_0", style="invis")  # keeps the older one on top
     for state in cell.states:
         shape = {"shape": "circle", "width": "0.42", "fixedsize": "true"}
-        graph.node(f"{kind}_{state}", str(state), fillcolor="white", **shape)
+        graph.node(f"{kind}_{state}", str(genotype.shown(state)), fillcolor="white", **shape)
     output = rows("cell k", small("concat" if len(cell.concat) > 1 else "output"))
     graph.node(f"{kind}_out", output, fillcolor="#eef1f5")
 
@@ -149,14 +157,16 @@ def cells_graph(
     shape: Shape | None = None,
 ) -> Any:
     """With a `shape`, each cell is shown at its first width in it."""
-    cells = {kind: genotype.cells[kind] for kind in kinds}
+    cells = {kind: genotype.cells[kind] for kind in kinds if kind in genotype.used_cells}
+    if not cells:
+        raise UserError("in the nb201 layout the reductions are fixed, so there is no such cell.")
     colours, refilled = colours_of(cells.values()), False
     strongest = max(e.strength or 0 for cell in cells.values() for _, e in cell.edges())
     shows_split = shape is not None or (strengths and genotype.allocation != "none")
     graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11")
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
         width, align = (shape.first_widths[kind], shape.align) if shape else (None, 1)
-        with cell_frame(graph, kind, cell, f", {width} channels" if width else "") as cluster:
+        with cell_frame(graph, kind, genotype, f", {width} channels" if width else "") as cluster:
             for state, node in enumerate(cell.nodes, INPUTS):
                 splits = _splits(node, genotype.allocation, width, align)
                 for edge, split in zip(node, splits, strict=True):

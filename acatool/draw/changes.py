@@ -1,11 +1,12 @@
 """Two genotypes drawn over each other, or apart where they differ much."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from acatool.draw.cells import CONCAT, cell_frame, labelled_edge
 from acatool.draw.dot import PALE, escaped, legend, new_graph, rows, small
-from acatool.genotype.difference import pair_edges, paired_nodes
+from acatool.genotype.difference import kinds_of, pair_edges, paired_nodes
 from acatool.genotype.model import Cell, Edge, Genotype, Node
 
 REMOVED, ADDED = "#d55e00", "#0072b2"
@@ -34,8 +35,12 @@ def _draw_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> Non
                 arrow(edge, colour, f'<font color="{colour}">{sign} {escaped(edge.op)}</font>')
 
 
-def _overlaid(graph: Any, kind: str, old: Cell, new: Cell) -> None:
-    with cell_frame(graph, kind, max(old, new, key=lambda cell: len(cell.nodes))) as cluster:
+def _overlaid(graph: Any, kind: str, first: Genotype, second: Genotype) -> None:
+    old, new = first.cells[kind], second.cells[kind]
+    larger = first if len(old.nodes) >= len(new.nodes) else second
+    if first.is_nb201 != second.is_nb201:  # then both inputs are needed
+        larger = replace(larger, shape={})
+    with cell_frame(graph, kind, larger) as cluster:
         for state, *nodes in paired_nodes(old, new):
             _draw_node(cluster, kind, state, *nodes)
         for state in sorted({*old.concat, *new.concat}):
@@ -47,10 +52,11 @@ def _overlaid(graph: Any, kind: str, old: Cell, new: Cell) -> None:
             cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=colour)
 
 
-def _alone(graph: Any, kind: str, cell: Cell, other: Cell, title: str, colour: str) -> None:
+def _alone(graph: Any, kind: str, genotype: Genotype, other: Cell, title: str, colour: str) -> None:
     """With the edges that the other cell lacks in colour."""
+    cell = genotype.cells[kind]
     name, shared = f"{kind}_{colour[1:]}", _wiring(cell) & _wiring(other)
-    with cell_frame(graph, kind, cell, f" of {escaped(title)}", name) as cluster:
+    with cell_frame(graph, kind, genotype, f" of {escaped(title)}", name) as cluster:
         for state, edge in cell.edges():
             ink = PALE if (state, edge.source, edge.op) in shared else colour
             _arrow(cluster, name, state, edge, ink, escaped(edge.op))
@@ -69,11 +75,11 @@ def changes_graph(first: Genotype, second: Genotype, titles: tuple[str, str]) ->
         of_first, of_second = f"{of_first} (first)", f"{of_second} (second)"
     key = legend({f"only in {of_first}": REMOVED, f"only in {of_second}": ADDED, "in both": PALE})
     graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11", label=key)
-    for kind in reversed(first.cells):  # left to right, dot stacks clusters bottom up
+    for kind in reversed(kinds_of(first, second)):  # left to right, dot stacks clusters bottom up
         old, new = first.cells[kind], second.cells[kind]
         if len(_wiring(old) ^ _wiring(new)) <= MAX_OVERLAID:
-            _overlaid(graph, kind, old, new)
+            _overlaid(graph, kind, first, second)
         else:
-            _alone(graph, kind, new, old, of_second, ADDED)
-            _alone(graph, kind, old, new, of_first, REMOVED)
+            _alone(graph, kind, second, old, of_second, ADDED)
+            _alone(graph, kind, first, new, of_first, REMOVED)
     return graph

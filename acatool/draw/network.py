@@ -1,5 +1,6 @@
 """The diagram of a whole stacked network, with each stage's shape and cost."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -11,8 +12,11 @@ FILLS = {"stem": "#eef1f5", "normal": "#d6eaf8", "reduce": "#fbe3c0", "head": "#
 NAMES = {"stem": "Stem", "normal": "Normal cell", "reduce": "Reduction cell", "head": "Classifier"}
 
 
-def _label(stage: StageCost) -> str:
-    name = f"<b>{NAMES[stage.kind]}</b>" + (f" × {stage.cells}" if stage.cells > 1 else "")
+NB201_NAMES = NAMES | {"normal": "Cell", "reduce": "Residual reduction"}
+
+
+def _label(stage: StageCost, names: Mapping[str, str]) -> str:
+    name = f"<b>{names[stage.kind]}</b>" + (f" × {stage.cells}" if stage.cells > 1 else "")
     width = f", {stage.channels} channels" if stage.channels else ""
     cost = f"{stage.parameters:,} parameters, {stage.macs:,} multiply-adds"
     return rows(name + width, small(cost))
@@ -30,7 +34,8 @@ def network_graph(plan: Plan) -> Any:
     for end in (names[0], names[-1]):
         graph.node(end, end, shape="plaintext", style="", height="0.2", fontsize="12")
     for name, stage in zip(names[1:-1], parts, strict=True):
-        graph.node(name, _label(stage), fillcolor=FILLS[stage.kind], width="3.8", fontsize="12")
+        label = _label(stage, NB201_NAMES if plan.genotype.is_nb201 else NAMES)
+        graph.node(name, label, fillcolor=FILLS[stage.kind], width="3.8", fontsize="12")
     sizes = [plan.shape.input, *(stage.output for stage in parts[:-1]), (plan.shape.classes,)]
     for (tail, head), size in zip(pairwise(names), sizes, strict=True):
         graph.edge(tail, head, "  " + "×".join(map(str, size)), color=MUTED)

@@ -11,7 +11,7 @@ MAX_PHONE_COLUMNS = 4
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"±": r"$\pm$"}
+    | {"±": r"$\pm$", "†": r"$^\dagger$", "β": r"$\beta$", "Λ": r"$\Lambda$", "×": r"$\times$"}
 )
 
 
@@ -55,6 +55,8 @@ class Table:
     caption: str
     headers: Sequence[str]
     rows: Sequence[Sequence[str | Heat]]
+    breaks: Sequence[int] = ()  # the rows that begin a group, in LaTeX
+    notes: Sequence[str] = ()  # its lines below it, in LaTeX
 
     @property
     def look(self) -> str:
@@ -72,7 +74,13 @@ class Table:
 
         columns = "".join("r" if header.startswith(">") else "l" for header in self.headers)
         head = line(header.removeprefix(">") for header in self.headers)
-        body = [r"\toprule", head, r"\midrule", *map(line, self.rows), r"\bottomrule"]
+        body = [r"\toprule", head]
+        for number, row in enumerate(self.rows):
+            body += [r"\midrule", line(row)] if number in (0, *self.breaks) else [line(row)]
+        body.append(r"\bottomrule")
+        for note in self.notes:
+            text = note.translate(LATEX)
+            body.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {text}}} \\")
         return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
 
 

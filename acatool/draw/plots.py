@@ -8,6 +8,8 @@ from math import sqrt
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from acatool.console import printable
 from acatool.draw.dot import INK, MUTED, PALE, PNG_DPI
 from acatool.errors import UserError
@@ -16,6 +18,7 @@ from acatool.files import PathLike, write_atomically
 KINDS = ("svg", "png", "pdf")
 MAX_LABELLED_CLASSES, MAX_LABEL = 30, 18
 LONGEST_IN_TWO_COLUMNS = 30  # characters of a name in a legend
+STRETCHED_POINTS = 0.3  # of accuracy: below the best by more, an axis turns logarithmic
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -31,6 +34,7 @@ STYLE: dict[Any, Any] = {
     "ytick.color": MUTED,
     "legend.frameon": False,
     "legend.fontsize": 8,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.hashsalt": "acatool",  # the same plot gives the same bytes
 }
 
@@ -194,6 +198,61 @@ def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) ->
         axes.set_yticks(range(len(samples)), list(samples))
         axes.set(title=title, xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
         axes.grid(axis="x", color=PALE, linewidth=0.4)
+
+    return draw
+
+
+def _below_best(axes: Any, axis: str, best: float, worst: float) -> None:
+    """An axis of accuracy that stretches the last point below the best, where good cells differ."""
+    getattr(axes, f"set_{axis}scale")(
+        "function",
+        functions=(
+            lambda accuracy: -np.arcsinh((best - accuracy) / STRETCHED_POINTS),
+            lambda place: best - STRETCHED_POINTS * np.sinh(-place),
+        ),
+    )
+    gaps = (0, 0.5, 2, 8, 30)
+    ticks = [best, *(round(best - gap, 0 if gap > 1 else 1) for gap in gaps[1:])]
+    getattr(axes, f"set_{axis}ticks")(ticks, [f"{tick:g}" for tick in ticks])
+    getattr(axes, f"set_{axis}lim")(best - 1.3 * max(best - worst, 1), best + 0.1)
+
+
+def true_accuracies(title: str, series: Series, marks: Mapping[str, float]) -> Panel:
+    """Lines over the epochs, with a level for each of the `marks`. The highest is the best."""
+
+    def draw(axes: Any) -> None:
+        for number, (name, (x, y)) in enumerate(series.items()):
+            axes.plot(x, y, label=name, color=colour(number), marker="." if len(x) < 30 else "")
+        for (name, level), dashes in zip(marks.items(), cycle(("-", "--", ":", "-."))):
+            axes.axhline(level, label=name, color=MUTED, linestyle=dashes, linewidth=0.8, zorder=1)
+        values = [*marks.values(), *(value for _, y in series.values() for value in y)]
+        _below_best(axes, "y", max(marks.values()), min(values))
+        axes.set(title=title, xlabel="epoch", ylabel="true accuracy, % (stretched at the top)")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        _legend_below(axes, 2)
+
+    return draw
+
+
+def standings(
+    title: str, groups: Sequence[Mapping[str, Sequence[float]]], best: float, *, named: bool
+) -> Panel:
+    """A row for each name, with a dot for each accuracy and a bar at the mean of several.
+    Each group has its own marker."""
+
+    def draw(axes: Any) -> None:
+        rows = [(number, each) for number, group in enumerate(groups) for each in group.values()]
+        for row, (number, sample) in enumerate(rows):
+            look = {"color": colour(number), "alpha": 0.5 if len(sample) > 1 else 1}
+            axes.plot(sample, [row] * len(sample), "oD^"[number], markersize=4.5, **look)
+            if len(sample) > 1:
+                axes.plot(np.mean(sample), row, "|", color=INK, markersize=10)
+        _below_best(axes, "x", best, min(min(sample) for _, sample in rows))
+        names = [name if named else "" for group in groups for name in group]
+        axes.set_yticks(range(len(names)), names)
+        axes.set(title=title, xlabel="true accuracy, %", ylim=(len(names) - 0.5, -0.5))
+        axes.tick_params(axis="x", labelsize=8)
+        axes.grid(color=PALE, linewidth=0.3)
 
     return draw
 

@@ -38,12 +38,13 @@ def render(
     resolved, full_shape = resolve(genotype, shape)
     if network:
         return write_picture(network_graph(make_plan(resolved, full_shape)), out)
-    for op in sorted({edge.op for each in resolved.cells.values() for _, edge in each.edges()}):
+    for op in sorted(resolved.operations):
         if op not in OPERATIONS:
             warn(f"{unknown_operation(op)} Without that it can be drawn, but not built.")
     if strengths and not resolved.has_strengths:
         warn("this genotype has edges without a strength, so none is shown on them.")
-    counted_in = full_shape if shape.get("channels") or resolved.shape else None
+    has_widths = resolved.shape and not (resolved.is_nb201 and resolved.allocation == "none")
+    counted_in = full_shape if shape.get("channels") or has_widths else None
     graph = cells_graph(
         resolved, choose("cell", cell, VIEWS), strengths=strengths, shape=counted_in
     )

@@ -12,6 +12,7 @@ from acatool.console import say
 from acatool.deploy.delivery import Outcome, deliver, draw_cells
 from acatool.experiments.estimate import training_seconds
 from acatool.files import PathLike
+from acatool.genotype.benchmark import score_of
 from acatool.genotype.model import Genotype
 from acatool.nets.stack import require_buildable
 from acatool.plan.budget import BudgetOptions
@@ -19,7 +20,7 @@ from acatool.plan.network import make_plan, resolve
 from acatool.reports.report import report
 from acatool.runs.description import Description
 from acatool.runs.folder import check_free
-from acatool.search.methods.table import behaviours_in
+from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import SEARCH, Found, make_jobs, method_of, run_search_job, search_job
 from acatool.settings.merge import RunKind, merge
@@ -45,6 +46,7 @@ RUN = RunKind(
     },
     options=("method", "allocation", "thumbnails", *DETAILS, *BudgetOptions.__annotations__),
     chooses_on_validation=True,
+    declared=declared_settings,
 )
 # Its candidates are trained, so it takes `train.` settings too.
 BUDGETED_SEARCH = replace(SEARCH, phases=RUN.phases)
@@ -59,7 +61,8 @@ def run_search(
     if budget := merged.budget:
         setup = make_setup(BUDGETED_SEARCH, with_defaults(merged, budget))
         return search_within(prepare_budgeted(setup, budget))
-    return run_search_job(search_job(make_setup(SEARCH, merge(SEARCH, call))))
+    found = run_search_job(search_job(make_setup(SEARCH, merge(SEARCH, call))))
+    return replace(found, benchmark=score_of(found.genotype))
 
 
 def _run_freely(search: Job[SearchRecipe], training: Job[TrainingRecipe], folder: Path) -> Outcome:

@@ -9,6 +9,13 @@ from acatool.console import clock, say
 from acatool.errors import UserError
 from acatool.experiments.design import design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
+from acatool.experiments.scored import (
+    Reference,
+    references,
+    score_trials,
+    scored_arms,
+    scored_seeds_as_csv,
+)
 from acatool.experiments.summary import (
     Pair,
     Row,
@@ -37,6 +44,7 @@ from acatool.runs.files import (
     DESIGN_FILE,
     LATEX_FILE,
     PAIRS_FILE,
+    PDF_FILE,
     PLOT_FILE,
     RESULT_FILE,
     RESULT_HEADER,
@@ -57,6 +65,7 @@ class Study:
     failures: dict[str, str]  # a trial's folder, within the study's, and the cause
     finished: int = 0  # of the trials
     pairs: list[Pair] = field(default_factory=list)
+    references: list[Reference] = field(default_factory=list)  # where a table scores the cells
 
 
 def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
@@ -66,7 +75,9 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
         for path in errors
         if path.exists()
     }
-    measured, done = measure(trials), sum(not trial.untrained for trial in trials)
+    by_table = not trials[0].arm.allocations
+    measured = score_trials(trials) if by_table else measure(trials)
+    done = sum(not trial.is_left for trial in trials)
     outcome = Study(
         folder=folder,
         trials=len(trials),
@@ -75,17 +86,19 @@ def _summarise(folder: Path, trials: Sequence[Trial], seconds: float) -> Study:
         failures=failures,
         finished=done,
         pairs=pairs_of(measured),
+        references=references() if by_table else [],
     )
     stored = asdict(outcome)
     del stored["folder"], stored["estimated_seconds"]
     write_json(folder / RESULT_FILE, RESULT_HEADER | stored)
     write_atomically(folder / TABLE_FILE, as_csv(outcome.rows))
     write_atomically(folder / PAIRS_FILE, pairs_as_csv(outcome.pairs))
-    write_atomically(folder / SEEDS_FILE, seeds_as_csv(trials))
+    of_seeds = scored_seeds_as_csv(outcome.rows) if by_table else seeds_as_csv(trials)
+    write_atomically(folder / SEEDS_FILE, of_seeds)
     if outcome.rows:
-        table = study_table(stored["rows"], finished=done == len(trials))
-        write_atomically(folder / LATEX_FILE, table.latex())
-        study_plot(stored["rows"]).write(folder / PLOT_FILE)
+        write_atomically(folder / LATEX_FILE, study_table(stored).latex())
+        for file in (PLOT_FILE, PDF_FILE):
+            study_plot(stored).write(folder / file)
     report(folder)
     return outcome
 
@@ -97,7 +110,7 @@ def _trials(design: Design, arms: Sequence[Arm], folder: Path) -> list[Trial]:
 def _left(trials: Sequence[Trial]) -> list[Trial]:
     """A seed at a time, so that a study that is cut short still compares all of its arms."""
     turns = {seed: turn for turn, seed in enumerate(trials[0].design.seeds)}
-    return sorted((trial for trial in trials if trial.untrained), key=lambda t: turns[t.seed])
+    return sorted((trial for trial in trials if trial.is_left), key=lambda t: turns[t.seed])
 
 
 def _announce(trials: Sequence[Trial], setup: Setup, devices: Sequence[str]) -> float:
@@ -136,6 +149,7 @@ def study(
     call = run_options(design, 0, devices[0]) | {"out": out, "resume": resume}
     setup = make_setup(STUDY, merge(STUDY, call))
     arms = arms_of(design, setup)
+    arms = scored_arms(design, arms) or arms
     require_few_trials(len(arms) * len(design.seeds))
     setup.open_test()
     if estimate_only:

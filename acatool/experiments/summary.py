@@ -14,14 +14,25 @@ from acatool.experiments.trials import Trial
 from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
 from acatool.models.comparison import Comparison, Tested, compare
-from acatool.reports.study import CURVES, row_names
+from acatool.reports.study import CURVES, TRUTH, row_names
 from acatool.runs.files import Record, read_answers, read_history, read_result
 from acatool.settings.design import RANDOM
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
+STANDING = ("mean", "deviation", "rank")
 MAX_PAIRED_ROWS = 100
 
 Curve = dict[str, list[float]]  # its "epochs" and its "means"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Of some cells on one of NAS-Bench-201's data sets, in per cent."""
+
+    mean: float
+    deviation: float | None
+    rank: int  # the median
+    accuracies: list[float]
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,9 @@ class Row:
     chain: bool = False
     fixed: bool = False  # then the method is a genotype's name, and there is no space
     curves: dict[str, Curve] = field(default_factory=dict)  # of the searches, by figure
+    # Where NAS-Bench-201's table scores the cells: each seed's, and the figures by data set.
+    cells: list[str] = field(default_factory=list)
+    benchmark: dict[str, Standing] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,16 +78,16 @@ class Measured(NamedTuple):
 
 
 def _search_seconds(trial: Trial, history: Sequence[Record]) -> float:
-    """Searches of the first release kept only their epochs' times."""
+    """Its epochs' times, if it has stored no other."""
     epochs = sum(record["seconds"] for record in history)
     return float(read_result(trial.search_folder).get("seconds", epochs))
 
 
-def _curves(histories: Iterable[Sequence[Record]]) -> dict[str, Curve]:
+def mean_curves(histories: Iterable[Sequence[Record]]) -> dict[str, Curve]:
     """Each epoch's mean over the searches that measured the figure in it."""
     records = [record for history in histories for record in history]
     curves: dict[str, Curve] = {}
-    for figure in CURVES:
+    for figure in (*CURVES, TRUTH):
         by_epoch = defaultdict(list)
         for record in records:
             if record.get(figure) is not None:
@@ -115,7 +129,7 @@ def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:
                 search_seconds=fmean(seconds),
                 chain=arm.chain,
                 fixed=arm.genotype is not None,
-                curves=_curves(histories[trial.seed] for trial in done),
+                curves=mean_curves(histories[trial.seed] for trial in done),
             )
             yield Measured(row, {seed: _tested(folder) for seed, folder in folders.items()})
 
@@ -139,7 +153,7 @@ def rows_of(measured: Sequence[Measured], *, finished: bool) -> list[Row]:
     return [
         replace(
             each.row,
-            against_random=against(each, random.get(place(each.row))),
+            against_random=each.row.against_random or against(each, random.get(place(each.row))),
             against_best=against(each, best),
         )
         for each in measured
@@ -155,7 +169,7 @@ def pairs_of(measured: Sequence[Measured]) -> list[Pair]:
     ]
 
 
-def _csv(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     """Every text in it is a checked name, which no spreadsheet takes for a formula."""
     text = io.StringIO()
     csv.writer(text).writerows([header, *lines])
@@ -174,15 +188,18 @@ def as_csv(rows: Sequence[Row]) -> str:
     header = [*COLUMNS, "seeds", *figures]
     header += [f"{name}{end}" for name in others for end in ("", "_p_value")]
     header += [f"{name}_{end}" for name in others for end in ("difference", "low", "high")]
+    scored = [(name, each) for name in (rows[0].benchmark if rows else ()) for each in STANDING]
+    header += [f"{name}_{each}" for name, each in scored]
 
     def line(row: Row) -> list[object]:
         values = vars(row) | {"seeds": len(row.seeds)}
         cells = [values[name] for name in (*COLUMNS, "seeds", *figures)]
         for each in (row.against_random, row.against_best):
             cells += [each.verdict, each.p_value] if each else [None, None]
-        return [*cells, *_extent(row.against_random), *_extent(row.against_best)]
+        cells += [*_extent(row.against_random), *_extent(row.against_best)]
+        return [*cells, *(getattr(row.benchmark[name], each) for name, each in scored)]
 
-    return _csv(header, map(line, rows))
+    return csv_text(header, map(line, rows))
 
 
 def pairs_as_csv(pairs: Sequence[Pair]) -> str:
@@ -191,7 +208,7 @@ def pairs_as_csv(pairs: Sequence[Pair]) -> str:
         return [pair.first, pair.second, *_extent(found), found.p_value, found.verdict]
 
     header = ["first", "second", "difference", "low", "high", "p_value", "verdict"]
-    return _csv(header, map(line, pairs))
+    return csv_text(header, map(line, pairs))
 
 
 def seeds_as_csv(trials: Sequence[Trial]) -> str:
@@ -202,4 +219,4 @@ def seeds_as_csv(trials: Sequence[Trial]) -> str:
         for row, _ in _of_one_arm([trial]):
             names, values = ([vars(row)[name] for name in group] for group in (COLUMNS, figures))
             lines.append([*names, trial.seed, row.accuracy, *values])
-    return _csv([*COLUMNS, "seed", "accuracy", *figures], lines)
+    return csv_text([*COLUMNS, "seed", "accuracy", *figures], lines)

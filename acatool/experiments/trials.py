@@ -17,7 +17,7 @@ from acatool.nets.custom import behaviours_of, require_saved_whole
 from acatool.plan.fitting import Fitter
 from acatool.plan.network import Plan, make_plan
 from acatool.runs.files import RESULT_FILE
-from acatool.search.methods.table import behaviours_in
+from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import try_own_operations
 from acatool.search.run import run_search_job, search_job
 from acatool.settings.design import RANDOM, Design
@@ -29,7 +29,12 @@ from acatool.training.setup import Job, Setup, make_setup
 from acatool.training.train import train_job, training_job
 
 ERROR_FILE = "error.txt"
-STUDY = RunKind({"search": SearchRecipe, "train": TrainingRecipe}, {}, chooses_on_validation=True)
+STUDY = RunKind(
+    {"search": SearchRecipe, "train": TrainingRecipe},
+    {},
+    chooses_on_validation=True,
+    declared=declared_settings,
+)
 
 
 def _search(setup: Setup, method: str, settings: Mapping[str, Any]) -> Job[SearchRecipe]:
@@ -43,7 +48,7 @@ class Arm:
     name: str
     space: str
     nodes: int
-    allocations: tuple[str, ...]
+    allocations: tuple[str, ...]  # none if a table scores its cells, so that nothing is trained
     method: str | None = None
     depth: int | None = None
     search_epochs: int | None = None
@@ -72,7 +77,7 @@ class Arm:
 
 def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRecipe]:
     """One recipe serves every arm, or their accuracies could not be compared."""
-    if genotype.shape and not design.layout:
+    if genotype.shape and (genotype.is_nb201 or not design.layout):
         setup = setup.with_shape(genotype.shape)
     with within("train"):
         job = training_job(setup.with_settings("train", design.train))
@@ -187,6 +192,10 @@ class Trial:
     def untrained(self) -> list[str]:
         allocations = self.arm.allocations
         return [a for a in allocations if not (self.training_folder(a) / RESULT_FILE).exists()]
+
+    @property
+    def is_left(self) -> bool:
+        return self.needs_search or bool(self.untrained)
 
     def fail(self, error: BaseException) -> None:
         """The file's first line is the cause."""

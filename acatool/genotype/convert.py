@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from acatool.errors import choose
-from acatool.genotype.model import Cell, Genotype
+from acatool.genotype.model import NB201, Cell, Genotype
 from acatool.genotype.native import to_json
+from acatool.genotype.nb201 import to_string
 from acatool.genotype.sources import Source, load
 
 
@@ -60,13 +61,19 @@ def _to_nni(genotype: Genotype) -> Converted:
     return Converted("{\n" + ",\n".join(lines) + "\n}\n", losses)
 
 
+def _to_nb201(genotype: Genotype) -> Converted:
+    implied = replace(genotype, shape={}) if genotype.shape == {"layout": NB201} else genotype
+    return Converted(f"{to_string(genotype)}\n", _losses(implied))
+
+
 WRITERS: dict[str, Callable[[Genotype], Converted]] = {
     "json": lambda genotype: Converted(to_json(genotype), []),
     "darts": _to_darts,
     "nni": _to_nni,
+    NB201: _to_nb201,
 }
 
 
 def convert(genotype: Source, to: str = "json") -> Converted:
-    """A genotype as our `json`, the `darts` repr or an `nni` export, and what that form loses."""
+    """A genotype as `json`, `darts`, `nni` or `nb201`, and what that form loses."""
     return choose("format", to, WRITERS)(load(genotype))

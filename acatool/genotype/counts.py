@@ -99,3 +99,10 @@ def count_space(nodes: int, candidates: Candidates) -> tuple[int, int]:
     if len(set(usable)) > 1:
         return _count_by_listing(nodes, usable)
     return count_cells(nodes, len(usable[0])), count_cells_up_to_isomorphism(nodes, len(usable[0]))
+
+
+def count_nb201(operations: int) -> tuple[int, int]:
+    """As numbered, and up to renumbering. With `none` between them the first two nodes can swap,
+    which leaves the cell as it was if their edges from the input and to the output are alike."""
+    swappable, symmetric = operations**5, operations**3
+    return operations**6, operations**6 - (swappable - symmetric) // 2

@@ -1,10 +1,20 @@
 """From the strengths of every candidate operation to a genotype."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, ending_in_last, joining_all
+from acatool.genotype.model import (
+    INPUTS,
+    Cell,
+    Edge,
+    Genotype,
+    Node,
+    ending_in_last,
+    joining_all,
+    of_nb201,
+)
 from acatool.genotype.spaces import NONE, SKIP, Candidates, Space, links
 
 EDGES_PER_NODE = 2
@@ -76,9 +86,20 @@ def derive_chain(strengths: Table, candidates: Candidates, nodes: int) -> Cell:
     return ending_in_last(kept)
 
 
+def derive_every_edge(strengths: Table, space: Space) -> list[Node]:
+    """Each edge keeps its strongest operation, `none` included."""
+    nodes: dict[int, list[Edge]] = defaultdict(list)
+    for (source, state), row, ops in zip(space.links, strengths, space.normal, strict=True):
+        strength = max(row)
+        nodes[state].append(Edge(ops[list(row).index(strength)], source, rounded(strength)))
+    return [tuple(node) for node in nodes.values()]
+
+
 def derive(
     strengths: Mapping[str, Table], space: Space, allocation: str, skip_limit: int | None = None
 ) -> Genotype:
+    if space.is_nb201:
+        return of_nb201(derive_every_edge(strengths["normal"], space), allocation)
     if space.chain:
         normal = derive_chain(strengths["normal"], space.normal, space.nodes)
         reduce = derive_chain(strengths["reduce"], space.reduce, space.nodes)

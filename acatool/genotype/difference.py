@@ -45,9 +45,14 @@ class Change:
     after: Edge | tuple[int, ...] | str | None
 
 
+def kinds_of(*genotypes: Genotype) -> list[str]:
+    """Those that any of them uses."""
+    return list({kind: None for genotype in genotypes for kind in genotype.used_cells})
+
+
 def _changes(first: Genotype, second: Genotype) -> Iterator[Change]:
-    for name, cell in first.cells.items():
-        other = second.cells[name]
+    for name in kinds_of(first, second):
+        cell, other = first.cells[name], second.cells[name]
         for state, old, new in paired_nodes(cell, other):
             changed = [pair for pair in pair_edges(old, new) if pair[0] != "same"]
             yield from (Change(kind, name, state, *edges) for kind, *edges in changed)
@@ -61,7 +66,8 @@ def _changes(first: Genotype, second: Genotype) -> Iterator[Change]:
 
 
 def distance(first: Genotype, second: Genotype) -> int:
-    return edit_distance(first.normal, second.normal) + edit_distance(first.reduce, second.reduce)
+    kinds = kinds_of(first, second)
+    return sum(edit_distance(first.cells[kind], second.cells[kind]) for kind in kinds)
 
 
 def has_distances(*genotypes: Genotype) -> bool:

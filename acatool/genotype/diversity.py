@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from acatool.errors import require_whole
-from acatool.genotype.counts import count_cells, count_space, count_wirings
+from acatool.genotype.counts import count_cells, count_nb201, count_space, count_wirings
 from acatool.genotype.population import Population, describe
 from acatool.genotype.sources import Source, load_all
 from acatool.genotype.spaces import SPACES, make_space, space_name
@@ -43,10 +43,15 @@ def diversity(
     """Count a search space exactly, and describe every genotype in the given sources."""
     require_whole("channels", channels, 1, MAX_COUNTED_CHANNELS)
     tables = make_space(space, nodes)
-    counts = {table: count_space(nodes, table) for table in set(tables.cells.values())}
-    (cells, classes), (reductions, reduction_classes) = counts[tables.normal], counts[tables.reduce]
-    per_node = (channels, 2 * channels - 1, 8 * channels - 1)
-    allocations = Allocations(*(ways ** (2 * nodes) for ways in per_node))
+    if tables.is_nb201:  # its reductions are fixed, and its table has no allocations
+        cells, classes = count_nb201(len(tables.normal[0]))
+        nodes, reductions, reduction_classes, allocations = tables.nodes, 1, 1, Allocations(1, 1, 1)
+    else:
+        counts = {table: count_space(nodes, table) for table in set(tables.cells.values())}
+        cells, classes = counts[tables.normal]
+        reductions, reduction_classes = counts[tables.reduce]
+        per_node = (channels, 2 * channels - 1, 8 * channels - 1)
+        allocations = Allocations(*(ways ** (2 * nodes) for ways in per_node))
     architectures, of_darts = cells * reductions, count_cells(nodes, DARTS_OPERATIONS) ** 2
     factors = {"architectures": 1, **vars(allocations)}
     population = [genotype for source in genotypes for genotype in load_all(source)]

@@ -1,6 +1,7 @@
 """When two cells are the same graph, and how far apart they are when they are not.
 
 Only operations and wiring count. Nodes may be renumbered; the two inputs stay distinct.
+An edge with `none` is no edge.
 """
 
 from collections import defaultdict
@@ -8,9 +9,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from acatool.errors import UserError
-from acatool.genotype.model import INPUTS, Cell
+from acatool.genotype.model import INPUTS, Cell, Edge, Node
+from acatool.genotype.spaces import NONE
 
 MAX_DISTANCE_NODES = 8
+
+
+def _live(node: Node) -> list[Edge]:
+    return [edge for edge in node if edge.op != NONE]
 
 
 def _graph(cell: Cell) -> Any:
@@ -20,8 +26,9 @@ def _graph(cell: Cell) -> Any:
     graph.add_nodes_from((state, {"role": f"input {state}"}) for state in range(INPUTS))
     graph.add_nodes_from((state, {"role": state in cell.concat}) for state in cell.states)
     parallel = defaultdict(list)
-    for state, edge in cell.edges():
-        parallel[edge.source, state].append(edge.op)
+    for state, node in enumerate(cell.nodes, INPUTS):
+        for edge in _live(node):
+            parallel[edge.source, state].append(edge.op)
     graph.add_edges_from((*ends, {"ops": sorted(ops)}) for ends, ops in parallel.items())
     for state, unfolded in enumerate(_unfolded(cell)):  # spares the matcher hopeless pairings
         graph.nodes[state]["unfolded"] = unfolded
@@ -32,7 +39,8 @@ def _unfolded(cell: Cell) -> list[int]:
     """A hash of all that leads to each state. Renumbering only reorders them."""
     hashes = list(range(INPUTS))
     for state, node in enumerate(cell.nodes, INPUTS):
-        hashes.append(hash((state in cell.concat, *sorted((e.op, hashes[e.source]) for e in node))))
+        edges = sorted((edge.op, hashes[edge.source]) for edge in _live(node))
+        hashes.append(hash((state in cell.concat, *edges)))
     return hashes
 
 
@@ -69,7 +77,8 @@ def edit_distance(first: Cell, second: Cell) -> int:
     if size > MAX_DISTANCE_NODES:
         raise UserError(f"the limit for edit distances is {MAX_DISTANCE_NODES} nodes in a cell.")
     ours, theirs = (
-        [[(e.op, e.source) for e in node] for node in cell.nodes] + [[]] * (size - len(cell.nodes))
+        [[(e.op, e.source) for e in _live(node)] for node in cell.nodes]
+        + [[]] * (size - len(cell.nodes))
         for cell in (first, second)
     )
 

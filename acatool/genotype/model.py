@@ -12,6 +12,7 @@ INPUTS = 2  # states 0 and 1; `nodes[k]` is state k + INPUTS
 MAX_NODES = 64
 MAX_EDGES_PER_NODE = 64
 MAX_NAME_LENGTH = 200
+NB201 = "nb201"  # NAS-Bench-201's space, and its layout
 BY_STRENGTH = ("adaptive", "direct")  # the allocations that read the edges' strengths
 
 
@@ -141,6 +142,19 @@ class Genotype:
         return {"normal": self.normal, "reduce": self.reduce}
 
     @property
+    def is_nb201(self) -> bool:
+        """Then its one cell is the normal one, which reads only the cell before it: state 1."""
+        return str(self.shape.get("layout")).lower() == NB201
+
+    @property
+    def used_cells(self) -> dict[str, Cell]:
+        return {"normal": self.normal} if self.is_nb201 else self.cells
+
+    def shown(self, state: int) -> int:
+        """A state's number for people. NAS-Bench-201 counts from its one input."""
+        return state - 1 if self.is_nb201 else state
+
+    @property
     def operations(self) -> set[str]:
         return {edge.op for cell in self.cells.values() for _, edge in cell.edges()}
 
@@ -153,3 +167,8 @@ class Genotype:
         from acatool.draw.cells import cells_svg
 
         return cells_svg(self)
+
+
+def of_nb201(nodes: Iterable[Node], allocation: str = "none") -> Genotype:
+    cell = ending_in_last(nodes)
+    return Genotype(cell, cell, allocation, shape={"layout": NB201})

@@ -8,9 +8,10 @@ from itertools import combinations
 from statistics import fmean
 
 from acatool.genotype import structure
-from acatool.genotype.difference import has_distances
+from acatool.genotype.difference import has_distances, kinds_of
 from acatool.genotype.identity import classify, edit_distance
 from acatool.genotype.model import Cell, Edge, Genotype
+from acatool.genotype.spaces import NONE
 
 MAX_COMPARED = 200  # distinct genotypes; the pairs grow as its square
 
@@ -40,8 +41,12 @@ class Population:
 
 def _bare(cell: Cell, op: str | None = None) -> Cell:
     """Without strengths and edge order, and with `op` in place of every operation if given."""
-    nodes = (sorted((edge.source, op or edge.op) for edge in node) for node in cell.nodes)
-    edges = tuple(tuple(Edge(name, source) for source, name in node) for node in nodes)
+
+    def name(edge: Edge) -> str:
+        return op if op and edge.op != NONE else edge.op
+
+    nodes = (sorted((edge.source, name(edge)) for edge in node) for node in cell.nodes)
+    edges = tuple(tuple(Edge(each, source) for source, each in node) for node in nodes)
     return Cell(edges, tuple(sorted(cell.concat)))
 
 
@@ -50,14 +55,14 @@ def _topologies(cells: Sequence[Cell]) -> list[Topology]:
     found = []
     for first, count in Counter(classify(wirings)).most_common():
         cell = wirings[first]
-        sources = [[edge.source for edge in node] for node in cell.nodes]
+        sources = [[edge.source for edge in node if edge.op != NONE] for node in cell.nodes]
         shape = structure.depth(cell), structure.width(cell)
         found.append(Topology(sources, cell.concat, *shape, count))
     return found
 
 
 def describe(genotypes: Sequence[Genotype]) -> Population:
-    cells = {kind: [_bare(g.cells[kind]) for g in genotypes] for kind in genotypes[0].cells}
+    cells = {kind: [_bare(g.cells[kind]) for g in genotypes] for kind in kinds_of(*genotypes)}
     classes = list(zip(*map(classify, cells.values()), strict=True))
     firsts: dict[tuple[int, ...], int] = {}
     for position, pair in enumerate(classes):

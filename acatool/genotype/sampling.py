@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 
 from acatool import __version__
 from acatool.errors import require_seed
-from acatool.genotype.derive import EDGES_PER_NODE, rounded
+from acatool.genotype.derive import EDGES_PER_NODE, derive, rounded
 from acatool.genotype.model import (
     BY_STRENGTH,
     INPUTS,
@@ -16,6 +17,7 @@ from acatool.genotype.model import (
     ending_in_last,
     joining_all,
 )
+from acatool.genotype.nb201 import from_operations
 from acatool.genotype.spaces import NONE, SKIP, Space, links, make_space, space_name
 
 
@@ -46,6 +48,16 @@ def _sample_cell(rng: Random, space: Space, kind: str, strengths: bool) -> Cell:
     return ending_in_last(nodes) if space.chain else joining_all(nodes)
 
 
+def _sample_nb201(rng: Random, space: Space, allocation: str) -> Genotype:
+    draws = [[-math.log(1 - rng.random()) for _ in ops] for ops in space.normal]
+    table = [[draw / sum(row) for draw in row] for row in draws]
+    genotype = derive({"normal": table}, space, allocation)
+    if genotype.allocation in BY_STRENGTH:
+        return genotype
+    bare = from_operations([edge.op for _, edge in genotype.normal.edges()])
+    return replace(bare, allocation=allocation)
+
+
 def sample(
     space: str | Sequence[str] = "s6",
     *,
@@ -62,6 +74,10 @@ def sample(
     tables, rng = make_space(space, nodes, chain=chain), Random(seed)
     allocation = allocation or ("none" if any(SKIP in ops for ops in tables.normal) else "adaptive")
     strengths = allocation.strip().lower() in BY_STRENGTH
-    normal, reduce = (_sample_cell(rng, tables, kind, strengths) for kind in tables.cells)
     origin = {"tool": f"acatool {__version__}", "method": "random", "space": space_name(space)}
-    return Genotype(normal, reduce, allocation, {**origin, "seed": seed})
+    if tables.is_nb201:
+        genotype = _sample_nb201(rng, tables, allocation)
+    else:
+        normal, reduce = (_sample_cell(rng, tables, kind, strengths) for kind in tables.cells)
+        genotype = Genotype(normal, reduce, allocation)
+    return replace(genotype, provenance={**origin, "seed": seed})

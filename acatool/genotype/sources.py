@@ -120,6 +120,8 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
     if name == "-":
         with within(place := "standard input"):
             return _Contents(place, _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops))
+    if name.lstrip().startswith("|"):  # NAS-Bench-201's string itself
+        return _Contents("the string", find_in_text(name))
     path = _locate(name, every_epoch)
     folder = path.resolve().parent if (path.parent / SETTINGS_FILE).is_file() else None
     with within(path), path.open("rb") as file:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from acatool.errors import UserError, how_to_supply, require_whole, unknown
-from acatool.genotype.model import INPUTS
+from acatool.genotype.model import INPUTS, NB201
 
 MAX_SPACE_NODES = 16
 
@@ -34,6 +34,7 @@ SPACES = {
     "dense": (NONE, MAX_POOL, SKIP, SEP_3, "conv_3x3"),
 }
 
+NB201_OPERATIONS, NB201_NODES = (NONE, SKIP, "conv_1x1", "conv_3x3", AVG_POOL), 3
 # Other names for a list of operations. pt.darts has DARTS's, in another order.
 ALIASES = {"darts": SPACES["s"], "pt.darts": (*SPACES["s"][1:], NONE)}
 
@@ -86,9 +87,10 @@ S1_NODES = 4
 Candidates = tuple[tuple[str, ...], ...]
 
 
-def links(nodes: int) -> list[tuple[int, int]]:
+def links(nodes: int, first: int = 0) -> list[tuple[int, int]]:
     """The (source, target) of every edge that a search weighs, by target and then source."""
-    return [(source, state) for state in range(INPUTS, INPUTS + nodes) for source in range(state)]
+    states = range(INPUTS, INPUTS + nodes)
+    return [(source, state) for state in states for source in range(first, state)]
 
 
 @dataclass(frozen=True)
@@ -98,15 +100,36 @@ class Space:
     reduce: Candidates
     # In a chain each node reads the state before it, and at most one other; the last is the output.
     chain: bool = False
+    # NAS-Bench-201 has one cell with one input. Every edge is kept, even as `none`.
+    is_nb201: bool = False
+
+    @property
+    def links(self) -> list[tuple[int, int]]:
+        return links(self.nodes, first=int(self.is_nb201))
 
     @property
     def outputs(self) -> int:
         """The states that a cell's output joins."""
-        return 1 if self.chain else self.nodes
+        return 1 if self.chain or self.is_nb201 else self.nodes
 
     @property
     def cells(self) -> dict[str, Candidates]:
-        return {"normal": self.normal, "reduce": self.reduce}
+        """One for each table of α."""
+        return {"normal": self.normal} | ({} if self.is_nb201 else {"reduce": self.reduce})
+
+    @property
+    def alpha_size(self) -> tuple[int, int, int]:
+        return len(self.cells), len(self.normal), len(self.normal[0])
+
+    def without(self, left_out: Sequence[str]) -> "Space":
+        def rest(rows: Candidates) -> Candidates:
+            return tuple(tuple(op for op in row if op not in left_out) for row in rows)
+
+        space = replace(self, normal=rest(self.normal), reduce=rest(self.reduce))
+        rows = (*space.normal, *space.reduce)
+        if len(set(map(len, rows))) > 1 or not all(set(row) - {NONE} for row in rows):
+            raise UserError("left_out must leave every edge as many operations, besides none.")
+        return space
 
 
 def spelled(op: Any) -> Any:
@@ -127,7 +150,7 @@ def operations_of(space: str | Sequence[str]) -> tuple[str, ...]:
             return named[space.strip().lower()]
         space = re.findall(r"[^\s,\[\]'\"]+", space)
         if len(space) == 1 and spelled(space[0]) not in OPERATIONS:
-            known = [*sorted([*SPACES, "s1"]), *ALIASES, *OPERATIONS]
+            known = [*sorted([*SPACES, "s1", NB201]), *ALIASES, *OPERATIONS]
             raise UserError(f"{unknown('space', space[0], known)} {how_to_supply('operation')}")
     ops = tuple(map(spelled, space))
     for op in ops:
@@ -144,8 +167,18 @@ def space_name(space: str | Sequence[str]) -> str:
     return (space if isinstance(space, str) else ",".join(space)).strip().lower()
 
 
+def names_nb201(space: str | Sequence[str]) -> bool:
+    """A user's own operation of that name comes first."""
+    return space_name(space) == NB201 and NB201 not in OPERATIONS
+
+
 def make_space(space: str | Sequence[str], nodes: int = 4, *, chain: bool = False) -> Space:
     require_whole("nodes", nodes, 1, MAX_SPACE_NODES)
+    if names_nb201(space):
+        if chain:
+            raise UserError("a NAS-Bench-201 cell keeps all six edges, so it is no chain.")
+        six = (NB201_OPERATIONS,) * len(links(NB201_NODES, first=1))
+        return Space(NB201_NODES, six, six, is_nb201=True)
     edges = len(links(nodes))
     if space_name(space) != "s1":
         rows = (operations_of(space),) * edges

@@ -36,10 +36,11 @@ def unused_states(cell: Cell) -> list[int]:
 
 
 def collapse_warning(genotype: Genotype) -> str | None:
-    """A search has collapsed when most of the normal cell has nothing left to learn."""
+    """A search has collapsed when most of the normal cell has nothing left to learn.
+    NAS-Bench-201 keeps every edge, and its residual block has only two of six that learn."""
     ops = [edge.op for _, edge in genotype.normal.edges()]
     free = sum(op in PARAMETER_FREE for op in ops)
-    if 2 * free <= len(ops):
+    if free <= (4 if genotype.is_nb201 else len(ops) // 2):
         return None
     return (
         f"{free} of the normal cell's {len(ops)} edges have no parameters, "

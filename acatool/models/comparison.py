@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.stats import t as student
 
 SIGNIFICANCE = 0.05
+TABLE_ROUNDING = 5e-5
 LEAST_SEEDS = 3  # two agree by chance too often, and then seem to have no spread at all
 
 
@@ -18,7 +19,7 @@ class Tested:
     """One training's test."""
 
     accuracy: float
-    images: int
+    images: int  # 0 for a figure from a table, which counts as exact
     right: NDArray[np.bool_] | None = None  # for each image, if the run has kept it
 
 
@@ -67,6 +68,8 @@ def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Compar
     if seeds < LEAST_SEEDS:
         return Comparison(difference, None, "too few seeds")
     of_seeds = variance(differences) / seeds
+    if not images:
+        return _t_test(difference, max(of_seeds, TABLE_ROUNDING**2), seeds - 1)
     of_images = _variance_from_images(pairs)
     total = of_seeds + of_images
     freedom = total**2 / (of_seeds**2 / (seeds - 1) + of_images**2 / images)  # Satterthwaite's

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from acatool.errors import UserError
+from acatool.genotype.model import NB201
 from acatool.genotype.sources import Opened
 from acatool.models.model import Model, ModelCard, read_card, unnamed_card
 from acatool.nets.classifier import Classifier
@@ -48,7 +49,7 @@ def _shape(tensors: Mapping[str, Tensor], stored: Mapping[str, Any]) -> dict[str
         return tensors[key]
 
     first, classifier = weight(FIRST_WEIGHT), weight(CLASSIFIER)
-    if stored.get("layout") == COMPACT:  # many of its cells have no weights to tell by
+    if stored.get("layout") in (COMPACT, NB201):  # many cells have no weights to tell by
         return {**stored, "classes": len(classifier)}
     projection = weight("cells.0.inputs.1.1.weight")
     layout = "imagenet" if "stems.1.1.weight" in tensors else "cifar"

@@ -17,17 +17,23 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from acatool.console import warn
 from acatool.errors import UserError, brief
-from acatool.genotype.spaces import ALIASES, BUILT_IN_OPERATIONS, OPERATIONS, SPACES
+from acatool.genotype.spaces import OPERATIONS
 from acatool.kernels.eager import channels_last
 from acatool.nets.behaviour import Behaviour, sketch, waves
 from acatool.plan.layers import Cost, Custom, Size
 from acatool.plan.operations import LAYERS
-from acatool.plan.supernet import AUXILIARY_SKIP
 from acatool.seeds import seeded
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 FIRST_TRIED = Size(96, 8, 8)  # a width that nearly any number of groups divides
 IMAGES = 2
+# Never longer: a name that a user could once register stays theirs, and wins over ours.
+TAKEN_NAMES = {
+    *("none", "max_pool_3x3", "avg_pool_3x3", "skip_connect", "noise", "inverted_bottleneck"),
+    *("sep_conv_3x3", "sep_conv_5x5", "sep_conv_7x7", "dil_conv_3x3", "dil_conv_5x5"),
+    *("conv_1x1", "conv_3x3", "conv_3x1_1x3", "conv_7x1_1x7", "auxiliary_skip"),
+    *("s", "s1", "s2", "s3", "s4", "s5", "s6", "s7", "dense", "darts"),
+}
 IN_EVALUATION = "result in evaluation"
 OPSET = 17  # of ONNX: old enough for every runtime in use
 MAX_MESSAGE = 300  # characters of torch's
@@ -206,8 +212,7 @@ def register_operation(name: str, factory: MakeModule) -> None:
             f"name the operation {brief(name)} with up to 64 letters, digits and underscores, "
             "beginning with a letter."
         )
-    taken = (*BUILT_IN_OPERATIONS, *SPACES, "s1", *ALIASES, AUXILIARY_SKIP)
-    if key in taken or hasattr(nn.ModuleDict(), key):
+    if key in TAKEN_NAMES or hasattr(nn.ModuleDict(), key):
         raise UserError(f"the name {key} is taken. Give your operation another.")
     checked = ModuleFactory(key, factory)
     for stride in (1, 2):

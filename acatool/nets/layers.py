@@ -1,6 +1,7 @@
 """The torch module for each layer of a plan, singly or as independent copies side by side."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import assert_never
 
 import torch
@@ -125,6 +126,11 @@ class Halve(nn.MaxPool2d):
         super().__init__(2, ceil_mode=True)
 
 
+class HalveByMean(nn.AvgPool2d):
+    def __init__(self) -> None:
+        super().__init__(2, ceil_mode=True)
+
+
 class OffsetConvs(nn.Module):
     def __init__(self, layer: described.OffsetConvs, copies: int) -> None:
         super().__init__()
@@ -167,18 +173,36 @@ class Excite(nn.Module):
 
 
 class LinearHead(nn.Module):
-    def __init__(self, layer: described.LinearHead) -> None:
+    def __init__(self, layer: described.LinearHead, tracked: bool = True) -> None:
         super().__init__()
+        self.norm = None
+        if layer.normalised:
+            self.norm = nn.BatchNorm2d(layer.inputs, track_running_stats=tracked)
         self.linear = nn.Linear(layer.inputs, layer.classes)
         self.by_maximum = layer.by_maximum
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.norm is not None:
+            x = self.norm(x).relu()
         if self.by_maximum:
             pooled = MAXIMUM_SCALE * x.amax((2, 3)).relu()
         else:
             pooled = F.adaptive_avg_pool2d(x, 1).flatten(1)
         logits: Tensor = self.linear(pooled)
         return logits
+
+
+class Branches(nn.Module):
+    def __init__(self, layer: described.Branches, tracked: bool) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(
+            nn.Sequential(*(make_module(each, 1, tracked) for each in branch))
+            for branch in layer.branches
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs: list[Tensor] = [branch(x) for branch in self.branches]
+        return reduce(torch.add, outputs)
 
 
 def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module:
@@ -195,8 +219,8 @@ def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module
             return OffsetConvs(layer, copies)
         case described.Pool(kind, stride):
             return nn.MaxPool2d(3, stride, padding=1) if kind == "max" else AveragePool(stride)
-        case described.Halve():
-            return Halve()
+        case described.Halve(kind):
+            return Halve() if kind == "max" else HalveByMean()
         case described.Windows(kernel, stride):
             return nn.AvgPool2d(kernel, stride)
         case described.Filler():
@@ -204,7 +228,9 @@ def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module
         case described.Excite():
             return Excite(layer)
         case described.LinearHead():
-            return LinearHead(layer)
+            return LinearHead(layer, tracked)
+        case described.Branches():
+            return Branches(layer, tracked)
         case described.Custom():
             return CustomOp(layer, copies)
         case _:

@@ -46,7 +46,7 @@ class Stack(Normalising):
         super().__init__(frame.stems[0].input.channels)
         self.stems = nn.ModuleList(make_block(s.layers, tracked=tracked) for s in frame.stems)
         self.cells = nn.ModuleList(cells)
-        self.head = make_block(frame.head.layers)
+        self.head = make_block(frame.head.layers, tracked=tracked)
 
     def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         # Again after the stem, because a one-channel image has no layout to pass on.

@@ -18,13 +18,20 @@ from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan
 
 
 class MixWeights(NamedTuple):
-    """What weighs a super-net's edges. The tables' first index is the cell: normal, reduction."""
+    """What weighs a super-net's edges. The kinds of cell are the normal one, and any reduction."""
 
-    strengths: Tensor  # 2 × edges × operations
-    edge_weights: Tensor | None  # 2 × edges, with edge normalisation
+    strengths: Tensor  # kinds × edges × operations; or a table for each of the net's `mixing` cells
+    edge_weights: Tensor | None  # kinds × edges, with edge normalisation
     auxiliary_skip: Tensor  # a scalar
     skip_dropout: Tensor | None = None  # a scalar
-    running: list[list[bool]] | None = None  # in a sparse net, each cell's strengths that are not 0
+    by_cell: bool = False  # which of the two `strengths` is
+
+
+class Mix(NamedTuple):
+    """One cell's."""
+
+    strengths: Tensor  # edges × operations, with any auxiliary skip and times any edge weights
+    running: list[bool] | None  # in a sparse net, those that are not 0
 
 
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
@@ -88,10 +95,15 @@ class SearchCell(nn.Module):
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         return channels_last(searched), bypass
 
+    @property
+    def kind(self) -> int:
+        """Its table of α."""
+        return int(self.plan.slot.reduces)
+
     def _edge_weights(self, weights: MixWeights) -> dict[tuple[int, int], Tensor] | None:
         if weights.edge_weights is None:
             return None
-        own = weights.edge_weights[int(self.plan.slot.reduces)].unbind()
+        own = weights.edge_weights[self.kind].unbind()
         return {(edge.source, edge.state): own[row] for row, edge in enumerate(self.plan.edges)}
 
     def _join(self, mixed: Tensor, bypassed: Tensor) -> Tensor:
@@ -99,18 +111,17 @@ class SearchCell(nn.Module):
         state = torch.cat([mixed, bypassed], 1)
         return channel_shuffle(state, self.settings.partial) if self.settings.shuffle else state
 
-    def forward(self, older: Tensor, newer: Tensor, weights: MixWeights) -> Tensor:
-        kind = int(self.plan.slot.reduces)
-        strengths = weights.strengths[kind]
-        running = weights.running and weights.running[kind]
+    def forward(self, older: Tensor, newer: Tensor, weights: MixWeights, mix: Mix | None) -> Tensor:
+        states: list[Tensor] = [self.inputs[0](older), self.inputs[1](newer)]
+        if mix is None:  # a fixed block
+            return states[1]
         edge_weights = self._edge_weights(weights)
-        states = [self.inputs[0](older), self.inputs[1](newer)]
         arriving: dict[int, list[Tensor]] = defaultdict(list)
         bypasses, auxiliary_skips = _PassedOn(edge_weights), _PassedOn(edge_weights)
-        for source, mixed_ops in enumerate(self.mixed_ops):
+        for source, mixed_ops in enumerate(self.mixed_ops, self.plan.edges[0].source):
             searched, bypass = self._split(states[source], source)
             for mixed_op in mixed_ops.children():
-                outputs = mixed_op(searched, strengths, weights.skip_dropout, running)
+                outputs = mixed_op(searched, mix.strengths, weights.skip_dropout, mix.running)
                 for row, output in outputs.items():
                     arriving[self.plan.edges[row].state].append(output)
             if bypass is not None:
@@ -125,7 +136,8 @@ class SearchCell(nn.Module):
                 if bypasses.terms:
                     state = self._join(state, bypasses.at(node))
                 states.append(state)
-        return torch.cat(states[-self.plan.outputs :], 1)
+        outputs = states[-self.plan.outputs :]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 
 
 class SuperNet(Stack):
@@ -137,17 +149,31 @@ class SuperNet(Stack):
         super().__init__(plan.frame, cells, tracked=False)
         self.plan = plan
 
-    def forward(self, images: Tensor, weights: MixWeights) -> Tensor:
-        strengths = weights.strengths
+    @property
+    def mixing(self) -> list[SearchCell]:
+        """The cells that have edges."""
+        return [cell for cell in self.cells if isinstance(cell, SearchCell) and cell.plan.edges]
+
+    def _mixes(self, weights: MixWeights) -> dict[nn.Module, Mix]:
+        cells, strengths, edge_weights = self.mixing, weights.strengths, weights.edge_weights
         if self.plan.settings.auxiliary_skip:  # it is each edge's last candidate
             column = weights.auxiliary_skip.expand(*strengths.shape[:2], 1)
             strengths = torch.cat([strengths, column], 2)
-        if weights.edge_weights is not None:
-            strengths = strengths * weights.edge_weights[..., None]
+        if edge_weights is not None:
+            if weights.by_cell:
+                edge_weights = torch.stack([edge_weights[cell.kind] for cell in cells])
+            strengths = strengths * edge_weights[..., None]
         running = (strengths != 0).flatten(1).tolist() if self.plan.settings.sparse else None
-        weights = weights._replace(strengths=strengths, running=running)
+        tables = range(len(cells)) if weights.by_cell else [cell.kind for cell in cells]
+        return {
+            cell: Mix(strengths[table], running and running[table])
+            for cell, table in zip(cells, tables, strict=True)
+        }
+
+    def forward(self, images: Tensor, weights: MixWeights) -> Tensor:
+        mixes = self._mixes(weights)
         older, newer = self.first_inputs(images)
         for cell in self.cells:
-            older, newer = newer, cell(older, newer, weights)
+            older, newer = newer, cell(older, newer, weights, mixes.get(cell))
         logits: Tensor = self.head(newer)
         return logits

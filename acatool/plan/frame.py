@@ -19,6 +19,8 @@ class Slot:
     output: Size
     strided: bool = False  # the edges from the inputs halve the image; else the inputs already do
 
+    is_fixed: bool = False  # no cell stands here: its second input is its output
+
     @property
     def kind(self) -> str:
         return "reduce" if self.reduces else "normal"

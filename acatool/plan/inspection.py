@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any, Unpack
 
 from acatool.genotype import structure
+from acatool.genotype.benchmark import BenchmarkScore, score_of
 from acatool.genotype.model import INPUTS, Cell
 from acatool.genotype.sources import Source
 from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP, unknown_operation
@@ -107,15 +108,17 @@ class Inspection:
     stages: list[StageCost]
     cells: dict[str, InspectedCell]
     warnings: list[str]
+    benchmark: BenchmarkScore | None  # of a NAS-Bench-201 cell
 
 
 def inspect_plan(plan: Plan) -> Inspection:
     cells = {
         kind: _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
-        for kind, cell in plan.genotype.cells.items()
+        for kind, cell in plan.genotype.used_cells.items()
     }
     warnings = [
-        f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
+        f"state {plan.genotype.shown(state)} of the {kind} cell reaches no output, "
+        "so it costs and adds nothing."
         for kind, figures in cells.items()
         for state in figures.unused_states
     ]
@@ -131,6 +134,7 @@ def inspect_plan(plan: Plan) -> Inspection:
         stages(plan),
         cells,
         warnings,
+        score_of(plan.genotype),
     )
 
 
@@ -142,8 +146,7 @@ def _with_one_op(cell: Cell, op: str) -> Cell:
 def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
     """The edges, widths and exact costs of a genotype's network. Nothing is built."""
     resolved, full_shape = resolve(genotype, shape)
-    ops = {edge.op for cell in resolved.cells.values() for _, edge in cell.edges()}
-    strangers = sorted(ops - set(OPERATIONS))
+    strangers = sorted(resolved.operations - set(OPERATIONS))
     if not strangers:
         return inspect_plan(make_plan(resolved, full_shape))
     # Widths do not depend on the operations, so any will do in the plan.

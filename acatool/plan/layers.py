@@ -96,7 +96,9 @@ class Pool:
 
 @dataclass(frozen=True)
 class Halve:
-    """A 2×2 max pool."""
+    """A 2×2 pool."""
+
+    kind: Literal["max", "average"] = "max"
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,14 @@ class LinearHead:
     inputs: int
     classes: int
     by_maximum: bool = False  # each channel's rectified maximum, in place of its mean
+    normalised: bool = False  # a batch norm and a ReLU come first
+
+
+@dataclass(frozen=True)
+class Branches:
+    """The sum of several sequences of layers, which all read the input."""
+
+    branches: tuple["Layers", ...]
 
 
 class Factory(Protocol):
@@ -157,7 +167,17 @@ class Custom:
 
 Pooling = Pool | Halve | Windows
 Layer = (
-    Relu | Norm | Conv | Depthwise | OffsetConvs | Pooling | Filler | Excite | LinearHead | Custom
+    Relu
+    | Norm
+    | Conv
+    | Depthwise
+    | OffsetConvs
+    | Pooling
+    | Filler
+    | Excite
+    | LinearHead
+    | Branches
+    | Custom
 )
 Layers = tuple[Layer, ...]
 
@@ -194,7 +214,11 @@ def _apply(layer: Layer, size: Size) -> tuple[Size, Cost]:
             weights = 2 * channels * layer.hidden
             return size, Cost(weights + layer.hidden + channels, weights)
         case LinearHead(inputs, classes):
-            return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes)
+            of_norm = Cost(parameters=2 * inputs if layer.normalised else 0)
+            return Size(classes, 1, 1), Cost((inputs + 1) * classes, inputs * classes) + of_norm
+        case Branches(branches):
+            blocks = [block(branch, size) for branch in branches]
+            return blocks[0].output, sum((each.cost for each in blocks), Cost())
         case Custom(factory, _, stride):
             return size.strided((stride, stride)), factory.cost(size, stride)
         case _:

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from acatool.genotype.model import Cell, Edge, Genotype
+from acatool.errors import UserError
+from acatool.genotype.model import NB201, Cell, Edge, Genotype
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.spaces import SKIP
 from acatool.plan.allocation import allocate
 from acatool.plan.compact import compact_frame
 from acatool.plan.frame import Frame, Slot, auxiliary_head, make_frame
 from acatool.plan.layers import Block, Cost, Excite, block
+from acatool.plan.nb201 import nb201_frame
 from acatool.plan.operations import operation
 from acatool.plan.shape import COMPACT, Shape, ShapeOptions, make_shape
 
@@ -78,6 +80,8 @@ def _plan_edge(edge: Edge, given: int, slot: Slot) -> EdgePlan:
 
 
 def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPlan:
+    if slot.is_fixed:
+        return CellPlan(slot, (), (1,), block((), slot.output))
     nodes = []
     for node in cell.nodes:
         widths = allocate(node, allocation, slot.width, shape.align)
@@ -88,6 +92,13 @@ def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPla
 
 def _frame(genotype: Genotype, shape: Shape) -> Frame:
     outputs = {kind: len(cell.concat) for kind, cell in genotype.cells.items()}
+    if shape.layout == NB201:
+        if outputs["normal"] > 1 or any(edge.source == 0 for _, edge in genotype.normal.edges()):
+            raise UserError(
+                "in the nb201 layout a cell reads only the cell before it, and has one output "
+                "node. This one needs another --layout."
+            )
+        return nb201_frame(shape)
     if shape.layout != COMPACT:
         return make_frame(shape, outputs["normal"], outputs["reduce"])
     reading_older = [
@@ -109,7 +120,10 @@ def make_plan(genotype: Genotype, shape: Shape) -> Plan:
     }
     cells = tuple(planned[slot] for slot in frame.slots)
     auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
-    if genotype.shape or shape.layout == COMPACT:  # its file then says what it was built as
+    if genotype.shape or shape.layout in (
+        COMPACT,
+        NB201,
+    ):  # its file then says what it was built as
         genotype = replace(genotype, shape=shape.to_dict())
     return Plan(genotype, shape, frame, cells, auxiliary)
 
@@ -118,7 +132,13 @@ def resolve(source: Source, options: ShapeOptions) -> tuple[Genotype, Shape]:
     """A user's options win over the shape stored with the genotype, and that over the defaults."""
     opened, given = open_source(source), dict(options)
     allocation = str(given.pop("allocation", None) or opened.genotype.allocation)
-    return replace(opened.genotype, allocation=allocation), make_shape(opened.shape, given)
+    genotype, shape = (
+        replace(opened.genotype, allocation=allocation),
+        make_shape(opened.shape, given),
+    )
+    if genotype.is_nb201 != (shape.layout == NB201):  # the layout says which cells are used
+        genotype = replace(genotype, shape={"layout": shape.layout})
+    return genotype, shape
 
 
 def plan_source(source: Source, options: ShapeOptions) -> Plan:

@@ -7,6 +7,7 @@ from math import floor, log2
 from typing import Any, TypedDict
 
 from acatool.errors import UserError, brief, choose, require_whole, unknown
+from acatool.genotype.model import NB201
 from acatool.plan.layers import Size
 
 MAX_CHANNELS, MAX_CELLS, MAX_CLASSES, MAX_SIDE = 4096, 500, 1_000_000, 16_384
@@ -100,6 +101,7 @@ LAYOUTS = {
     "cifar": Shape("cifar", 36, 20, 10, Size(3, 32, 32)),
     "imagenet": Shape("imagenet", 48, 14, 1000, Size(3, 224, 224)),
     COMPACT: Shape(COMPACT, 32, 3, 10, Size(3, 32, 32), stem=2),
+    NB201: Shape(NB201, 16, 17, 10, Size(3, 32, 32)),
 }
 
 

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from acatool.genotype.spaces import NONE, SKIP, Space, links
+from acatool.genotype.model import NB201
+from acatool.genotype.spaces import NONE, SKIP, Space
 from acatool.plan.compact import compact_frame
 from acatool.plan.frame import STEM_MULTIPLIER, Frame, Slot, make_frame
 from acatool.plan.layers import Block, Cost, Layers, Norm, Pool, block
+from acatool.plan.nb201 import nb201_frame
 from acatool.plan.operations import operation
 from acatool.plan.shape import COMPACT, Shape
 
@@ -74,12 +76,15 @@ def _as_searched(layers: Layers) -> Layers:
     return tuple(replace(each, affine=False) if isinstance(each, Norm) else each for each in layers)
 
 
-def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> CandidateOp:
+def _candidate(
+    op: str, source: int, slot: Slot, searched_channels: int, space: Space
+) -> CandidateOp:
     name = SKIP if op == AUXILIARY_SKIP else op
     size, stride = slot.size(source), slot.stride(source)
     kept = block(operation(name, slot.width, stride), size)
     layers = operation(name, searched_channels, stride)
-    if layers and isinstance(layers[-1], Pool):  # so that all candidates have one scale
+    # So that all candidates have one scale. NAS-Bench-201's programs leave this norm out.
+    if layers and isinstance(layers[-1], Pool) and not space.is_nb201:
         layers += (Norm(searched_channels),)
     searched = block(_as_searched(layers), size.with_channels(searched_channels))
     return CandidateOp(op, searched, kept.cost)
@@ -88,16 +93,20 @@ def _candidate(op: str, source: int, slot: Slot, searched_channels: int) -> Cand
 def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCellPlan:
     searched_channels = slot.width // settings.partial
     extra = (AUXILIARY_SKIP,) if settings.auxiliary_skip else ()
+    if slot.is_fixed:
+        return SearchCellPlan(slot, searched_channels, slot.inputs, (), 1)
     edges = []
-    for (source, state), ops in zip(links(space.nodes), space.cells[slot.kind], strict=True):
-        candidates = (_candidate(op, source, slot, searched_channels) for op in ops + extra)
+    for (source, state), ops in zip(space.links, space.cells[slot.kind], strict=True):
+        candidates = (_candidate(op, source, slot, searched_channels, space) for op in ops + extra)
         edges.append(MixedEdgePlan(source, state, slot.stride(source), tuple(candidates)))
     inputs = (block(_as_searched(adapter.layers), adapter.input) for adapter in slot.inputs)
     return SearchCellPlan(slot, searched_channels, tuple(inputs), tuple(edges), space.outputs)
 
 
 def plan_supernet(shape: Shape, space: Space, settings: MixedOpSettings) -> SuperNetPlan:
-    if shape.layout == COMPACT:
+    if shape.layout == NB201:
+        frame = nb201_frame(shape)
+    elif shape.layout == COMPACT:
         frame = compact_frame(shape, dict.fromkeys(space.cells, space.outputs), space.cells)
     else:
         frame = make_frame(shape, space.outputs, space.outputs, STEM_MULTIPLIER)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from acatool.draw.cells import TITLES
+from acatool.draw.cells import title_of
 from acatool.draw.page import Section, Table
 from acatool.genotype.model import Genotype
 from acatool.plan.inspection import InspectedCell, Inspection, inspect
@@ -11,10 +11,10 @@ from acatool.reports.parts import diagrams
 from acatool.runs.files import Record
 
 
-def _allocation(kind: str, cell: InspectedCell) -> Table:
+def _allocation(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
     rows = [
         [
-            f"{edge.source} → {edge.state}",
+            f"{genotype.shown(edge.source)} → {genotype.shown(edge.state)}",
             edge.op,
             "" if edge.strength is None else f"{edge.strength:.3f}",
             *map("{} + {}".format, edge.op_channels, edge.skip_channels),
@@ -22,7 +22,8 @@ def _allocation(kind: str, cell: InspectedCell) -> Table:
         for edge in cell.edges
     ]
     headers = ["edge", "operation", ">strength", *(f">of {width}" for width in cell.channels)]
-    return Table(f"{TITLES[kind]}: channels for the operation + the skip", headers, rows)
+    caption = f"{title_of(kind, genotype)}: channels for the operation + the skip"
+    return Table(caption, headers, rows)
 
 
 def _cost(found: Inspection) -> Table:
@@ -44,7 +45,7 @@ def _cost(found: Inspection) -> Table:
 def network_section(genotype: Genotype, shape: Record) -> Section:
     found = inspect(genotype, **shape)
     [pictures] = diagrams([genotype], shape=make_shape(shape))
-    tables = [_allocation(kind, cell) for kind, cell in found.cells.items()]
+    tables = [_allocation(kind, cell, genotype) for kind, cell in found.cells.items()]
     if found.stages:  # else it has an operation that is not registered
         tables.append(_cost(found))
     text = (

@@ -18,6 +18,12 @@ CELLS = (
 )
 
 
+NB201_CELL = (
+    "The network stacks this cell, between fixed residual reductions. A node sums its edges, and a "
+    "number in bold is an operation's strength."
+)
+
+
 def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
     """A picture for each panel, so that they wrap on a narrow screen."""
     return [Picture(description, Plot([panel]).picture()) for panel in panels]
@@ -30,7 +36,7 @@ def diagrams(genotypes: Sequence[Genotype], **look: Any) -> list[list[Picture]]:
     except UserError as error:
         warn(f"the report has no diagram: {error}")
         return [[] for _ in genotypes]
-    return [[Picture("The normal and the reduction cell", svg, wide=True)] for svg in drawn]
+    return [[Picture("The genotype's cells", svg, wide=True)] for svg in drawn]
 
 
 def learning(title: str, history: Sequence[Record]) -> list[Section]:

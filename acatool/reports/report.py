@@ -8,14 +8,16 @@ from acatool.data.sources import DataSource
 from acatool.draw.page import Page, Section, Table
 from acatool.errors import UserError, choose
 from acatool.files import PathLike, write_atomically
+from acatool.genotype.benchmark import score_of
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.reports.benchmark import true_headlines
 from acatool.reports.budget import candidates_sections, finalists_sections
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
-from acatool.reports.parts import CELLS, diagrams
+from acatool.reports.parts import CELLS, NB201_CELL, diagrams
 from acatool.reports.search import search_sections
 from acatool.reports.study import finding, study_sections
 from acatool.reports.training import training_sections
@@ -25,6 +27,7 @@ from acatool.runs.files import (
     ONNX_FILE,
     REPORT_FILE,
     RESULT_FILE,
+    SEEN_FILE,
     Record,
     read_history,
     read_result,
@@ -57,8 +60,11 @@ def _search(folder: Path) -> list[Section]:
     if history := read_history(folder):
         sections += search_sections(history, _planned_epochs(folder))
     if (folder / GENOTYPE_FILE).exists():  # a method may choose by more than its strengths
-        (pictures,) = diagrams([load(folder / GENOTYPE_FILE)])
-        sections.insert(0, Section("The genotype that the search found", CELLS, pictures))
+        genotype = load(folder / GENOTYPE_FILE)
+        (pictures,), score = diagrams([genotype]), score_of(genotype)
+        text = f"{NB201_CELL} {score.note or ''}" if score else CELLS
+        code = [score.cell] if score else []
+        sections.insert(0, Section("The genotype that the search found", text, pictures, code=code))
     return sections
 
 
@@ -100,6 +106,9 @@ def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
     for key, (name, form) in HEADLINES.items():
         if result.get(key) is not None:
             yield name, form.format(result[key])
+    for search in (folder, folder / "search"):
+        if (search / SEEN_FILE).exists() and (search / GENOTYPE_FILE).exists():
+            yield from true_headlines(load(search / GENOTYPE_FILE))
     stages = {"Time": folder, "Search": folder / "search", "Training": folder / "train"}
     for name, stage in stages.items():
         if history := read_history(stage):

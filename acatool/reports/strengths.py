@@ -4,7 +4,6 @@ import csv
 import io
 from pathlib import Path
 
-from acatool.draw.cells import TITLES
 from acatool.draw.plots import KINDS, Plot
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
@@ -20,7 +19,7 @@ def _as_csv(history: list[Record]) -> str:
     writer = csv.writer(text)
     writer.writerow(["epoch", "cell", "from", "to", "operation", "strength"])
     for record in history:
-        for kind in TITLES:
+        for kind in record["strengths"]:
             for candidate, strength in strengths_in(record, kind).items():
                 writer.writerow([record["epoch"], kind, *candidate, strength])
     return text.getvalue()
@@ -39,5 +38,7 @@ def strengths(run: PathLike, out: PathLike = "strengths.svg") -> Path:
     require_expendable(out)
     if kind == "csv":
         return write_atomically(out, _as_csv(history))
-    panels = [panel for cell in TITLES for panel in strength_curves(history, cell)]
+    panels = [
+        panel for cell in history[-1]["strengths"] for panel in strength_curves(history, cell)
+    ]
     return Plot(panels, columns=2, inches=(4.2, 3.6)).write(out)

@@ -5,6 +5,13 @@ from collections.abc import Sequence
 from acatool.console import clock
 from acatool.draw.page import Picture, Section, Table
 from acatool.draw.plots import PALETTE, Plot, colour, lines, spreads
+from acatool.reports.benchmark import (
+    SCORED_NOISE,
+    against_landmarks,
+    scored_plot,
+    scored_table,
+    truth_panel,
+)
 from acatool.reports.parts import plotted
 from acatool.runs.files import Record
 
@@ -26,6 +33,7 @@ NO_INTERVALS = (
     "and its --out to compute them; no finished trial runs again."
 )
 MAX_PAIRS_SHOWN = 45
+TRUTH = "cifar10"  # the curve of a cell's accuracy in NAS-Bench-201
 CURVES = {"skip_share": "Share of skips in the normal cell", "eigenvalue": "Dominant eigenvalue"}
 
 
@@ -38,7 +46,7 @@ def row_names(rows: Sequence[Record]) -> list[str]:
     def name(row: Record) -> str:
         is_fixed = row.get("fixed")
         peers = [each for each in rows if each.get("fixed") == is_fixed]
-        if is_fixed:  # it differs only from itself under another allocation
+        if is_fixed or row.get("cells"):  # it differs only from the rows of its own name
             peers = [each for each in peers if each["method"] == row["method"]]
         varied = [axis for axis in AXES if row.get(axis) and differs(axis, peers)]
         return ", ".join([row["method"], *(AXES[axis].format(row[axis]) for axis in varied)])
@@ -65,6 +73,15 @@ def _of_searches(rows: Sequence[Record]) -> str:
     return f" Searches that beat random cells: {verdicts.count('better')} of {len(verdicts)}."
 
 
+def is_scored(result: Record) -> bool:
+    """By NAS-Bench-201's table, and not by trainings."""
+    return bool(result.get("references"))
+
+
+def noise_of(result: Record) -> str:
+    return SCORED_NOISE if is_scored(result) else NOISE
+
+
 def finding(result: Record) -> str:
     """What the study shows, and no more than that."""
     if not result:
@@ -76,7 +93,7 @@ def finding(result: Record) -> str:
     rows = result["rows"]
     named = zip(row_names(rows), rows, strict=True)
     name, best = next((name, row) for name, row in named if not row["against_best"])
-    accuracy = f"{best['accuracy']:.1%}"
+    accuracy = format(best["accuracy"], ".2%" if is_scored(result) else ".1%")
     verdicts = [row["against_best"]["verdict"] for row in rows if row["against_best"]]
     beaten = verdicts.count("worse")
     if not verdicts:
@@ -90,7 +107,7 @@ def finding(result: Record) -> str:
             f"No row is clearly the best. {name} has the highest mean, {accuracy}, and beats "
             f"{beaten} of the other {len(verdicts)} beyond the noise."
         )
-    return lead + _of_searches(rows)
+    return lead + _of_searches(rows) + (against_landmarks(rows) if is_scored(result) else "")
 
 
 def _accuracy(row: Record) -> str:
@@ -98,8 +115,11 @@ def _accuracy(row: Record) -> str:
     return f"{100 * row['accuracy']:.2f}{deviation}"
 
 
-def study_table(rows: Sequence[Record], *, finished: bool) -> Table:
+def study_table(result: Record) -> Table:
     """Until the study has finished, no row is held against the best."""
+    rows, finished = result["rows"], result["finished"] == result["trials"]
+    if is_scored(result):
+        return scored_table(row_names(rows), result)
     headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
     headers += [">skips in the normal cell", ">search time", "points above random cells"]
     body = [
@@ -122,7 +142,10 @@ def study_table(rows: Sequence[Record], *, finished: bool) -> Table:
     return Table("Means over the seeds, ± their deviation", headers, body)
 
 
-def study_plot(rows: Sequence[Record]) -> Plot:
+def study_plot(result: Record) -> Plot:
+    rows = result["rows"]
+    if is_scored(result):
+        return scored_plot(row_names(rows), result)
     percents = ([100 * each for each in row["accuracies"]] for row in rows)
     samples = dict(zip(row_names(rows), percents, strict=True))
     panel = spreads("Each seed, and the mean ± deviation", "test accuracy, %", samples)
@@ -150,6 +173,8 @@ def _searches_sections(rows: Sequence[Record]) -> list[Section]:
         return []
     colours = {name: colour(number) for number, name in enumerate(curves)}
     panels = []
+    if true := {name: each[TRUTH] for name, each in curves.items() if TRUTH in each}:
+        panels.append(truth_panel({name: (at["epochs"], at["means"]) for name, at in true.items()}))
     for figure, title in CURVES.items():
         own = {name: each[figure] for name, each in curves.items() if figure in each}
         series = {name: (curve["epochs"], curve["means"]) for name, curve in own.items()}
@@ -162,10 +187,9 @@ def _searches_sections(rows: Sequence[Record]) -> list[Section]:
             panels.append(lines(title, "epoch", series, colours=colours, limits=(0, 1)))
         else:  # methods lie orders of magnitude apart
             panels.append(lines(title, "epoch", series, colours=colours, log=min(means) > 0))
-    text = (
-        "Means over the seeds, as each epoch left the search. In a collapse the skips take over. "
-        "Eigenvalues of different spaces do not compare, so read each line's trend."
-    )
+    text = "Means over the seeds, as each epoch left the search. In a collapse the skips take over."
+    if any("eigenvalue" in each for each in curves.values()):
+        text += " Eigenvalues of different spaces do not compare, so read each line's trend."
     pictures = plotted("A curve over the epochs for each search", panels)
     return [Section("The searches", text, pictures)] if pictures else []
 
@@ -174,10 +198,11 @@ def study_sections(result: Record, test_images: int | None) -> list[Section]:
     sections = []
     if rows := result.get("rows"):
         finished = result["finished"] == result["trials"]
-        picture = Picture("The accuracy of every trial", study_plot(rows).picture(), wide=True)
-        text = f"Every net was tested on {test_images:,} images. {NOISE}" if test_images else NOISE
-        table = study_table(rows, finished=finished)
-        sections.append(Section("Results", text, [picture], [table]))
+        picture = Picture("The accuracy of every trial", study_plot(result).picture(), wide=True)
+        tested = f"Every net was tested on {test_images:,} images. " if test_images else ""
+        sections.append(
+            Section("Results", tested + noise_of(result), [picture], [study_table(result)])
+        )
         sections += _searches_sections(rows)
         if finished and len(rows) > 2 and result.get("pairs"):
             sections.append(_pairs_section(result["pairs"]))

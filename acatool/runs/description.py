@@ -11,7 +11,7 @@ from acatool.nets.behaviour import Behaviour, require_unchanged
 from acatool.plan.budget import Budget, read_budget
 from acatool.plan.shape import Shape, make_shape
 from acatool.runs.files import Record
-from acatool.settings.changes import typed_changes
+from acatool.settings.changes import OWN, typed_changes
 from acatool.settings.design import Design
 from acatool.settings.recipe import R, SupervisedRecipe, TrainingRecipe
 from acatool.settings.search import SearchRecipe
@@ -101,7 +101,11 @@ def _own(kind: Any, entries: Mapping[str, Any]) -> Record:
 
 def _recipe(kind: type[R], entries: Mapping[str, Any] | None) -> R | None:
     """A setting that came with a later release has its default."""
-    return None if entries is None else kind(**typed_changes(kind(), _own(kind, entries)))
+    if entries is None:
+        return None
+    settings = _own(kind, entries)
+    declared = {OWN: settings.pop(OWN)} if OWN in settings else {}
+    return kind(**typed_changes(kind(), settings), **declared)
 
 
 def description_from(stored: Mapping[str, Any]) -> Description:

@@ -1,17 +1,18 @@
 """What a search learns besides the weights: α for each operation, and perhaps β for each edge."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor, nn
 
 from acatool.genotype.derive import rounded
-from acatool.genotype.model import INPUTS
 from acatool.genotype.spaces import Space
 
 INITIAL_SCALE = 1e-3
 
 
 class ArchitectureParameters(nn.Module):
-    """Each table's first index is the cell: normal, then reduction."""
+    """Each table's first index is the kind of cell: normal, then any reduction."""
 
     kept: Tensor  # like α: 1 for each candidate that is still in the search, else 0
     scores: Tensor  # like α: whatever a method notes of its candidates
@@ -19,7 +20,7 @@ class ArchitectureParameters(nn.Module):
     def __init__(self, space: Space, *, edge_normalisation: bool, prunes: bool = False) -> None:
         super().__init__()
         self.space, self.prunes = space, prunes
-        size = (len(space.cells), len(space.normal), len(space.normal[0]))
+        size = space.alpha_size
         self.alpha = nn.Parameter(INITIAL_SCALE * torch.randn(size))
         self.beta = (
             nn.Parameter(INITIAL_SCALE * torch.randn(size[:2])) if edge_normalisation else None
@@ -39,7 +40,7 @@ class ArchitectureParameters(nn.Module):
         """The softmax of β over each node's edges."""
         if self.beta is None:
             return None
-        edges_of_nodes = list(range(INPUTS, INPUTS + self.space.nodes))
+        edges_of_nodes = list(Counter(state for _, state in self.space.links).values())
         by_node = torch.split(self.beta, edges_of_nodes, 1)
         return torch.cat([node.softmax(-1) for node in by_node], 1)
 
@@ -53,4 +54,4 @@ class ArchitectureParameters(nn.Module):
 def by_kind(tables: Tensor) -> dict[str, list[list[float]]]:
     """As the history stores them, and as a genotype is derived from them."""
     rows = ([list(map(rounded, row)) for row in table] for table in tables.tolist())
-    return dict(zip(("normal", "reduce"), rows, strict=True))
+    return dict(zip(("normal", "reduce"), rows, strict=False))

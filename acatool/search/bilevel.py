@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from acatool.data.batches import Batch
+from acatool.errors import UserError
 from acatool.kernels.precision import autocast, full_precision
 from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.search.architecture import ArchitectureParameters
-from acatool.search.method import Method, Progress
+from acatool.search.method import Method, progress_of
 from acatool.search.unrolled import unrolled_gradient
+from acatool.search.weight_step import WeightStep
 from acatool.seeds import forked_random
 from acatool.settings.search import SearchRecipe
 from acatool.training.balance import cross_entropy
@@ -84,7 +86,7 @@ class BilevelStep:
             fused=True,
             capturable=device.type == "cuda",
         )
-        self.progress = Progress(torch.zeros((), device=device), recipe.epochs)
+        self.progress = progress_of(recipe, torch.zeros((), device=device))
         self.auxiliary_skip = torch.ones((), device=device)
         self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
         self.learns_alpha = True
@@ -112,11 +114,34 @@ class BilevelStep:
     def strengths(self) -> Tensor:
         return self.architecture.strengths(self.weights())
 
-    def logits(self, images: Tensor, strengths: Tensor) -> Tensor:
+    def logits(self, images: Tensor, strengths: Tensor, *, by_cell: bool = False) -> Tensor:
         edge_weights = self.architecture.edge_weights()
-        weights = MixWeights(strengths, edge_weights, self.auxiliary_skip, self.skip_dropout)
+        weights = MixWeights(
+            strengths, edge_weights, self.auxiliary_skip, self.skip_dropout, by_cell
+        )
         logits: Tensor = self.net(images, weights)
         return logits
+
+    def mix(self, *, perturbed: bool = False) -> Tensor:
+        strengths = self.method.mix(self.architecture.alpha, self.progress)
+        if perturbed and self.method.perturb:
+            strengths = self.method.perturb(strengths, self.progress)
+        return self.architecture.among_kept(strengths)
+
+    def loss(
+        self,
+        batch: Batch,
+        strengths: Tensor,
+        precision: str | None = None,
+        split: str = TRAIN,
+        *,
+        by_cell: bool = False,
+    ) -> tuple[Tensor, Metrics]:
+        images, labels = batch
+        with autocast(self.device, precision or self.recipe.precision):
+            logits = self.logits(images, strengths, by_cell=by_cell)
+        loss = cross_entropy(logits.to(strengths.dtype), labels, self.log_shares.get(split))
+        return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
 
     def measure(
         self,
@@ -126,14 +151,7 @@ class BilevelStep:
         split: str = TRAIN,
         perturbed: bool = False,
     ) -> tuple[Tensor, Metrics]:
-        images, labels = batch
-        strengths = self.method.mix(self.architecture.alpha, self.progress)
-        if perturbed and self.method.perturb:
-            strengths = self.method.perturb(strengths, self.progress)
-        with autocast(self.device, precision or self.recipe.precision):
-            logits = self.logits(images, self.architecture.among_kept(strengths))
-        loss = cross_entropy(logits.to(strengths.dtype), labels, self.log_shares.get(split))
-        return loss, {"loss": loss.detach(), "accuracy": accuracy(logits, labels)}
+        return self.loss(batch, self.mix(perturbed=perturbed), precision, split)
 
     def _gradients(
         self, split: str, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
@@ -193,7 +211,19 @@ class BilevelStep:
 
     def _step_weights(self, training: Batch) -> Metrics:
         with learning_only((), self.alphas):
-            return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
+            if self.method.weight_step is None:
+                return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
+            step = WeightStep(self, training)
+            found = self.method.weight_step(step)
+        sizes = [weight.shape for weight in step.weights]
+        if not isinstance(found, Sequence) or [each.shape for each in found] != sizes:
+            raise UserError(
+                "the method's weight_step must give a gradient for each of step.weights."
+            )
+        if self.recipe.draws_in_a_pass:  # its passes have put back what they drew
+            torch.rand(1, device=self.device)
+        self.optimiser.descend(found)
+        return step.metrics
 
     def __call__(self, *batches: Batch) -> Metrics:
         training, validation = batches

@@ -25,12 +25,13 @@ def dominant_eigenvalue(step: BilevelStep, batch: Batch) -> float:
     """The largest signed one of the Hessian in both cells' α, with α's weight decay.
 
     By Lanczos iteration, which needs some dozens of products with the Hessian in place of one
-    for each entry of α. The operations are mixed by the softmax, whatever the method draws.
+    for each entry of α. Where the method draws its mix, the softmax stands for it.
     """
     images, labels = (tensor[:IMAGES] for tensor in batch)
     alpha = step.architecture.alpha
     with learning_only([alpha], [*step.alphas, *step.optimiser.weights]), full_precision():
-        logits = step.logits(images, step.architecture.among_kept(alpha.softmax(-1)))
+        mix = step.method.weights(alpha, step.progress)
+        logits = step.logits(images, step.architecture.among_kept(mix))
         loss = cross_entropy(logits, labels, step.log_shares.get(VALIDATION))
         (gradient,) = torch.autograd.grad(loss, alpha, create_graph=True)
 

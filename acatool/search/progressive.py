@@ -82,8 +82,10 @@ class ProgressiveSearch:
 
     @property
     def variant(self) -> tuple[int, bool] | None:
-        # The second order rewinds the random numbers, and a sparse net reads its weights back.
-        capturable = self.recipe.cuda_graph and self.recipe.order == 1 and not self.recipe.sparse
+        # A graph can neither rewind the random numbers, nor read a sparse net's weights back.
+        recipe = self.recipe
+        rewinds = recipe.order == 2 or (self.method.weight_step and recipe.draws_in_a_pass)
+        capturable = recipe.cuda_graph and not (rewinds or recipe.sparse)
         return (self.stage, self.step.learns_alpha) if capturable else None
 
     def __call__(self, *batches: Batch) -> Metrics:

@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from acatool import __version__, ranks
 from acatool.console import say, warn
+from acatool.errors import UserError
 from acatool.files import write_atomically, write_json
 from acatool.genotype.derive import Table
-from acatool.genotype.model import Genotype
+from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
-from acatool.genotype.spaces import Space
+from acatool.genotype.spaces import Space, names_nb201
 from acatool.genotype.structure import collapse_warning
 from acatool.nets.stack import require_buildable
 from acatool.plan.budget import BudgetOptions
@@ -22,21 +24,26 @@ from acatool.runs.files import RESULT_FILE, RESULT_HEADER, SEEN_FILE, Record, re
 from acatool.runs.folder import RunFolder
 from acatool.search.eigenvalue import FIRST_TESTED
 from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named
-from acatool.search.methods.table import behaviours_in
+from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.settings.merge import RunKind, recipe_flags
 from acatool.settings.recipe import TrainingRecipe
 from acatool.settings.search import SearchRecipe
+from acatool.settings.values import as_text
 from acatool.training.devices import device_name
 from acatool.training.loop import run_epochs
 from acatool.training.setup import Job, Setup, make_job
 from acatool.training.train import training_job
+
+if TYPE_CHECKING:
+    from acatool.genotype.benchmark import BenchmarkScore
 
 SEARCH = RunKind(
     {"search": SearchRecipe},
     recipe_flags("search") | {"space": ("search.space",)},
     options=("method", *BudgetOptions.__annotations__),
     chooses_on_validation=True,
+    declared=declared_settings,
 )
 
 
@@ -45,6 +52,7 @@ class Found:
     folder: Path
     genotype: Genotype
     seconds: float
+    benchmark: "BenchmarkScore | None" = field(default=None, kw_only=True)  # of the cell found
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,21 @@ def method_of(setup: Setup) -> str:
     return name.lower()
 
 
+def _in_its_layout(setup: Setup) -> Setup:
+    """NAS-Bench-201's space and its layout imply each other."""
+    options = setup.options
+    asked = options.changes["search"].get("space")
+    space = as_text(asked or METHODS[method_of(setup)].recipe.space)
+    is_nb201 = names_nb201(space) or (asked is None and setup.layout == NB201)
+    if options.budget and is_nb201:
+        raise UserError("a budget races cells in frames of its own, and NAS-Bench-201's is fixed.")
+    if options.layout and is_nb201 != (setup.layout == NB201):
+        raise UserError("the space nb201 and the layout nb201 go together. Leave --layout out.")
+    return setup.with_options(layout=NB201) if is_nb201 else setup
+
+
 def search_job(setup: Setup) -> Job[SearchRecipe]:
+    setup = _in_its_layout(setup)
     recipes = METHODS[method_of(setup)].recipes(setup.recipe_layout)
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
@@ -76,7 +98,9 @@ def search_job(setup: Setup) -> Job[SearchRecipe]:
 def make_jobs(setup: Setup) -> tuple[Job[SearchRecipe], Job[TrainingRecipe]]:
     """A search and the training after it. `paper` trains the net as the method's paper does."""
     search = search_job(setup.with_options(align=None, se=None, padded=None))
-    if setup.recipe_name == "paper":
+    if search.setup.layout == NB201:
+        setup = setup.with_options(layout=NB201)
+    elif setup.recipe_name == "paper":
         setup = replace(setup, recipe_name=METHODS[method_of(setup)].evaluation)
     return search, training_job(setup)
 

@@ -11,7 +11,6 @@ from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
 from acatool.genotype.derive import derive
 from acatool.genotype.model import Genotype
-from acatool.genotype.spaces import links
 from acatool.plan.shape import Shape
 from acatool.search.architecture import by_kind
 
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Searched:
-    """Every table is 2 × edges × operations: the normal cell, and then the reduction cell."""
+    """Every table is kinds × edges × operations: the normal cell, then any reduction cell."""
 
     def __init__(self, step: "BilevelStep", epoch: int, images: Batches | None = None) -> None:
         self._step, self._images = step, images
@@ -29,8 +28,10 @@ class Searched:
         self.alpha = step.architecture.alpha
         self.kept, self.scores = step.architecture.kept, step.architecture.scores
         space = step.net.plan.space
-        self.edges = links(space.nodes)  # each row's source and target
-        self.operations = (space.normal, space.reduce)  # the name of each entry of a table
+        self.edges = space.links  # each row's source and target
+        self.operations = tuple(space.cells.values())  # the name of each entry of a table
+        self.keeps_every_edge = space.is_nb201  # even one with `none`
+        self.settings = step.recipe.own_settings
 
     @property
     def shape(self) -> Shape:
@@ -55,7 +56,8 @@ class Searched:
         return islice(self._images, count or None)
 
     def derive(self, strengths: Tensor | None = None) -> Genotype:
-        """Each node's two strongest operations, from different sources (ACA eq. 3 and 4)."""
+        """Each node's two strongest operations, from different sources (ACA eq. 3 and 4); or in
+        NAS-Bench-201, each edge's strongest."""
         with torch.no_grad():
             tables = by_kind(self.strengths() if strengths is None else strengths)
         return derive(tables, self.net.plan.space, self.recipe.allocation, self.recipe.skip_limit)

@@ -9,14 +9,22 @@ from acatool.errors import choose
 from acatool.settings.recipe import R, Recipe
 from acatool.settings.values import SWITCH, as_text, typed
 
+OWN = "own_settings"  # the field of a search recipe that holds those which its method declares
+
 
 def typed_changes(recipe: Recipe, changes: Mapping[str, object]) -> dict[str, Any]:
     """A user's settings, from text or values, in the types that the recipe holds."""
-    kinds: dict[str, Any] = {setting.name: setting.type for setting in fields(recipe)}
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(recipe) if each.name != OWN}
+    declared: Mapping[str, Any] = getattr(recipe, OWN, {})
+    kinds |= {name: type(default) for name, default in declared.items()}
     texts = {name: as_text(value) for name, value in changes.items()}
     if (switch := texts.get("auxiliary_skip")) in SWITCH:
         texts["auxiliary_skip"] = "linear" if SWITCH[switch] else "off"
-    return {name: typed(name, choose("setting", name, kinds), text) for name, text in texts.items()}
+    found = {
+        name: typed(name, choose("setting", name, kinds), text) for name, text in texts.items()
+    }
+    own = {name: found.pop(name) for name in declared if name in found}
+    return found | {OWN: {**declared, **own}} if own else found
 
 
 def rescaled(recipe: R, leader: str, factor: float) -> R:

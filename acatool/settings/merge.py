@@ -7,7 +7,7 @@
 Among one layer's settings, `search.x` and `train.x` win over a bare `x`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -45,12 +45,15 @@ class RunKind:
     shortcuts: Shortcuts
     options: tuple[str, ...] = ()  # of its own, besides those of every run
     chooses_on_validation: bool = False  # then a val split counts as seen
+    declared: Callable[[], Iterable[str]] = tuple  # the settings that search methods have added
 
     def takes(self) -> list[str]:
         return list(dict.fromkeys([*RunOptions.__annotations__, *self.options, *self.shortcuts]))
 
     def phases_with(self, name: str) -> list[str]:
         names = {phase: [each.name for each in fields(kind)] for phase, kind in self.phases.items()}
+        if "search" in names:
+            names["search"] += self.declared()
         if phases := [phase for phase in names if name in names[phase]]:
             return phases
         raise unknown("setting", name, sorted(set().union(*names.values())))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from acatool.genotype.model import NB201
 from acatool.settings.recipe import TrainingRecipe
 
 SHORT_RECIPES = ("quick", "modern")
@@ -49,7 +50,22 @@ MUON: dict[str, Any] = {
 }
 _MODERN = replace(_QUICK, **MUON, warmup_epochs=0.5, label_smoothing=0.2)
 
-# By layout. `paper` is ACA's, which follows DARTS on CIFAR and PC-DARTS on ImageNet.
+_NB201 = TrainingRecipe(
+    channels=16,
+    cells=17,
+    epochs=200,
+    batch_size=256,
+    learning_rate=0.1,
+    nesterov=True,
+    weight_decay=5e-4,
+    gradient_clip=0,
+    cutout=0,
+    drop_path=0,
+    auxiliary_weight=0,
+)
+
+# By layout. `paper` is ACA's, which follows DARTS on CIFAR and PC-DARTS on ImageNet;
+# in NAS-Bench-201's layout it is the benchmark's.
 TRAINING_RECIPES = {
     "cifar": {
         "paper": _CIFAR,
@@ -71,4 +87,36 @@ TRAINING_RECIPES = {
         "p-darts": _IMAGENET,
         "drnas": _IMAGENET_LARGE_BATCH,
     },
+    NB201: {
+        "paper": _NB201,
+        "quick": replace(_QUICK, cells=8),
+        "modern": replace(_MODERN, cells=8),
+    },
+}
+
+
+# What a search in NAS-Bench-201's space changes of its method's recipe.
+NB201_SEARCH: dict[str, Any] = {
+    "channels": 16,
+    "cells": 17,
+    "epochs": 50,
+    "batch_size": 64,
+    "learning_rate": 0.025,
+    "final_learning_rate": 0.001,
+    "nesterov": True,
+    "weight_decay": 5e-4,
+    "alpha_learning_rate": 3e-4,
+}
+NB201_QUICK_SEARCH: dict[str, Any] = {
+    "channels": 8,
+    "cells": 8,
+    "epochs": 6,
+    "weights_only_epochs": 2,
+    "optimiser": "muon",
+    "learning_rate": 0.1,
+    "final_learning_rate": 0,
+    "muon_rate": 0.3,
+    "schedule_every": "step",
+    "alpha_learning_rate": 0.01,
+    "alpha_weight_decay": 0,
 }

@@ -1,12 +1,23 @@
 """The settings that make up a search method, and their schedules."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from acatool.errors import UserError
 from acatool.genotype.derive import derive
 from acatool.genotype.model import Genotype
-from acatool.genotype.spaces import MAX_SPACE_NODES, Space, make_space
+from acatool.genotype.spaces import (
+    BUILT_IN_OPERATIONS,
+    MAX_SPACE_NODES,
+    NB201_NODES,
+    NOISE,
+    OPERATIONS,
+    Space,
+    make_space,
+    unknown_operation,
+)
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
 from acatool.plan.supernet import MixedOpSettings
 from acatool.settings.recipe import MAX_EPOCHS, Recipe, number, one_of
@@ -23,6 +34,7 @@ class SearchRecipe(Recipe):
     space: str = "s"
     nodes: int = number(4, 1, MAX_SPACE_NODES)
     chain: bool = False  # see `Space`
+    left_out: tuple[str, ...] = ()  # of the space's operations
     allocation: str = "none"
 
     partial: int = number(1, 1, MAX_CHANNELS)
@@ -57,8 +69,30 @@ class SearchRecipe(Recipe):
     candidates: int = number(8, 1, 1000)  # the genotypes that are drawn from the strengths
     random_baselines: int = number(0, 0, 100)
 
+    own_settings: Mapping[str, Any] = field(default_factory=dict)  # that the method declares
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in self.own_settings.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UserError(f"{name} must be a finite number, not {value}.")
+
+    def _check_nb201(self) -> None:
+        if self.prune_to or self.skip_limit is not None:
+            raise UserError(
+                "P-DARTS's stages deepen a shallow super-net, and its limit counts the skips among "
+                "chosen edges. NAS-Bench-201's super-net has its full depth and keeps every edge, "
+                "so choose another method."
+            )
+        if self.nodes != NB201_NODES:
+            raise UserError(f"a NAS-Bench-201 cell has {NB201_NODES} nodes. Leave --nodes out.")
+
     def check(self) -> None:
         """Refuse settings that make no sense together, before any work starts."""
+        if self.search_space.is_nb201:
+            self._check_nb201()
+        if strangers := set(self.left_out) - set(OPERATIONS):
+            raise unknown_operation(strangers.pop())
         if self.cells < 3 or self.cells_in(self.stages - 1) > MAX_CELLS:
             raise UserError(
                 f"a super-net has 3 to {MAX_CELLS} cells; with fewer, the normal cell is unused."
@@ -95,11 +129,16 @@ class SearchRecipe(Recipe):
 
     @property
     def search_space(self) -> Space:
-        return make_space(self.space, self.nodes, chain=self.chain)
+        return make_space(self.space, self.nodes, chain=self.chain).without(self.left_out)
 
     @property
     def operations(self) -> set[str]:
         return {op for rows in self.search_space.cells.values() for row in rows for op in row}
+
+    @property
+    def draws_in_a_pass(self) -> bool:
+        """Whether the super-net may take random numbers. A user's own operation might."""
+        return bool(self.skip_dropout) or not self.operations <= set(BUILT_IN_OPERATIONS) - {NOISE}
 
     @property
     def mixed_op(self) -> MixedOpSettings:

@@ -14,6 +14,7 @@ from acatool.data.images import Images, hold_out
 from acatool.data.splits import Data
 from acatool.errors import UserError, choose, require_whole
 from acatool.files import PathLike, write_atomically
+from acatool.genotype.model import NB201
 from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
 from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.ensemble import ensemble_of
@@ -162,8 +163,8 @@ def nsa_train(
     own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
     merged = merge(NSA, {**options, **own, "errors": errors, "confusion": confusion})
     setup = make_setup(replace(NSA, chooses_on_validation=merged.labels is not None), merged)
-    if setup.layout == COMPACT:
-        raise UserError("the compact layout is for cells. NSA takes --layout cifar or imagenet.")
+    if setup.layout in (COMPACT, NB201):
+        raise UserError(f"the {setup.layout} layout is for cells. NSA takes cifar or imagenet.")
     data, variant, labels = setup.data, _variant_of(setup), merged.labels
     splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
     by_sgd = setup.release.nsa_quick_is_sgd

@@ -124,11 +124,20 @@ class WeightOptimiser:
         for weight in self.weights if self.sparse else ():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
+        self._step()
+        return means
+
+    def descend(self, found: Sequence[Tensor]) -> None:
+        """Along gradients from elsewhere. The fused step needs each in its weight's layout."""
+        for weight, gradient in zip(self.weights, found, strict=True):
+            weight.grad = torch.empty_like(weight).copy_(gradient.detach())
+        self._step()
+
+    def _step(self) -> None:
         clip(self.weights, self.recipe.gradient_clip)
         self.sgd.step()
         if self.muon:
             self.muon.step(self.recipe.muon_rate * self.rate)
-        return means
 
     def drift(self) -> list[Tensor]:
         """What the next step will add to each weight's gradient: momentum and weight decay."""

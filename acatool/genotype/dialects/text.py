@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from acatool.errors import UserError
+from acatool.genotype import nb201
 from acatool.genotype.dialects.alphas import TABLE_NAME, from_tables
 from acatool.genotype.dialects.documents import VEGA, from_document
 from acatool.genotype.dialects.found import FoundGenotypes
@@ -54,7 +55,6 @@ NAMED_TABLE = re.compile(rf"{TABLE_NAME}[^\[\]]{{0,60}}+({TABLE}|{ROW})")
 PRINTED_TABLE = re.compile(rf"tensor\(({TABLE})")
 # pt.darts heads each cell's tables, and prints one for each node.
 HEADED_TABLES = re.compile(rf"(?i)# alpha - (normal|reduce)((?:[^\[#]*+{TABLE})++)")
-NAS_BENCH_201 = re.compile(r"\|\w++~\d\|")
 
 TRIPLE_QUOTES = re.compile(r"'''|\"\"\"")
 ASSIGNED = re.compile(r"""\s*+([\w.-]++)\s*+(?::\s*+\w++\s*+=|[=:])[\s("']*+(?:\w++\.)?""")
@@ -162,6 +162,15 @@ def _compact(text: str) -> FoundGenotypes | None:
     )
 
 
+def _nb201(text: str) -> FoundGenotypes | None:
+    def read(start: int) -> Genotype:
+        found = nb201.STRING.match(text, start)
+        return nb201.from_string(found[0] if found else "")
+
+    starts = _starts(text, nb201.STRING)
+    return _found_at(text, starts, read) if starts else None
+
+
 def _numbers(printed: str) -> list[Any]:
     """NumPy prints no commas, so this is not a literal."""
     rows = [row[1:-1].replace(",", " ").split() for row in re.findall(ROW, printed)]
@@ -204,7 +213,7 @@ def _find(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
         return tables
     if described := from_document(text):
         return FoundGenotypes.of(described)
-    return _listed(text) or _keyed(text) or _tables(text, ops) or _compact(text)
+    return _listed(text) or _keyed(text) or _nb201(text) or _tables(text, ops) or _compact(text)
 
 
 def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
@@ -220,10 +229,8 @@ def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGeno
     find = partial(_find, ops=ops)
     if genotypes := find_in_notebook(text, find) if is_notebook(text) else find(text):
         return genotypes
-    if NAS_BENCH_201.search(text):
-        raise UserError("this is a NAS-Bench-201 cell, which is not a DARTS genotype.")
     raise UserError(
         f"found no genotype in its {len(text):,} characters.{complaint} Expected "
         "acatool's JSON, a Genotype(...) with its values written out, another program's export, "
-        "or α tables."
+        "a NAS-Bench-201 string, or α tables."
     )

@@ -1,9 +1,19 @@
 """The search methods. Those with a file of their own use only what a user's method can."""
 
-from acatool.search.methods import darts_pt, drnas, gdas, sdarts, zero_cost_pt  # noqa: F401
+from acatool.search.methods import (  # noqa: F401
+    beta_darts,
+    darts_pt,
+    drnas,
+    fair_darts,
+    gdas,
+    lambda_darts,
+    sdarts,
+    zero_cost_pt,
+)
 from acatool.search.methods.family import DARTS
 from acatool.search.methods.table import (
     METHODS,
+    SHIPPED,
     TAKEN_NAMES,
     method_named,
     own_methods,
@@ -13,4 +23,6 @@ from acatool.search.methods.table import (
 __all__ = ["DARTS", "METHODS", "method_named", "own_methods", "register_method"]
 
 DEFAULT_METHOD, BUDGET_METHOD = "aca", "chain"
-TAKEN_NAMES.update(METHODS)
+SHIPPED.update(METHODS)
+# Users could register these names before we shipped them. Theirs keep working, and win.
+TAKEN_NAMES.update(SHIPPED.keys() - {"beta-darts", "fair-darts", "lambda-darts"})

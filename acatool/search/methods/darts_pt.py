@@ -50,6 +50,7 @@ register_method(
     settings={"space": "no-none"},
     paper={"tuning_epochs": 81},
     quick={"cells": 5, "tuning_epochs": 3, "scoring_batches": 4},
+    nb201_quick={"cells": 8, "epochs": 4, "tuning_epochs": 2},
     prune=decide_when_due,
     select=select,
 )

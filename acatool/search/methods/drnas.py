@@ -17,7 +17,7 @@ def draw(alpha: Tensor, _: Progress) -> Tensor:
 
 
 def prune_halfway(searched: Searched) -> None:
-    if searched.epoch == searched.recipe.epochs // 2:
+    if searched.epoch == searched.recipe.epochs // 2 and not searched.keeps_every_edge:
         best = searched.alpha.argsort(descending=True)[..., :SURVIVORS]
         searched.kept.zero_().scatter_(-1, best, 1)
 
@@ -36,6 +36,8 @@ register_method(
         "weights_only_epochs": 10,
     },
     quick={"cells": 8, "channels": 16, "partial": 4},
+    nb201={"partial": 1, "shuffle": False, "epochs": 100, "weights_only_epochs": 0},
+    nb201_quick={"partial": 1, "shuffle": False, "channels": 8},
     evaluation="drnas",
     mix=draw,
     prune=prune_halfway,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from acatool.genotype.spaces import AVG_POOL, NONE, SKIP
 from acatool.search.method import Method
 from acatool.settings.search import SearchRecipe
 
@@ -50,6 +51,9 @@ def _allocating(recipe: SearchRecipe) -> SearchRecipe:
     return replace(recipe, space="s6", cells=5, allocation="adaptive")
 
 
+# In NAS-Bench-201's space, what `s6` is in DARTS's.
+CONVOLUTIONS_ONLY = {"left_out": (NONE, SKIP, AVG_POOL)}
+
 FAMILY = {
     "aca": Method(
         "ACA-DARTS: searches convolutions only, then refills weak edges with skips",
@@ -62,6 +66,8 @@ FAMILY = {
             learning_rate=0.2,
         ),
         imagenet=replace(_allocating(PC_DARTS_IMAGENET), auxiliary_skip="linear", data_share=1),
+        nb201=CONVOLUTIONS_ONLY,
+        nb201_quick={"partial": 2},
     ),
     "darts": Method("DARTS, first order", DARTS, "darts"),
     "darts-v2": Method("DARTS, second order", replace(DARTS, order=2), "darts"),
@@ -69,6 +75,7 @@ FAMILY = {
         "DARTS without the skip; every edge gets 8 skip channels",
         replace(DARTS, space="s5", allocation="fixed:8"),
         "darts",
+        nb201={"left_out": (SKIP,)},
     ),
     "darts-minus": Method(
         "DARTS-: a decaying auxiliary skip beside every edge",
@@ -76,7 +83,11 @@ FAMILY = {
         "darts-minus",
     ),
     "pc-darts": Method(
-        "PC-DARTS: partial channels and edge normalisation", PC_DARTS, "pc-darts", PC_DARTS_IMAGENET
+        "PC-DARTS: partial channels and edge normalisation",
+        PC_DARTS,
+        "pc-darts",
+        PC_DARTS_IMAGENET,
+        nb201_quick={"partial": 2},
     ),
     "p-darts": Method(
         "P-DARTS: three ever deeper stages with ever fewer operations", P_DARTS, "p-darts"
@@ -91,6 +102,7 @@ FAMILY = {
         replace(_allocating(PC_DARTS), partial=2, shuffle=False),
         "pc-darts",
         replace(_allocating(PC_DARTS_IMAGENET), shuffle=False),
+        nb201=CONVOLUTIONS_ONLY,
     ),
     "chain": Method(
         "Ours, for budgets: DARTS on chains of two nodes, with dense convolutions",

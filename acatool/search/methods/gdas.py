@@ -23,6 +23,8 @@ def draw(alpha: Tensor, progress: Progress) -> Tensor:
 
 def two_best(searched: Searched) -> Genotype:
     """Of each node's operations. Unlike in DARTS, both may read the same state."""
+    if searched.keeps_every_edge:
+        return searched.derive()
     cells = []
     for table, names in zip(searched.strengths().tolist(), searched.operations, strict=True):
         offers: dict[int, list[Edge]] = {}
@@ -44,6 +46,8 @@ register_method(
     settings={"sparse": True, "cells": 6, "nesterov": True, "weight_decay": 5e-4},
     paper={"epochs": 250, "batch_size": 256},
     quick={"epochs": 20},
+    nb201={"cells": 17, "epochs": 250},
+    nb201_quick={"cells": 8},
     mix=draw,
     select=two_best,
 )

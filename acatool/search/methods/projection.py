@@ -1,7 +1,7 @@
 """Choosing by perturbation: what a super-net misses most, when it is taken away, is kept.
 
-First each edge is left one operation, and then each node two edges. A decision is made in both
-cells, the normal one first. `scores` notes what the loss of each kept operation cost.
+First each edge is left one operation, and then each node two edges. A decision is made in each
+kind of cell, the normal one first. `scores` notes what the loss of each kept operation cost.
 """
 
 from collections.abc import Callable
@@ -39,13 +39,16 @@ def _rows_into(searched: Searched, cell: int, state: int) -> list[int]:
 
 
 def _open_nodes(searched: Searched, cell: int) -> list[int]:
+    if searched.keeps_every_edge:
+        return []
     states = sorted({state for _, state in searched.edges})
     return [each for each in states if len(_rows_into(searched, cell, each)) > EDGES_PER_NODE]
 
 
 def _decide_edge(searched: Searched, cell: int, row: int, score: Score) -> None:
     weights, ops = searched.weights(), searched.operations[cell][row]
-    columns = [column for column, op in enumerate(ops) if op != "none"]
+    unkept = () if searched.keeps_every_edge else ("none",)
+    columns = [column for column, op in enumerate(ops) if op not in unkept]
     left = {column: score(_without(weights, cell, row, column)) for column in columns}
     most_missed = min(left, key=left.__getitem__)
     searched.scores[cell, row, most_missed] = max(score(weights) - left[most_missed], 1e-30)
@@ -59,7 +62,8 @@ def _decide_node(searched: Searched, cell: int, state: int, score: Score) -> Non
 
 
 def all_decisions(searched: Searched) -> int:
-    return len(searched.edges) + searched.recipe.nodes - 1  # the first node has just two edges
+    of_nodes = 0 if searched.keeps_every_edge else searched.recipe.nodes - 1  # not of the first
+    return len(searched.edges) + of_nodes
 
 
 def decisions_left(searched: Searched) -> int:
@@ -69,7 +73,7 @@ def decisions_left(searched: Searched) -> int:
 @torch.no_grad()
 def decide(searched: Searched, new_score: Callable[[Searched], Score]) -> None:
     """The candidates of one decision are all scored on the same images."""
-    for cell in range(2):
+    for cell in range(len(searched.operations)):
         if rows := _open_edges(searched, cell):
             _decide_edge(searched, cell, _any_of(rows), new_score(searched))
         else:

@@ -1,25 +1,31 @@
 """The table of search methods, and the way into it."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
+
+from torch import Tensor
 
 from acatool.errors import UserError, brief, choose, how_to_supply, unknown
 from acatool.genotype.model import Genotype
 from acatool.nets.behaviour import Behaviour
 from acatool.nets.custom import behaviours_of
-from acatool.search.method import Method, OnTables
+from acatool.search.method import Method, OnTables, changed
 from acatool.search.methods.family import FAMILY
 from acatool.search.searched import Searched
-from acatool.settings.changes import typed_changes
+from acatool.search.weight_step import WeightStep
+from acatool.settings.merge import SYNONYMS
 from acatool.settings.presets import TRAINING_RECIPES
 from acatool.settings.search import SearchRecipe
+from acatool.settings.values import as_text
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
 
+SETTING = re.compile(r"[a-z][a-z0-9_]{0,39}")
 METHODS = dict(FAMILY)
-TAKEN_NAMES = {"random"}  # a study's baseline, and the built-in methods once all are in
+SHIPPED: dict[str, Method] = {}  # filled once all are in
+TAKEN_NAMES = {"random"}  # a study's baseline, and the methods that no user could ever register
 
 
 def method_named(name: str) -> Method:
@@ -29,7 +35,20 @@ def method_named(name: str) -> Method:
 
 
 def own_methods() -> dict[str, Method]:
-    return {name: method for name, method in METHODS.items() if name not in TAKEN_NAMES}
+    return {name: method for name, method in METHODS.items() if method is not SHIPPED.get(name)}
+
+
+def declared_settings() -> list[str]:
+    return [name for method in METHODS.values() for name in method.recipe.own_settings]
+
+
+def _declared(defaults: Mapping[str, object]) -> dict[str, object]:
+    for name, default in defaults.items():
+        if not SETTING.fullmatch(name) or name in asdict(SearchRecipe()) or name in SYNONYMS:
+            raise UserError(f"name the setting {brief(name)} otherwise: in lower case, and anew.")
+        if type(default) not in (bool, int, float, str):
+            raise UserError(f"the default of {name} must be a switch, a number or a word.")
+    return dict(defaults)
 
 
 def register_method(
@@ -37,13 +56,17 @@ def register_method(
     base: str = "darts",
     *,
     summary: str = "",
+    declares: Mapping[str, object] | None = None,
     settings: Mapping[str, object] | None = None,
     paper: Mapping[str, object] | None = None,
     quick: Mapping[str, object] | None = None,
+    nb201: Mapping[str, object] | None = None,
+    nb201_quick: Mapping[str, object] | None = None,
     evaluation: str | None = None,
     mix: OnTables | None = None,
     penalty: OnTables | None = None,
     perturb: OnTables | None = None,
+    weight_step: Callable[[WeightStep], Sequence[Tensor]] | None = None,
     prune: Callable[[Searched], None] | None = None,
     select: Callable[[Searched], Genotype] | None = None,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
@@ -51,7 +74,8 @@ def register_method(
     """Add a search method: the `base`, with other settings and functions. See docs/extending.md.
 
     `settings` hold in every recipe. The short recipes may replace those of `paper`, and `quick`
-    is for them alone. Registering a name of your own again replaces it.
+    is for them alone. `declares` adds settings of its own, with their defaults. Registering a name
+    of your own again replaces it.
     """
     key = str(name).lower()
     if not NAME.fullmatch(key):
@@ -60,22 +84,38 @@ def register_method(
         raise UserError(f"the name {key} is taken. Give your method another.")
     parent = method_named(base)
     functions: dict[str, Any] = {"mix": mix, "penalty": penalty, "perturb": perturb}
-    functions |= {"prune": prune, "select": select, "on_epoch": on_epoch}
+    functions |= {
+        "weight_step": weight_step,
+        "prune": prune,
+        "select": select,
+        "on_epoch": on_epoch,
+    }
     given = {role: function for role, function in functions.items() if function is not None}
     for role, function in given.items():
         if not callable(function):
             raise UserError(f"a method's {role} is a function, not {brief(function)}.")
-    everywhere, published, short = (
-        typed_changes(parent.recipe, changes or {}) for changes in (settings, paper, quick)
-    )
+    declared = {**parent.recipe.own_settings, **_declared(declares or {})}
+    everywhere, published = settings or {}, paper or {}
+
+    def as_published(recipe: SearchRecipe) -> SearchRecipe:
+        return changed(replace(recipe, own_settings=declared), everywhere, published)
+
+    def joined(*layers: Mapping[str, object] | None) -> dict[str, str]:
+        """As text, and checked now."""
+        layer = {name: value for each in layers for name, value in (each or {}).items()}
+        changed(as_published(parent.recipe), layer)
+        return {name: as_text(value) for name, value in layer.items()}
+
     evaluation = (evaluation or parent.evaluation).lower()
     choose("recipe", evaluation, TRAINING_RECIPES["cifar"])
     METHODS[key] = replace(
         parent,
         summary=summary or f"Your own, based on {base}",
-        recipe=replace(parent.recipe, **everywhere | published),
-        imagenet=parent.imagenet and replace(parent.imagenet, **everywhere | published),
-        short={**parent.short, **everywhere, **short},
+        recipe=as_published(parent.recipe),
+        imagenet=parent.imagenet and as_published(parent.imagenet),
+        short=joined(parent.short, everywhere, quick),
+        nb201=joined(parent.nb201, everywhere, nb201),
+        nb201_quick=joined(parent.nb201_quick, everywhere, quick, nb201_quick),
         evaluation=evaluation,
         **given,
     )

@@ -67,5 +67,6 @@ register_method(
     settings={"space": "no-none", "trains": False, "sparse": True},
     paper={"projections": 10, "scoring_batches": 100},
     quick={"cells": 3, "projections": 2, "scoring_batches": 4},
+    nb201_quick={"cells": 8},
     select=best_projection,
 )

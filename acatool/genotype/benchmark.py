@@ -1,0 +1,96 @@
+"""The true accuracy of every NAS-Bench-201 cell. It scores a search, and must never steer one.
+
+The figures are those of Xuanyi Dong and Yi Yang (NAS-Bench-201, ICLR 2020; with Lu Liu, Katarzyna
+Musial and Bogdan Gabrys, NATS-Bench, TPAMI 2021), under the MIT licence: test accuracies after
+200 epochs.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from acatool.genotype.model import Genotype
+from acatool.genotype.nb201 import LINKS, operations_on_links, to_string
+from acatool.genotype.spaces import NB201_OPERATIONS
+
+ACCURACIES_FILE = Path(__file__).with_name("nas-bench-201.npz")
+DATA_SETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "imagenet16_120": "ImageNet16-120"}
+ALL_CELLS = len(NB201_OPERATIONS) ** len(LINKS)
+BY_OPERATIONS = (
+    "It is scored by its operations alone: the table knows nothing of channel shares and refills."
+)
+
+
+# Cells to hold any result against. A method that merely prefers parameters finds the first.
+LANDMARKS = {
+    "six 3×3 convolutions": ("conv_3x3",) * 6,
+    "the residual block": ("conv_3x3", "none", "conv_3x3", "skip_connect", "none", "skip_connect"),
+}
+RANDOM_CELL, OPTIMUM = "a random cell", "the optimum"
+# Searched on all of CIFAR-10 at 32 pixels, as other papers' tables give them; and GPU-seconds.
+PUBLISHED = {
+    "DARTS": ((54.30, 15.61, 16.32), None),
+    "PC-DARTS": ((93.41, 67.48, 41.31), None),
+    "GDAS": ((93.61, 70.70, 41.71), 31_610),
+    "RMI-NAS": ((94.28, 73.36, 46.34), 1_258),
+    "DrNAS, β-DARTS, Λ-DARTS": ((94.36, 73.51, 46.34), None),
+}
+
+
+@dataclass(frozen=True)
+class BenchmarkScore:
+    """Test accuracies in per cent."""
+
+    cell: str
+    cifar10: float
+    cifar100: float
+    imagenet16_120: float
+    rank: int  # on CIFAR-10: 1 more than the cells that are better
+    ranks: dict[str, int]  # on each data set
+    note: str | None = None
+
+    def __str__(self) -> str:
+        figures = (
+            f"{title} {getattr(self, name):.2f}% (rank {self.ranks[name]:,})"
+            for name, title in DATA_SETS.items()
+        )
+        lead = f"{self.cell}\nAmong NAS-Bench-201's {ALL_CELLS:,} cells: {', '.join(figures)}."
+        return f"{lead}\n{self.note}" if self.note else lead
+
+
+@cache
+def accuracies(data_set: str) -> NDArray[np.float64]:
+    """It has an axis for each edge, along which the operations lie."""
+    with np.load(ACCURACIES_FILE) as table:
+        return np.asarray(table[data_set] / 100)  # stored in hundredths
+
+
+def rank_of(accuracy: float, data_set: str) -> int:
+    return 1 + int((accuracies(data_set) > accuracy).sum())
+
+
+def score_of(genotype: Genotype) -> BenchmarkScore | None:
+    """None for a genotype of another layout, or a cell that the table lacks."""
+    ops = operations_on_links(genotype) if genotype.is_nb201 else None
+    if ops is None:
+        return None
+    place = tuple(map(NB201_OPERATIONS.index, ops))
+    found = {name: float(accuracies(name)[place]) for name in DATA_SETS}
+    ranks = {name: rank_of(accuracy, name) for name, accuracy in found.items()}
+    note = None if genotype.allocation == "none" else BY_OPERATIONS
+    return BenchmarkScore(
+        to_string(genotype), **found, rank=ranks["cifar10"], ranks=ranks, note=note
+    )
+
+
+def landmarks(data_set: str) -> dict[str, float]:
+    """A random cell's is the mean over all cells."""
+    table = accuracies(data_set)
+    cells = {
+        name: float(table[tuple(map(NB201_OPERATIONS.index, ops))])
+        for name, ops in LANDMARKS.items()
+    }
+    return {RANDOM_CELL: float(table.mean()), **cells, OPTIMUM: float(table.max())}

@@ -1,0 +1,23 @@
+"""β-DARTS (Ye et al., 2022): a growing penalty that pulls each edge's strengths together."""
+
+from torch import Tensor
+
+from acatool.search.method import Progress
+from acatool.search.methods.table import register_method
+
+
+def beta_decay(alpha: Tensor, progress: Progress) -> Tensor:
+    """The mean over the edges of log Σ exp α. Its weight rises to `beta_weight` at the end."""
+    weight: Tensor = progress.settings["beta_weight"] * progress.epoch / progress.epochs
+    return weight * alpha.logsumexp(-1).mean()
+
+
+register_method(
+    "beta-darts",
+    summary="β-DARTS: DARTS with a growing penalty on each edge's logsumexp of α",
+    declares={"beta_weight": 25.0},  # its authors' 0.5 an epoch
+    paper={"space": "no-none"},
+    quick={"beta_weight": 1, "alpha_weight_decay": 0},
+    nb201={"epochs": 100, "beta_weight": 50},
+    penalty=beta_decay,
+)

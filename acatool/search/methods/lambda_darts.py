@@ -1,0 +1,47 @@
+"""Λ-DARTS (Movahedi et al., 2023): the weights learn to make all cells want the same mix."""
+
+import torch
+from torch import Tensor
+
+from acatool.search.methods.table import register_method
+from acatool.search.weight_step import WeightStep
+
+RADIUS = 1e-4  # of the finite difference, over all cells
+
+
+def alignment_gradient(of_mixes: Tensor) -> Tensor:
+    """Of Λ, the mean cosine over all pairs of cells' gradients g, with respect to each g."""
+    g = of_mixes.flatten(1)  # cells × entries of the mix
+    norms = g.norm(dim=1, keepdim=True).clamp(min=1e-30)
+    u = g / norms
+    total = u.sum(0)
+    across = total - u * (u @ total)[:, None]  # (I − u uᵀ) Σ u
+    pairs = max(len(g) * (len(g) - 1) / 2, 1)
+    gradient: Tensor = across / (norms * pairs)
+    return gradient.view_as(of_mixes)
+
+
+def aligned(step: WeightStep) -> list[Tensor]:
+    """The gradient of loss − λΛ. Only cells of one kind share a mix, and so are compared."""
+    found = step.gradients()
+    direction = torch.zeros_like(found.mixes)
+    for kind in set(step.kinds):
+        cells = [cell for cell, own in enumerate(step.kinds) if own == kind]
+        own_directions = alignment_gradient(torch.stack([found.mixes[cell] for cell in cells]))
+        for cell, own_direction in zip(cells, own_directions, strict=True):
+            direction[cell] = own_direction
+    epsilon = RADIUS / direction.norm().clamp(min=RADIUS)
+    below = step.gradients(step.mixes - epsilon * direction).weights
+    above = step.gradients(step.mixes + epsilon * direction).weights
+    progress = step.progress
+    weight = progress.settings["lambda_weight"] * progress.epoch / progress.epochs
+    differences = torch._foreach_mul(torch._foreach_sub(below, above), weight / (2 * epsilon))
+    return list(torch._foreach_add(found.weights, differences))
+
+
+register_method(
+    "lambda-darts",
+    summary="Λ-DARTS: the weights also align the cells' gradients of the mix",
+    declares={"lambda_weight": 0.125},
+    weight_step=aligned,
+)
