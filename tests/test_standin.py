@@ -9,6 +9,7 @@ from tests.helpers import SMALL_CELL, history
 
 JOBS = {
     "search": lambda **o: acatool.run_search("aca", **o, settings={"nodes": 1}),
+    "nb201": lambda **o: acatool.run_search("lambda-darts", space="nb201", **o),
     "train": lambda **o: acatool.train(SMALL_CELL, **o, settings={"drop_path": 0.3, "cutout": 2}),
     "nsa": lambda **o: acatool.nsa_train(variant="nsa-id", **o | {"cells": 2}),
     "budgeted": lambda **o: acatool.run(

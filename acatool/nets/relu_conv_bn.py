@@ -60,6 +60,8 @@ class ReLUConvBN(nn.Sequential):
             y = _run_fused(layers, x, copies, epilogue, autotunes=self.uses_triton)
             if y is not None:
                 return y
+        if copies > 1 and (y := _convolved_once(layers[:2], x, copies)) is not None:
+            return _run_children(layers[2:], y, epilogue)
         return _run_children(layers, repeated(x, copies), epilogue)
 
 
@@ -104,6 +106,16 @@ def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) ->
         else:
             x = layer(x)
     return epilogue.apply(x)
+
+
+def _convolved_once(layers: Sequence[nn.Module], x: Tensor, copies: int) -> Tensor | None:
+    """A group for each copy of one input is a dense convolution of that input itself."""
+    match layers:
+        case [nn.ReLU(inplace=False) as relu, DenseConv(padding_mode="zeros") as conv]:
+            is_plain = (type(relu), type(conv)) == (nn.ReLU, DenseConv) and conv.groups == copies
+            if is_plain and is_untouched(relu) and is_untouched(conv) and conv.stride == (1, 1):
+                return F.conv2d(x.relu(), conv.weight, conv.bias, 1, conv.padding, conv.dilation)
+    return None
 
 
 def is_untouched(module: nn.Module) -> bool:

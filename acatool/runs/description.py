@@ -151,6 +151,10 @@ def _compared(description: Description) -> Record:
 
 
 def require_same(stored: Description, now: Description) -> None:
+    for name in stored.behaviours.keys() - now.behaviours.keys():
+        raise UserError(f"it ran with your own {name}. Give its --plugin, or register it first.")
+    for name in now.behaviours.keys() - stored.behaviours.keys():
+        raise UserError(f"it ran without your own {name}. Leave that out, or choose another --out.")
     for name, old, new in _differences(_compared(stored), _compared(now)):
         if name in UNPRINTABLE:
             raise UserError(f"{UNPRINTABLE[name]}.")
@@ -158,9 +162,5 @@ def require_same(stored: Description, now: Description) -> None:
         if old is None or new is None:
             change = f"without {name}" if old is None else f"with {name}={brief(old)}"
         raise UserError(f"it ran {change}. Repeat its settings, or choose another --out.")
-    for name in stored.behaviours.keys() - now.behaviours.keys():
-        raise UserError(f"it ran with your own {name}. Give its --plugin, or register it first.")
-    for name in now.behaviours.keys() - stored.behaviours.keys():
-        raise UserError(f"it ran without your own {name}. Leave that out, or choose another --out.")
     for name, behaviour in now.behaviours.items():
         require_unchanged(name, stored.behaviours[name], behaviour)

@@ -40,7 +40,8 @@ def typed(name: str, kind: Any, value: Any) -> Any:
         return choose(f"value for {name}", as_text(value), SWITCH)
     if outer is tuple:
         text = as_text(value)
-        parts = [] if text in OFF else text.strip("[]()").replace(",", " ").split()
+        is_off = text in ("", "off") if inner[0] is str else text in OFF  # `none` is an operation
+        parts = [] if is_off else text.strip("[]()").replace(",", " ").split()
         return tuple(typed(name, inner[0], part) for part in parts)
     if outer in (int, float) and isinstance(value, str):
         with suppress(ValueError):

@@ -130,7 +130,7 @@ def test_a_log_says_which_genotype_was_taken(capsys):
     ("text", "cause"),
     [
         ("Genotype(recurrent=[('tanh', 0)], concat=range(1, 2))", "recurrent"),
-        ("|nor_conv_3x3~0|+|none~0|skip_connect~1|", "NAS-Bench-201"),
+        ("|nor_conv_3x3~0|+|none~0|skip_connect~1|", "NAS-Bench-201 cell has three nodes"),
         (f"Genotype(normal=[{NORMAL[0]}], normal_concat=[2])", "partner"),
         (FLAT.replace("[2, 3]", "[2, 7]"), "concat names state 7"),
         ("\n\n" + FLAT[:-30], "line 3.*cut short"),

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import acatool
 from tests.helpers import history
@@ -66,6 +67,13 @@ def test_models_are_tested_on_the_images_that_the_release_held_out(name):
     assert acatool.evaluate(name).loss == pytest.approx(EXPECTED["test_loss"][name], rel=1e-5)
 
 
+def test_a_run_of_a_users_own_beta_darts_never_resumes_with_ours():
+    acatool.register_operation("leaky", lambda width, stride: nn.Conv2d(width, width, 1, stride))
+    settings = {"search.channels": 4, "search.cells": 3, "nodes": 1, "space": "leaky,skip_connect"}
+    with pytest.raises(acatool.UserError, match="with your own beta-darts"):
+        acatool.run("beta-darts", **jobs.DIGITS, settings=settings, out="plugin", resume=True)
+
+
 def test_an_int8_file_scores_alike():
     found = acatool.evaluate("int8.onnx", data="digits")
     assert found.loss == pytest.approx(EXPECTED["int8_loss"], rel=0.02)  # kernels round apart
@@ -84,5 +92,4 @@ def test_every_command_keeps_its_flags():
 
 @pytest.mark.parametrize("command", jobs_v2.JSON_COMMANDS)
 def test_every_command_keeps_its_json_keys(command):
-    jobs_v2.register()
     assert set(EXPECTED["json_keys"][command]) <= set(jobs.json_keys(command))

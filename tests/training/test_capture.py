@@ -48,6 +48,7 @@ JOBS = {
     "muon": lambda **o: acatool.run_search(
         "aca", **o | {"recipe": "modern"}, settings={"nodes": 2}
     ),
+    "lambda": lambda **o: acatool.run_search("lambda-darts", space="nb201", **o),
     "drnas": lambda **o: acatool.run_search("drnas", **o, settings={"nodes": 1}),
     "sdarts": lambda **o: acatool.run_search("sdarts", **o, settings={"nodes": 1}),
     "gdas": lambda **o: acatool.run_search("gdas", **o, settings={"nodes": 1, "sparse": False}),
@@ -70,7 +71,7 @@ def both_ways(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("job", "variants"), [("aca", 1), ("p-darts", 4), ("muon", 1), ("train", 1)]
+    ("job", "variants"), [("aca", 1), ("p-darts", 4), ("muon", 1), ("lambda", 1), ("train", 1)]
 )
 def test_replaying_equals_stepping(both_ways, job, variants):
     assert same(*both_ways(job, tape := Tape()))
