@@ -78,7 +78,7 @@ def main() -> int:
         keep(alone(time_files, options.genotype, device, 3 * options.turns))
     if "counts" in options.only and device == "cpu":
         show("\nAn aca step on a GPU, as counted here:")
-        keep([alone(count, works["aca"], triton=triton) for triton in (False, True)])
+        keep([alone(count, works["aca"])])
     return 0 if results.get("cuda_tests_pass", True) else 1
 
 

@@ -84,8 +84,6 @@ def contestants(work: Workload, device: str) -> list[Contestant]:
     if isinstance(work, Stochastic):
         return [Contestant(variant, {"variant": variant}) for variant in ("nsa", "nsa-i")]
     found = [Contestant(PLAIN), Contestant(CAREFUL), Contestant(OURS)]
-    if device != "cpu":
-        found.append(Contestant(f"{OURS}, triton", {"triton": "on"}))
     if device != "cpu" and isinstance(work, Training):
         found.append(Contestant(f"{OURS}, compile", {"compile": "on"}))
     return found

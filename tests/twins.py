@@ -1,22 +1,14 @@
 """A fast net beside its plain twin, with the same weights: how far do they differ?"""
 
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
 
-from acatool.kernels import fused, gpu
 from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.nets.target import TargetNet
 from acatool.plan.supernet import plan_supernet
 from acatool.search.architecture import ArchitectureParameters
 from tests import plain
-
-
-@contextmanager
-def gpu_back_end_on_the_cpu():
-    with patch.dict(fused.BACK_ENDS, cpu=gpu):
-        yield
 
 
 def _gap(pairs, run_fast, run_plain, shape, device, shared=()):

@@ -15,7 +15,8 @@ import torch
 
 from acatool.console import say
 
-SOURCES = (Path(__file__).with_name("relu_conv_bn.cpp"), *sorted(Path(__file__).parent.glob("*.h")))
+FOLDER = Path(__file__).with_name("cpp")
+SOURCES = (FOLDER / "kernels.cpp", *sorted(FOLDER.glob("*.h")))
 C_TYPES = {torch.float32: "float", torch.float64: "double"}
 # Without -fno-builtin, short loops that copy or clear become calls to the C library.
 FLAGS = ("-std=c++17", "-O3", "-fno-tree-vectorize", "-fno-builtin", "-fPIC", "-shared")

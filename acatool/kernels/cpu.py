@@ -1,150 +1,66 @@
-"""The operator's CPU back end: relu_conv_bn.cpp, called through ctypes."""
+"""Calling the C++ kernels through ctypes."""
 
 import ctypes
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from acatool.kernels import compiler
-from acatool.kernels.geometry import Geometry, require_fit
-from acatool.kernels.layout import contiguous, empty_image, evenly_spaced
-
-SIZES = (
-    *("images", "height", "width", "inputs", "copies", "outputs", "groups"),
-    *("kernel", "stride", "dilation", "x_pitch", "y_pitch", "threads"),
-)
-POINTERS = (
-    *("x", "depthwise", "pointwise", "scale", "shift", "onto", "keep", "y_gradient"),
-    *("product", "moments", "y"),
-    *("x_gradient", "depthwise_gradient", "pointwise_gradient", "scale_gradient", "shift_gradient"),
-)
+from acatool.kernels.eager import is_eager, is_watched
+from acatool.kernels.layout import evenly_spaced
 
 
-class _Arguments(ctypes.Structure):
-    _fields_: ClassVar = [
-        *((name, ctypes.c_long) for name in SIZES),
+def _structure(sizes: str, pointers: str) -> type[ctypes.Structure]:
+    fields = [
+        *((name, ctypes.c_long) for name in ("images", "threads", *sizes.split())),
         ("epsilon", ctypes.c_double),
-        *((name, ctypes.c_void_p) for name in POINTERS),
+        *((name, ctypes.c_void_p) for name in pointers.split()),
     ]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
-def takes(x: Tensor) -> bool:
-    return not torch.is_autocast_enabled("cpu") and compiler.library_for(x.dtype) is not None
+ARGUMENTS = {
+    "block": _structure(
+        "height width inputs copies outputs groups kernel stride dilation is_dense rectifies pool "
+        "x_pitch y_pitch winners_pitch",
+        "x depthwise weight scale shift onto keep y_gradient product moments y winners "
+        "x_gradient depthwise_gradient weight_gradient scale_gradient shift_gradient",
+    ),
+    "weightless": _structure(
+        "height width channels copies stride normalises x_pitch y_pitch",
+        "x y_gradient maximum average skip moments y x_gradient strength_gradients",
+    ),
+}
 
 
-def _call(
-    function: str,
-    x: Tensor,
-    depthwise: Tensor | None,
-    pointwise: Tensor,
-    geometry: Geometry,
-    eps: float,
-    y_pitch: int,
-    **others: Tensor | None,
-) -> None:
+def is_available(x: Tensor) -> bool:
+    """Whether the kernels would take this input, here and now."""
+    if not (is_eager(x) and x.is_cpu) or is_watched() or torch.is_autocast_enabled("cpu"):
+        return False
+    return compiler.library_for(x.dtype) is not None
+
+
+def call(name: str, direction: str, x: Tensor, **others: Any) -> None:
+    """The `others` are numbers, tensors and None. The kernel trusts their sizes and layouts."""
     library = compiler.library_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
-    x, depthwise, pointwise = evenly_spaced(x), contiguous(depthwise), pointwise.contiguous()
-    images, inputs, height, width = x.shape
-    tensors = {"x": x, "depthwise": depthwise, "pointwise": pointwise, **others}
-    arguments = _Arguments(
+    x = evenly_spaced(x)
+    images, _, height, width = x.shape
+    values = {
+        field: value.data_ptr() if isinstance(value, Tensor) else value
+        for field, value in others.items()
+    }
+    arguments = ARGUMENTS[name](
         images=images,
+        threads=min(torch.get_num_threads(), images),
         height=height,
         width=width,
-        inputs=inputs,
-        copies=geometry.copies,
-        outputs=pointwise.shape[0],
-        groups=geometry.groups,
-        kernel=1 if depthwise is None else depthwise.shape[-1],
-        stride=geometry.stride,
-        dilation=geometry.dilation,
+        x=x.data_ptr(),
         x_pitch=x.stride(3),
-        y_pitch=y_pitch,
-        threads=min(torch.get_num_threads(), images),
-        epsilon=eps,
-        **{name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None},
+        **values,
     )
-    had_memory = getattr(library, function)(ctypes.byref(arguments))
+    had_memory = getattr(library, f"{name}_{direction}")(ctypes.byref(arguments))
     if not had_memory:
         raise MemoryError("the CPU kernel found no memory to work in.")
-
-
-def forward(
-    x: Tensor,
-    depthwise: Tensor | None,
-    pointwise: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    onto: Tensor | None,
-    keep: Tensor | None,
-    sizes: list[int],
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    geometry = Geometry(*sizes)
-    require_fit(x, depthwise, pointwise, scale, shift, onto, keep, geometry)
-    size = geometry.output_size(x, pointwise)
-    product, y, moments = empty_image(x, size), empty_image(x, size), x.new_empty(2, size[1])
-    if onto is not None:
-        onto = evenly_spaced(onto)
-    _call(
-        "forward",
-        x,
-        depthwise,
-        pointwise,
-        geometry,
-        eps,
-        y_pitch=0 if onto is None else onto.stride(3),
-        scale=contiguous(scale),
-        shift=contiguous(shift),
-        onto=onto,
-        keep=contiguous(keep),
-        product=product,
-        moments=moments,
-        y=y,
-    )
-    return y, product, moments
-
-
-def backward(
-    gradient: Tensor,
-    x: Tensor,
-    depthwise: Tensor | None,
-    pointwise: Tensor,
-    scale: Tensor | None,
-    keep: Tensor | None,
-    product: Tensor,
-    moments: Tensor,
-    sizes: list[int],
-    eps: float,
-    wanted: list[bool],
-) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]:
-    wants_x, wants_depthwise, wants_pointwise = wanted
-    gradient = evenly_spaced(gradient)
-    of_x = empty_image(x, x.shape) if wants_x else None
-    of_depthwise = None
-    if wants_depthwise and depthwise is not None:
-        of_depthwise = x.new_empty(depthwise.shape)
-    of_pointwise = x.new_empty(pointwise.shape) if wants_pointwise else None
-    of_scale, of_shift = x.new_empty(pointwise.shape[0]), x.new_empty(pointwise.shape[0])
-    _call(
-        "backward",
-        x,
-        depthwise,
-        pointwise,
-        Geometry(*sizes),
-        eps,
-        y_pitch=gradient.stride(3),
-        scale=contiguous(scale),
-        keep=contiguous(keep),
-        product=evenly_spaced(product),
-        moments=moments.contiguous(),
-        y_gradient=gradient,
-        x_gradient=of_x,
-        depthwise_gradient=of_depthwise,
-        pointwise_gradient=of_pointwise,
-        scale_gradient=of_scale,
-        shift_gradient=of_shift,
-    )
-    return of_x, of_depthwise, of_pointwise, of_scale, of_shift

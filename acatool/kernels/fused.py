@@ -1,125 +1,139 @@
-"""`acatool::relu_conv_bn`: ReLU, a depthwise and a pointwise convolution, and batch norm.
+"""ReLU, a convolution and batch norm as one operator on the CPU.
 
-    y = onto + keep · (scale · normalised(pointwise(depthwise(relu(x)))) + shift)
+    y = onto + keep · (scale · normalised(convolution(relu(x))) + shift)
 
-The statistics are the batch's. `keep` is drop-path's factor for each image, and has no gradient.
-The operator also returns the convolutions' `product`, which is all that its backward pass keeps,
-and the `moments`: each channel's mean, then its variance.
+The convolution is a 1×1 `weight`, perhaps after a `depthwise` one. Or it is a dense 3×3 `weight`,
+perhaps before a max pool. The statistics are the batch's. `keep` is drop-path's factor for each
+image, and has no gradient. The backward pass keeps only the convolution's product.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from acatool.kernels import cpu, gpu, stock
-from acatool.kernels.eager import is_eager, is_watched
-from acatool.kernels.geometry import Geometry
-from acatool.kernels.layout import empty_image
+from acatool.kernels import cpu, stock
+from acatool.kernels.eager import is_eager
+from acatool.kernels.geometry import Geometry, fits
+from acatool.kernels.layout import contiguous, empty_image, evenly_spaced
 
-BACK_ENDS = {"cpu": cpu, "cuda": gpu}  # by device type. Each has `takes`, `forward` and `backward`.
-
-_library = torch.library.Library("acatool", "DEF")
-_library.define(
-    "relu_conv_bn(Tensor x, Tensor? depthwise, Tensor pointwise, Tensor? scale, Tensor? shift, "
-    "Tensor? onto, Tensor? keep, int[] geometry, float eps) "
-    "-> (Tensor y, Tensor product, Tensor moments)"
-)
-_library.define(
-    "relu_conv_bn_backward(Tensor gradient, Tensor x, Tensor? depthwise, Tensor pointwise, "
-    "Tensor? scale, Tensor? keep, Tensor product, Tensor moments, int[] geometry, float eps, "
-    "bool[] wanted) "
-    "-> (Tensor? x, Tensor? depthwise, Tensor? pointwise, Tensor scale, Tensor shift)"
-)
+WIDEST_VECTOR = 16  # lanes
 
 
-def _forward_on_device(x: Tensor, *others: Any) -> Any:
-    return BACK_ENDS[x.device.type].forward(x, *others)
+def _block(
+    x: Tensor, depthwise: Tensor | None, weight: Tensor, geometry: Geometry
+) -> dict[str, Any]:
+    """What both passes tell the kernel."""
+    return {
+        **geometry._asdict(),
+        "inputs": x.shape[1],
+        "outputs": len(weight),
+        "kernel": 1 if depthwise is None else depthwise.shape[-1],
+        "is_dense": weight.shape[-1] == 3,
+        "depthwise": contiguous(depthwise),
+        "weight": weight.permute(0, 2, 3, 1).contiguous(),
+    }
 
 
-def _backward_on_device(gradient: Tensor, *others: Any) -> Any:
-    return BACK_ENDS[gradient.device.type].backward(gradient, *others)
+def _winners(x: Tensor, size: tuple[int, int, int, int], geometry: Geometry) -> Tensor:
+    """For each pooled value, which pixel of its window it was."""
+    images, outputs, height, width = size
+    pitch = -(-outputs // WIDEST_VECTOR) * WIDEST_VECTOR if geometry.pool > 1 else 0
+    return x.new_empty(images, height, width, pitch, dtype=torch.uint8)
 
 
-for _device in BACK_ENDS:
-    _library.impl("relu_conv_bn", _forward_on_device, _device.upper())
-    _library.impl("relu_conv_bn_backward", _backward_on_device, _device.upper())
-
-relu_conv_bn: Callable[..., tuple[Tensor, Tensor, Tensor]] = torch.ops.acatool.relu_conv_bn.default
-_backward = torch.ops.acatool.relu_conv_bn_backward.default
-
-
-def is_available(x: Tensor) -> bool:
-    """Whether a back end would take this input, here and now."""
-    if not is_eager(x) or is_watched():
-        return False
-    back_end = BACK_ENDS.get(x.device.type)
-    return back_end is not None and back_end.takes(x)
-
-
-def _shapes(
-    x: Tensor,
-    depthwise: Tensor | None,
-    pointwise: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    onto: Tensor | None,
-    keep: Tensor | None,
-    geometry: list[int],
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    size = Geometry(*geometry).output_size(x, pointwise)
-    return empty_image(x, size), empty_image(x, size), pointwise.new_empty(2, size[1])
-
-
-def _stock_gradients(
-    ctx: Any, gradient: Tensor, learnt: list[Any], keep: Tensor | None
-) -> list[Tensor | None]:
-    """By running the block again in torch's operators, which can be differentiated twice."""
-    twice = torch.is_grad_enabled()
-    wanted = ctx.needs_input_grad[: len(learnt)]
-    with torch.enable_grad():
-        # Aliases, or a scale that also made x would get x's gradient too.
-        aliases: list[Any] = [
-            None if tensor is None else tensor.view_as(tensor) for tensor in learnt
-        ]
-        x, depthwise, pointwise, scale, shift = aliases
-        y = stock.forward(x, depthwise, pointwise, scale, shift, None, keep, ctx.geometry, ctx.eps)
-    inputs = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
-    found = iter(torch.autograd.grad(y, inputs, gradient, create_graph=twice) if inputs else ())
-    return [next(found) if wants else None for wants in wanted]
+def _gradients(ctx: Any, gradient: Tensor) -> list[Tensor | None]:
+    x, depthwise, weight, scale, _, keep, product, moments, winners = ctx.saved_tensors
+    wants_x, wants_depthwise, wants_weight, *_ = ctx.needs_input_grad
+    found = {
+        "x_gradient": empty_image(x, x.shape) if wants_x else None,
+        "depthwise_gradient": x.new_empty(depthwise.shape) if wants_depthwise else None,
+        "weight_gradient": empty_image(x, weight.shape) if wants_weight else None,
+        "scale_gradient": x.new_empty(len(weight)),
+        "shift_gradient": x.new_empty(len(weight)),
+    }
+    gradient = evenly_spaced(gradient)
+    cpu.call(
+        "block",
+        "backward",
+        x,
+        **_block(x, depthwise, weight, ctx.geometry),
+        epsilon=ctx.eps,
+        scale=contiguous(scale),
+        keep=contiguous(keep),
+        product=evenly_spaced(product),
+        moments=moments.contiguous(),
+        winners=winners.contiguous(),
+        winners_pitch=winners.shape[3],
+        y_gradient=gradient,
+        y_pitch=gradient.stride(3),
+        **found,
+    )
+    return list(found.values())
 
 
-class _Differentiated(torch.autograd.Function):
-    """Not torch.library.register_autograd, whose general wrapper slows every call."""
-
+class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        x, depthwise, pointwise, scale, shift, _, keep, geometry, eps = inputs
-        with torch._C._AutoDispatchBelowAutograd():
-            y, product, moments = relu_conv_bn(*inputs)
-        ctx.geometry, ctx.eps = Geometry(*geometry), eps
-        ctx.save_for_backward(x, depthwise, pointwise, scale, shift, keep, product, moments)
-        ctx.mark_non_differentiable(product, moments)
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        x, depthwise, weight, scale, shift, onto, keep, geometry, eps = inputs
+        size = geometry.output_size(x, weight)
+        product, y, moments = empty_image(x, size), empty_image(x, size), x.new_empty(2, size[1])
+        winners = _winners(x, size, geometry)
+        onto = None if onto is None else evenly_spaced(onto)
+        cpu.call(
+            "block",
+            "forward",
+            x,
+            **_block(x, depthwise, weight, geometry),
+            epsilon=eps,
+            scale=contiguous(scale),
+            shift=contiguous(shift),
+            keep=contiguous(keep),
+            onto=onto,
+            y_pitch=0 if onto is None else onto.stride(3),
+            product=product,
+            moments=moments,
+            winners=winners,
+            winners_pitch=winners.shape[3],
+            y=y,
+        )
+        ctx.geometry, ctx.eps = geometry, eps
+        ctx.save_for_backward(x, depthwise, weight, scale, shift, keep, product, moments, winners)
+        ctx.mark_non_differentiable(moments)
         ctx.set_materialize_grads(False)
-        return y, product, moments
+        return y, moments
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
         if gradient is None:
             return (None,) * len(wanted)
-        *learnt, keep, product, moments = ctx.saved_tensors
-        if torch.is_grad_enabled() or not is_eager(gradient):
-            found = _stock_gradients(ctx, gradient, learnt, keep)
+        if stock.is_needed_for(gradient):
+            *learnt, keep = ctx.saved_tensors[:6]
+            again = partial(stock.relu_conv_bn, keep=keep, geometry=ctx.geometry, eps=ctx.eps)
+            found = stock.gradients(again, learnt, wanted, gradient)
         else:
-            x, depthwise, pointwise, scale, _shift = learnt
-            saved = (x, depthwise, pointwise, scale, keep, product, moments)
-            found = _backward(gradient, *saved, ctx.geometry, ctx.eps, wanted[:3])
+            found = _gradients(ctx, gradient)
         of_inputs = [*found, gradient, None, None, None]  # `onto` is only added
         return tuple(each if wants else None for each, wants in zip(of_inputs, wanted, strict=True))
 
 
-torch.library.register_fake("acatool::relu_conv_bn", _shapes, lib=_library)
-_library.impl("relu_conv_bn", _Differentiated.apply, "Autograd")
+def relu_conv_bn(
+    x: Tensor,
+    depthwise: Tensor | None,
+    weight: Tensor,
+    scale: Tensor | None,
+    shift: Tensor | None,
+    onto: Tensor | None,
+    keep: Tensor | None,
+    geometry: Geometry,
+    eps: float,
+) -> tuple[Tensor, Tensor] | None:
+    """y, and the moments: each channel's mean, then its variance. None if the tensors do not
+    belong together, which torch's own layers will put into words."""
+    tensors = (x, depthwise, weight, scale, shift, onto, keep)
+    if not (is_eager(*tensors) and fits(*tensors, geometry)):
+        return None
+    result: tuple[Tensor, Tensor] = _Fused.apply(*tensors, geometry, eps)
+    return result

@@ -1,8 +1,8 @@
-"""The shapes that the operator works on, whatever its back end."""
+"""The shapes that the fused operator works on."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 
@@ -11,51 +11,59 @@ class Geometry(NamedTuple):
     groups: int = 1  # of the pointwise convolution
     stride: int = 1  # this and the dilation are the depthwise convolution's
     dilation: int = 1
+    pool: int = 1  # 2 if a max pool follows a dense convolution
+    rectifies: bool = True  # the dense convolution that reads the image has no ReLU before it
 
-    def output_size(self, x: Tensor, pointwise: Tensor) -> tuple[int, int, int, int]:
+    def output_size(self, x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
         images, _, height, width = x.shape
-        return images, pointwise.shape[0], -(-height // self.stride), -(-width // self.stride)
+        shrink = self.stride * self.pool
+        return images, len(weight), -(-height // shrink), -(-width // shrink)
+
+    def suits(self, side: int) -> bool:
+        """Whether the kernel has such a block, for a weight of this side."""
+        if side == 3:
+            return self.pool in (1, 2) and self == Geometry(
+                pool=self.pool, rectifies=self.rectifies
+            )
+        return side == 1 and self.pool == 1 and min(self) >= 1
+
+
+def are_like(x: Tensor, *expected: tuple[Tensor | None, Sequence[int]]) -> bool:
+    """Whether each tensor that is there has its shape, and x's type and device."""
+    return all(
+        tensor is None or (tensor.shape, tensor.dtype, tensor.is_cpu) == (shape, x.dtype, x.is_cpu)
+        for tensor, shape in expected
+    )
 
 
 def fits(
     x: Tensor,
     depthwise: Tensor | None,
-    pointwise: Tensor,
+    weight: Tensor,
     scale: Tensor | None,
     shift: Tensor | None,
     onto: Tensor | None,
     keep: Tensor | None,
     geometry: Geometry,
 ) -> bool:
-    """Whether the tensors belong together. A back end trusts them, and would read past an end."""
-    if x.ndim != 4 or pointwise.ndim != 4 or min(geometry) < 1:
+    """Whether the tensors belong together. The kernel trusts them, and would read past an end."""
+    if x.ndim != 4 or weight.ndim != 4 or not geometry.suits(side := weight.shape[-1]):
         return False
     channels = x.shape[1] * geometry.copies
-    output = geometry.output_size(x, pointwise)
-    images, outputs, height, width = output
+    output = images, outputs, height, width = geometry.output_size(x, weight)
     if channels % geometry.groups or outputs % geometry.groups:
         return False
     if images * height * width < 2 or not channels or not outputs:  # batch norm needs two values
         return False
-    side = 1 if depthwise is None else depthwise.shape[-1]
-    of_weights = torch.float32 if x.dtype.itemsize < 4 else x.dtype  # as under autocast
-    expected = (
-        (depthwise, (channels, 1, side, side), of_weights),
-        (pointwise, (outputs, channels // geometry.groups, 1, 1), of_weights),
-        (scale, (outputs,), of_weights),
-        (shift, (outputs,), of_weights),
-        (onto, output, x.dtype),
-        (keep, (images, 1, 1, 1), x.dtype),
+    if depthwise is not None and side != 1:
+        return False
+    window = 1 if depthwise is None else depthwise.shape[-1]
+    return are_like(
+        x,
+        (depthwise, (channels, 1, window, window)),
+        (weight, (outputs, channels // geometry.groups, side, side)),
+        (scale, (outputs,)),
+        (shift, (outputs,)),
+        (onto, output),
+        (keep, (images, 1, 1, 1)),
     )
-    device = x.device
-    for tensor, shape, dtype in expected:
-        if tensor is None:
-            continue
-        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
-            return False
-    return True
-
-
-def require_fit(x: Tensor, *others: Any) -> None:
-    if not fits(x, *others):
-        raise RuntimeError(f"a {x.dtype} input of shape {list(x.shape)} does not fit this layer.")

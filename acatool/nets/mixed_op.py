@@ -6,15 +6,18 @@ grouped by edge and batch norm is per channel, so the edges never mix.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
+from acatool.kernels import cpu
 from acatool.kernels.eager import channels_last
-from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, make_block, repeated
-from acatool.plan.layers import Custom, Filler
+from acatool.kernels.weightless import OPS, mix_weightless
+from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, is_untouched, make_block, repeated
+from acatool.plan.layers import Custom, Filler, Norm, Pool
 from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
 Edges = Mapping[int, MixedEdgePlan]  # by their row of α
@@ -30,6 +33,16 @@ def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
     return weighted.to(x.dtype)
 
 
+def _weightless_kind(candidate: CandidateOp) -> str | None:
+    """Its name among the weightless operator's, if that can compute it."""
+    match candidate.searched.layers:
+        case ():
+            return "skip"
+        case (Pool(kind),) | (Pool(kind), Norm(affine=False)):
+            return "maximum" if kind == "max" else "average"
+    return None
+
+
 class StackedOp(nn.Module):
     """One candidate operation, on `copies` edges side by side."""
 
@@ -40,6 +53,7 @@ class StackedOp(nn.Module):
         self.is_identity_skip = candidate.op == SKIP and not layers
         self.is_noise = any(isinstance(layer, Filler) for layer in layers)
         self.is_custom = any(isinstance(layer, Custom) for layer in layers)
+        self.weightless_kind = _weightless_kind(candidate)
         has_weights = self.is_custom or candidate.searched.cost.parameters > 0
         self.body = make_block(layers, copies=copies if has_weights else 1, tracked=False)
 
@@ -63,6 +77,29 @@ class StackedOp(nn.Module):
         return add_weighted(total, y, strengths)
 
 
+def _weightless_at_once(
+    x: Tensor, strengths: Mapping[StackedOp, Tensor], stride: int, *, drops: bool
+) -> tuple[Tensor | None, Collection[StackedOp]]:
+    """The sum of the skip and the pools in one pass, and the operations that it stands for."""
+    if not cpu.is_available(x):
+        return None, ()
+    by_kind = {
+        op.weightless_kind: op
+        for op in strengths
+        if op.weightless_kind
+        and not (drops and op.is_identity_skip)
+        and all(map(is_untouched, op.modules()))
+    }
+    if not by_kind.keys() - {"skip"}:  # a skip alone is one of torch's operators
+        return None, ()
+    # A space gives a batch norm to both of its pools, or to neither.
+    layers = (layer for op in by_kind.values() for layer in op.body)
+    eps = next((layer.eps for layer in layers if isinstance(layer, nn.BatchNorm2d)), None)
+    own = [strengths[by_kind[kind]] if kind in by_kind else None for kind in OPS]
+    total = mix_weightless(x, own, stride, eps)
+    return total, () if total is None else by_kind.values()
+
+
 class MixedOp(nn.Module):
     """Σ strength · op(x) over some operations (ACA eq. 1), for each of the edges that hold them."""
 
@@ -81,6 +118,10 @@ class MixedOp(nn.Module):
         by_channel = torch.tensor(by_edge).repeat_interleave(self.channels, 1)
         self.register_buffer("positions", by_channel, persistent=False)
 
+    @property
+    def stacked(self) -> Iterable[StackedOp]:
+        return cast(Iterable[StackedOp], self.ops.values())
+
     def forward(
         self,
         x: Tensor,
@@ -94,9 +135,14 @@ class MixedOp(nn.Module):
         """
         strengths = table.flatten().index_select(0, self.positions.flatten())
         by_op = strengths.view_as(self.positions).unbind()
-        total = None
-        for op, own_strengths, places in zip(self.ops.values(), by_op, self.by_edge, strict=True):
-            if running is None or any(running[place] for place in places):
+        left = {
+            op: own_strengths
+            for op, own_strengths, places in zip(self.stacked, by_op, self.by_edge, strict=True)
+            if running is None or any(running[place] for place in places)
+        }
+        total, done = _weightless_at_once(x, left, self.stride, drops=skip_dropout is not None)
+        for op, own_strengths in left.items():
+            if op not in done:
                 total = op(x, own_strengths, skip_dropout, total)
         if total is None:  # zeros that autograd can still follow back to α
             shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from acatool.kernels import autotune, fused
-from acatool.kernels.eager import is_eager
-from acatool.kernels.geometry import Geometry, fits
-from acatool.nets.layers import DenseConv, DepthwiseConv, OffsetConvs, make_module
-from acatool.plan.layers import Layers, Norm, Relu
+from acatool.kernels import cpu, fused
+from acatool.kernels.geometry import Geometry
+from acatool.nets.layers import DenseConv, DepthwiseConv, Halve, OffsetConvs, make_module
+from acatool.plan.layers import Conv, Layers, Norm, Relu
 
 
 def repeated(x: Tensor, copies: int) -> Tensor:
@@ -43,7 +42,6 @@ class ReLUConvBN(nn.Sequential):
     """
 
     copies = 1  # in a super-net, the edges that stand side by side and all read the same input
-    uses_triton = False
 
     def forward(self, input: Tensor, epilogue: Epilogue | None = None) -> Tensor:
         *earlier, last = _rounds(self)
@@ -56,26 +54,17 @@ class ReLUConvBN(nn.Sequential):
     def _round(
         self, layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
     ) -> Tensor:
-        if (x.is_cpu or self.uses_triton) and fused.is_available(x):
-            y = _run_fused(layers, x, copies, epilogue, autotunes=self.uses_triton)
-            if y is not None:
-                return y
+        if cpu.is_available(x) and (y := _run_fused(layers, x, copies, epilogue)) is not None:
+            return y
         if copies > 1 and (y := _convolved_once(layers[:2], x, copies)) is not None:
             return _run_children(layers[2:], y, epilogue)
         return _run_children(layers, repeated(x, copies), epilogue)
 
 
-def use_triton(net: nn.Module) -> None:
-    """Let a net on a GPU run the operator too."""
-    for module in net.modules():
-        if isinstance(module, ReLUConvBN):
-            module.uses_triton = True
-
-
 def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.Sequential:
     """The module for a plan's layers. `tracked` batch norms keep running statistics."""
     modules = [make_module(layer, copies, tracked) for layer in layers]
-    if layers and isinstance(layers[0], Relu) and isinstance(layers[-1], Norm):
+    if layers and isinstance(layers[0], Relu | Conv) and isinstance(layers[-1], Norm):
         block = ReLUConvBN(*modules)
         block.copies = copies
         return block
@@ -132,7 +121,7 @@ def is_untouched(module: nn.Module) -> bool:
 
 class _Convolutions(NamedTuple):
     depthwise: Tensor | None
-    pointwise: Tensor
+    weight: Tensor
     geometry: Geometry
 
 
@@ -162,6 +151,16 @@ def _offset_convolutions(halves: OffsetConvs, x: Tensor, copies: int) -> _Convol
     return _Convolutions(picks, pointwise, Geometry(2 * copies, 2 * halves.copies, stride=2))
 
 
+def _dense_3x3(conv: DenseConv, copies: int, pool: int = 1) -> _Convolutions | None:
+    """A group for each copy of one input is a dense convolution of that input itself."""
+    sliding = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode
+    if type(conv) is not DenseConv or sliding != ((3, 3), (1, 1), (1, 1), (1, 1), "zeros"):
+        return None
+    if conv.bias is not None or conv.groups != copies:
+        return None
+    return _Convolutions(None, conv.weight, Geometry(pool=pool))
+
+
 def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convolutions | None:
     """The layers between the ReLU and the batch norm, if the operator has a form for them."""
     match layers:
@@ -172,6 +171,10 @@ def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convo
         case [DenseConv() as conv]:
             if _is_pointwise(conv):
                 return _Convolutions(None, conv.weight, Geometry(copies, conv.groups))
+            return _dense_3x3(conv, copies)
+        case [DenseConv() as conv, Halve(kernel_size=2, stride=2, padding=0, dilation=1) as pool]:
+            if type(pool) is Halve and pool.ceil_mode and not pool.return_indices:
+                return _dense_3x3(conv, copies, pool=2)
         case [OffsetConvs() as halves]:
             if type(halves) is OffsetConvs:
                 return _offset_convolutions(halves, x, copies)
@@ -179,29 +182,27 @@ def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convo
 
 
 def _run_fused(
-    layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue, *, autotunes: bool
+    layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
 ) -> Tensor | None:
     """None where the operator would differ from the layers in any way."""
-    if len(layers) < 3 or not all(map(is_untouched, layers)):
+    if not layers or not all(map(is_untouched, layers)):
         return None
-    relu, *between, norm = layers
-    if type(relu) is not nn.ReLU or relu.inplace:
-        return None
+    first, norm = layers[0], layers[-1]
+    rectifies = type(first) is nn.ReLU and not first.inplace
     if type(norm) is not nn.BatchNorm2d or not norm.training:
         return None
     if epilogue.scale is not None and not _is_bare(norm):
         return None
-    convolutions = _convolutions(between, x, copies)
+    convolutions = _convolutions(layers[int(rectifies) : -1], x, copies)
     if convolutions is None:
         return None
-    depthwise, pointwise, geometry = convolutions
+    depthwise, weight, geometry = convolutions
     scale = norm.weight if epilogue.scale is None else epilogue.scale
-    tensors = (x, depthwise, pointwise, scale, norm.bias, epilogue.onto, epilogue.keep)
-    if not (is_eager(*tensors) and fits(*tensors, geometry)):
+    tensors = (x, depthwise, weight, scale, norm.bias, epilogue.onto, epilogue.keep)
+    result = fused.relu_conv_bn(*tensors, geometry._replace(rectifies=rectifies), norm.eps)
+    if result is None:
         return None
-    if autotunes and not autotune.passes(tensors, geometry, norm.eps):
-        return None
-    y, _, moments = fused.relu_conv_bn(*tensors, geometry, norm.eps)
+    y, moments = result
     if norm.track_running_stats:
         _update_statistics(norm, moments, count=y.numel() // y.shape[1])
     return y

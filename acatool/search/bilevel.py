@@ -19,7 +19,6 @@ from acatool.search.weight_step import WeightStep
 from acatool.seeds import forked_random
 from acatool.settings.search import SearchRecipe
 from acatool.training.balance import cross_entropy
-from acatool.training.devices import place
 from acatool.training.optimiser import (
     Metrics,
     WeightOptimiser,
@@ -70,7 +69,7 @@ class BilevelStep:
         pruned: bool = False,
     ) -> None:
         self.net, self.method, self.recipe, self.device = net, method, recipe, device
-        place(net, device, triton=recipe.triton)
+        net.to(device)
         self.optimiser = WeightOptimiser(net, recipe, sparse=recipe.sparse)
         self.architecture = ArchitectureParameters(
             net.plan.space,

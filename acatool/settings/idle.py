@@ -22,6 +22,7 @@ NEEDS = (
         "optimiser=muon",
         lambda recipe, _: recipe.optimiser == "muon",
     ),
+    Need(("triton",), "the Triton kernels, which acatool no longer has", lambda *_: False),
     Need(("nesterov",), "momentum", lambda recipe, _: recipe.momentum),
     Need(("crop_fill",), "crop_padding", lambda recipe, _: recipe.crop_padding),
     Need(("alternating_flip",), "flip=on", lambda recipe, _: recipe.flip),

@@ -60,7 +60,7 @@ class Recipe:
     jitter: float = number(0, 0, 1)
     precision: str = one_of("auto", "float32", "bfloat16")
     cuda_graph: bool = True
-    triton: bool = False  # our GPU kernel
+    triton: bool = False  # it has no effect, and is kept for the commands that give it
 
     def __post_init__(self) -> None:
         for setting in fields(self):

@@ -4,13 +4,10 @@ import re
 import shutil
 
 import torch
-from torch import nn
 
 from acatool import ranks
 from acatool.console import warn
 from acatool.errors import UserError, brief
-from acatool.kernels import gpu
-from acatool.nets.relu_conv_bn import use_triton
 
 
 def parse_device(name: str) -> tuple[str, int]:
@@ -78,12 +75,3 @@ def device_name(device: torch.device) -> str:
 def synchronise(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-
-
-def place(net: nn.Module, device: torch.device, *, triton: bool) -> None:
-    """Move a net that is to be trained. A CPU has its own kernel, and ignores `triton`."""
-    net.to(device)
-    if triton and device.type == "cuda":
-        if not gpu.is_installed():
-            raise UserError("triton=on needs the triton package, which torch brings on Linux.")
-        use_triton(net)

@@ -16,14 +16,14 @@ from acatool.nets.target import TargetNet
 from acatool.runs.files import Record
 from acatool.settings.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.training.balance import cross_entropy
-from acatool.training.devices import place, synchronise
+from acatool.training.devices import synchronise
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 
 
 class TrainingStep(ABC):
     def __init__(self, net: nn.Module, recipe: SupervisedRecipe, device: torch.device) -> None:
         self.device = device
-        place(net, device, triton=recipe.triton)
+        net.to(device)
         self.optimiser = WeightOptimiser(net, recipe)
         self.label_smoothing = recipe.label_smoothing
         self.auxiliary_weight = recipe.auxiliary_weight

@@ -10,8 +10,15 @@ import torch
 from acatool.kernels import compiler, stock
 from acatool.kernels.fused import relu_conv_bn
 from acatool.kernels.geometry import Geometry
+from acatool.kernels.weightless import mix_weightless
 from tests.helpers import finish, start
-from tests.nets.blocks import EPS, assert_equals_layers, layers, random_case
+from tests.nets.blocks import (
+    EPS,
+    assert_equals_layers,
+    assert_mixes_as_edges_do,
+    layers,
+    random_case,
+)
 
 HAS_KERNEL = compiler.library_for(torch.float32) is not None
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="needs a C++ compiler")
@@ -33,26 +40,42 @@ def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
     for _ in range(150):
         monkeypatch.setattr(torch, "get_num_threads", lambda: rng.randint(1, 3))
         assert_equals_layers(*random_case(rng), rng)
-
-
-def test_the_stock_form_is_the_layers():
-    rng = random.Random(1)
-    for _ in range(30):
-        tensors, geometry = random_case(rng, torch.float64)
-        expected = layers(*tensors, geometry)
-        torch.testing.assert_close(stock.forward(*tensors, geometry, EPS), expected)
+    for _ in range(60):
+        assert_equals_layers(*random_case(rng, dense=True), rng)
+        assert_mixes_as_edges_do(rng, torch.float32)
 
 
 @needs_kernel
-def test_the_operator_passes_torchs_own_checks():
-    tensors, geometry = random_case(random.Random(2))
-    *learnt, keep = tensors
-    leaves = [None if each is None else each.clone().requires_grad_() for each in learnt]
-    arguments = [*leaves, keep, list(geometry), EPS]
-    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    assert set(torch.library.opcheck(relu_conv_bn, arguments, test_utils=checks).values()) == {
-        "SUCCESS"
-    }
+def test_winograds_tiles_and_the_weightless_operations_are_exact_in_float64():
+    rng = random.Random(3)
+    for _ in range(40):
+        assert_equals_layers(*random_case(rng, torch.float64, dense=True), rng)
+        assert_mixes_as_edges_do(rng, torch.float64)
+
+
+@needs_kernel
+@pytest.mark.parametrize("eps", [None, EPS])
+def test_second_derivatives_of_the_weightless_operations(eps):
+    def mixed(x, *strengths):
+        return mix_weightless(x, strengths, 1, eps)
+
+    shapes = [(2, 2, 3, 3), (4,), (4,), (4,)]
+    tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    once, graphed = (
+        torch.autograd.grad(mixed(*tensors).sin().sum(), tensors, create_graph=twice)
+        for twice in (False, True)
+    )
+    torch.testing.assert_close(once, graphed)
+    assert torch.autograd.gradgradcheck(mixed, tensors)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_the_stock_form_is_the_layers(dense):
+    rng = random.Random(1)
+    for _ in range(20):
+        (*learnt, _, keep), geometry = random_case(rng, torch.float64, dense)
+        found = stock.relu_conv_bn(*learnt, keep=keep, geometry=geometry, eps=EPS)
+        torch.testing.assert_close(found, layers(*learnt, None, keep, geometry))
 
 
 @needs_kernel
@@ -74,7 +97,7 @@ def test_second_derivatives_where_one_tensor_is_both_scale_and_part_of_x():
 @needs_kernel
 def test_a_large_mean_costs_the_variance_no_digits():
     x = 1000 + torch.rand(4, 1, 16, 16)
-    mean, variance = pointwise_only(x, torch.ones(1, 1, 1, 1))[2]
+    mean, variance = pointwise_only(x, torch.ones(1, 1, 1, 1))[1]
     assert mean.item() == pytest.approx(x.double().mean().item(), rel=1e-6)
     assert variance.item() == pytest.approx(x.double().var(correction=0).item(), rel=1e-3)
 
@@ -87,8 +110,7 @@ def test_nan_is_passed_on_as_torch_does():
 
 @pytest.mark.parametrize("pointwise", [torch.ones(2, 4, 1, 1), torch.ones(2, 3, 1, 1).double()])
 def test_weights_that_do_not_fit_never_reach_the_kernel(pointwise):
-    with pytest.raises(RuntimeError, match="does not fit"):
-        pointwise_only(torch.ones(2, 3, 4, 4), pointwise)
+    assert pointwise_only(torch.ones(2, 3, 4, 4), pointwise) is None
 
 
 @needs_kernel
@@ -124,7 +146,7 @@ def test_a_damaged_library_is_built_again(own_cache):
     (library,) = Path("acatool").glob("*.so")
     whole = library.read_bytes()
     library.write_bytes(whole[: len(whole) // 2])
-    assert compiler.build(torch.float32, "").forward
+    assert compiler.build(torch.float32, "").block_forward
 
 
 def test_other_systems_get_commands_that_their_compilers_take(monkeypatch):

@@ -195,5 +195,4 @@ def test_an_untouched_net_runs_on_the_kernel(twins, images, monkeypatch):
         "acatool.nets.relu_conv_bn._update_statistics", lambda *_, **__: calls.append(1)
     )
     twins[0](images)
-    # Only the stem has no ReLU before its convolution.
-    assert len(calls) == len(all_of(twins[0], nn.BatchNorm2d)) - 1
+    assert len(calls) == len(all_of(twins[0], nn.BatchNorm2d))

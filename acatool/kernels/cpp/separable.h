@@ -1,38 +1,16 @@
-// ReLU, a depthwise convolution, a pointwise one and batch norm as one CPU kernel; see cpu.py.
-//
-// Run as four layers, each pass sends the whole batch through memory. Here one image at a time
-// stays in the cache, a band of its rows in the innermost one, and only the pointwise product is
-// kept for the backward pass. Tensors are channels-last. The command line defines `real`.
+// A block whose convolution is a depthwise one and then a pointwise one, or the pointwise alone.
+// One image at a time stays in the cache, and a band of its rows in the innermost one.
+#pragma once
 
-#include <cmath>
-#include <new>
-
-#include "copies.h"
+#include "block.h"
 #include "depthwise.h"
 #include "pointwise.h"
 
-constexpr long BAND = 64;  // pixels, as far as whole rows allow
-
-struct Arguments {  // field for field as in cpu.py
-  long images, height, width, inputs, copies, outputs, groups, kernel, stride, dilation;
-  long x_pitch, y_pitch, threads;  // a pitch is the distance between pixels
-  double epsilon;
-  const real *x, *depthwise, *pointwise, *scale, *shift, *onto, *keep, *y_gradient;
-  real *product, *moments, *y;  // moments: each output's mean, then its variance
-  real *x_gradient, *depthwise_gradient, *pointwise_gradient, *scale_gradient, *shift_gradient;
-};
-
-struct Band {  // of one image's output
-  long first_row, end_row, pixels;
-  long start;  // its first pixel, counted over the batch
-};
+namespace separable {
 
 // The sizes, and the weights as the loops want them.
-struct Layout : Arguments {
-  long channels = inputs * copies, depth = vectors(channels), out_depth = vectors(outputs);
-  long out_height = (height + stride - 1) / stride, out_width = (width + stride - 1) / stride;
-  long pixels = out_height * out_width, taps = kernel * kernel;
-  long band_rows = std::max(BAND / out_width, 1L), band_size = band_rows * out_width + STRIP;
+struct Layout : Block {
+  long taps = kernel * kernel, band_size = band_rows * out_width + STRIP;
   long padding = dilation * ((kernel - 1) / 2), border = dilation * (kernel - 1);
   long canvas_pitch = rounded_up(out_width, STRIP) * stride + border;
   long canvas_size = (height + border) * canvas_pitch + STRIP;
@@ -41,39 +19,18 @@ struct Layout : Arguments {
   Copies stacked = Copies(inputs, copies);
   Planes filters = Planes(depth, taps);
 
-  explicit Layout(const Arguments& arguments) : Arguments(arguments) {
+  explicit Layout(const Block& block) : Block(block) {
     for (long c = 0; c < channels; c++)
       for (long t = 0; t < taps; t++)
         filters[c / LANES][t][c % LANES] = depthwise ? depthwise[c * taps + t] : 1;
   }
 
-  // Calls visit(input, output, position in `pointwise`).
+  // Calls visit(input, output, position in `weight`).
   template <class Visit> void each_weight(Visit visit) const {
     const long fan_in = channels / groups, fan_out = outputs / groups;
     for (long o = 0; o < outputs; o++)
       for (long i = 0, base = o / fan_out * fan_in; i < fan_in; i++)
         visit(base + i, o, o * fan_in + i);
-  }
-
-  // Calls visit(thread, image). A thread has the same images in every pass, and a pass that goes
-  // `backwards` starts with those that the last one left in the cache.
-  template <class Visit> void each_image(bool backwards, Visit visit) const {
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (long thread = 0; thread < threads; thread++) {
-      const long first = images * thread / threads, end = images * (thread + 1) / threads;
-      for (long n = first; n < end; n++) visit(thread, backwards ? first + end - 1 - n : n);
-    }
-  }
-
-  template <class Visit> void each_band(long image, Visit visit) const {
-    for (long row = 0; row < out_height; row += band_rows) {
-      const long end = std::min(row + band_rows, out_height);
-      visit(Band{row, end, (end - row) * out_width, image * pixels + row * out_width});
-    }
-  }
-
-  template <class Real> Column<Real> column(Real* tensor, long pitch, Band band, long v) const {
-    return {tensor, pitch, outputs, band.start, v};
   }
 
   long inside_canvas(long row) const { return (row + padding) * canvas_pitch + padding; }
@@ -115,33 +72,7 @@ struct Layout : Arguments {
       stacked.write_gradient(planes, from, count, v, {x, x_pitch, inputs, start, v},
                              {x_gradient, inputs, inputs, start, v});
   }
-
-  real kept(long image) const { return keep ? keep[image] : 1; }
-  real inverse_deviation(long o) const { return 1 / std::sqrt(moments[outputs + o] + epsilon); }
-  real gain(long o) const { return (scale ? scale[o] : 1) * inverse_deviation(o); }
-
-  template <class Value> Vectors per_output(Value value) const {
-    Vectors result(out_depth);
-    for (long o = 0; o < outputs; o++) result[o / LANES][o % LANES] = value(o);
-    return result;
-  }
-
-  // Of planes that have a vector for each image.
-  double sum_images(const Planes& sums, long o) const {
-    double sum = 0;
-    for (long n = 0; n < images; n++) sum += sums[o / LANES][n][o % LANES];
-    return sum;
-  }
 };
-
-// A thread's working memory is allocated before the threads start, because an exception cannot
-// leave a parallel region.
-template <class Memory> std::vector<Memory> for_each_thread(const Layout& u) {
-  std::vector<Memory> memories;
-  memories.reserve(u.threads);
-  for (long thread = 0; thread < u.threads; thread++) memories.emplace_back(u);
-  return memories;
-}
 
 struct ForwardMemory {
   Planes canvas, filtered, product;
@@ -152,21 +83,10 @@ struct ForwardMemory {
         product(u.out_depth, u.band_size) {}
 };
 
-// Chan's update of a mean and of the squares about it. A large mean costs it no digits.
-static void add_moments(const vec* values, long count, long earlier, vec& mean, vec& squares) {
-  const vec own_mean = sum_over(count, [=](long p) { return values[p]; }) / real(count);
-  const vec own_squares =
-      sum_over(count, [=](long p) { return (values[p] - own_mean) * (values[p] - own_mean); });
-  const vec gap = own_mean - mean;
-  const real share = real(count) / (earlier + count);
-  mean += gap * share;
-  squares += own_squares + gap * (share * earlier) * gap;
-}
-
 static void convolve(const Layout& u) {
   Matrix matrix(u.channels, u.outputs, u.groups);
-  u.each_weight([&](long i, long o, long at) { matrix.at(i, o) = u.pointwise[at]; });
-  Planes means(u.out_depth, u.images), squares(u.out_depth, u.images);
+  u.each_weight([&](long i, long o, long at) { matrix.at(i, o) = u.weight[at]; });
+  Moments moments(u, u.outputs);
   auto memories = for_each_thread<ForwardMemory>(u);
   u.each_image(false, [&](long thread, long n) {
     ForwardMemory& own = memories[thread];
@@ -181,70 +101,11 @@ static void convolve(const Layout& u) {
         const vec* values = own.product[v];
         const auto product = u.column(u.product, u.outputs, band, v);
         for (long p = 0; p < band.pixels; p++) product.store(p, values[p]);
-        add_moments(values, band.pixels, band.first_row * u.out_width, means[v][n], squares[v][n]);
+        moments.add(n, v, values, band.pixels, band.first_row * u.out_width);
       }
     });
   });
-  for (long o = 0; o < u.outputs; o++) {
-    const double mean = u.sum_images(means, o) / u.images;
-    double spread = u.sum_images(squares, o) / u.pixels;
-    for (long n = 0; n < u.images; n++) {
-      const double gap = means[o / LANES][n][o % LANES] - mean;
-      spread += gap * gap;
-    }
-    u.moments[o] = mean;
-    u.moments[u.outputs + o] = spread / u.images;
-  }
-}
-
-static void normalise(const Layout& u) {
-  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
-  const Vectors gains = u.per_output([&](long o) { return u.gain(o); });
-  const Vectors shifts = u.per_output([&](long o) { return u.shift ? u.shift[o] : 0; });
-  u.each_image(true, [&](long, long n) {
-    u.each_band(n, [&](const Band band) {
-      for (long v = 0; v < u.out_depth; v++) {
-        const vec mean = means[v], gain = gains[v] * u.kept(n), shift = shifts[v] * u.kept(n);
-        const auto product = u.column(u.product, u.outputs, band, v);
-        const auto y = u.column(u.y, u.outputs, band, v);
-        if (u.onto) {
-          const auto onto = u.column(u.onto, u.y_pitch, band, v);
-          for (long p = 0; p < band.pixels; p++)
-            y.store(p, (product[p] - mean) * gain + shift + onto[p]);
-        } else {
-          for (long p = 0; p < band.pixels; p++) y.store(p, (product[p] - mean) * gain + shift);
-        }
-      }
-    });
-  });
-}
-
-static void run_forward(const Layout& u) {
-  convolve(u);
-  normalise(u);
-}
-
-static void norm_gradients(const Layout& u, const Vectors& means) {
-  Planes sums(u.out_depth, u.images), slopes(u.out_depth, u.images);
-  u.each_image(true, [&](long, long n) {
-    u.each_band(n, [&](const Band band) {
-      for (long v = 0; v < u.out_depth; v++) {
-        const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
-        const auto product = u.column(u.product, u.outputs, band, v);
-        vec sum = {}, slope = {}, mean = means[v];
-        for (long p = 0; p < band.pixels; p++) {
-          sum += gradient[p];
-          slope += gradient[p] * (product[p] - mean);
-        }
-        sums[v][n] += sum * u.kept(n);
-        slopes[v][n] += slope * u.kept(n);
-      }
-    });
-  });
-  for (long o = 0; o < u.outputs; o++) {
-    u.shift_gradient[o] = u.sum_images(sums, o);
-    u.scale_gradient[o] = u.sum_images(slopes, o) * u.inverse_deviation(o);
-  }
+  moments.write(u.pixels, u.moments);
 }
 
 // Here `of_a` is the gradient of a. Each thread has its own sums for the weights, which are added
@@ -263,7 +124,7 @@ struct BackwardMemory {
         of_canvas(gathers(u) || u.is_pointwise ? 0 : u.depth, u.canvas_size),
         of_filters(u.depth, u.taps), of_matrix(u.channels, u.outputs, u.groups) {}
 
-  static bool learns(const Layout& u) { return u.depthwise_gradient || u.pointwise_gradient; }
+  static bool learns(const Layout& u) { return u.depthwise_gradient || u.weight_gradient; }
 
   // Whether x's gradient is a convolution with the flipped filters.
   static bool gathers(const Layout& u) { return u.stride == 1 && u.kernel % 2; }
@@ -309,10 +170,10 @@ static void want_for_backward(const Layout& u, long n, Band band, Prefetcher& ah
 }
 
 static void write_weight_gradients(const Layout& u, std::vector<BackwardMemory>& memories) {
-  if (u.pointwise_gradient)
+  if (u.weight_gradient)
     u.each_weight([&](long i, long o, long at) {
-      u.pointwise_gradient[at] = 0;
-      for (BackwardMemory& own : memories) u.pointwise_gradient[at] += own.of_matrix.at(i, o);
+      u.weight_gradient[at] = 0;
+      for (BackwardMemory& own : memories) u.weight_gradient[at] += own.of_matrix.at(i, o);
     });
   for (long c = 0; c < u.channels && u.depthwise_gradient; c++)
     for (long t = 0; t < u.taps; t++) {
@@ -321,20 +182,11 @@ static void write_weight_gradients(const Layout& u, std::vector<BackwardMemory>&
     }
 }
 
-// A gradient whose pointer is null is not wanted, and not computed.
-static void run_backward(const Layout& u) {
-  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
-  norm_gradients(u, means);
+static void backward(const Layout& u) {
   const bool learns = BackwardMemory::learns(u);
-  if (!(learns || u.x_gradient)) return;
-
-  const long count = u.images * u.pixels;
-  const Vectors gains = u.per_output([&](long o) { return u.gain(o); });
-  const Vectors levels = u.per_output([&](long o) { return u.shift_gradient[o] / count; });
-  const Vectors slopes =
-      u.per_output([&](long o) { return u.scale_gradient[o] * u.inverse_deviation(o) / count; });
+  const ThroughNorm norm(u);
   Matrix transposed(u.outputs, u.channels, u.groups);
-  u.each_weight([&](long i, long o, long at) { transposed.at(o, i) = u.pointwise[at]; });
+  u.each_weight([&](long i, long o, long at) { transposed.at(o, i) = u.weight[at]; });
   Planes flipped = u.filters;
   for (long v = 0; v < u.depth; v++) std::reverse(flipped[v], flipped[v] + u.taps);
   auto memories = for_each_thread<BackwardMemory>(u);
@@ -344,16 +196,12 @@ static void run_backward(const Layout& u) {
     if (learns) u.paint(n, own.canvas);
     u.each_band(n, [&](const Band band) {
       for (long v = 0; v < u.out_depth; v++) {
-        const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
-        const auto product = u.column(u.product, u.outputs, band, v);
-        const vec gain = gains[v], level = levels[v], slope = slopes[v], mean = means[v];
-        const real kept = u.kept(n);
-        vec* of_product = own.of_product[v];
-        for (long p = 0; p < band.pixels; p++)
-          of_product[p] = gain * (kept * gradient[p] - level - slope * (product[p] - mean));
+        const auto of_product = norm.of_product(n, v);
+        const long first = band.first_row * u.out_width;
+        for (long p = 0; p < band.pixels; p++) own.of_product[v][p] = of_product(first + p);
       }
       want_for_backward(u, n, band, own.ahead);
-      if (u.pointwise_gradient) {
+      if (u.weight_gradient) {
         u.filter_band(own.canvas, band, own.filtered, own.ahead);
         own.of_matrix.add_gradient(own.filtered, own.of_product, band.pixels, own.ahead);
       }
@@ -370,14 +218,4 @@ static void run_backward(const Layout& u) {
   write_weight_gradients(u, memories);
 }
 
-static bool had_memory(void (*run)(const Layout&), const Arguments* arguments) {
-  try {
-    run(Layout(*arguments));
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-}
-
-extern "C" int forward(const Arguments* arguments) { return had_memory(run_forward, arguments); }
-extern "C" int backward(const Arguments* arguments) { return had_memory(run_backward, arguments); }
+}  // namespace separable
