@@ -33,6 +33,7 @@ _HOMES = {
     "predict": "deploy.predict",
     "bench": "deploy.bench",
     "run": "experiments.pipeline",
+    "plan_time": "experiments.pipeline",
     "study": "experiments.study",
     "report": "reports.report",
     "strengths": "reports.strengths",
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
+    from acatool.experiments.pipeline import plan_time as plan_time
     from acatool.experiments.pipeline import run as run
     from acatool.experiments.pipeline import run_search as run_search
     from acatool.experiments.study import study as study

@@ -65,13 +65,14 @@ def fit(
     provider: str | None = None,
     threads: int | None = None,
     export_precision: str | None = None,
+    measure_with: str | None = None,
     **shape: Unpack[ShapeOptions],
 ) -> Fit:
     """The most channels at which a genotype's network keeps within every budget given."""
     counts = {"max_params": max_params, "max_macs": max_macs}
     of_file = {"max_latency": max_latency, "max_size": max_size}
     runtime = {"provider": provider, "threads": threads, "export_precision": export_precision}
-    budget = read_budget(counts | of_file | runtime)
+    budget = read_budget(counts | of_file | runtime | {"measure_with": measure_with})
     if budget is None:
         raise UserError(
             "give a budget: --max-latency 0.6ms, --max-macs 600M, --max-params 3.3M or "

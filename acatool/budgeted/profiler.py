@@ -1,6 +1,7 @@
 """What a network's ONNX file costs in the user's runtime, before the network is trained."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -8,12 +9,10 @@ from statistics import median
 import onnx
 import torch
 
-from acatool.deploy.bench import milliseconds, using_threads
+from acatool.budgeted.stopwatch import Latency, Stopwatch, time_by_command
 from acatool.deploy.counting import cost_of_file
 from acatool.deploy.emit import to_onnx
 from acatool.deploy.quantise import INT8, quantise
-from acatool.deploy.runtime import ON_GPU, Session, listed_providers
-from acatool.errors import choose
 from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.models.model import ModelCard
 from acatool.models.opening import random_model
@@ -24,10 +23,10 @@ from acatool.plan.layers import Size
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT, make_shape, stems_for
 
-BURST_SECONDS, BURST_RUNS = 0.01, 3
-BURSTS, CALIBRATION_BURSTS = 9, 100
+TURNS = 9
 SPIN_SECONDS = 0.05  # an idle session's threads keep their cores busy for about 40 ms
 TIMINGS = 15  # of the final file at most, while the machine may just be busy
+TIMINGS_BY_COMMAND = 3  # of the final file
 
 
 def _counted_with(plan: Plan, proto: onnx.ModelProto) -> Footprint:
@@ -41,24 +40,6 @@ def _counted_with(plan: Plan, proto: onnx.ModelProto) -> Footprint:
 def counted_in_file(plan: Plan) -> Footprint:
     require_buildable(plan.cost.parameters)
     return _counted_with(plan, to_onnx(random_model(plan, 0)))
-
-
-class Stopwatch:
-    """Times one image through a file."""
-
-    def __init__(self, content: bytes, size: Size, budget: Budget, device: str) -> None:
-        provider = choose("provider", budget.provider, listed_providers())
-        with using_threads(budget.threads):
-            session = Session(content, device if provider in ON_GPU else "cpu", provider)
-        self.run = session.bound(torch.rand(1, *size, generator=torch.Generator().manual_seed(0)))
-
-    def burst(self) -> float:
-        """The median of a few runs, in milliseconds."""
-        self.run()  # another net has had the caches meanwhile
-        return median(milliseconds(self.run, BURST_SECONDS, BURST_RUNS))
-
-    def latency(self) -> float:
-        return median(self.burst() for _ in range(CALIBRATION_BURSTS))
 
 
 class FileProfiler:
@@ -87,7 +68,7 @@ class FileProfiler:
             shape = make_shape({"layout": COMPACT, "input": size, "stem": stems_for(size)[0]})
             content = self._file(make_plan(load_shipped(RESIDUAL), shape))
             stopwatch = Stopwatch(content, size, self.budget, self.device)
-            self.reference = stopwatch, stopwatch.latency()
+            self.reference = stopwatch, stopwatch.latency().quiet
         return self.reference
 
     def _turn(self, stopwatch: Stopwatch) -> float:
@@ -97,19 +78,33 @@ class FileProfiler:
 
     def __call__(self, plan: Plan) -> Footprint:
         content, size = self._file(plan), plan.shape.input
+        footprint = replace(counted(plan), file_bytes=len(content))
+        if self.budget.command:
+            return replace(footprint, latency_ms=time_by_command(self.budget.command, content))
         reference, usual = self._reference(size)
         stopwatch = Stopwatch(content, size, self.budget, self.device)
-        ratio = median(self._turn(stopwatch) / self._turn(reference) for _ in range(BURSTS))
-        return replace(counted(plan), latency_ms=ratio * usual, file_bytes=len(content))
+        ratio = median(self._turn(stopwatch) / self._turn(reference) for _ in range(TURNS))
+        return replace(footprint, latency_ms=ratio * usual)
 
 
-def measure_file(file: Path, plan: Plan, budget: Budget, device: str) -> Footprint:
+def _final_latency(
+    content: bytes, size: Size, budget: Budget, device: str, has_time: Callable[[], bool]
+) -> Latency:
+    if budget.command:
+        times = sorted(time_by_command(budget.command, content) for _ in range(TIMINGS_BY_COMMAND))
+        return Latency(median(times), times[0], times[-1])
+    stopwatch, most = Stopwatch(content, size, budget, device), budget.limits.get("latency_ms")
+    latencies = [stopwatch.latency()]
+    while most and latencies[-1].quiet > most and len(latencies) < TIMINGS and has_time():
+        latencies.append(stopwatch.latency())
+    return min(latencies)
+
+
+def measure_file(
+    file: Path, plan: Plan, budget: Budget, device: str, has_time: Callable[[], bool] = lambda: True
+) -> tuple[Footprint, Latency]:
     """The file that is delivered: counted from its nodes, and timed by the clock alone."""
     content = file.read_bytes()
-    stopwatch = Stopwatch(content, plan.shape.input, budget, device)
-    most = budget.limits.get("latency_ms", float("inf"))
-    latencies = [stopwatch.latency()]
-    while latencies[-1] > most and len(latencies) < TIMINGS:
-        latencies.append(stopwatch.latency())
+    latency = _final_latency(content, plan.shape.input, budget, device, has_time)
     counts = _counted_with(plan, onnx.load_from_string(content))
-    return replace(counts, latency_ms=min(latencies), file_bytes=len(content))
+    return replace(counts, latency_ms=latency.quiet, file_bytes=len(content)), latency

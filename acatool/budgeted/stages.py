@@ -27,6 +27,7 @@ from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT, Shape, stems_for
 from acatool.search.methods import BUDGET_METHOD
 from acatool.settings.options import Options
+from acatool.settings.presets import TIMED
 
 MOST_CHANNELS = 96  # unless the user allows more. A loose budget should not take days to fill.
 SPARE_BYTES = 1024  # trained weights may need a few more nodes than random ones
@@ -45,13 +46,17 @@ WIDENING = 1.1  # of the winner's frame, which allocation then has to pay for
 
 def with_defaults(options: Options, budget: Budget) -> Options:
     if options.allocation is not None:
-        raise UserError("a budget allocates the channels itself. Leave --allocation out.")
+        raise UserError(
+            "a budget or a time limit allocates the channels itself. Leave --allocation out."
+        )
+    wants_blocks = budget.needs_file or not budget.limits  # blocks train fastest too
     return replace(
         options,
+        budget=budget,
         layout=options.layout or COMPACT,
         method=options.method or BUDGET_METHOD,
-        recipe=options.recipe or "modern",
-        align=BLOCK if options.align is None and budget.needs_file else options.align,
+        recipe=options.recipe or (TIMED if options.max_time else "modern"),
+        align=BLOCK if options.align is None and wants_blocks else options.align,
     )
 
 

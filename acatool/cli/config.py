@@ -5,6 +5,7 @@ from typing import Any
 
 from acatool.cli.flags import PARTS
 from acatool.errors import UserError, brief
+from acatool.settings.time_limit import start_clock
 
 
 def run_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -18,4 +19,6 @@ def run_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
             raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
         settings.pop(key, None)  # so that the last one given is the last one applied
         settings[key] = value
+    if "max_time" in arguments:  # before torch is imported, which takes seconds
+        arguments["max_time"] = start_clock(arguments["max_time"])
     return arguments | {"settings": settings}

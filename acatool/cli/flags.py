@@ -70,7 +70,10 @@ RUN = {
     ),
     **_group(
         "Run",
-        recipe=(str, "paper, quick or modern. By default paper, but see the docs on recipes."),
+        recipe=(
+            str,
+            "paper, quick, modern or timed. By default paper, but see the docs on recipes.",
+        ),
         epochs=(int, "For each stage. Warm-ups and schedules follow."),
         batch_size=(int, "Over all ranks. The learning rate follows, unless it is set too."),
         accumulate=(int, "Pass each batch through in this many pieces, to save memory."),
@@ -107,18 +110,25 @@ METHOD = {
 }
 BUDGET = _group(
     "Budget",
-    max_latency=(str, "For one image in onnxruntime, as in 0.6ms."),
+    max_latency=(str, "For one image in onnxruntime, as in 0.6ms. `run` takes several: 0.3ms,1ms."),
     max_macs=(str, "Multiply-adds, as in 600M, the mobile setting."),
     max_params=(str, "Parameters, as in 3.3M."),
     max_size=(str, "Of the ONNX file, as in 500kB."),
     provider=(str, "onnxruntime's, for the latency. By default cpu."),
     threads=(int, "For the latency. By default 1."),
+    measure_with=(str, "A command that is given an ONNX file, and prints its milliseconds."),
     export_precision=(
         str,
         "Of the ONNX file: fp32, fp16 or int8.",
         "--precision",
         "--export-precision",
     ),
+)
+TIME = _group(
+    "Time",
+    max_time=(str, "For everything, as in 10min. The run plans how to spend it."),
+    estimate=(bool, "Print that plan, and stop.", "--estimate"),
+    compare=(bool, "Search in any case, and also train the second finalist.", "--compare"),
 )
 STOCHASTIC = _group(
     "Architectures",

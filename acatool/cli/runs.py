@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,6 +19,7 @@ from acatool.cli.flags import (
     RUN,
     SHAPE,
     THUMBNAILS,
+    TIME,
     TRAINED_SHAPE,
     WEIGHTS,
     AsJson,
@@ -30,6 +31,9 @@ from acatool.cli.output import print_json, show, show_classes, show_genotype, sh
 from acatool.console import percent, say
 from acatool.plan.shape import make_shape
 
+if TYPE_CHECKING:
+    from acatool.budgeted.outcome import BudgetedOutcome
+
 REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
 
 
@@ -39,11 +43,15 @@ def _repeated(options: Mapping[str, Any]) -> list[object]:
     return [part for name in given for part in (f"--{name.replace('_', '-')}", options[name])]
 
 
-def _show_finalists(outcome: object) -> None:
-    from acatool.budgeted.run import BudgetedOutcome
+def _show_plan(genotype: Any, options: Mapping[str, Any], as_json: bool) -> None:
+    plan = acatool.plan_time(genotype, **options)
+    if as_json:
+        print_json(plan)
+    else:
+        show(str(plan))
 
-    if not isinstance(outcome, BudgetedOutcome):
-        return
+
+def _show_finalists(outcome: "BudgetedOutcome") -> None:
     rows = (
         (
             each.name,
@@ -52,18 +60,45 @@ def _show_finalists(outcome: object) -> None:
             f"{each.latency_ms:.3g}",
             each.parameters,
         )
-        for each in (outcome.searched, *outcome.baselines)
+        for each in filter(None, (outcome.searched, *outcome.baselines))
     )
-    show()
     show_table(("network", ">validation, short training", ">test", ">ms", ">parameters"), rows)
+
+
+def _show_choice(outcome: object) -> None:
+    from acatool.budgeted.outcome import BudgetedOutcome
+
+    if not isinstance(outcome, BudgetedOutcome):
+        return
+    show()
+    how = "Trained without a search"
+    if outcome.searched:
+        _show_finalists(outcome)
+        how = "\nChosen on validation images"
+    show(f"{how}: {outcome.chosen}, {make_shape(outcome.genotype.shape)}.")
+    least, most = outcome.latency_range_ms or (0, 0)
+    verdict = f", which is {'within' if outcome.within_budget else 'NOT within'} the budget"
     show(
-        f"\nChosen on validation images: {outcome.chosen}, {make_shape(outcome.genotype.shape)}."
-        f"\nIts file takes {outcome.latency_ms:.3g} ms and {outcome.file_bytes:,} bytes, which is "
-        f"{'within' if outcome.within_budget else 'NOT within'} the budget."
+        f"Its file takes {outcome.latency_ms:.3g} ms and {outcome.file_bytes:,} bytes"
+        f"{verdict if outcome.budget and not outcome.ladder else ''}. "
+        f"Nine in ten timings lay from {least:.3g} to {most:.3g} ms."
     )
+    if outcome.ladder:
+        rows = (
+            (
+                f"{each.budget:g}",
+                f"{each.latency_ms:.3g}",
+                "yes" if each.within_budget else "NO",
+                percent(each.test_accuracy),
+                each.path,
+            )
+            for each in outcome.ladder
+        )
+        show()
+        show_table((">budget, ms", ">ms", "within", ">accuracy", "file"), rows)
 
 
-@taking(BUDGET, METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
+@taking(BUDGET, TIME, METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
 def run(
     search_epochs: Annotated[
         int | None, typer.Option(help="--epochs for the search alone.")
@@ -72,7 +107,11 @@ def run(
     **flags: Any,
 ) -> None:
     """Search, draw, train, export and benchmark, into one folder."""
-    outcome = acatool.run(**run_arguments({**flags, "search_epochs": search_epochs}))
+    options = run_arguments({**flags, "search_epochs": search_epochs})
+    if options.pop("estimate", False):
+        _show_plan(None, options, as_json)
+        return
+    outcome = acatool.run(**options)
     if as_json:
         print_json(outcome)
     elif ranks.leads():
@@ -84,7 +123,7 @@ def run(
             f"{outcome.torch_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
         )
         show_timings(outcome.latency)
-        _show_finalists(outcome)
+        _show_choice(outcome)
         files = sorted(path.name for path in outcome.folder.glob("[!.]*"))
         show(f"\nIn {outcome.folder}: {', '.join(files)}")
     suggest("inspect", outcome.folder)
@@ -109,7 +148,7 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
     suggest("train", best, *_repeated(options))
 
 
-@taking(RUN, TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK)
+@taking(RUN, only(TIME, "max_time", "estimate"), TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK)
 def train(
     genotype: Annotated[
         str | None,
@@ -120,7 +159,11 @@ def train(
 ) -> None:
     """Train a genotype's network, afresh or on from --weights, and test its last epoch."""
     opened = open_argument(genotype, flags) if genotype else None
-    trained = acatool.train(opened, **run_arguments(with_numbers(flags)))
+    options = run_arguments(with_numbers(flags))
+    if options.pop("estimate", False) and (opened or "weights" in options):
+        _show_plan(opened, options, as_json)
+        return
+    trained = acatool.train(opened, **options)
     if as_json:
         print_json(trained)
     else:

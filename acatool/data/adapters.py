@@ -15,7 +15,7 @@ from acatool.data.augmentation import crop_and_resize
 from acatool.data.collection import Collection
 from acatool.data.identity import digests_of_image
 from acatool.data.images import Images
-from acatool.data.listings import common_size
+from acatool.data.listings import common_size, say_how_resized
 from acatool.data.names import SPLIT_WORDS
 from acatool.data.pictures import ImageInfo, image_info, range_of, to_pixels
 from acatool.data.reading import Reading
@@ -114,6 +114,7 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
         raise UserError("data must be a name, a path, a Dataset, or a dict of them with a train.")
     train = _survey(datasets["train"])
     size, values = common_size(train.infos, reading), sorted(set(train.labels))
+    say_how_resized(train.infos, size, reading)
     numbers = {value: number for number, value in enumerate(values)}
     scaled = replace(reading, pixel_range=range_of(train.infos, reading))
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from acatool.console import progress, say
-from acatool.data.collection import Collection
+from acatool.data.collection import Collection, Outline
 from acatool.data.images import Images
 from acatool.data.pictures import ImageInfo, file_info, range_of, read_picture
 from acatool.data.reading import Reading
@@ -63,8 +63,15 @@ def common_size(infos: Iterable[ImageInfo], reading: Reading) -> Size:
         if any(size[1:] != sides for size in sizes) or max(sides) > LARGEST_DEFAULT_SIDE:
             side = min(median_low(min(size[1:]) for size in sizes), LARGEST_DEFAULT_SIDE)
             sides = side, side
-            say(f"The images are resized to {side}×{side}; --image-size chooses another size.")
     return Size(reading.channels or max(size.channels for size in sizes), *sides)
+
+
+def say_how_resized(infos: Sequence[ImageInfo], size: Size, reading: Reading) -> None:
+    if reading.sides is None and any(info.size[1:] != size[1:] for info in infos):
+        say(
+            f"The images are resized to {size.height}×{size.width}; "
+            "--image-size chooses another size."
+        )
 
 
 @dataclass(frozen=True)
@@ -109,17 +116,34 @@ def open_listings(
     """`listers` has `train`, and perhaps `val` and `test`."""
     listing = cache(lambda split: listers[split]())
     infos = cache(lambda split: _infos_of(listing(split)))
+    return _collection(name, list(listers), listing, infos, reading)
+
+
+def _outline(infos: Sequence[ImageInfo]) -> Outline:
+    channels, heights, widths = zip(*(info.size for info in infos), strict=True)
+    return Outline(Size(max(channels), median_low(heights), median_low(widths)), len(infos))
+
+
+def _collection(
+    name: str,
+    splits: Sequence[str],
+    listing: Callable[[str], Listing],
+    infos: Callable[[str], list[ImageInfo]],
+    reading: Reading,
+) -> Collection:
     classes = tuple(listing("train").counts)
     if reading.for_testing and reading.sides and reading.channels:  # the rest need not be read
         size, pixel_range = Size(reading.channels, *reading.sides), reading.pixel_range
     else:
         size, pixel_range = common_size(infos("train"), reading), range_of(infos("train"), reading)
     # Training images stay whole for the random crop, and so does a test split held out of them.
-    zooms = layout_for(size) == "imagenet" and len(listers) > 1
+    zooms = layout_for(size) == "imagenet" and len(splits) > 1
     fraction = reading.crop_fraction or (IMAGENET_CROP_FRACTION if zooms else 1)
 
     def open_split(split: str) -> Images:
         is_trained_on = split == "train" and not reading.for_testing
+        if is_trained_on:
+            say_how_resized(infos(split), size, reading)
         own_range = pixel_range
         if not is_trained_on:
             own_range = range_of(infos(split), replace(reading, pixel_range=pixel_range))
@@ -128,7 +152,7 @@ def open_listings(
         )
         return _images(listing(split), infos(split), classes, Files(listing(split), size, own))
 
-    openers = {split: cache(partial(open_split, split)) for split in listers}
+    openers = {split: cache(partial(open_split, split)) for split in splits}
     return Collection(
         name=name,
         classes=classes,
@@ -137,4 +161,6 @@ def open_listings(
         open_test=openers.get("test"),
         crop_fraction=fraction,
         pixel_range=pixel_range,
+        of_files=None if reading.for_testing else _outline(infos("train")),
+        reopen=partial(_collection, name, splits, listing, infos),
     )

@@ -24,7 +24,7 @@ from acatool.data.pictures import parse_image_size
 from acatool.data.reading import Reading
 from acatool.data.seen import SeenImages
 from acatool.data.splits import Data, divide
-from acatool.data.stores import resident
+from acatool.data.stores import Resident, resident
 from acatool.data.tables import TABLE_SUFFIXES, open_table
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike
@@ -141,3 +141,10 @@ def open_data(
     """For a model without a past."""
     reading = Reading(sides=None if image_size is None else parse_image_size(image_size))
     return divide(open_collection(source, folder, reading), reading, SeenImages())
+
+
+def read_again(source: Collection, reading: Reading) -> Collection | None:
+    """For another image size. None if it must be opened anew."""
+    if source.reopen:
+        return source.reopen(reading)
+    return source if isinstance(source.open_train(), Resident) else None

@@ -20,6 +20,8 @@ from acatool.runs.files import DIAGRAM_FILE, ONNX_FILE, RIGHT_IN_FILE, write_ans
 from acatool.training.setup import Setup
 from acatool.training.testing import Trained, report_test
 
+HURRIED_SECONDS = 0.1  # for each batch size, under a time limit
+
 
 @dataclass(frozen=True)
 class Outcome(Trained):
@@ -62,7 +64,14 @@ def deliver(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) ->
     tested, accuracy = export_and_test(setup, trained, file)
     device = usable_device(file, str(setup.device))
     if budget:
-        timed = bench(file, device=device, providers=[budget.provider], threads=budget.threads)
+        seconds = HURRIED_SECONDS if setup.options.max_time else 1
+        timed = bench(
+            file,
+            device=device,
+            providers=[budget.provider],
+            threads=budget.threads,
+            seconds=seconds,
+        )
     else:
         timed = bench(file, device=device)
     return Outcome(

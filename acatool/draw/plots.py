@@ -262,6 +262,8 @@ def trade_off(
     groups: Mapping[str, Sequence[tuple[float, float]]],
     most_ms: float | None,
     images: int,
+    *,
+    joined: bool = False,
 ) -> Panel:
     """Each group's networks as dots of latency and accuracy, with the noise of so many images."""
 
@@ -273,7 +275,12 @@ def trade_off(
                 latencies, accuracies = zip(*points, strict=True)
                 percents = [100 * accuracy for accuracy in accuracies]
                 errors = [sqrt(each * (100 - each) / images) for each in percents]
-                look = {"fmt": marker, "color": colour(number), "alpha": 0.8, "elinewidth": 0.8}
+                look = {
+                    "fmt": f"{marker}-" if joined else marker,
+                    "color": colour(number),
+                    "alpha": 0.8,
+                    "elinewidth": 0.8,
+                }
                 axes.errorbar(latencies, percents, errors, label=name, **look)
         if most_ms:
             axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")

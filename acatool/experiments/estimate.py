@@ -9,25 +9,11 @@ import torch
 from acatool.experiments.trials import Arm, Trial, training
 from acatool.genotype.model import Genotype
 from acatool.plan.network import make_plan
-from acatool.search.methods import METHODS
-from acatool.search.progressive import ProgressiveSearch, divided
+from acatool.search.estimate import first_stage_epochs, search_epoch_seconds
 from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.search import SearchRecipe
 from acatool.training.loop import epoch_seconds
 from acatool.training.setup import Job, Setup
 from acatool.training.train import training_step
-
-WEIGHTS_ONLY_SHARE = 0.55  # of a whole search step
-
-
-def _first_stage_epochs(recipe: SearchRecipe) -> float:
-    """A whole search's work, in such epochs. It grows with the cells and the operations."""
-    operations = len(recipe.search_space.normal[0])
-    kept = [min(count, operations) for count in (operations, *recipe.prune_to)]
-    stages = sum(recipe.cells_in(stage) * count for stage, count in enumerate(kept))
-    epochs = recipe.epochs - (1 - WEIGHTS_ONLY_SHARE) * recipe.weights_only_epochs
-    trained = epochs * stages / (recipe.cells * operations) + recipe.tuning_epochs
-    return trained if recipe.trains else 0
 
 
 def training_seconds(job: Job[TrainingRecipe], genotype: Genotype) -> float:
@@ -43,10 +29,8 @@ def estimate(trials: Sequence[Trial], setup: Setup) -> float:
     def search(arm: Arm) -> float:
         job, any_length = arm.search(setup), replace(arm, search_epochs=None)
         if any_length not in timed:
-            streams = list(map(job.batches, divided(setup, job.recipe)))
-            step = ProgressiveSearch(job, METHODS[str(arm.method)])
-            timed[any_length] = epoch_seconds(step, streams)
-        return timed[any_length] * _first_stage_epochs(job.recipe)
+            timed[any_length] = search_epoch_seconds(job)
+        return timed[any_length] * first_stage_epochs(job.recipe)
 
     @cache
     def train(kind: Arm) -> float:

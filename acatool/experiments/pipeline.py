@@ -3,35 +3,40 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from acatool import ranks
-from acatool.budgeted.run import prepare_budgeted, run_within, search_within
+from acatool.budgeted.deliver import run_within
+from acatool.budgeted.run import Budgeted, prepare_budgeted, search_within
 from acatool.budgeted.stages import with_defaults
+from acatool.budgeted.timed import prepare_timed
 from acatool.console import say
 from acatool.deploy.delivery import Outcome, deliver, draw_cells
+from acatool.errors import UserError
 from acatool.experiments.estimate import training_seconds
 from acatool.files import PathLike
 from acatool.genotype.benchmark import score_of
 from acatool.genotype.model import Genotype
+from acatool.genotype.sources import Source
 from acatool.nets.stack import require_buildable
 from acatool.plan.budget import BudgetOptions
 from acatool.plan.network import make_plan, resolve
 from acatool.reports.report import report
 from acatool.runs.description import Description
 from acatool.runs.folder import check_free
+from acatool.runs.timetable import TimePlan
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import SEARCH, Found, make_jobs, method_of, run_search_job, search_job
 from acatool.settings.merge import RunKind, merge
-from acatool.settings.options import BudgetedRunOptions
+from acatool.settings.options import BudgetedRunOptions, Options, WholeRunOptions
 from acatool.settings.presets import SHORT_RECIPES
 from acatool.settings.recipe import TrainingRecipe
 from acatool.settings.search import SearchRecipe
 from acatool.training.pace import warn_if_long
 from acatool.training.setup import Job, Setup, make_setup
 from acatool.training.testing import DETAILS, write_result
-from acatool.training.train import train_job
+from acatool.training.train import prepare_training, timetable_of, train_job
 
 RUN = RunKind(
     {"search": SearchRecipe, "train": TrainingRecipe},
@@ -44,7 +49,11 @@ RUN = RunKind(
         "channels": ("train.channels",),  # the shape options size the trained net
         "cells": ("train.cells",),
     },
-    options=("method", "allocation", "thumbnails", *DETAILS, *BudgetOptions.__annotations__),
+    options=(
+        *("method", "allocation", "thumbnails", "max_time", "compare"),
+        *DETAILS,
+        *BudgetOptions.__annotations__,
+    ),
     chooses_on_validation=True,
     declared=declared_settings,
 )
@@ -95,18 +104,48 @@ def _preflight(search: Job[SearchRecipe], training: Job[TrainingRecipe]) -> Geno
 
 
 def _describe(
-    setup: Setup, search: Job[SearchRecipe], training: Job[TrainingRecipe]
+    asked: Options, search: Job[SearchRecipe], training: Job[TrainingRecipe]
 ) -> Description:
+    """With the options as they were `asked`, before a time limit chose the frame."""
+    setup = replace(training.setup, options=asked, recipe_name=search.setup.recipe_name)
     return replace(
-        setup.describe("run", setup.options.changes, RUN.shortcuts),
-        method=method_of(setup),
-        allocation=setup.options.allocation,
-        budget=setup.options.budget,
+        setup.describe("run", asked.changes, RUN.shortcuts),
+        method=asked.method if asked.max_time else method_of(setup),
+        allocation=asked.allocation,
+        budget=asked.budget,
+        lower_latencies=[each.limits["latency_ms"] for each in asked.lower_budgets] or None,
+        compare=asked.compare or None,
         search=search.recipe,
         train=training.recipe,
         shape=training.shape,
-        behaviours=behaviours_in(search.recipe, method_of(setup)),
+        behaviours=behaviours_in(search.recipe, method_of(search.setup)),
     )
+
+
+def _within_limits(options: Options) -> Budgeted | None:
+    if options.max_time:
+        return prepare_timed(RUN, options, options.max_time)
+    if options.compare and not options.budget:
+        raise UserError("--compare trains a second finalist, so it needs --max-time or a budget.")
+    if budget := options.budget:
+        return prepare_budgeted(make_setup(RUN, with_defaults(options, budget)), budget)
+    return None
+
+
+def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
+    """How `run` would spend its `max_time`, or with a genotype or `weights`, how `train` would.
+
+    It takes their keyword arguments, measures this machine for a few seconds, and writes nothing.
+    """
+    if genotype is not None or options.get("weights") is not None:
+        training = prepare_training(genotype, options)
+        if limit := training.job.setup.options.max_time:
+            return timetable_of(training, limit).plan
+    elif (merged := merge(RUN, options)).max_time:
+        timetable = prepare_timed(RUN, merged, merged.max_time).timetable
+        assert timetable is not None
+        return timetable.plan
+    raise UserError("--estimate shows how a time would be spent. Give one, as in --max-time 10min.")
 
 
 def run(
@@ -118,24 +157,30 @@ def run(
     errors: PathLike | None = None,
     confusion: PathLike | None = None,
     thumbnails: bool | None = None,
-    **options: Unpack[BudgetedRunOptions],
+    **options: Unpack[WholeRunOptions],
 ) -> Outcome:
     """Search, by default with `aca`, train the genotype found, and export it.
 
     Within a budget it also chooses the shape, and delivers a residual net if that is better.
+    With `max_time` it chooses the image size too, and searches only with time to spare.
     """
     own = {"method": method, "space": space, "search_epochs": search_epochs}
     shown = {"errors": errors, "confusion": confusion, "thumbnails": thumbnails}
     merged = merge(RUN, {**options, **own, **shown, "allocation": allocation})
-    budget = merged.budget
-    setup = make_setup(RUN, with_defaults(merged, budget) if budget else merged)
-    budgeted = budget and prepare_budgeted(setup, budget)
-    search, training = (budgeted.search, budgeted.training) if budgeted else make_jobs(setup)
-    stand_in = _preflight(search, training)
-    with setup.open_folder(_describe(setup, search, training), {}) as opened:
+    budgeted = _within_limits(merged)
+    search, training = (
+        (budgeted.search, budgeted.training) if budgeted else make_jobs(make_setup(RUN, merged))
+    )
+    stand_in, setup = _preflight(search, training), training.setup
+    asked = with_defaults(merged, budgeted.budget) if budgeted else merged
+    if merged.max_time:  # where naming a method asks for a search
+        asked = replace(asked, method=merged.method and method_of(search.setup))
+    with setup.open_folder(_describe(asked, search, training), {}) as opened:
         folder = opened.path
-        say(f"Running into {folder}: search, draw, train, export, benchmark.", style="bold")
-        if setup.recipe_name not in SHORT_RECIPES and not (folder / "train").exists():
+        searching = "" if merged.max_time else ": search, draw, train, export, benchmark"
+        say(f"Running into {folder}{searching}.", style="bold")
+        is_long = setup.recipe_name not in SHORT_RECIPES and not merged.max_time
+        if is_long and not (folder / "train").exists():
             # A published training outlasts its search by far, and would only say so after it.
             seconds = training_seconds(training, stand_in)
             warn_if_long("train", seconds, setup.device, setup.recipe_name)

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from acatool.budgeted.deliver import LADDER
 from acatool.budgeted.race import SEARCHED, Candidate, read_candidates
-from acatool.console import percent
+from acatool.console import clock, percent
 from acatool.draw.page import Section, Table
 from acatool.draw.plots import Panel, trade_off
 from acatool.genotype.sources import RESIDUAL
 from acatool.models.comparison import Tested, compare_on_images
 from acatool.reports.parts import plotted
-from acatool.runs.files import CANDIDATES_FILE, Record, read_answers, read_result
+from acatool.runs.files import CANDIDATES_FILE, ONNX_FILE, Record, read_answers, read_result
 from acatool.runs.migration import read_run
+from acatool.runs.timetable import read_plan
 
 GROUPS = (SEARCHED, RESIDUAL, "random")
 
@@ -80,14 +82,17 @@ def candidates_sections(folder: Path) -> list[Section]:
 
 
 def _verdict(folder: Path, result: Record) -> str:
-    images = result["test_images"]
+    images, pair = result["test_images"], (result["searched"], result["baselines"][0])
+    if not all(each["folder"] for each in pair):
+        return "Only the chosen one was trained in full. --compare trains the other too."
     searched, residual = (
         Tested(each["test_accuracy"], images, read_answers(folder / each["folder"]))
-        for each in (result["searched"], result["baselines"][0])
+        for each in pair
     )
     comparison = compare_on_images(searched, residual)
     gap, is_noise = comparison.difference, comparison.verdict == "within noise"
     return (
+        "Then they were trained in the same way. "
         f"On {images:,} {result['test_split']} images the searched net is {100 * abs(gap):.1f} "
         f"points {'above' if gap >= 0 else 'below'} the residual one, which is "
         f"{'within' if is_noise else 'beyond'} the noise of so many images. Seeds differ too."
@@ -96,7 +101,7 @@ def _verdict(folder: Path, result: Record) -> str:
 
 def finalists_sections(folder: Path) -> list[Section]:
     result = read_result(folder)
-    if "chosen" not in result:
+    if not result.get("searched"):
         return []
     finalists = [result["searched"], *result["baselines"]]
     rows = [
@@ -110,12 +115,60 @@ def finalists_sections(folder: Path) -> list[Section]:
         for each in finalists
     ]
     headers = ["network", ">validation, short training", ">test", ">ms", ">parameters"]
-    points = [(each["name"], each["latency_ms"], each["test_accuracy"]) for each in finalists]
+    points = [
+        (each["name"], each["latency_ms"], each["test_accuracy"])
+        for each in finalists
+        if each["folder"]
+    ]
     most_ms, images = result["budget"].get("max_latency"), result["test_images"]
     panel = trade_off("Test, after the whole training", _grouped(points), most_ms, images)
-    text = "The choice was made on validation images. Then all were trained in the same way. "
+    text = "The choice was made on validation images. "
     text += _verdict(folder, result)
-    if not result["within_budget"]:
-        text += " Warning: the final file missed the budget when it was measured."
     pictures = plotted("Accuracy against latency", [panel])
     return [Section("Did the search pay?", text, pictures, [Table("The finalists", headers, rows)])]
+
+
+def budget_warnings(result: Record) -> list[str]:
+    if result.get("within_budget", True):
+        return []
+    return ["A delivered file missed its budget when it was measured."]
+
+
+def ladder_sections(result: Record) -> list[Section]:
+    ladder = result.get("ladder")
+    if not ladder:
+        return []
+    rows = [
+        [
+            f"{each['budget']:g}",
+            f"{each['latency_ms']:.3g}" + ("" if each["within_budget"] else " (missed)"),
+            "{:.3g} to {:.3g}".format(*each["latency_range_ms"]),
+            percent(each["test_accuracy"]),
+            f"{LADDER}/{Path(each['path']).parent.name}/{ONNX_FILE}"
+            if each is not ladder[-1]
+            else ONNX_FILE,
+        ]
+        for each in ladder
+    ]
+    headers = [">budget, ms", ">ms", ">nine in ten timings", ">accuracy", "file"]
+    points = [(each["latency_ms"], each["test_accuracy"]) for each in ladder]
+    panel = trade_off(
+        "Accuracy against latency", {"delivered": points}, None, result["test_images"], joined=True
+    )
+    text = "Each budget has a net of its own. The rest of this page is about the largest budget's."
+    pictures = plotted("Accuracy against latency", [panel])
+    return [Section("A file for each budget", text, pictures, [Table("The files", headers, rows)])]
+
+
+def plan_sections(folder: Path) -> list[Section]:
+    plan, _ = read_plan(folder)
+    if plan is None:
+        return []
+    text = (
+        f"The run was given {clock(plan.seconds)}. A training follows the clock, "
+        "so its epochs may differ from the plan's."
+    )
+    table = Table(
+        "The plan", [">time", "for"], [[clock(seconds), work] for seconds, work in plan.steps()]
+    )
+    return [Section("How the time was spent", " ".join([text, *plan.reasons]), tables=[table])]

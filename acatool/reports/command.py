@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.runs.description import Description
 from acatool.runs.files import DESIGN_FILE
+from acatool.settings.time_limit import spelled_time
 from acatool.settings.values import as_text
 
 COMMANDS = {
@@ -20,9 +21,11 @@ COMMANDS = {
 def _flags(run: Description) -> Iterator[tuple[str, object]]:
     used = run.circumstances
     yield from (("plugin", file) for file in used.plugins)
+    # Under a time limit, to name any part of the search is to ask for one.
+    searched = run.search if run.method and not run.max_time else None
     yield from {"method": run.method, "allocation": run.allocation}.items()
-    if run.search:
-        yield "space", run.search.space
+    if searched:
+        yield "space", searched.space
     yield from {"variant": run.variant, "labels": run.labels}.items()
     yield from {"weights": used.weights, "mean": run.mean, "std": run.std}.items()
     yield from {"data": used.data, "data_dir": used.data_dir}.items()
@@ -30,12 +33,21 @@ def _flags(run: Description) -> Iterator[tuple[str, object]]:
         return
     yield from {"image_size": run.image_size, "limit": run.limit}.items()
     yield from {"recipe": run.recipe, "seed": run.seed}.items()
-    yield from run.budget.options().items() if run.budget else ()
+    limits = run.budget.options() if run.budget and run.budget.limits else {}
+    if run.lower_latencies:
+        latencies = (*run.lower_latencies, limits["max_latency"])
+        limits["max_latency"] = ",".join(f"{each:g}ms" for each in latencies)
+    yield from limits.items()
+    yield from {
+        "max_time": run.max_time and spelled_time(run.max_time),
+        "compare": run.compare,
+    }.items()
     changes = dict(used.changes)
     changed_settings = changes.pop("settings")
-    changes.pop("space", None)
-    if run.kind == "run" and run.search:
-        changes["search_epochs"] = run.search.epochs
+    if searched:
+        changes.pop("space", None)
+    if searched and run.kind == "run":
+        changes["search_epochs"] = searched.epochs
     for name, value in changes.items():
         yield "nodes" if (run.kind, name) == ("nsa", "cells") else name, value
     for key, value in changed_settings.items():

@@ -13,7 +13,13 @@ from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE
 from acatool.reports.benchmark import true_headlines
-from acatool.reports.budget import candidates_sections, finalists_sections
+from acatool.reports.budget import (
+    budget_warnings,
+    candidates_sections,
+    finalists_sections,
+    ladder_sections,
+    plan_sections,
+)
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
@@ -124,7 +130,7 @@ def _progress(folder: Path, kind: str) -> str:
     stages = {"the training": folder / "train", "the search": folder / "search", "it": folder}
     for name, stage in stages.items():
         if done := len(read_history(stage)):
-            planned = _planned_epochs(stage)
+            planned = f"{'about ' if read_run(stage).max_time else ''}{_planned_epochs(stage)}"
             return f"This run has not finished: {name} has ended epoch {done} of {planned}."
     return "This run has not finished its first epoch."
 
@@ -185,8 +191,13 @@ def report(
     description = read_run(folder)
     kind = description.kind
     title, gather = choose("kind of run", kind, KINDS)
+    if description.max_time:
+        work = "Search and training" if (folder / "search").exists() else "Training"
+        title = f"{work} within a time limit"
     sections = [
+        *ladder_sections(read_result(folder)),
         *finalists_sections(folder),
+        *plan_sections(folder),
         *_test_sections(folder, thumbnails, data),
         *gather(folder),
         _reproduction(folder, description),
@@ -198,6 +209,6 @@ def report(
         command=command(description),
         headlines=dict(_headlines(folder)),
         sections=sections,
-        warnings=read_result(folder).get("warnings", ()),
+        warnings=[*budget_warnings(read_result(folder)), *read_result(folder).get("warnings", ())],
     )
     return write_atomically(file, page.html())

@@ -62,6 +62,10 @@ class Description:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     budget: Budget | None = None
+    lower_latencies: Sequence[float] | None = None  # of a ladder
+    max_time: float | None = None
+    most_epochs: int | None = None  # under a time limit
+    compare: bool | None = None
     design: Design | None = None
     fixed_genotypes: Sequence[Mapping[str, Any]] = ()
     search: SearchRecipe | None = None
@@ -78,7 +82,7 @@ class Description:
         """All but the circumstances, as JSON has them."""
         entries = asdict(self)
         del entries["circumstances"]
-        entries["budget"] = self.budget and self.budget.options()
+        entries["budget"] = self.budget.options() if self.budget and self.budget.limits else None
         entries["shape"] = self.shape and self.shape.to_dict()
         entries["frame"] = self.frame and self.frame.to_dict()
         return dict(json.loads(json.dumps(entries)))

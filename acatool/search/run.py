@@ -27,6 +27,7 @@ from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.settings.merge import RunKind, recipe_flags
+from acatool.settings.presets import TIMED
 from acatool.settings.recipe import TrainingRecipe
 from acatool.settings.search import SearchRecipe
 from acatool.settings.values import as_text
@@ -87,6 +88,7 @@ def _in_its_layout(setup: Setup) -> Setup:
 def search_job(setup: Setup) -> Job[SearchRecipe]:
     setup = _in_its_layout(setup)
     recipes = METHODS[method_of(setup)].recipes(setup.recipe_layout)
+    recipes[TIMED] = recipes["modern"]  # a search's length is its own
     job = make_job(setup, "search", recipes, lambda recipe: len(divided(setup, recipe)[0]))
     job.recipe.check()
     METHODS[method_of(setup)].check(job.recipe)

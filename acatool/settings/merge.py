@@ -15,9 +15,10 @@ from typing import Any, get_args, get_type_hints
 from acatool.console import warn
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike, read_toml
-from acatool.plan.budget import BudgetOptions, read_budget
+from acatool.plan.budget import BudgetOptions, read_budget, read_ladder
 from acatool.settings.options import Changes, Options, RunOptions
 from acatool.settings.recipe import Recipe
+from acatool.settings.time_limit import start_clock
 from acatool.settings.values import as_text, typed
 
 PHASES = ("search", "train")
@@ -105,6 +106,10 @@ def _read_config(kind: RunKind, path: PathLike) -> dict[str, Any]:
     for key, value in _flattened(read_toml(Path(path))).items():
         if key.rpartition(".")[2] in ("plugin", "plugins"):
             raise UserError(f"{path} names a plugin, but a file never runs one. Give --plugin.")
+        if key == "measure_with":
+            raise UserError(
+                f"{path} names a command, but a file never runs one. Give --measure-with."
+            )
         if key == "search.method" and "method" in kind.options:
             key = "method"
         if key not in kind.takes() or key in ("config", "settings"):
@@ -137,7 +142,12 @@ def merge(kind: RunKind, call: Mapping[str, Any]) -> Options:
         options |= given
     options.pop("config", None)
     limits = {name: options.pop(name, None) for name in BudgetOptions.__annotations__}
-    return Options(**options, budget=read_budget(limits), changes=changes)
+    *lower, budget = read_ladder(limits) if "compare" in kind.options else [read_budget(limits)]
+    if "max_time" in options:
+        options["max_time"] = start_clock(options["max_time"])
+    return Options(
+        **options, budget=budget, lower_budgets=tuple(filter(None, lower)), changes=changes
+    )
 
 
 def as_arguments(changes: Changes, shortcuts: Shortcuts) -> dict[str, Any]:

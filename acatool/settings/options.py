@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 from acatool.data.sources import DataSource
 from acatool.files import PathLike
 from acatool.plan.budget import Budget, BudgetOptions
+from acatool.settings.time_limit import TimeLimit
 
 FRAME_OPTIONS = ("layout", "align", "se", "stem")  # the rest of a shape is the recipe's or data's
 SIZES = ("channels", "cells")  # the recipe's
@@ -39,8 +40,16 @@ class RunOptions(TypedDict, total=False):
     tensorboard: bool | None
 
 
+class TimedOptions(RunOptions, total=False):
+    max_time: str | float | TimeLimit | None
+
+
 class BudgetedRunOptions(RunOptions, BudgetOptions, total=False):
     """Those of a run that searches."""
+
+
+class WholeRunOptions(BudgetedRunOptions, TimedOptions, total=False):
+    compare: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +76,9 @@ class Options:
     method: str | None = None
     allocation: str | None = None
     budget: Budget | None = None
+    lower_budgets: tuple[Budget, ...] = ()  # of a ladder, rising to `budget`
+    max_time: TimeLimit | None = None
+    compare: bool = False
     weights: PathLike | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None

@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from acatool.genotype.model import NB201
+from acatool.settings.changes import rescaled
 from acatool.settings.recipe import TrainingRecipe
 
-SHORT_RECIPES = ("quick", "modern")
+TIMED = "timed"  # the default under a time limit
+SHORT_RECIPES = ("quick", "modern", TIMED)
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
 _IMAGENET = TrainingRecipe(
@@ -71,6 +73,7 @@ TRAINING_RECIPES = {
         "paper": _CIFAR,
         "quick": _QUICK,
         "modern": _MODERN,
+        TIMED: _MODERN,
         "darts": _CIFAR,
         "darts-minus": _CIFAR,
         "pc-darts": replace(_CIFAR, drop_path=0.3),
@@ -81,6 +84,7 @@ TRAINING_RECIPES = {
         "paper": _IMAGENET_LARGE_BATCH,
         "quick": replace(_QUICK, **IMAGENET_AUGMENTATION),
         "modern": replace(_MODERN, **IMAGENET_AUGMENTATION),
+        TIMED: rescaled(_MODERN, "side", 224 / 32),
         "darts": replace(_IMAGENET, batch_size=128, schedule="exponential"),
         "darts-minus": _IMAGENET,
         "pc-darts": _IMAGENET_LARGE_BATCH,
@@ -91,8 +95,14 @@ TRAINING_RECIPES = {
         "paper": _NB201,
         "quick": replace(_QUICK, cells=8),
         "modern": replace(_MODERN, cells=8),
+        TIMED: replace(_MODERN, cells=8),
     },
 }
+
+
+def for_length(recipe: TrainingRecipe, epochs: int, images: int) -> TrainingRecipe:
+    """The `timed` recipe for so many epochs over so many images."""
+    return replace(recipe, epochs=epochs)
 
 
 # What a search in NAS-Bench-201's space changes of its method's recipe.

@@ -17,12 +17,15 @@ from acatool.errors import UserError, explaining_memory
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.runs.files import CHECKPOINT_FILE, Record
 from acatool.runs.folder import RunFolder
+from acatool.runs.timetable import ClockSchedule
 from acatool.seeds import seeded
 from acatool.training.capture import Capturable, launcher
 from acatool.training.devices import synchronise
 from acatool.training.optimiser import Metrics
 from acatool.training.pace import Pace, warn_if_long
 
+PROGRESS = "progress"  # of a schedule that follows the clock, from 0 to 1
+MOST_LINES = 40  # that such a schedule prints
 STOP = "stopped_early"  # a step ends its run by setting this in its summary
 
 
@@ -43,6 +46,7 @@ def run_epoch(
     seed: int,
     epoch: int,
     advance: Callable[[], None],
+    by_clock: ClockSchedule | None = None,
 ) -> Record:
     steps, started = len(streams[0]), time.perf_counter()
     # Summed in place: a tensor kept from each step would split the heap, which would then grow.
@@ -55,17 +59,21 @@ def run_epoch(
     with seeded(streams[0].device, seed, epoch, *rank):
         draws = zip(streams[0], *map(endless, streams[1:]), strict=False)
         for index, batches in enumerate(draws):
-            step.schedule(epoch + index / steps)
+            step.schedule(by_clock.position if by_clock else epoch + index / steps)
             for name, value in take(*batches).items():
                 totals[name] += value
                 counts[name] += 1
             advance()
+            if by_clock:
+                by_clock.step_ended(epoch + (index + 1) / steps)
+                if by_clock.is_over:
+                    break
     synchronise(streams[0].device)
     seconds = time.perf_counter() - started
     averages = ranks.mean([total / counts[name] for name, total in totals.items()])
     means = {name: value.item() for name, value in zip(totals, averages, strict=True)}
-    images = steps * streams[0].batch_size
-    return {"epoch": epoch + 1, "seconds": seconds, "images": images, **means}
+    record = {"epoch": epoch + 1, "seconds": seconds, "images": (index + 1) * streams[0].batch_size}
+    return record | means | ({PROGRESS: by_clock.done} if by_clock else {})
 
 
 def endless(stream: Batches) -> Iterator[Batch]:
@@ -81,14 +89,22 @@ def _all_finite(value: object) -> bool:
     return not isinstance(value, float) or math.isfinite(value)
 
 
-def _report(record: Record, epochs: int) -> None:
-    left = (epochs - record["epoch"]) * record["seconds"]
+def _is_worth_a_line(history: Sequence[Record]) -> bool:
+    """A time limit may hold hundreds of short epochs."""
+    lines = {int(MOST_LINES * record[PROGRESS]) for record in history[-2:]}
+    return len(history) == 1 or len(lines) > 1
+
+
+def _report(record: Record, epochs: int, by_clock: ClockSchedule | None) -> None:
+    left, of_all = (epochs - record["epoch"]) * record["seconds"], f"/{epochs}"
+    if by_clock:
+        left, of_all = by_clock.seconds_left(), ""
     metrics = (
         f"{name.replace('_', ' ')} {value:.3f}"
         for name, value in record.items()
         if name.endswith(("_loss", "_accuracy"))
     )
-    say(f"epoch {record['epoch']}/{epochs}  {'  '.join(metrics)}  {clock(left)} left")
+    say(f"epoch {record['epoch']}{of_all}  {'  '.join(metrics)}  {clock(left)} left")
 
 
 @contextmanager
@@ -136,19 +152,23 @@ def run_epochs(
     seed: int,
     run: RunFolder,
     after_epoch: Callable[[list[Record]], Record] = lambda _: {},
+    by_clock: ClockSchedule | None = None,
 ) -> list[Record]:
     """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`.
 
-    `after_epoch` is given the history, and adds to its last record.
+    `after_epoch` is given the history, and adds to its last record. `by_clock`, the `epochs` are
+    only an estimate.
     """
     history: list[Record] = []
     if restored := run.restore():
         state, history = restored
         step.load_state_dict(state)
-        say(f"Resuming after epoch {len(history)} of {epochs}.")
+        say(f"Resuming after epoch {len(history)}{'' if by_clock else f' of {epochs}'}.")
     run.save(step.state_dict(), history)
     steps, device = len(streams[0]), streams[0].device
     take = launcher(step, device)
+    if by_clock:
+        by_clock.start(history[-1][PROGRESS] if history else 0)
     pace, steps_left = Pace(device), (epochs - len(history)) * steps
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
@@ -159,14 +179,15 @@ def run_epochs(
 
         def step_ended() -> None:
             advance()
-            if seconds := pace.step_ended():
+            if not by_clock and (seconds := pace.step_ended()):
                 warn_if_long(title, seconds * steps_left, device, run.description.recipe)
 
-        for epoch in range(len(history), epochs):
+        while not (by_clock.is_over if by_clock else len(history) >= epochs):
+            epoch = len(history)
             if history and history[-1].get(STOP):
                 say(f"Stopping early, after epoch {len(history)} of {epochs}.")
                 break
-            record = run_epoch(step, take, streams, seed, epoch, step_ended)
+            record = run_epoch(step, take, streams, seed, epoch, step_ended, by_clock)
             if not (_all_finite(record) and _all_finite(step.state_dict())):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "
@@ -177,5 +198,8 @@ def run_epochs(
             history[-1] |= after_epoch(history)
             run.save(step.state_dict(), history)
             run.log(history[-1])
-            _report(history[-1], epochs)
+            if by_clock:
+                by_clock.timetable.save()
+            if not by_clock or _is_worth_a_line(history):
+                _report(history[-1], epochs, by_clock)
     return history

@@ -13,12 +13,16 @@ MANY_HOURS = 2
 TIMED_STEPS = 2
 
 
+def warm_up_steps(device: torch.device) -> int:
+    return WARM_UP_STEPS + 2 if device.type == "cuda" else 1
+
+
 class Pace:
     """Told of each step's end, it times the first few that are past any warm-up."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.warm_up = WARM_UP_STEPS + 2 if device.type == "cuda" else 1
+        self.warm_up = warm_up_steps(device)
         self.done, self.started = 0, 0.0
 
     def step_ended(self) -> float | None:

@@ -18,7 +18,7 @@ from acatool.data.images import Images
 from acatool.data.pictures import parse_image_size, spelled_size
 from acatool.data.reading import Reading
 from acatool.data.seen import SeenImages, TestSplit
-from acatool.data.sources import DIGITS, open_collection
+from acatool.data.sources import DIGITS, open_collection, read_again
 from acatool.data.splits import Data, divide, limited
 from acatool.errors import UserError, choose, require_seed
 from acatool.files import PathLike
@@ -38,6 +38,7 @@ from acatool.settings.changes import customised, rescaled, typed_changes
 from acatool.settings.idle import warn_of_idle_settings
 from acatool.settings.merge import RunKind, Shortcuts, as_arguments, by_phase, recipe_flags
 from acatool.settings.options import FRAME_OPTIONS, Changes, Options
+from acatool.settings.presets import TIMED
 from acatool.settings.recipe import R
 from acatool.training.balance import log_shares_of, name_skew
 from acatool.training.devices import choose_device, device_name
@@ -104,6 +105,7 @@ class Setup:
             limit=options.limit,
             seed=self.seed,
             recipe=self.recipe_name,
+            max_time=options.max_time.seconds if options.max_time and kind != "search" else None,
             data_rules=self.release.number,
             data_fingerprint=self.data.fingerprint,
             test_split=self.data.test_name,
@@ -127,34 +129,63 @@ def _absolute(path: PathLike) -> str:
     return str(Path(path).expanduser().resolve())
 
 
+def start_on_device(options: Options) -> torch.device:
+    """The checks that need no data, and joining the other ranks."""
+    device = choose_device(options.device or "auto")
+    require_seed(options.seed)
+    ranks.join(device)
+    ranks.on_leader(lambda: check_free(options.out, resume=options.resume))
+    return device
+
+
+def _is_timed(options: Options) -> bool:
+    return options.recipe.lower() == TIMED if options.recipe else options.max_time is not None
+
+
+def reading_of(options: Options, release: Release, reading: Reading | None = None) -> Reading:
+    reading = replace(reading or Reading(), rules=release.data_rules)
+    if options.image_size is not None:
+        reading = replace(reading, sides=parse_image_size(options.image_size))
+    if _is_timed(options):  # that recipe trains on whole images, at any size
+        reading = replace(reading, crop_fraction=reading.crop_fraction or 1)
+    return reading
+
+
+def open_data_of(options: Options, reading: Reading) -> Collection:
+    data = DIGITS if options.data is None else options.data
+    return open_collection(data, options.data_dir, reading)
+
+
+def _default_recipe(options: Options, data: Data, layout: str) -> str:
+    if _is_timed(options):
+        return TIMED
+    if layout == COMPACT:
+        return "modern"
+    return "quick" if data.name == DIGITS else "paper"
+
+
 def make_setup(
     kind: RunKind,
     options: Options,
     reading: Reading | None = None,
     seen_in: Callable[[Collection], SeenImages] = lambda _: SeenImages(),
+    opened: Collection | None = None,
 ) -> Setup:
-    """Trained weights bring a `reading` of their own. They and a searched genotype have a past."""
+    """Trained weights bring a `reading` of their own. They and a searched genotype have a past.
+    Data that is already `opened` need not be checked again."""
     details = DetailFiles(options.errors, options.confusion)
-    device = choose_device(options.device or "auto")
-    require_seed(options.seed)
-    ranks.join(device)
-    ranks.on_leader(lambda: check_free(options.out, resume=options.resume))
+    device = start_on_device(options)
     release = release_of(ranks.on_leader(lambda: stored_description(options.out)))
-    reading = replace(reading or Reading(), rules=release.data_rules)
-    if options.image_size is not None:
-        reading = replace(reading, sides=parse_image_size(options.image_size))
+    reading = reading_of(options, release, reading)
     with ranks.one_first():
-        source = open_collection(
-            DIGITS if options.data is None else options.data, options.data_dir, reading
-        )
+        source = (opened and read_again(opened, reading)) or open_data_of(options, reading)
         chooses = kind.chooses_on_validation
         data = divide(source, reading, seen_in(source), chooses_on_validation=chooses)
     details.check(data.classes)
     if options.limit is not None:
         data = limited(data, options.limit, options.seed)
     layout = choose("layout", options.layout or layout_for(data.train.size), LAYOUTS).layout
-    usual_recipe = "quick" if data.name == DIGITS else "paper"
-    recipe = options.recipe or ("modern" if layout == COMPACT else usual_recipe)
+    recipe = options.recipe or _default_recipe(options, data, layout)
     if layout != "cifar" and not options.layout:
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
     return Setup(kind, options, source, data, device, recipe.lower(), release)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import Any, NamedTuple, Unpack
 
 from acatool import ranks
 from acatool.console import say, warn
@@ -22,34 +22,61 @@ from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape
 from acatool.runs.description import Description
 from acatool.runs.reopen import UNKNOWN_PAST, seen_by_search
+from acatool.runs.timetable import ClockSchedule, Timetable, read_plan
 from acatool.seeds import seeded
+from acatool.settings.changes import typed_changes
 from acatool.settings.merge import RunKind, merge, recipe_flags
-from acatool.settings.options import SIZES, Options, RunOptions
-from acatool.settings.presets import TRAINING_RECIPES
+from acatool.settings.options import SIZES, Options, TimedOptions
+from acatool.settings.presets import TIMED, TRAINING_RECIPES, for_length
 from acatool.settings.recipe import TrainingRecipe
+from acatool.settings.time_limit import TimeLimit
 from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
 from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
-from acatool.training.precise_norm import recompute_statistics
+from acatool.training.precise_norm import IMAGES, recompute_statistics
 from acatool.training.setup import Job, Setup, make_job, make_setup
 from acatool.training.step import TargetStep
 from acatool.training.testing import DETAILS, Trained, save_and_test, write_result
+from acatool.training.timing import (
+    TIMED_NORM_IMAGES,
+    amounts_of,
+    plan_training,
+    seconds_an_image,
+)
 
 TRAIN = RunKind(
     {"train": TrainingRecipe},
     recipe_flags("train") | {"freeze": ("train.freeze",)},
-    options=("allocation", "weights", "mean", "std", *DETAILS),
+    options=("allocation", "weights", "mean", "std", "max_time", *DETAILS),
 )
+
+
+def most_epochs(options: Options) -> int | None:
+    """Those that the user has asked for. Under a time limit they are the most."""
+    asked = {name: each for name, each in options.changes["train"].items() if name == "epochs"}
+    epochs: int | None = typed_changes(TrainingRecipe(), asked).get("epochs")
+    return epochs
 
 
 def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[TrainingRecipe]:
     recipes = TRAINING_RECIPES[setup.recipe_layout]
+    if setup.recipe_name == TIMED:
+        epochs = most_epochs(setup.options) or recipes[TIMED].epochs
+        recipes = {TIMED: for_length(recipes[TIMED], epochs, len(setup.data.train))}
     if pretrained:
         recipes = {name: pretrained.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
     if job.recipe.freeze != "off" and not pretrained:
         raise UserError("--freeze keeps trained weights as they are, so it needs --weights.")
     return job
+
+
+def planned_job(
+    setup: Setup, epochs: int, pretrained: Pretrained | None = None
+) -> Job[TrainingRecipe]:
+    """Its recipe suits so many epochs, though they are not the user's own setting."""
+    job = training_job(setup.with_settings("train", {"epochs": epochs}), pretrained)
+    return replace(job, setup=setup)
 
 
 def training_step(
@@ -76,6 +103,7 @@ def _describe(
     return replace(
         description,
         genotype=to_dict(replace(genotype, provenance={})),
+        most_epochs=most_epochs(options) if options.max_time else None,
         weights_digest=start.digest() if start else None,
         mean=options.mean,
         std=options.std,
@@ -85,7 +113,10 @@ def _describe(
 
 
 def train_job(
-    job: Job[TrainingRecipe], genotype: Genotype, pretrained: Pretrained | None = None
+    job: Job[TrainingRecipe],
+    genotype: Genotype,
+    pretrained: Pretrained | None = None,
+    by_clock: ClockSchedule | None = None,
 ) -> Trained:
     setup, recipe, data = job.setup, job.recipe, job.setup.data
     plan = make_plan(genotype, job.shape)
@@ -101,10 +132,14 @@ def train_job(
         say(f"Training on {data} into {run.path}", style="bold")
         say(f"  {plan}\n  {job}")
 
-        run_epochs("train", step, [batches], recipe.epochs, setup.seed, run)
+        if by_clock and by_clock.timetable.folder is None:  # else it is a whole run's
+            by_clock.timetable.start_in(run.path)
+        run_epochs("train", step, [batches], recipe.epochs, setup.seed, run, by_clock=by_clock)
 
         if recipe.precise_norm:
-            recompute_statistics(step, batches, setup.seed)
+            recompute_statistics(
+                step, batches, setup.seed, TIMED_NORM_IMAGES if by_clock else IMAGES
+            )
         trained, _ = save_and_test(setup, step.net, run.path)
         ranks.on_leader(lambda: write_result(trained))
     if not data.seen.complete:
@@ -123,7 +158,13 @@ def _warn_of_other_images(genotype: Genotype, own: Shape, now: Shape) -> None:
         )
 
 
-def _from_scratch(source: Source, options: Options) -> Trained:
+class Training(NamedTuple):
+    job: Job[TrainingRecipe]
+    genotype: Genotype
+    pretrained: Pretrained | None = None
+
+
+def _from_scratch(source: Source, options: Options) -> Training:
     if options.mean is not None or options.std is not None:
         raise UserError("--mean and --std are for another program's --weights.")
     opened = open_source(source)
@@ -141,17 +182,50 @@ def _from_scratch(source: Source, options: Options) -> Trained:
     kind = replace(TRAIN, chooses_on_validation=was_searched)
     job = training_job(make_setup(kind, options, seen_in=partial(seen_by_search, genotype)))
     _warn_of_other_images(genotype, shape, job.shape)
-    return train_job(job, genotype)
+    return Training(job, genotype)
 
 
-def _fine_tune(source: Source | None, options: Options) -> Trained:
+def _fine_tune(source: Source | None, options: Options) -> Training:
     pretrained = open_pretrained(source, options)
     shape = pretrained.net.shape
     recipe = options.recipe or ("modern" if shape.layout == COMPACT else "quick")
     frame = {name: getattr(shape, name) for name in options.frame()}
     options = replace(options, recipe=recipe).with_shape(frame)
     setup = make_setup(TRAIN, options, pretrained.reading(), pretrained.history().seen_in)
-    return train_job(training_job(setup, pretrained), pretrained.net.plan.genotype, pretrained)
+    return Training(training_job(setup, pretrained), pretrained.net.plan.genotype, pretrained)
+
+
+def prepare_training(genotype: Source | None, call: Mapping[str, Any]) -> Training:
+    options = merge(TRAIN, call)
+    if options.weights is not None:
+        return _fine_tune(genotype, options)
+    if genotype is None:
+        raise UserError("name a genotype to train, or --weights to go on from.")
+    return _from_scratch(genotype, options)
+
+
+def timetable_of(training: Training, limit: TimeLimit) -> Timetable:
+    """A resumed run's own, or else a new one."""
+    setup, recipe = training.job.setup, training.job.recipe
+    plan, spent = ranks.on_leader(lambda: read_plan(setup.options.out))
+    if plan is None:
+        net = make_plan(training.genotype, training.job.shape)
+        amounts = amounts_of(training.job)
+        pace, most = seconds_an_image(net, recipe, setup.device), most_epochs(setup.options)
+        plan = ranks.on_leader(lambda: plan_training(limit, net, pace, amounts, most))
+    return Timetable(plan, limit, spent)
+
+
+def train_on_time(
+    setup: Setup,
+    genotype: Genotype,
+    timetable: Timetable,
+    number: int,
+    start: Pretrained | None = None,
+) -> Trained:
+    """The net that has this `number` in the plan."""
+    by_clock = ClockSchedule(timetable, number, most_epochs(setup.options))
+    return train_job(planned_job(setup, by_clock.epochs, start), genotype, start, by_clock)
 
 
 def train(
@@ -164,16 +238,16 @@ def train(
     freeze: str | int | None = None,
     errors: PathLike | None = None,
     confusion: PathLike | None = None,
-    **options: Unpack[RunOptions],
+    **options: Unpack[TimedOptions],
 ) -> Trained:
     """Train a genotype's network, and test its last epoch.
 
     With `weights` it goes on from those. They bring their genotype, unless another program's.
+    With `max_time` it trains for as long as that allows.
     """
     own = {"allocation": allocation, "weights": weights, "mean": mean, "std": std, "freeze": freeze}
-    merged = merge(TRAIN, {**options, **own, "errors": errors, "confusion": confusion})
-    if merged.weights is not None:
-        return _fine_tune(genotype, merged)
-    if genotype is None:
-        raise UserError("name a genotype to train, or --weights to go on from.")
-    return _from_scratch(genotype, merged)
+    call = {**options, **own, "errors": errors, "confusion": confusion}
+    job, net, pretrained = training = prepare_training(genotype, call)
+    if limit := job.setup.options.max_time:
+        return train_on_time(job.setup, net, timetable_of(training, limit), 0, pretrained)
+    return train_job(job, net, pretrained)

@@ -84,7 +84,7 @@ def test_a_better_baseline_is_delivered(options, monkeypatch):
 def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
     whole = acatool.run(**options, max_latency=0.9)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.budgeted.run.train_job", lambda *_: 1 / 0)
+        patch.setattr("acatool.budgeted.deliver.train_job", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             acatool.run(**options, max_latency=0.9, out="cut")
     file = Path("cut/search/candidates.json")
