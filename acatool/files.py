@@ -1,10 +1,11 @@
 """Reading files safely, and writing them so that no reader ever sees a part of one."""
 
+import csv
 import io
 import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,6 +13,7 @@ from acatool.errors import UserError, brief
 
 PathLike = str | os.PathLike[str]
 MAX_TOML_BYTES = 2**20
+STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
@@ -39,6 +41,29 @@ def as_json(value: object, indent: int | None = 2, default: Any = None) -> str:
 
 def write_json(path: PathLike, value: object) -> Path:
     return write_atomically(path, as_json(value) + "\n")
+
+
+def _as_text(value: object) -> object:
+    """A spreadsheet would run a name such as `=cmd` as a formula."""
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(STARTS_OF_A_FORMULA)
+    return f"'{value}" if is_formula else value
+
+
+def for_spreadsheet(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
+    """CSV in which users' names stay text."""
+    text = io.StringIO()
+    csv.writer(text).writerow(header)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
+    return text.getvalue().encode(errors="replace")
+
+
+def require_ours_or_new(path: Path, header: Sequence[str], content: str) -> None:
+    """A CSV file is replaced only if it has this header. A user's own labels must not be lost."""
+    if path.suffix.lower() != ".csv":
+        raise UserError(f"cannot list the {content} in {path}. End its name in .csv.")
+    first = ",".join(header).encode()
+    if path.exists() and not first.startswith(path.read_bytes()[: len(first)]):
+        raise UserError(f"{path} is there, and is no list of {content}. Choose another name.")
 
 
 def shipped_files(name: str, suffix: str) -> dict[str, Path]:

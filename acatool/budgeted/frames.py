@@ -46,7 +46,7 @@ def image_sizes(native: Size) -> list[Size]:
     """In the images' own proportions, so that nothing is cropped away. None is enlarged."""
     sizes = [native] if _side(native) <= SIDES[-1] else []
     for side in SIDES:
-        block = 16 if side >= 64 else 8 if side >= 32 else 4  # so that the halvings come out even
+        block = 16 if side >= 96 else 8 if side >= 32 else 4  # so that the halvings come out even
         scale = side / _side(native)
         height, width = (max(round(scale * each / block), 1) * block for each in native[1:])
         if scale <= 1 and height <= native.height and width <= native.width:

@@ -30,7 +30,7 @@ from acatool.settings.options import Options
 from acatool.settings.presets import TIMED
 
 MOST_CHANNELS = 96  # unless the user allows more. A loose budget should not take days to fill.
-SPARE_BYTES = 1024  # trained weights may need a few more nodes than random ones
+SPARE_BYTES = 2048  # a trained file has its calibration, and may need a few more nodes
 DEPTHS = (2, 3, 6)
 FIRST_RUNG, LAST_RUNG = 0.1, 0.3  # as shares of the whole training
 LEAST_STEPS = 100  # fewer tell nets apart by luck

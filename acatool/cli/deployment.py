@@ -21,7 +21,7 @@ from acatool.cli.flags import (
     numbers,
     taking,
 )
-from acatool.cli.output import print_json, show, show_classes, show_table, suggest
+from acatool.cli.output import print_json, show, show_classes, show_table, suggest, with_interval
 from acatool.genotype.sources import Source, open_source
 
 if TYPE_CHECKING:
@@ -63,15 +63,26 @@ def evaluate(
         f"Accuracy {result.accuracy:.2%} and loss {result.loss:.4f} on {result.images:,} "
         f"{result.split} images of {result.data}, with {result.provider}"
     )
+    show(with_interval(result.interval))
+    show(f"Calibration error: {result.calibration_error:.4f}\n")
+    show_table(
+        (">from probability", ">images answered", ">accuracy"),
+        (
+            (f"{each.threshold:.3f}", f"{each.share:.0%}", f"{each.accuracy:.1%}")
+            for each in result.coverage
+        ),
+    )
+    if result.ood_auc is not None:
+        show(
+            f"\nAUC for detecting {options['ood']}: {result.ood_auc:.3f} by its features, "
+            f"{result.ood_auc_by_probability:.3f} by the top probability"
+        )
     if doubt := result.uncertainty:
         show(f"Passes: {doubt.passes}" + (", one for each architecture" if doubt.exact else ""))
-        show(f"Calibration error: {doubt.calibration_error:.4f}")
         show(f"Mean mutual information: {doubt.mutual_information:.4f} nats")
         if doubt.ood_auc is not None:
-            show(f"AUC for detecting {options['ood']}: {doubt.ood_auc:.3f}")
-        show(
-            f"Wrote {options['plot']}" if options["plot"] else "--plot FILE draws the reliability."
-        )
+            show(f"AUC by the mutual information: {doubt.ood_auc:.3f}")
+    show(f"Wrote {options['plot']}" if options["plot"] else "--plot FILE draws the reliability.")
 
 
 @taking(MEMBERS)
@@ -79,20 +90,35 @@ def predict(
     model: ModelArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     top: Annotated[int, typer.Option(help="How many classes to give for each image.")] = 5,
+    min_precision: Annotated[
+        float | None,
+        typer.Option(help="Mark images as unsure, so that the rest are right this often."),
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write the results into this .csv.")] = None,
     device: Device = "auto",
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Give class names and probabilities for image files."""
-    predictions = acatool.predict(model, *images, top=top, device=device, **options)
+    predictions = acatool.predict(
+        model, *images, top=top, device=device, min_precision=min_precision, csv=csv, **options
+    )
     if as_json:
         print_json({"predictions": predictions})
+        return
+    if csv:
+        unsure = (
+            f", {sum(bool(each.unsure) for each in predictions):,} of them unsure"
+            if min_precision
+            else ""
+        )
+        show(f"Wrote {len(predictions):,} predictions into {csv}{unsure}.")
         return
     for each in predictions:
         likeliest = ", ".join(f"{name} {p:.1%}" for name, p in each.probabilities.items())
         doubt = each.mutual_information
         aside = "" if doubt is None else f" (mutual information {doubt:.3f})"
-        show(f"{each.image}: {likeliest}{aside}")
+        show(f"{each.image}: {'unsure: ' if each.unsure else ''}{likeliest}{aside}")
 
 
 def _show_quantisation(found: "Quantisation") -> None:

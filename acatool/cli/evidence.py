@@ -53,7 +53,7 @@ def study(
         raise typer.Exit(1)
 
 
-@taking(THUMBNAILS, only(DATA, "data"))
+@taking(THUMBNAILS, only(DATA, *(name for name in DATA if name != "data_dir")))
 def report(
     run: Annotated[Path, typer.Argument(help="The folder of any run or study.")],
     out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None,
@@ -61,7 +61,7 @@ def report(
     **options: Any,
 ) -> None:
     """Write one HTML page about a run, which needs no other file and no network."""
-    path = acatool.report(run, out, thumbnails=bool(options["thumbnails"]), data=options["data"])
+    path = acatool.report(run, out, thumbnails=bool(options.pop("thumbnails")), **options)
     if as_json:
         print_json({"path": path})
     else:

@@ -58,8 +58,16 @@ PICK = _group(
 TRAINED_SHAPE = only(SHAPE, "layout", "channels", "cells", "allocation", "align", "se", "stem")
 DATA = _group(
     "Data",
-    data=(str, "A folder, a .csv or .npz file, digits, cifar10, cifar100, svhn or fashion-mnist."),
+    data=(
+        str,
+        "A folder, a table, an .npz file, digits, cifar10, cifar100, svhn or fashion-mnist.",
+    ),
     data_dir=(Path, "Where named data sets are found or downloaded to. By default ./data."),
+    images=(Path, "The folder of the files that a table lists."),
+    file_column=(str, "The table's column of files, by name or number, if that is in doubt."),
+    label_column=(str, "Its column of labels, likewise."),
+    group_column=(str, "Its column of patients, specimens or bursts. Each stays on one side."),
+    group_by=(str, "The same from each path, by a regular expression's first capture."),
 )
 RUN = {
     **DATA,
@@ -143,8 +151,8 @@ MEMBERS = _group(
     passes=(int, "The most architectures in the ensemble. By default 100."),
 )
 UNCERTAINTY = _group(
-    "NSA runs",
-    ood=(str, "Other data or any folder of images, to detect by mutual information."),
+    "Results",
+    ood=(str, "Other data or any folder of images, to be told from the model's own."),
     plot=(Path, "Draw the reliability plot into this .svg, .png or .pdf."),
 )
 RESULTS = _group(

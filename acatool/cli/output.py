@@ -94,6 +94,10 @@ def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> 
     show(f"\nBalanced accuracy: {balanced_accuracy:.2%}")
 
 
+def with_interval(interval: tuple[float, float]) -> str:
+    return "(95% interval: {:.1%} to {:.1%})".format(*interval)
+
+
 def suggest(*arguments: object) -> None:
     plugins = [word for file in PLUGIN_FILES for word in ("--plugin", file)]
     say(f"Next: {shlex.join(['acatool', *map(str, (*arguments, *plugins))])}", style="cyan")

@@ -12,6 +12,7 @@ from acatool.cli.config import run_arguments
 from acatool.cli.deployment import show_timings, with_numbers
 from acatool.cli.flags import (
     BUDGET,
+    DATA,
     FREEZE,
     METHOD,
     PICK,
@@ -27,14 +28,22 @@ from acatool.cli.flags import (
     open_argument,
     taking,
 )
-from acatool.cli.output import print_json, show, show_classes, show_genotype, show_table, suggest
+from acatool.cli.output import (
+    print_json,
+    show,
+    show_classes,
+    show_genotype,
+    show_table,
+    suggest,
+    with_interval,
+)
 from acatool.console import percent, say
 from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
     from acatool.budgeted.outcome import BudgetedOutcome
 
-REPEATED = ("config", "data", "data_dir", "image_size", "limit", "recipe", "layout")
+REPEATED = ("config", *DATA, "image_size", "limit", "recipe", "layout")
 
 
 def _repeated(options: Mapping[str, Any]) -> list[object]:
@@ -120,7 +129,8 @@ def run(
         show_classes(outcome.classes, outcome.balanced_accuracy)
         show(
             f"Accuracy on {outcome.test_images:,} {outcome.test_split} images: "
-            f"{outcome.torch_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime\n"
+            f"{outcome.torch_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime "
+            f"{with_interval(outcome.test_interval)}\n"
         )
         show_timings(outcome.latency)
         _show_choice(outcome)
@@ -169,7 +179,8 @@ def train(
     else:
         show_classes(trained.classes, trained.balanced_accuracy)
         images = f"{trained.test_images:,} {trained.test_split} images"
-        show(f"Accuracy on {images}: {trained.test_accuracy:.2%}")
+        interval = with_interval(trained.test_interval)
+        show(f"Accuracy on {images}: {trained.test_accuracy:.2%} {interval}")
         show(f"Wrote {trained.folder / 'model.safetensors'}")
     suggest("export", trained.folder, trained.folder / "model.onnx")
 

@@ -15,20 +15,30 @@ from acatool.data.pictures import SUFFIXES
 from acatool.data.reading import Reading
 from acatool.errors import UserError
 
-MAX_DEPTH = 8  # folders below a class folder
-NOT_PICTURES = (".txt", ".md", ".csv", ".json", ".xml", ".yaml", ".db", ".ini", ".xmp", ".aae")
+MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
+HIDDEN = (".", "__MACOSX", "@eaDir")
+NOT_PICTURES = (
+    ".txt",
+    ".md",
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".db",
+    ".ini",
+    ".xmp",
+    ".aae",
+)
 
 
 def _visible(folder: Path) -> list[Path]:
-    entries = (
-        entry
-        for entry in folder.iterdir()
-        if not entry.name.startswith((".", "__MACOSX", "@eaDir"))
-    )
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith(HIDDEN))
     return sorted(entries, key=_class_name)
 
 
-def _subfolders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [entry for entry in _visible(folder) if entry.is_dir()]
 
 
@@ -79,10 +89,10 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def _list(root: Path, folder: Path) -> Listing:
+def list_classes(root: Path, folder: Path) -> Listing:
     omissions = Omissions()
     classes: dict[str, list[Path]] = defaultdict(list)
-    for each in _subfolders(folder):
+    for each in subfolders(folder):
         if files := omissions.images_among(_files_below(each)):
             classes[_class_name(each)] += [file.relative_to(root) for file in files]
         else:
@@ -94,15 +104,16 @@ def _list(root: Path, folder: Path) -> Listing:
     if not classes:
         raise UserError(
             f"{folder} holds no class folders with images. Put each class's images in a folder "
-            f"named after it, as in {folder / 'cat' / '1.jpg'}, or list them in a CSV file."
+            f"named after it, as in {folder / 'cat' / '1.jpg'}, or list each with its label "
+            "in a CSV file. A file's name is not read for its class."
         )
     return make_listing(root, classes)
 
 
 def _unwrapped(folder: Path) -> Path:
     """Unpacking an archive often gives `seg_train/seg_train`."""
-    match _subfolders(folder):
-        case [inner] if inner.name.lower() == folder.name.lower() and _subfolders(inner):
+    match subfolders(folder):
+        case [inner] if inner.name.lower() == folder.name.lower() and subfolders(inner):
             return inner
     return folder
 
@@ -122,7 +133,7 @@ def _candidates(folders: list[Path], *, usual_only: bool) -> dict[str, list[Path
 
 
 def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
-    inner = {tuple(each.name for each in _subfolders(folder)) for folder in folders}
+    inner = {tuple(each.name for each in subfolders(folder)) for folder in folders}
     if len(folders) > 1 and len(inner) == 1 and len(shared := inner.pop()) > 1:
         warn(
             f"the classes of {root} are taken to be {', '.join(f.name for f in folders[:4])}, "
@@ -132,17 +143,17 @@ def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
 
 
 def _is_labelled(test: Path, train: Path) -> bool:
-    own = {folder.name for folder in _subfolders(test)}
-    return len(own) > 1 or bool(own & {folder.name for folder in _subfolders(train)})
+    own = {folder.name for folder in subfolders(test)}
+    return len(own) > 1 or bool(own & {folder.name for folder in subfolders(train)})
 
 
 def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
-    folders = _subfolders(root)
+    folders = subfolders(root)
     candidates = _candidates(folders, usual_only=usual_only)
     named = [folder for each in candidates.values() for folder in each]
     # A class may be called train. A split holds folders, and a class holds images.
     all_usual = all(folder.name.lower() in USUAL_SPLIT_NAMES for folder in folders)
-    if not named or not (all_usual or any(map(_subfolders, named))):
+    if not named or not (all_usual or any(map(subfolders, named))):
         _warn_of_splits_as_classes(root, folders)
         return {"train": root}
     if "train" not in candidates:
@@ -163,7 +174,14 @@ def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
     return splits
 
 
+def labelled_split(root: Path, split: str) -> Path | None:
+    """The folder of a split, if it has class folders."""
+    named = _candidates(subfolders(root), usual_only=False).get(split, [])
+    folders = [_unwrapped(folder) for folder in named]
+    return next((folder for folder in folders if len(subfolders(folder)) > 1), None)
+
+
 def open_folder(root: Path, reading: Reading) -> Collection:
     folders = _split_folders(_unwrapped(root), usual_only=reading.rules.usual_names_only)
-    listers = {split: partial(_list, root, folder) for split, folder in folders.items()}
+    listers = {split: partial(list_classes, root, folder) for split, folder in folders.items()}
     return open_listings(str(root.resolve()), listers, reading)

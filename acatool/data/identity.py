@@ -1,6 +1,8 @@
 """Knowing an image again, whatever it is called and wherever it lies."""
 
 import hashlib
+import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,3 +68,8 @@ def digest_of_jpeg(content: bytes) -> int:
 def digests_of(images: NDArray[Any]) -> Tensor:
     """N×2."""
     return torch.tensor([digests_of_image(image) for image in images], dtype=torch.int64)
+
+
+def digests_of_groups(names: Iterable[str]) -> Tensor:
+    """A group is known again by its name, as an image is by its pixels."""
+    return torch.tensor([_digest(b"group " + os.fsencode(name)) for name in names])

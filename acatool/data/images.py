@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,7 @@ class Images(ABC):
     size: Size
     white: float  # the stored value that becomes 1
     all_digests: Tensor  # the two `Digests` of every row of the store
+    all_groups: Tensor | None = None  # a digest for every row, if images belong together
     names: Any = None  # each row's file name, or its number in the source, where that differs
 
     def __len__(self) -> int:
@@ -35,6 +37,9 @@ class Images(ABC):
 
     def digests(self) -> Tensor:
         return self.all_digests[self.rows.cpu()]
+
+    def groups(self) -> Tensor | None:
+        return None if self.all_groups is None else self.all_groups[self.rows.cpu()]
 
     def members(self) -> list[Any]:
         """What a run records of a split that it made."""
@@ -82,13 +87,31 @@ def _by_class(labels: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
     return order[labels[order].argsort(stable=True)], ranks, counts.repeat_interleave(counts)
 
 
+def _held(labels: Tensor, every: int, seed: int, of_every_class: bool) -> Tensor:
+    order, ranks, sizes = _by_class(labels, seed)
+    in_turn = torch.arange(len(order)) % every == every - 1
+    of_rare = ranks == 1 if of_every_class else in_turn & (ranks > 0)
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    held[order] = torch.where(sizes < every, of_rare, in_turn)
+    return held
+
+
+def held_one_in(split: Images, every: int, seed: int, *, of_every_class: bool = True) -> Tensor:
+    """For each image, whether it is held out. A group counts as one image, of its first class."""
+    groups = split.groups()
+    if groups is None:
+        return _held(split.labels, every, seed, of_every_class)
+    _, firsts, own = np.unique(groups.numpy(), return_index=True, return_inverse=True)
+    return _held(split.labels[firsts], every, seed, of_every_class)[own]
+
+
 def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
     """The rest, and one image in `every` of each class, but never a class's only image."""
-    order, ranks, sizes = _by_class(split.labels, seed)
-    held = torch.where(sizes < every, ranks == 1, torch.arange(len(order)) % every == every - 1)
+    held = held_one_in(split, every, seed)
     if not held.any():
-        raise UserError("no class has a second image to hold out. Give more images.")
-    return split.select(order[~held].sort().values), split.select(order[held].sort().values)
+        unit = "image" if split.groups() is None else "group"
+        raise UserError(f"no class has a second {unit} to hold out. Give more {unit}s.")
+    return split.select(~held), split.select(held)
 
 
 def share_of(split: Images, share: float, seed: int) -> Images:

@@ -1,8 +1,10 @@
 """Image files with their classes, however they were listed."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,9 +17,11 @@ from torch import Tensor
 
 from acatool.console import progress, say
 from acatool.data.collection import Collection, Outline
+from acatool.data.identity import digests_of_groups
 from acatool.data.images import Images
+from acatool.data.names import warn_of_twins
 from acatool.data.pictures import ImageInfo, file_info, range_of, read_picture
-from acatool.data.reading import Reading
+from acatool.data.reading import Reading, warn_if_cropped
 from acatool.data.stores import Streamed
 from acatool.errors import UserError, brief
 from acatool.plan.layers import Size
@@ -33,24 +37,62 @@ class Listing:
     root: Path
     names: Any  # one array of bytes: a list of a million paths would be copied into every worker
     counts: dict[str, int]  # by class, in the order of `names`
+    groups: Tensor | None = None  # a digest for each file, if a table gives them
 
     def path(self, row: int) -> Path:
         return self.root / os.fsdecode(self.names[row])
 
 
-def make_listing(root: Path, files: Mapping[str, Sequence[Path]]) -> Listing:
+def make_listing(
+    root: Path, files: Mapping[str, Sequence[Path]], groups: Mapping[Path, str] | None = None
+) -> Listing:
     """From each class's paths, which are relative to the root."""
-    names = np.array([os.fsencode(file) for own in files.values() for file in own])
-    return Listing(root, names, {name: len(own) for name, own in files.items()})
+    paths = [file for own in files.values() for file in own]
+    counts = {name: len(own) for name, own in files.items()}
+    digests = digests_of_groups(groups[path] for path in paths) if groups else None
+    return Listing(root, np.array(list(map(os.fsencode, paths))), counts, digests)
 
 
-def file_infos(files: Sequence[Path]) -> list[ImageInfo]:
-    infos: list[ImageInfo] = []
+def _grouped_by(listing: Listing, pattern: str | None) -> Listing:
+    """A file's group is the first capture of the pattern in its path, or else the whole match."""
+    if pattern is None:
+        return listing
+    try:
+        expression = re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise UserError(f"--group-by {brief(pattern)} is no regular expression: {error}.") from None
+    groups = []
+    for name in listing.names:
+        path = Path(os.fsdecode(name)).as_posix()
+        found = expression.search(path)
+        if not (group := found and found[min(expression.groups, 1)]):
+            raise UserError(f"--group-by {brief(pattern)} finds no group in {brief(path)}.")
+        groups.append(group)
+    return replace(listing, groups=digests_of_groups(groups))
+
+
+def _info_or_fault(file: Path) -> ImageInfo | UserError:
+    try:
+        return file_info(file)
+    except UserError as fault:
+        return fault
+
+
+def infos_or_faults(files: Sequence[Path]) -> Generator[ImageInfo | UserError, None, None]:
     with ThreadPoolExecutor() as pool, progress("check", len(files)) as advance:
         for start in range(0, len(files), CHECKED_AT_ONCE):
             batch = files[start : start + CHECKED_AT_ONCE]
-            infos += pool.map(file_info, batch)
+            yield from pool.map(_info_or_fault, batch)
             advance(len(batch))
+
+
+def file_infos(files: Sequence[Path]) -> list[ImageInfo]:
+    infos = []
+    with closing(infos_or_faults(files)) as found:
+        for each in found:
+            if isinstance(each, UserError):
+                raise each
+            infos.append(each)
     return infos
 
 
@@ -67,11 +109,10 @@ def common_size(infos: Iterable[ImageInfo], reading: Reading) -> Size:
 
 
 def say_how_resized(infos: Sequence[ImageInfo], size: Size, reading: Reading) -> None:
+    sides = f"{size.height}×{size.width}"
     if reading.sides is None and any(info.size[1:] != size[1:] for info in infos):
-        say(
-            f"The images are resized to {size.height}×{size.width}; "
-            "--image-size chooses another size."
-        )
+        say(f"The images are resized to {sides}; --image-size chooses another size.")
+    warn_if_cropped(_outline(infos).size, size)
 
 
 @dataclass(frozen=True)
@@ -106,6 +147,7 @@ def _images(
         size=reader.size,
         white=1 if reader.reading.pixel_range else 255,
         names=listing.names,
+        all_groups=listing.groups,
         all_digests=torch.tensor([info.digests for info in infos]),
     ).kept_if_small()
 
@@ -114,7 +156,8 @@ def open_listings(
     name: str, listers: Mapping[str, Callable[[], Listing]], reading: Reading
 ) -> Collection:
     """`listers` has `train`, and perhaps `val` and `test`."""
-    listing = cache(lambda split: listers[split]())
+    listing = cache(lambda split: _grouped_by(listers[split](), reading.hints.group_by))
+    warn_of_twins(list(listing("train").counts))
     infos = cache(lambda split: _infos_of(listing(split)))
     return _collection(name, list(listers), listing, infos, reading)
 

@@ -1,8 +1,12 @@
 """What people call their splits and their classes."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+
+from acatool.console import warn
+from acatool.errors import brief
 
 USUAL_SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -50,3 +54,20 @@ def matched(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
     if len(loose) < len(known) or len(set(map(_loosely, classes))) < len(classes):
         loose = {}
     return [exact.get(name, loose.get(_loosely(name))) for name in classes]
+
+
+def _bare(name: str) -> str:
+    """Without accents, case, separators and leading zeros."""
+    letters = unicodedata.normalize("NFKD", _loosely(name))
+    return re.sub(r"[\u0300-\u036f]|(?<=\D)[\s_-](?=.)", "", letters)
+
+
+def warn_of_twins(classes: Sequence[str]) -> None:
+    firsts: dict[str, str] = {}
+    for name in classes:
+        first = firsts.setdefault(_bare(name), name)
+        if first != name and len(name) + len(first) > 2:  # `A` and `a` are letters to tell apart
+            warn(
+                f"{brief(first)} and {brief(name)} are probably the same class. If so, spell them "
+                "alike."
+            )

@@ -29,6 +29,7 @@ from acatool.data.reading import (
 )
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
+from acatool.plan.layers import Size
 
 # A key is one of these and perhaps a split: MedMNIST's train_images, Keras's x_train, and the like.
 ROLES = {
@@ -59,7 +60,8 @@ def _archive(path: Path) -> Iterator[Any]:
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"cannot read {path}: {str(error).rstrip('.')}. Save plain arrays with numpy.savez, "
-            "named train_images and train_labels or x_train and y_train, and so for val and test."
+            "named train_images and train_labels or x_train and y_train, and so for val and test. "
+            "A table of labels ends in .csv, .txt or .jsonl."
         ) from error
 
 
@@ -111,6 +113,14 @@ def _images(name: str, images: Array) -> Array:
     if last not in COLOUR_COUNTS and (first in COLOUR_COUNTS or first < last == images.shape[2]):
         return images.transpose(0, 2, 3, 1)
     return images
+
+
+def _warn_of_volumes(name: str, size: Size) -> None:
+    if size.channels > max(COLOUR_COUNTS) and 2 * size.channels >= min(size.height, size.width):
+        warn(
+            f"{name} is read as flat images of {size.height}×{size.width} with {size.channels} "
+            "channels. If they are volumes, the net will not know that their slices are neighbours."
+        )
 
 
 def _pixel_range(name: str, images: Array, reading: Reading) -> PixelRange | None:
@@ -195,6 +205,7 @@ def open_npz(path: Path, reading: Reading) -> Collection:
     own_range = _pixel_range(keys["train"]["images"], images, reading)
     scale = own_range or reading.pixel_range
     train = _stored(images, np.searchsorted(values, labels), own_range)
+    _warn_of_volumes(keys["train"]["images"], train.size)
     openers = {split: cache(partial(open_split, split)) for split in keys}
     return Collection(
         name=str(path.resolve()),

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from acatool.console import warn
+from acatool.data.hints import Hints
+from acatool.plan.layers import Size
 
 PixelRange = tuple[float, float]  # the values that become 0 and 1
 USUAL_RANGES = ((0, 1), (0, 255))
 BULK = (1, 99)  # the percentiles that a few wild pixels cannot move
+MOST_CROPPED = 0.35  # of an image, without a warning. A square of a 3:2 photo loses a third.
 CRUSHED = 50  # times the bulk's span
 OVERSHOOT = 0.05  # resampling and noise push values a little past black and white
 
@@ -20,6 +23,7 @@ class DataRules:
     held_out_by: Literal["pixels", "storage", "place"] = "pixels"
     usual_names_only: bool = False  # for splits
     eight_bits: bool = False  # deeper images are cut to bytes
+    infers_tables: bool = True  # finds them in folders, splits by values, and NA as no label
     labels_from_zero: bool = False  # where they might as well count from 1
 
 
@@ -33,6 +37,7 @@ class Reading:
     pixel_range: PixelRange | None = None  # for values that are not bytes
     for_testing: bool = False  # then every image is prepared as for a prediction
     rules: DataRules = field(default_factory=DataRules)
+    hints: Hints = field(default_factory=Hints)
 
 
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
@@ -71,6 +76,18 @@ def warn_if_crushed(extremes: PixelRange, bulk: PixelRange, culprit: object) -> 
         warn(
             f"nearly all values lie from {_in_words(bulk)}, but with {culprit} they run from "
             f"{_in_words(extremes)}, which flattens every image. Replace marks for missing data."
+        )
+
+
+def warn_if_cropped(native: Size, size: Size) -> None:
+    """Resizing keeps an image's centre, in the proportions of the new size."""
+    stretch = (native.width / native.height) / (size.width / size.height)
+    lost = 1 - min(stretch, 1 / stretch)
+    if lost > MOST_CROPPED:
+        height, width = round(size.height / stretch**0.5), round(size.width * stretch**0.5)
+        warn(
+            f"at {size.height}×{size.width}, {lost:.0%} of a typical image is cropped away. "
+            f"--image-size {max(height, 1)}x{max(width, 1)} keeps the whole of it."
         )
 
 

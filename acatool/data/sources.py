@@ -16,7 +16,6 @@ from torch.utils.data import Dataset
 from acatool.console import say
 from acatool.data.adapters import DATASET_PREFIX, open_datasets
 from acatool.data.collection import Collection
-from acatool.data.folders import open_folder
 from acatool.data.images import Images
 from acatool.data.npz import open_npz
 from acatool.data.originals import STATISTICS, open_originals
@@ -25,7 +24,9 @@ from acatool.data.reading import Reading
 from acatool.data.seen import SeenImages
 from acatool.data.splits import Data, divide
 from acatool.data.stores import Resident, resident
-from acatool.data.tables import TABLE_SUFFIXES, open_table
+from acatool.data.tables.beside import open_any_folder
+from acatool.data.tables.cells import TABLE_SUFFIXES, WORKBOOK_SUFFIXES
+from acatool.data.tables.table import open_table
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike
 from acatool.plan.layers import Size
@@ -110,8 +111,12 @@ def _open_named(name: str, folder: Path) -> Collection:
     return replace(found, name=name) if found else _download(name, folder, damaged=False)
 
 
-def open_collection(source: DataSource, folder: PathLike | None, reading: Reading) -> Collection:
-    """`folder` is where named data sets are downloaded to, or found."""
+def _open_file(path: Path, reading: Reading) -> Collection:
+    is_table = path.suffix.lower() in TABLE_SUFFIXES + WORKBOOK_SUFFIXES
+    return open_table(path, reading) if is_table else open_npz(path, reading)
+
+
+def _open(source: DataSource, folder: PathLike | None, reading: Reading) -> Collection:
     if not isinstance(source, str | os.PathLike):
         return open_datasets(source, reading)
     typed = os.fspath(source)
@@ -122,10 +127,9 @@ def open_collection(source: DataSource, folder: PathLike | None, reading: Readin
     if name in DOWNLOADS and not (folder is None and path.is_dir()):
         return _open_named(name, Path(folder or DEFAULT_FOLDER).expanduser())
     if path.is_dir():
-        return open_originals(path) or open_folder(path, reading)
+        return open_originals(path) or open_any_folder(path, reading)
     if path.is_file():
-        is_table = path.suffix.lower() in TABLE_SUFFIXES
-        return open_table(path, reading) if is_table else open_npz(path, reading)
+        return _open_file(path, reading)
     if typed.startswith(DATASET_PREFIX):
         raise UserError("this run trained on a torch Dataset. Name its test images as the data.")
     if path.suffix or len(path.parts) > 1:
@@ -133,6 +137,14 @@ def open_collection(source: DataSource, folder: PathLike | None, reading: Readin
             f"{typed} does not exist. Give a folder, a .csv or .npz file, or a data set's name."
         )
     raise unknown("data set or folder", typed, [DIGITS, *DOWNLOADS])
+
+
+def open_collection(source: DataSource, folder: PathLike | None, reading: Reading) -> Collection:
+    """`folder` is where named data sets are downloaded to, or found."""
+    found = _open(source, folder, reading)
+    if (flags := reading.hints.flags()) and not found.reopen:
+        raise UserError(f"{flags[0]} is for image files, and {found.name} holds arrays.")
+    return found
 
 
 def open_data(

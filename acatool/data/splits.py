@@ -8,18 +8,21 @@ from functools import cache
 from acatool.data.collection import Collection
 from acatool.data.images import Images, Statistics, evenly, measure
 from acatool.data.names import distinct
-from acatool.data.reading import PixelRange, Reading
+from acatool.data.reading import PixelRange, Reading, warn_if_cropped
 from acatool.data.seen import (
     HELD_OUT,
     SeenImages,
     TestSplit,
     even_split,
+    outside_groups_of,
     split_by_content,
+    warn_of_copies_in_two_classes,
     without_held_out,
     without_trained,
 )
-from acatool.data.stores import as_read
+from acatool.data.stores import Resident, as_read
 from acatool.errors import UserError, brief, require_whole
+from acatool.plan.layers import Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +76,11 @@ def divide(
         train, held_out["test"] = even_split(pool)
     else:
         train, held_out["test"] = split_by_content(pool, seen, source.classes, reading.rules)
+    if isinstance(pool, Resident) and reading.sides and not source.reopen:
+        warn_if_cropped(pool.size, Size(pool.size.channels, *reading.sides))
+    warn_of_copies_in_two_classes(pool, source.classes)
+    if validation:
+        validation = outside_groups_of(validation, train)
     test_name, open_whole_test = own_test or (HELD_OUT, lambda: held_out["test"])
     seen = seen.with_trained(train)
     if validation and chooses_on_validation:

@@ -39,7 +39,14 @@ class Resident(Images):
             return replace(moved, rows=self.rows)
         own = self.store[self.rows].to(device)
         rows = torch.arange(len(self), device=device)
-        return replace(moved, store=own, rows=rows, all_digests=self.digests(), names=None)
+        return replace(
+            moved,
+            store=own,
+            rows=rows,
+            all_digests=self.digests(),
+            all_groups=self.groups(),
+            names=None,
+        )
 
     def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
         for index in batches:
@@ -85,7 +92,7 @@ def as_read(split: Images, reading: Reading) -> Images:
         say(f"The images are {split.size}, and are brought to the model's {size}.")
     store = in_colours(resized(split.store[split.rows], *sides), size.channels)
     changed = resident(store, split.labels, split.white, split.digests())
-    return replace(changed, names=split.members())
+    return replace(changed, names=split.members(), all_groups=split.groups())
 
 
 def resized(images: Tensor, height: int, width: int) -> Tensor:
@@ -182,7 +189,7 @@ class Streamed(Images):
                 parts.append(images.clone())  # out of shared memory, which holds few files
                 advance()
         kept = resident(torch.cat(parts), self.labels, self.white, self.digests())
-        return replace(kept, names=self.names)
+        return replace(kept, names=self.names, all_groups=self.groups())
 
 
 def _cores() -> int:

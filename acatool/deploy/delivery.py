@@ -54,7 +54,7 @@ def export_and_test(setup: Setup, trained: Trained, file: Path) -> tuple[Trained
     scores = score(predictor.members, setup.data.open_test().images)
     require_finite(scores.losses)
     if precision != "fp32":
-        write_answers(trained.folder, scores.right, RIGHT_IN_FILE)
+        write_answers(trained.folder, scores.right, None, RIGHT_IN_FILE)
         trained = report_test(setup, scores, trained.folder, Cost(trained.parameters, trained.macs))
     return trained, scores.accuracy
 

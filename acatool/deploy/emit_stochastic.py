@@ -32,7 +32,12 @@ class _Emitter:
 
     def layer(self, layer: ConvBN, x: str, index: Tensor | None) -> str:
         graph, conv = self.graph, layer.conv
-        x = graph.add("Conv", x, *self.shared(layer), strides=conv.stride, pads=2 * conv.padding)
+        sliding = {
+            "kernel_shape": conv.kernel_size,
+            "strides": conv.stride,
+            "pads": 2 * conv.padding,
+        }
+        x = graph.add("Conv", x, *self.shared(layer), **sliding)
         if layer.norm.affine:
             return x
         scale, shift = (graph.constant(t[index].view(-1, 1, 1)) for t in (layer.scale, layer.shift))
@@ -68,8 +73,8 @@ def emit_ensemble(ensemble: Ensemble, graph: Graph) -> str:
     members = [emitter.log_probabilities(choice) for choice in ensemble.choices]
     if len(members) == 1:
         return members[0]
-    first_axis = graph.constant([0])
-    rows = [graph.add("Unsqueeze", member, first_axis) for member in members]
-    total = graph.add("ReduceLogSumExp", graph.add("Concat", *rows, axis=0), axes=[0], keepdims=0)
+    second_axis = graph.constant([1])  # OpenCV takes the first for the batch's
+    rows = [graph.add("Unsqueeze", member, second_axis) for member in members]
+    total = graph.add("ReduceLogSumExp", graph.add("Concat", *rows, axis=1), axes=[1], keepdims=0)
     count = graph.constant(torch.tensor(math.log(len(members))), TensorProto.FLOAT)
     return graph.add("Sub", total, count)

@@ -3,30 +3,34 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
 from acatool.console import warn
 from acatool.data.folders import image_files
+from acatool.data.hints import take_hints
+from acatool.data.images import Images
 from acatool.data.sources import DataSource, open_collection
 from acatool.data.stores import as_read
-from acatool.deploy.predict import picture_batches
-from acatool.deploy.predictors import Predictor, open_predictor
+from acatool.deploy.novelty import REFERENCE_IMAGES, novelty_against
+from acatool.deploy.predict import picture_batches, readable
+from acatool.deploy.predictors import ModelAndDataOptions, Predictor, open_predictor
 from acatool.draw.plots import Plot, plot_kind, reliability
-from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
 from acatool.models.by_class import ClassResult, by_class
+from acatool.models.calibration import Coverage, coverage
 from acatool.models.mistakes import DetailFiles
 from acatool.models.opening import ModelOptions
 from acatool.models.scoring import Scores, require_finite, score
+from acatool.models.trust import accuracy_interval
 from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
+from acatool.nets.classifier import Passes, pooled
 from acatool.nets.ensemble import ArchitectureName
-from acatool.plan.shape import ShapeOptions
-from acatool.runs.reopen import Reopened, reopen
-from acatool.seeds import seeded
+from acatool.runs.reopen import AskedData, Reopened, reopen
+from acatool.seeds import forked_random, seeded
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,20 @@ class Evaluation:
     confusion: list[list[int]] | None
     warnings: list[str]
     uncertainty: Uncertainty | None  # of an NSA run
+    interval: tuple[float, float]  # of the accuracy, at 95%. It counts groups, if there are any.
+    calibration_error: float
+    reliability: list[Bin]
+    coverage: list[Coverage]
+    ood_auc: float | None  # of the features' distance, with the other data as positives
+    ood_auc_by_probability: float | None  # what the top probability alone would give
+
+
+class Detection(NamedTuple):
+    """The AUC of each way to tell other images from the test's."""
+
+    by_features: float | None = None
+    by_probability: float | None = None
+    by_information: float | None = None
 
 
 def _other_images(
@@ -60,36 +78,54 @@ def _other_images(
     """Any folder of images, or a data set's test split, in the network's size and colours."""
     is_folder = isinstance(source, str | Path) and Path(source).is_dir()
     if is_folder and (files := image_files(Path(str(source)))):
-        return picture_batches(files, predictor)
+        return picture_batches(readable(files), predictor)
     reading = predictor.history.card.reading(predictor.shape.input)
     found = open_collection(source, data_dir, reading)
     _, open_images = found.own_test() or ("", found.open_train)
     return (pixels for pixels, _ in as_read(open_images(), reading).chunks())
 
 
-def _uncertainty(
-    predictor: Predictor, scores: Scores, others: Iterator[Tensor] | None
-) -> Uncertainty | None:
-    if predictor.passes is None:
-        return None
-    ood_auc = None
-    if others is not None:
-        of_others = torch.cat([mutual_information(predictor.members(pixels)) for pixels in others])
-        ood_auc = separation(of_others.tolist(), scores.information.tolist())
-    return Uncertainty(
-        passes=predictor.passes.number,
-        exact=predictor.passes.exact,
-        calibration_error=calibration_error(scores.reliability()),
-        mutual_information=float(scores.information.mean()),
-        reliability=scores.reliability(),
-        ood_auc=ood_auc,
+def _detect(
+    predictor: Predictor, reopened: Reopened, scores: Scores, others: Iterator[Tensor]
+) -> Detection:
+    reading = predictor.history.card.reading(predictor.shape.input)
+    reference, own = reopened.reference_and_test(REFERENCE_IMAGES, reading)
+    features = predictor.features()
+
+    def features_apart(pixels: Tensor) -> Tensor:
+        with forked_random(predictor.device):  # dropout's passes stay as they are without it
+            found: Tensor = features(pixels)
+        return found
+
+    def features_of(images: Images) -> Tensor:
+        return torch.cat([features(pixels) for pixels, _ in images.chunks()])
+
+    with seeded(predictor.device, reopened.seed, 0):
+        found = [(predictor.members(pixels), features_apart(pixels)) for pixels in others]
+        members, theirs = (torch.cat(each) for each in zip(*found, strict=True))
+        novelty = novelty_against(features_of(reference))
+        ours = features_of(own)
+    doubt = -pooled(members.double()).amax(1).exp()
+    return Detection(
+        separation(novelty(theirs).tolist(), novelty(ours).tolist()),
+        separation(doubt.tolist(), (-scores.confidence).tolist()),
+        separation(mutual_information(members).tolist(), scores.information.tolist()),
     )
 
 
-def score_unseen(
-    predictor: Predictor, data: DataSource | None, data_dir: PathLike | None
-) -> tuple[Reopened, Scores]:
-    reopened = reopen(predictor.history, predictor.shape, data, data_dir)
+def _uncertainty(passes: Passes, scores: Scores, detection: Detection) -> Uncertainty:
+    return Uncertainty(
+        passes=passes.number,
+        exact=passes.exact,
+        calibration_error=calibration_error(scores.reliability()),
+        mutual_information=float(scores.information.mean()),
+        reliability=scores.reliability(),
+        ood_auc=detection.by_information if passes.number > 1 else None,
+    )
+
+
+def score_unseen(predictor: Predictor, data: AskedData) -> tuple[Reopened, Scores]:
+    reopened = reopen(predictor.history, predictor.shape, data)
     with seeded(predictor.device, reopened.seed):  # for the noise operation and for dropout
         scores = score(predictor.members, reopened.test.images)
     require_finite(scores.losses)
@@ -111,33 +147,29 @@ def evaluate(
     plot: PathLike | None = None,
     errors: PathLike | None = None,
     confusion: PathLike | None = None,
-    **shape: Unpack[ShapeOptions],
+    **shape: Unpack[ModelAndDataOptions],
 ) -> Evaluation:
     """Test a run, a model file or an ONNX file, by default on the data of the run that holds it.
 
-    `errors` names a CSV file for the images that it gets wrong, and `confusion` a picture.
-    An NSA run also gives its uncertainty: `ood` names other data to detect, and `plot` a file for
-    the reliability plot.
+    `errors` names a CSV file for the images that it gets wrong, `confusion` a picture, and `plot`
+    one for its reliability. `ood` names other data, to be told from the model's own.
     """
-    details = DetailFiles(errors, confusion)
+    details, asked = DetailFiles(errors, confusion), AskedData(data, data_dir, take_hints(shape))
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
     predictor = open_predictor(model, device, options)
     details.check(predictor.history.card.classes)
-    if predictor.passes is None and (plot or ood is not None):
-        raise UserError("--ood and --plot need an NSA run or its model file.")
-    if ood is not None and predictor.passes and predictor.passes.number == 1:
-        raise UserError("--ood measures how passes disagree, and this net makes only one.")
     if plot:
         plot_kind(plot)
     folder = data_dir or predictor.history.data_dir()
     others = None if ood is None else _other_images(ood, folder, predictor)
-    reopened, scores = score_unseen(predictor, data, data_dir)
-    with seeded(predictor.device, reopened.seed, 0):
-        doubt = _uncertainty(predictor, scores, others)
-    if plot and doubt:
-        Plot([reliability(list(map(vars, doubt.reliability)), doubt.calibration_error)]).write(plot)
+
+    reopened, scores = score_unseen(predictor, asked)
+    detection = Detection() if others is None else _detect(predictor, reopened, scores, others)
+    bins = scores.reliability()
+    if plot:
+        Plot([reliability(list(map(vars, bins)), calibration_error(bins))]).write(plot)
     classes = predictor.history.card.classes
     details.write(scores, reopened.test.images, classes)
     results = by_class(scores, classes)
@@ -151,5 +183,11 @@ def evaluate(
         split=reopened.test.name,
         provider=predictor.provider,
         **vars(results),
-        uncertainty=doubt,
+        uncertainty=predictor.passes and _uncertainty(predictor.passes, scores, detection),
+        interval=accuracy_interval(scores.right, reopened.test.images.groups()),
+        calibration_error=calibration_error(bins),
+        reliability=bins,
+        coverage=coverage(scores.confidence, scores.right),
+        ood_auc=detection.by_features,
+        ood_auc_by_probability=detection.by_probability,
     )

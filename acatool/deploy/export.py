@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from acatool.console import warn
+from acatool.data.hints import take_hints
 from acatool.data.sources import DataSource
 from acatool.deploy.emit import to_onnx
+from acatool.deploy.predictors import ModelAndDataOptions
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
@@ -24,7 +26,7 @@ from acatool.nets.ensemble import ArchitectureName
 from acatool.nets.layers import Filler
 from acatool.plan.budget import PRECISIONS
 from acatool.plan.layers import Size
-from acatool.plan.shape import ShapeOptions
+from acatool.runs.reopen import AskedData
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
@@ -89,7 +91,7 @@ def export(
     data_dir: PathLike | None = None,
     architecture: ArchitectureName | None = None,
     passes: int | None = None,
-    **shape: Unpack[ShapeOptions],
+    **shape: Unpack[ModelAndDataOptions],
 ) -> Exported:
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
@@ -103,7 +105,8 @@ def export(
     precision = precision.lower()
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
-    if precision != INT8 and (data is not None or data_dir):
+    asked = AskedData(data, data_dir, take_hints(shape))
+    if precision != INT8 and (data is not None or data_dir or asked.hints.given()):
         raise UserError("--data is only for --precision int8, which is calibrated on it.")
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
@@ -115,7 +118,7 @@ def export(
     proto, error = _checked_file(model, "fp32" if precision == INT8 else precision, padded)
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
-        content, error, quantisation = quantised(model, proto, data, data_dir)
+        content, error, quantisation = quantised(model, proto, asked)
     cost = model.net.cost()
     return Exported(
         path=write_atomically(out, content),

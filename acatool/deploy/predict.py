@@ -1,20 +1,23 @@
 """Class names and probabilities for image files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from acatool.console import progress
+from acatool.console import progress, warn
 from acatool.data.folders import image_files
-from acatool.data.listings import file_infos
-from acatool.data.pictures import range_of, read_picture
+from acatool.data.listings import infos_or_faults
+from acatool.data.pictures import ImageInfo, range_of, read_picture
 from acatool.deploy.predictors import Predictor, open_predictor
-from acatool.errors import UserError, require_whole
-from acatool.files import PathLike
+from acatool.errors import UserError, brief, require_whole
+from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
+from acatool.models.calibration import threshold_for
 from acatool.models.opening import ModelOptions
 from acatool.models.scoring import require_finite
 from acatool.models.uncertainty import mutual_information
@@ -23,7 +26,8 @@ from acatool.nets.ensemble import ArchitectureName
 from acatool.plan.shape import MAX_CLASSES
 from acatool.seeds import seeded
 
-BATCH_SIZE = 32
+BATCH_SIZE, MOST_NAMED = 32, 20  # the second of files that cannot be read
+HEADER = ("image", "label", "probability")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Prediction:
     probability: float
     probabilities: dict[str, float]  # of the likeliest classes, in order
     mutual_information: float | None = None  # of an NSA ensemble, in nats
+    unsure: bool | None = None  # whether it falls below the precision that was asked for
 
 
 def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
@@ -43,15 +48,30 @@ def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
         yield from files
 
 
-def picture_batches(files: Sequence[Path], predictor: Predictor) -> Iterator[Tensor]:
-    size = predictor.shape.input
+def readable(files: Sequence[Path]) -> dict[Path, ImageInfo]:
+    """One that cannot be read is named, and does not cost the results of the others."""
+    found = dict(zip(files, infos_or_faults(files), strict=True))
+    faults = [each for each in found.values() if isinstance(each, UserError)]
+    if faults and len(faults) == len(found):
+        raise faults[0]
+    for fault in faults[:MOST_NAMED]:
+        warn(f"left out: {fault}")
+    if len(faults) > MOST_NAMED:
+        warn(f"left out: {len(faults) - MOST_NAMED:,} more images that cannot be read.")
+    return {file: info for file, info in found.items() if isinstance(info, ImageInfo)}
+
+
+def picture_batches(
+    infos: Mapping[Path, ImageInfo], predictor: Predictor, files: Sequence[Path] = ()
+) -> Iterator[Tensor]:
+    """Of the `files`, by default of all."""
+    size, files = predictor.shape.input, files or list(infos)
     reading = predictor.history.card.reading(size)
-    reading = replace(reading, pixel_range=range_of(file_infos(files), reading))
-    with progress("predict", len(files)) as advance:
+    reading = replace(reading, pixel_range=range_of(list(infos.values()), reading))
+    read = partial(read_picture, size=size, reading=reading)
+    with progress("predict", len(files)) as advance, ThreadPoolExecutor() as pool:
         for start in range(0, len(files), BATCH_SIZE):
-            batch = [
-                read_picture(file, size, reading) for file in files[start : start + BATCH_SIZE]
-            ]
+            batch = list(pool.map(read, files[start : start + BATCH_SIZE]))
             pixels = torch.stack(batch).permute(0, 3, 1, 2)
             yield pixels if pixels.is_floating_point() else pixels / 255
             advance(len(batch))
@@ -72,6 +92,14 @@ def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> 
     )
 
 
+def _as_csv(predictions: Sequence[Prediction], has_promise: bool) -> bytes:
+    rows = []
+    for each in predictions:
+        unsure = ["true" if each.unsure else "false"] if has_promise else []
+        rows.append([str(each.image), each.label, round(each.probability, 4), *unsure])
+    return for_spreadsheet([*HEADER, "unsure"] if has_promise else HEADER, rows)
+
+
 def predict(
     model: Source,
     *images: PathLike,
@@ -79,14 +107,34 @@ def predict(
     device: str = "auto",
     architecture: ArchitectureName | None = None,
     passes: int | None = None,
+    min_precision: float | None = None,
+    csv: PathLike | None = None,
 ) -> list[Prediction]:
-    """Classify image files, or all those in a folder, prepared exactly as in evaluation."""
+    """Classify image files, or all those in a folder, prepared exactly as in evaluation.
+
+    Below the probability from which its answers reach `min_precision`, one is `unsure`.
+    """
     require_whole("--top", top, 1, MAX_CLASSES)
+    if min_precision is not None and not 0 < min_precision < 1:
+        raise UserError(
+            f"--min-precision is between 0 and 1, as in 0.95, not {brief(min_precision)}."
+        )
+    if csv:
+        require_ours_or_new(Path(csv), HEADER, "predictions")
     files = list(_files(images))
-    options = ModelOptions(architecture=architecture, passes=passes)
-    predictor = open_predictor(model, device, options)
+    predictor = open_predictor(
+        model, device, ModelOptions(architecture=architecture, passes=passes)
+    )
+    infos = readable(files)
+    files = [file for file in files if file in infos]
     with seeded(predictor.device, 0):
-        batches = map(predictor.members, picture_batches(files, predictor))
+        batches = map(predictor.members, picture_batches(infos, predictor, files))
         by_image = (members for batch in batches for members in batch.split(1))
         pairs = zip(files, by_image, strict=True)
-        return [_prediction(file, members, predictor, top) for file, members in pairs]
+        predictions = [_prediction(file, members, predictor, top) for file, members in pairs]
+    if min_precision is not None:
+        least = threshold_for(predictor.history.card.calibration, min_precision)
+        predictions = [replace(each, unsure=each.probability < least) for each in predictions]
+    if csv:
+        write_atomically(csv, _as_csv(predictions, min_precision is not None))
+    return predictions

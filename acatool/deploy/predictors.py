@@ -1,11 +1,15 @@
 """A trained network ready to classify, whether it runs in torch or in onnxruntime."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from acatool.data.hints import HintOptions
 from acatool.deploy.graph import statistics_of
+from acatool.deploy.novelty import Features, features_in_file, features_in_torch
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import within
 from acatool.genotype.sources import Source
@@ -14,14 +18,19 @@ from acatool.models.model import read_card
 from acatool.models.opening import ModelOptions, open_model
 from acatool.models.scoring import Members, in_torch
 from acatool.nets.classifier import Passes
-from acatool.plan.shape import Shape, make_shape
+from acatool.plan.shape import Shape, ShapeOptions, make_shape
 from acatool.runs.reopen import ModelHistory
 from acatool.training.devices import choose_device
+
+
+class ModelAndDataOptions(ShapeOptions, HintOptions, total=False):
+    """The keyword arguments that shape a net, and those that say how to read data for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predictor:
     members: Members
+    features: Callable[[], Features]  # on demand
     passes: Passes | None  # of an ensemble whose members can be told apart
     shape: Shape
     history: ModelHistory
@@ -36,6 +45,7 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
         card = read_card(description)
     return Predictor(
         members=session.members,
+        features=partial(features_in_file, path),
         passes=None,
         shape=make_shape(description["shape"]),
         history=ModelHistory(card=card, statistics=statistics_of(path), file=path),
@@ -54,6 +64,7 @@ def open_predictor(
     model = open_model(source, options)
     return Predictor(
         members=in_torch(model.net, chosen),
+        features=partial(features_in_torch, model.net, chosen),
         passes=model.net.passes,
         shape=model.net.shape,
         history=ModelHistory(card=model.card, statistics=model.statistics(), file=model.file),

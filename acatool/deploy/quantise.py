@@ -12,18 +12,14 @@ import onnx
 from torch import Tensor
 
 from acatool.console import warn
-from acatool.data.images import Images, evenly
-from acatool.data.seen import apart_from
-from acatool.data.sources import DataSource
-from acatool.data.stores import as_read
+from acatool.data.images import Images
 from acatool.deploy.bench import bench
 from acatool.deploy.graph import INPUT
 from acatool.deploy.runtime import Session
 from acatool.errors import UserError
-from acatool.files import PathLike
 from acatool.models.model import Model
 from acatool.models.scoring import score
-from acatool.runs.reopen import ModelHistory, reopen
+from acatool.runs.reopen import AskedData, ModelHistory, reopen
 
 INT8 = "int8"  # made from a checked float32 file, and judged on real images
 CALIBRATION_IMAGES = 512
@@ -86,24 +82,16 @@ def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor]) -> bytes:
         return target.read_bytes()
 
 
-def _images(
-    model: Model, data: DataSource | None, folder: PathLike | None
-) -> tuple[Images, Images, str]:
+def _images(model: Model, data: AskedData) -> tuple[Images, Images, str]:
     """Those to calibrate on; and those to test on, which are never the same, with their name."""
     history = ModelHistory(card=model.card, statistics=model.statistics(), file=model.file)
-    if data is None and history.run() is None:
+    if data.source is None and history.run() is None:
         raise UserError("int8 is calibrated on real images. Name them with --data.")
-    reopened = reopen(history, model.net.shape, data, folder)
-    pool, test = reopened.source.open_train(), reopened.test.images
-    others = apart_from(pool, test)
-    if len(others):
-        calibration = evenly(others, CALIBRATION_IMAGES, 0)
-    else:
-        calibration = evenly(test, min(CALIBRATION_IMAGES, len(test) // 2), 0)
-        test = apart_from(test, calibration)
-    if not (len(calibration) and len(test)):
-        raise UserError("int8 needs some images to calibrate on, and others to test on.")
-    return as_read(calibration, model.card.reading(model.net.shape.input)), test, reopened.test.name
+    reopened, reading = (
+        reopen(history, model.net.shape, data),
+        model.card.reading(model.net.shape.input),
+    )
+    return *reopened.reference_and_test(CALIBRATION_IMAGES, reading), reopened.test.name
 
 
 def _results(files: tuple[Path, Path], test: Images) -> list[FileResult]:
@@ -120,17 +108,22 @@ def _warn_of_losses(full: FileResult, small: FileResult) -> None:
     if small.latency_ms > full.latency_ms:
         warn(
             f"the int8 file is slower than the float32 one here: {small.latency_ms:.2f} ms against "
-            f"{full.latency_ms:.2f}. Small nets and separable convolutions often are."
+            f"{full.latency_ms:.2f}. Its layers save less than converting to and from int8 costs."
+        )
+    if small.file_bytes > full.file_bytes:
+        warn(
+            f"the int8 file is larger than the float32 one: {small.file_bytes:,} bytes against "
+            f"{full.file_bytes:,}. So small a net saves less than its added nodes take."
         )
     if small.accuracy < full.accuracy - MOST_LOSS:
         warn(f"int8 lowers the accuracy from {full.accuracy:.1%} to {small.accuracy:.1%}.")
 
 
 def quantised(
-    model: Model, proto: onnx.ModelProto, data: DataSource | None, data_dir: PathLike | None
+    model: Model, proto: onnx.ModelProto, data: AskedData
 ) -> tuple[bytes, float, Quantisation]:
     """The int8 file's content, the largest change of a logit on real images, and both results."""
-    calibration, test, test_name = _images(model, data, data_dir)
+    calibration, test, test_name = _images(model, data)
     content = quantise(proto, (pixels for pixels, _ in calibration.chunks()))
     with tempfile.TemporaryDirectory() as folder:
         files = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")

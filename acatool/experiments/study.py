@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, Unpack
 
 from acatool import ranks
 from acatool.console import clock, say
+from acatool.data.hints import HintOptions, take_hints
 from acatool.errors import UserError
 from acatool.experiments.design import design_file, read_design, require_few_trials
 from acatool.experiments.estimate import estimate
@@ -131,6 +133,7 @@ def study(
     out: PathLike | None = None,
     resume: bool = False,
     estimate_only: bool = False,
+    **hints: Unpack[HintOptions],
 ) -> Study:
     """Run a study's TOML file, or a shipped study by name. `data` replaces the file's own.
 
@@ -146,6 +149,8 @@ def study(
         design = replace(design, data=str(data))
     if data_dir:
         design = replace(design, data_dir=str(data_dir))
+    given: dict[str, Any] = take_hints(hints).given()
+    design = replace(design, **given)
     call = run_options(design, 0, devices[0]) | {"out": out, "resume": resume}
     setup = make_setup(STUDY, merge(STUDY, call))
     arms = arms_of(design, setup)

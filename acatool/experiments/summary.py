@@ -15,7 +15,7 @@ from acatool.genotype.sources import load
 from acatool.genotype.structure import skip_share
 from acatool.models.comparison import Comparison, Tested, compare
 from acatool.reports.study import CURVES, TRUTH, row_names
-from acatool.runs.files import Record, read_answers, read_history, read_result
+from acatool.runs.files import Record, read_history, read_result, read_test
 from acatool.settings.design import RANDOM
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
@@ -99,7 +99,7 @@ def mean_curves(histories: Iterable[Sequence[Record]]) -> dict[str, Curve]:
 
 def _tested(folder: Path) -> Tested:
     result = read_result(folder)
-    return Tested(result["test_accuracy"], result["test_images"], read_answers(folder))
+    return read_test(folder, result["test_accuracy"], result["test_images"])
 
 
 def _of_one_arm(trials: Sequence[Trial]) -> Iterator[Measured]:

@@ -75,12 +75,15 @@ class Arm:
         )
 
 
+UNCALIBRATED = {"calibrate": False}  # a study compares accuracies, and all images may train
+
+
 def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRecipe]:
     """One recipe serves every arm, or their accuracies could not be compared."""
     if genotype.shape and (genotype.is_nb201 or not design.layout):
         setup = setup.with_shape(genotype.shape)
     with within("train"):
-        job = training_job(setup.with_settings("train", design.train))
+        job = training_job(setup.with_settings("train", UNCALIBRATED | design.train))
     if design.budget is None:
         return job
     fitter = Fitter(design.budget)
@@ -157,6 +160,11 @@ def run_options(design: Design, seed: int, device: str) -> RunOptions:
     return {
         "data": design.data,
         "data_dir": design.data_dir,
+        "images": design.images,
+        "file_column": design.file_column,
+        "label_column": design.label_column,
+        "group_column": design.group_column,
+        "group_by": design.group_by,
         "image_size": design.image_size,
         "limit": design.limit,
         "recipe": design.recipe,

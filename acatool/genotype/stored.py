@@ -13,7 +13,7 @@ FORMAT, VERSION = "acatool.model", 1
 RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 2, "settings.json"
 RECORDS = (
     *(SETTINGS_FILE, "genotype.json", "history.jsonl", "result.json", "result.csv", "splits.json"),
-    *("design.toml", "wirings.jsonl", "diagnosis.json", "candidates.json", "seen.json"),
+    *("design.toml", "wirings.jsonl", "diagnosis.json", "candidates.json", "seen.json", "plan.json"),
 )
 SEARCH_WEIGHTS = (
     "these are a search's weights, with every candidate operation on every edge, and no genotype's "
@@ -21,7 +21,7 @@ SEARCH_WEIGHTS = (
 )
 BINARY_STARTS = (b"PK\x03\x04", b"\x80", b"\x93NUMPY")  # an archive, a pickle, an array
 KEYS = ("shape", "classes", "crop_fraction")
-LATER_KEYS = ("pixel_range", "seen", "behaviours")  # a file may lack these
+LATER_KEYS = ("pixel_range", "seen", "behaviours", "calibration")  # a file may lack these
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
 

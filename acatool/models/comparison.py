@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import sqrt
 from statistics import fmean, variance
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,12 @@ class Tested:
     accuracy: float
     images: int  # 0 for a figure from a table, which counts as exact
     right: NDArray[np.bool_] | None = None  # for each image, if the run has kept it
+    groups: NDArray[np.int64] | None = None  # likewise, if its images belong together
+
+    @property
+    def units(self) -> int:
+        """Those that were drawn independently."""
+        return self.images if self.groups is None else len(np.unique(self.groups))
 
 
 @dataclass(frozen=True)
@@ -31,20 +38,29 @@ class Comparison:
     interval: tuple[float, float] | None = None  # of the difference, at 95%
 
 
+def variance_of_mean(values: NDArray[Any], groups: NDArray[np.int64] | None) -> float:
+    """Of the images' mean, were other images drawn, or other groups of them."""
+    if groups is None:
+        return float(values.var()) / len(values)
+    _, own = np.unique(groups, return_inverse=True)
+    sums = np.bincount(own, values - values.mean())
+    return float(np.square(sums).sum()) / len(values) ** 2 * len(sums) / max(len(sums) - 1, 1)
+
+
 def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
     """Of the mean difference, were other test images drawn. More seeds do not remove it."""
-    images = min(tested.images for pair in pairs for tested in pair)
+    units = min(tested.units for pair in pairs for tested in pair)
     gains = [
         first.right.astype(float) - second.right
         for first, second in pairs
         if first.right is not None and second.right is not None
     ]
     if len(gains) == len(pairs):
-        of_one_image = float(np.mean(gains, axis=0).var())
+        of_mean = variance_of_mean(np.mean(gains, axis=0), pairs[0][0].groups)
     else:  # as if the two erred on unrelated images, which is the careful guess
         accuracies = (fmean(each.accuracy for each in row) for row in zip(*pairs, strict=True))
-        of_one_image = sum(accuracy * (1 - accuracy) for accuracy in accuracies)
-    return max(of_one_image / images, 1 / images**2)  # never less than one image
+        of_mean = sum(accuracy * (1 - accuracy) for accuracy in accuracies) / units
+    return max(of_mean, 1 / units**2)  # never less than one image or group
 
 
 def _t_test(difference: float, total: float, freedom: float) -> Comparison:
@@ -64,7 +80,7 @@ def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Compar
         return Comparison(means[0] - means[1], None, "too few seeds")
     differences = [ours.accuracy - theirs.accuracy for ours, theirs in pairs]
     difference, seeds = fmean(differences), len(pairs)
-    images = min(ours.images for ours, _ in pairs)
+    images = min(ours.units for ours, _ in pairs)
     if seeds < LEAST_SEEDS:
         return Comparison(difference, None, "too few seeds")
     of_seeds = variance(differences) / seeds
@@ -79,4 +95,4 @@ def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Compar
 def compare_on_images(first: Tested, second: Tested) -> Comparison:
     """Two trainings, image by image. It knows nothing of the luck of their seeds."""
     of_images = _variance_from_images([(first, second)])
-    return _t_test(first.accuracy - second.accuracy, of_images, first.images)
+    return _t_test(first.accuracy - second.accuracy, of_images, first.units)

@@ -1,7 +1,5 @@
 """The images that a net got wrong, and the files that show a test in detail."""
 
-import csv
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +7,11 @@ from pathlib import Path
 from acatool.data.images import Images
 from acatool.draw.plots import confusion_plot, plot_kind
 from acatool.errors import UserError
-from acatool.files import PathLike, write_atomically
+from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.models.by_class import MAX_CONFUSED_CLASSES, by_class
 from acatool.models.scoring import Scores
 
 HEADER = ("image", "label", "predicted", "probability", "loss")
-STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 @dataclass(frozen=True)
@@ -44,20 +41,11 @@ def mistakes(scores: Scores, split: Images, classes: Sequence[str]) -> list[Mist
     ]
 
 
-def _as_text(value: str | int) -> str | int:
-    """A spreadsheet would run a name such as `=cmd` as a formula."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(STARTS_OF_A_FORMULA)
-    return f"'{value}" if is_formula else value
-
-
 def as_csv(found: Sequence[Mistake]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerow(HEADER)
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    for each in found:
-        names = map(_as_text, (each.image, each.label, each.predicted))
-        writer.writerow([*names, round(each.probability, 4), round(each.loss, 4)])
-    return text.getvalue().encode(errors="replace")
+    rows = (
+        [e.image, e.label, e.predicted, round(e.probability, 4), round(e.loss, 4)] for e in found
+    )
+    return for_spreadsheet(HEADER, rows)
 
 
 @dataclass(frozen=True)
@@ -70,14 +58,8 @@ class DetailFiles:
     def __post_init__(self) -> None:
         if self.confusion:
             plot_kind(self.confusion)
-        if not self.errors:
-            return
-        path = Path(self.errors)
-        if path.suffix.lower() != ".csv":
-            raise UserError(f"cannot list the errors in {path}. End its name in .csv.")
-        header = ",".join(HEADER).encode()
-        if path.exists() and not header.startswith(path.read_bytes()[: len(header)]):
-            raise UserError(f"{path} is there, and is no list of errors. Choose another name.")
+        if self.errors:
+            require_ours_or_new(Path(self.errors), HEADER, "errors")
 
     def check(self, classes: Sequence[str]) -> None:
         if self.confusion and len(classes) > MAX_CONFUSED_CLASSES:

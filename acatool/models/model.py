@@ -1,7 +1,7 @@
 """The one kind of model: a net of any sort, with what it takes to use it on images."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from acatool.data.names import distinct
 from acatool.data.reading import DataRules, PixelRange, Reading
 from acatool.data.seen import UNKNOWN, SeenImages, read_seen
 from acatool.errors import UserError
+from acatool.models.calibration import Calibration, read_calibration
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Size
 
@@ -22,6 +23,7 @@ class ModelCard:
     crop_fraction: float = 1  # of an image file, the centre that the net is shown
     pixel_range: PixelRange | None = None  # of images that have more than 8 bits
     eight_bits: bool = False  # it records no `pixel_range`, not even that it has none
+    calibration: Calibration | None = None
     seen: SeenImages | None = UNKNOWN  # None if its file has no record; it may be worked out
 
     def reading(self, size: Size) -> Reading:
@@ -47,6 +49,8 @@ class ModelCard:
             entries["pixel_range"] = self.pixel_range
         if self.seen is not None:
             entries["seen"] = self.seen.to_dict()
+        if self.calibration:
+            entries["calibration"] = asdict(self.calibration)
         return entries
 
 
@@ -59,6 +63,9 @@ def read_card(description: Mapping[str, Any]) -> ModelCard:
             pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
             eight_bits="pixel_range" not in description,
             seen=None if seen is None else read_seen(seen),
+            calibration=read_calibration(description["calibration"])
+            if "calibration" in description
+            else None,
         )
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"its description of the model is damaged ({error}).") from error

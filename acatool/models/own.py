@@ -87,7 +87,7 @@ def card_after_changes(stored: Mapping[str, Any], classes: int) -> ModelCard:
     card = read_card(stored)
     names = card.classes if len(card.classes) == classes else unnamed_card(classes).classes
     seen = card.seen and replace(card.seen, complete=False)
-    return replace(card, classes=names, seen=seen)
+    return replace(card, classes=names, seen=seen, calibration=None)
 
 
 @torch.no_grad()

@@ -9,9 +9,9 @@ from acatool.console import clock, percent
 from acatool.draw.page import Section, Table
 from acatool.draw.plots import Panel, trade_off
 from acatool.genotype.sources import RESIDUAL
-from acatool.models.comparison import Tested, compare_on_images
+from acatool.models.comparison import compare_on_images
 from acatool.reports.parts import plotted
-from acatool.runs.files import CANDIDATES_FILE, ONNX_FILE, Record, read_answers, read_result
+from acatool.runs.files import CANDIDATES_FILE, ONNX_FILE, Record, read_result, read_test
 from acatool.runs.migration import read_run
 from acatool.runs.timetable import read_plan
 
@@ -81,13 +81,17 @@ def candidates_sections(folder: Path) -> list[Section]:
     return [Section("All candidates", text, pictures, [table])]
 
 
+def _units(result: Record) -> int:
+    """Of the test, that were drawn independently."""
+    return int(result.get("test_groups") or result["test_images"])
+
+
 def _verdict(folder: Path, result: Record) -> str:
     images, pair = result["test_images"], (result["searched"], result["baselines"][0])
     if not all(each["folder"] for each in pair):
         return "Only the chosen one was trained in full. --compare trains the other too."
     searched, residual = (
-        Tested(each["test_accuracy"], images, read_answers(folder / each["folder"]))
-        for each in pair
+        read_test(folder / each["folder"], each["test_accuracy"], images) for each in pair
     )
     comparison = compare_on_images(searched, residual)
     gap, is_noise = comparison.difference, comparison.verdict == "within noise"
@@ -120,7 +124,7 @@ def finalists_sections(folder: Path) -> list[Section]:
         for each in finalists
         if each["folder"]
     ]
-    most_ms, images = result["budget"].get("max_latency"), result["test_images"]
+    most_ms, images = result["budget"].get("max_latency"), _units(result)
     panel = trade_off("Test, after the whole training", _grouped(points), most_ms, images)
     text = "The choice was made on validation images. "
     text += _verdict(folder, result)
@@ -153,7 +157,7 @@ def ladder_sections(result: Record) -> list[Section]:
     headers = [">budget, ms", ">ms", ">nine in ten timings", ">accuracy", "file"]
     points = [(each["latency_ms"], each["test_accuracy"]) for each in ladder]
     panel = trade_off(
-        "Accuracy against latency", {"delivered": points}, None, result["test_images"], joined=True
+        "Accuracy against latency", {"delivered": points}, None, _units(result), joined=True
     )
     text = "Each budget has a net of its own. The rest of this page is about the largest budget's."
     pictures = plotted("Accuracy against latency", [panel])

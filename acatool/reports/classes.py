@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 
 from acatool.console import percent
-from acatool.data.sources import DataSource
 from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
 from acatool.draw.page import Picture, Section, Table, Thumbnail
@@ -16,6 +15,7 @@ from acatool.draw.plots import confusion_plot
 from acatool.models.mistakes import mistakes
 from acatool.models.opening import ModelOptions
 from acatool.runs.files import Record
+from acatool.runs.reopen import AskedData
 
 THUMBNAILS, THUMBNAIL_SIDE = 24, 128
 
@@ -48,10 +48,10 @@ def _png(pixels: Tensor) -> bytes:
     return file.getvalue()
 
 
-def mistakes_section(folder: Path, data: DataSource | None) -> Section:
+def mistakes_section(folder: Path, data: AskedData) -> Section:
     """Tests the run's model again, since a run stores none of its images."""
     predictor = open_predictor(folder, "auto", ModelOptions())
-    reopened, scores = score_unseen(predictor, data, None)
+    reopened, scores = score_unseen(predictor, data)
     test = reopened.test.images
     found = mistakes(scores, test, predictor.history.card.classes)
     worst, thumbnails = found[:THUMBNAILS], []

@@ -28,7 +28,7 @@ def _flags(run: Description) -> Iterator[tuple[str, object]]:
         yield "space", searched.space
     yield from {"variant": run.variant, "labels": run.labels}.items()
     yield from {"weights": used.weights, "mean": run.mean, "std": run.std}.items()
-    yield from {"data": used.data, "data_dir": used.data_dir}.items()
+    yield from {"data": used.data, "data_dir": used.data_dir, **used.hints}.items()
     if run.design:  # its file holds the rest
         return
     yield from {"image_size": run.image_size, "limit": run.limit}.items()

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Unpack
 
 from acatool.console import clock
+from acatool.data.hints import HintOptions, take_hints
 from acatool.data.sources import DataSource
 from acatool.draw.page import Page, Section, Table
 from acatool.errors import UserError, choose
@@ -39,6 +41,7 @@ from acatool.runs.files import (
     read_result,
 )
 from acatool.runs.migration import CURRENT, read_run, read_study, release_of
+from acatool.runs.reopen import AskedData
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
@@ -138,7 +141,12 @@ def _progress(folder: Path, kind: str) -> str:
 def _subtitle(folder: Path, run: Description) -> str:
     result, parts = read_result(folder), [f"Data: {Path(run.circumstances.data).name}."]
     if "test_images" in result:
-        parts.append(f"Accuracy is on {result['test_images']:,} {result['test_split']} images.")
+        groups = f" in {result['test_groups']:,} groups" if result.get("test_groups") else ""
+        parts.append(
+            f"Accuracy is on {result['test_images']:,} {result['test_split']} images{groups}."
+        )
+    if "test_interval" in result:
+        parts.append("Its 95% interval is {:.1%} to {:.1%}.".format(*result["test_interval"]))
     return " ".join([run.design.note if run.design else "", *parts])
 
 
@@ -161,7 +169,7 @@ def _reproduction(folder: Path, run: Description) -> Section:
     return Section("Reproduce", " ".join(notes), tables=[table], code=code)
 
 
-def _test_sections(folder: Path, thumbnails: bool, data: DataSource | None) -> list[Section]:
+def _test_sections(folder: Path, thumbnails: bool, data: AskedData) -> list[Section]:
     result = read_result(folder)
     sections = [classes_section(result)] if "classes" in result else []
     if thumbnails:
@@ -177,6 +185,7 @@ def report(
     *,
     thumbnails: bool = False,
     data: DataSource | None = None,
+    **hints: Unpack[HintOptions],
 ) -> Path:
     """Write a run's page, by default as report.html in its folder. It need not have finished.
 
@@ -198,7 +207,7 @@ def report(
         *ladder_sections(read_result(folder)),
         *finalists_sections(folder),
         *plan_sections(folder),
-        *_test_sections(folder, thumbnails, data),
+        *_test_sections(folder, thumbnails, AskedData(data, None, take_hints(hints))),
         *gather(folder),
         _reproduction(folder, description),
     ]

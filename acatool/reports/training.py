@@ -34,9 +34,14 @@ def training_sections(folder: Path) -> list[Section]:
     result = read_result(folder)
     if "reliability" in result:
         panel = reliability(result["reliability"], result["calibration_error"])
+        claimed = (
+            sum(each["images"] * each["confidence"] for each in result["reliability"])
+            / result["test_images"]
+        )
         text = (
-            f"The {result['test_images']:,} test images, by the probability that the ensemble gave "
-            "its answer. A bar below the line is overconfident, and has its images' number on top."
+            f"The {result['test_images']:,} test images, by the probability that the model gave "
+            "its answer. Each bar has their number on top. On average it claims "
+            f"{claimed:.1%} and is right on {result['test_accuracy']:.1%}."
         )
         sections.append(Section("Calibration", text, plotted("Reliability", [panel])))
     if found := read_result(folder, DIAGNOSIS_FILE):

@@ -20,7 +20,7 @@ from acatool.settings.stochastic import StochasticRecipe
 ONLY_PHASE = {"search": "search", "train": "train", "nsa": "train"}  # by kind of run
 # These change no result.
 FREE_SETTINGS = ("cuda_graph", "triton", "compile")
-FREE_IN_A_DESIGN = ("title", "note", "data", "data_dir")
+FREE_IN_A_DESIGN = ("title", "note", "data", "data_dir", "images")
 UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "fixed_genotypes": "one of its fixed genotypes has changed",
@@ -36,6 +36,7 @@ class Circumstances:
     data: str
     data_dir: str | None = None
     data_from_run: str | None = None
+    hints: Mapping[str, str] = field(default_factory=dict)  # the flags that say how to read it
     weights: str | None = None
     plugins: Sequence[str] = ()  # the files that --plugin named
     changes: Mapping[str, Any] = field(default_factory=dict)  # as flags, for a page's command
@@ -51,6 +52,8 @@ class Description:
     kind: str
     image_size: str | None = None
     limit: int | None = None
+    group_column: str | None = None
+    group_by: str | None = None
     seed: int = 0
     recipe: str
     method: str | None = None

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from acatool.console import warn
 from acatool.errors import UserError, within
-from acatool.files import check_format, load_tensors, write_json
+from acatool.files import as_json, check_format, load_tensors, write_atomically
 from acatool.genotype.sources import GENOTYPE_FILE, HISTORY_FILE, MODEL_FILE
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.models.comparison import Tested
 
 CHECKPOINT_FORMAT, VERSION = "acatool.checkpoint", 1
 RESULT_HEADER = {"format": "acatool.result", "version": VERSION}
@@ -77,15 +77,18 @@ def read_result(folder: Path, name: str = RESULT_FILE) -> Record:
     return result
 
 
-def write_answers(folder: Path, right: Tensor, key: str = "right") -> None:
+def write_answers(folder: Path, right: Tensor, groups: Tensor | None, key: str = "right") -> None:
     """Which test images were right, so that two trainings can be compared image by image."""
-    marks = "".join(map(str, right.int().tolist()))
+    answers: Record = {key: "".join(map(str, right.int().tolist()))}
+    if groups is not None:
+        answers["groups"] = groups.unique(return_inverse=True)[1].tolist()
     before = {} if key == "right" else read_result(folder, ANSWERS_FILE)
-    write_json(folder / ANSWERS_FILE, RESULT_HEADER | before | {key: marks})
+    write_atomically(folder / ANSWERS_FILE, as_json(RESULT_HEADER | before | answers, indent=None))
 
 
-def read_answers(folder: Path) -> NDArray[np.bool_] | None:
-    """Those of its ONNX file, where that computes with fewer bits."""
+def read_test(folder: Path, accuracy: float, images: int) -> Tested:
+    """With the answers of its ONNX file, where that computes with fewer bits."""
     stored = read_result(folder, ANSWERS_FILE)
-    marks = stored.get(RIGHT_IN_FILE, stored.get("right"))
-    return np.array([mark == "1" for mark in marks]) if marks else None
+    marks, groups = stored.get(RIGHT_IN_FILE, stored.get("right")), stored.get("groups")
+    right = np.array([mark == "1" for mark in marks]) if marks else None
+    return Tested(accuracy, images, right, np.array(groups) if groups else None)

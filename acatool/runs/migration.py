@@ -51,14 +51,18 @@ class Release:
 CURRENT = Release(number=3)
 _SECOND = Release(
     number=2,
-    data_rules=DataRules(held_out_by="storage", labels_from_zero=True),
-    later_settings=("muon_weight_decay",),
+    data_rules=DataRules(held_out_by="storage", labels_from_zero=True, infers_tables=False),
+    later_settings=("muon_weight_decay", "calibrate", "average_over"),
     pads_within_counts=True,
 )
 _FIRST = Release(
     number=1,
     data_rules=DataRules(
-        held_out_by="place", usual_names_only=True, eight_bits=True, labels_from_zero=True
+        held_out_by="place",
+        usual_names_only=True,
+        eight_bits=True,
+        labels_from_zero=True,
+        infers_tables=False,
     ),
     later_settings=(
         *_SECOND.later_settings,

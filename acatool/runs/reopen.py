@@ -1,19 +1,22 @@
 """Opening data for a trained model: the images that it has not seen, in its class numbers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from acatool.console import warn
 from acatool.data.collection import Collection
-from acatool.data.images import Statistics
+from acatool.data.hints import Hints
+from acatool.data.images import Images, Statistics, evenly
 from acatool.data.names import distinct, matched
+from acatool.data.reading import Reading
 from acatool.data.seen import (
     HELD_OUT,
     SeenImages,
     TestSplit,
+    apart_from,
     even_split,
     read_seen,
     without_trained,
@@ -139,22 +142,50 @@ def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]
 
 
 @dataclass(frozen=True)
+class AskedData:
+    """What a user says of the data for a trained model. All of it may be left to its run."""
+
+    source: DataSource | None = None
+    folder: PathLike | None = None
+    hints: Hints = field(default_factory=Hints)
+
+
+def _is_at(data: DataSource, place: str) -> bool:
+    return isinstance(data, str | Path) and Path(data).expanduser().resolve() == Path(place)
+
+
+@dataclass(frozen=True)
 class Reopened:
     source: Collection
     test: TestSplit
     seed: int  # the run's
 
+    def reference_and_test(self, count: int, reading: Reading) -> tuple[Images, Images]:
+        """At most so many of the model's own kind of images, and test images that are others."""
+        test = self.test.images
+        others = apart_from(self.source.open_train(), test)
+        if len(others):
+            return as_read(evenly(others, count, 0), reading), test
+        reference = evenly(test, min(count, len(test) // 2), 0)
+        test = apart_from(test, reference)
+        if not (len(reference) and len(test)):
+            raise UserError("this needs some images to calibrate on, and others to test on.")
+        return reference, test
 
-def reopen(
-    history: ModelHistory, shape: Shape, data: DataSource | None, folder: PathLike | None
-) -> Reopened:
-    """By default the data of the run that holds the model."""
+
+def reopen(history: ModelHistory, shape: Shape, asked: AskedData) -> Reopened:
+    """By default the data of the run that holds the model, read as that run read it."""
     run, reading = history.run(), history.card.reading(shape.input)
-    from_zero = release_of(run).data_rules.labels_from_zero
-    reading = replace(reading, rules=replace(reading.rules, labels_from_zero=from_zero))
-    if data is None:
-        data = _data_of_run(history, shape)
-    source = open_collection(data, folder or history.data_dir(), reading)
+    data, hints = (
+        _data_of_run(history, shape) if asked.source is None else asked.source,
+        asked.hints,
+    )
+    rules = replace(reading.rules, labels_from_zero=release_of(run).data_rules.labels_from_zero)
+    if run and (asked.source is None or _is_at(data, run.circumstances.data)):
+        rules = replace(rules, infers_tables=release_of(run).data_rules.infers_tables)
+        hints = replace(Hints(**run.circumstances.hints), **hints.given())
+    reading = replace(reading, rules=rules, hints=hints)
+    source = open_collection(data, asked.folder or history.data_dir(), reading)
     seen = history.seen_in(source)
     test = _unseen(source, seen)
     numbers = _class_numbers(source, test.images.labels.unique().tolist(), history.card.classes)

@@ -21,6 +21,11 @@ class Design:
     note: str = ""
     data: str = "digits"
     data_dir: str | None = None
+    images: str | None = None
+    file_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    group_by: str | None = None
     image_size: int | str | None = None
     limit: int | None = None
     recipe: str | None = None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from acatool.console import warn
+from acatool.data.hints import Hints, take_hints
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike, read_toml
 from acatool.plan.budget import BudgetOptions, read_budget, read_ladder
@@ -94,10 +95,11 @@ def _flattened(table: Mapping[str, Any]) -> dict[str, Any]:
 
 def _option(name: str, value: object) -> object:
     """From a file, which may quote a switch, or leave a name such as 2024 bare."""
-    kind = (get_type_hints(Options) | get_type_hints(BudgetOptions))[name]
+    kind = (get_type_hints(Options) | get_type_hints(BudgetOptions) | get_type_hints(Hints))[name]
     if kind is bool or bool in get_args(kind):
         return typed(name, bool, value)
-    return str(value) if kind is str or str in get_args(kind) else value
+    is_text = kind is str or str in get_args(kind)
+    return str(value) if is_text and not isinstance(value, list) else value
 
 
 def _read_config(kind: RunKind, path: PathLike) -> dict[str, Any]:
@@ -143,6 +145,7 @@ def merge(kind: RunKind, call: Mapping[str, Any]) -> Options:
     options.pop("config", None)
     limits = {name: options.pop(name, None) for name in BudgetOptions.__annotations__}
     *lower, budget = read_ladder(limits) if "compare" in kind.options else [read_budget(limits)]
+    options["hints"] = take_hints(options)
     if "max_time" in options:
         options["max_time"] = start_clock(options["max_time"])
     return Options(

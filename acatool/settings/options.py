@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict
+from typing import Any
 
+from acatool.data.hints import HintOptions, Hints
 from acatool.data.sources import DataSource
 from acatool.files import PathLike
 from acatool.plan.budget import Budget, BudgetOptions
@@ -14,7 +15,7 @@ SIZES = ("channels", "cells")  # the recipe's
 Changes = Mapping[str, Mapping[str, object]]  # by phase, the settings that differ from its recipe
 
 
-class RunOptions(TypedDict, total=False):
+class RunOptions(HintOptions, total=False):
     """The keyword arguments of every run; `None` leaves the default. See docs/commands.md."""
 
     data: DataSource | None
@@ -58,6 +59,7 @@ class Options:
 
     data: DataSource | None = None
     data_dir: PathLike | None = None
+    hints: Hints = field(default_factory=Hints)
     image_size: int | str | None = None
     limit: int | None = None
     recipe: str | None = None

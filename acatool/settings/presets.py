@@ -36,6 +36,7 @@ _QUICK = TrainingRecipe(
     auxiliary_weight=0,
     label_smoothing=0.1,
     precise_norm=True,
+    calibrate=True,
 )
 # What pays in a short training of any kind. docs/evidence.md has the measurements.
 MUON: dict[str, Any] = {

@@ -86,6 +86,8 @@ class SupervisedRecipe(Recipe):
 class TrainingRecipe(SupervisedRecipe):
     drop_path: float = number(0.2, 0, 0.99)  # reached at the end, rising from 0
     freeze: str = "off"  # with trained weights: stem, cells, or a number of cells
+    calibrate: bool = False  # fit a temperature on a few images that are held out
+    average_over: float = number(0, 0, 1)  # the share of the run that the final weights average
     compile: bool = False  # with torch.compile
 
 

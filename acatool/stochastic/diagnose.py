@@ -5,11 +5,13 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Unpack
 
 import torch
 from torch import Tensor
 
 from acatool.console import progress
+from acatool.data.hints import HintOptions, take_hints
 from acatool.data.images import Images, evenly
 from acatool.data.seen import apart_from
 from acatool.data.sources import DataSource
@@ -25,7 +27,7 @@ from acatool.models.uncertainty import separation
 from acatool.nets.ensemble import choice_of, ensemble_of
 from acatool.nets.stochastic import Choice, StochasticNet
 from acatool.runs.files import RESULT_HEADER, Record, read_history
-from acatool.runs.reopen import ModelHistory, reopen
+from acatool.runs.reopen import AskedData, ModelHistory, reopen
 from acatool.seeds import seeded
 from acatool.training.devices import choose_device
 
@@ -126,6 +128,7 @@ def nsa_diagnose(
     data_dir: PathLike | None = None,
     device: str = "auto",
     out: PathLike | None = None,
+    **hints: Unpack[HintOptions],
 ) -> Diagnosis:
     """Write diagnosis.json and diagnosis.svg, by default into the run. `limit` caps the images."""
     require_whole("--architectures", architectures, 2, MAX_COMPARED)
@@ -133,7 +136,10 @@ def nsa_diagnose(
     place, file = choose_device(device), model.file or Path(run)
     net.to(place)
     past = ModelHistory(card=model.card, statistics=model.statistics(), file=file)
-    stored, reopened = past.run(), reopen(past, net.shape, data, data_dir)
+    stored, reopened = (
+        past.run(),
+        reopen(past, net.shape, AskedData(data, data_dir, take_hints(hints))),
+    )
     test, pool = reopened.test.images, reopened.source.open_train()
     pool = apart_from(pool, test) or pool  # var(μ) is measured on training images, if there are any
     fixed = as_read(evenly(pool, FIXED_BATCH, 0), model.card.reading(net.shape.input))

@@ -16,7 +16,6 @@ from acatool.errors import UserError, choose, require_whole
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.model import NB201
 from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
-from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.ensemble import ensemble_of
 from acatool.nets.stochastic import Family, StochasticNet
 from acatool.plan.shape import COMPACT
@@ -48,9 +47,7 @@ class TrainedStochastic(Trained):
     architectures: int
     epoch: int  # whose weights were kept
     passes: int
-    calibration_error: float
     mutual_information: float
-    reliability: list[Bin]
 
 
 def _with_few_labels(data: Data, labels: int, seed: int) -> dict[str, Images]:
@@ -141,9 +138,7 @@ def _finish(
         architectures=job.recipe.architectures,
         epoch=epoch,
         passes=ensemble.passes.number,
-        calibration_error=calibration_error(scores.reliability()),
         mutual_information=float(scores.information.mean()),
-        reliability=scores.reliability(),
     )
     ranks.on_leader(lambda: write_result(result))
     return result

@@ -93,6 +93,7 @@ class Setup:
         circumstances = Circumstances(
             data=self.data.name,
             data_dir=_absolute(options.data_dir) if options.data_dir else None,
+            hints=options.hints.given(),
             plugins=list(map(_absolute, PLUGIN_FILES)),
             changes=frame | as_arguments(changes, shortcuts),
             device=device_name(self.device),
@@ -103,6 +104,8 @@ class Setup:
             kind=kind,
             image_size=spelled_size(options.image_size),
             limit=options.limit,
+            group_column=options.hints.group_column,
+            group_by=options.hints.group_by,
             seed=self.seed,
             recipe=self.recipe_name,
             max_time=options.max_time.seconds if options.max_time and kind != "search" else None,
@@ -143,7 +146,7 @@ def _is_timed(options: Options) -> bool:
 
 
 def reading_of(options: Options, release: Release, reading: Reading | None = None) -> Reading:
-    reading = replace(reading or Reading(), rules=release.data_rules)
+    reading = replace(reading or Reading(), rules=release.data_rules, hints=options.hints)
     if options.image_size is not None:
         reading = replace(reading, sides=parse_image_size(options.image_size))
     if _is_timed(options):  # that recipe trains on whole images, at any size

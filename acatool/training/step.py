@@ -15,6 +15,7 @@ from acatool.kernels.precision import autocast
 from acatool.nets.target import TargetNet
 from acatool.runs.files import Record
 from acatool.settings.recipe import SupervisedRecipe, TrainingRecipe
+from acatool.training.averaging import WeightAverage
 from acatool.training.balance import cross_entropy
 from acatool.training.devices import synchronise
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
@@ -73,6 +74,11 @@ class TargetStep(TrainingStep):
         self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
         self.run_heads = torch.compile(net.heads, dynamic=False) if recipe.compile else net.heads
         self.compile_seconds: float | None = None
+        self.average = (
+            WeightAverage(self.optimiser.weights, recipe.average_over)
+            if recipe.average_over
+            else None
+        )
 
     def __call__(self, *batches: Batch) -> Metrics:
         if not self.recipe.compile or self.compile_seconds is not None:
@@ -92,9 +98,25 @@ class TargetStep(TrainingStep):
 
     def schedule(self, position: float) -> None:
         super().schedule(position)
+        if self.average:
+            self.average.advance(position / self.recipe.epochs)
         if self.drop_path is not None:
             done = math.floor(position) / self.recipe.epochs
             self.drop_path.fill_(self.recipe.drop_path * done)
+
+    def take_average(self) -> None:
+        """In place of the last weights, if the recipe averages them."""
+        if self.average:
+            self.average.take()
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state | {"average": self.average.state_dict()} if self.average else state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.average:
+            self.average.load_state_dict(state["average"])
 
     def heads(self, images: Tensor) -> list[Tensor]:
         with autocast(self.device, self.recipe.precision):

@@ -1,22 +1,28 @@
 """How every training ends: its model is saved and tested, and the result is stored."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from acatool import ranks
 from acatool.console import warn
+from acatool.data.seen import TRAINING
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
 from acatool.models.by_class import ClassResult, by_class
+from acatool.models.calibration import Calibration
 from acatool.models.mistakes import DetailFiles
 from acatool.models.model import Model, ModelCard
 from acatool.models.scoring import Scores, in_torch, require_finite, score
 from acatool.models.storage import write_model
+from acatool.models.trust import accuracy_interval, flip_warnings, near_copy_warnings
+from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost
 from acatool.runs.files import RESULT_FILE, RESULT_HEADER, write_answers
 from acatool.seeds import seeded
+from acatool.settings.changes import typed_changes
+from acatool.settings.recipe import Recipe
 from acatool.training.setup import Setup
 
 DETAILS = ("errors", "confusion")  # the options that ask for more of a test
@@ -35,6 +41,10 @@ class Trained:
     classes: list[ClassResult]
     confusion: list[list[int]] | None
     warnings: list[str]
+    test_interval: tuple[float, float] = field(kw_only=True)  # of the accuracy, at 95%
+    test_groups: int | None = field(kw_only=True)
+    calibration_error: float = field(kw_only=True)
+    reliability: list[Bin] = field(kw_only=True)
 
 
 def card_of(setup: Setup) -> ModelCard:
@@ -49,11 +59,23 @@ def card_of(setup: Setup) -> ModelCard:
     )
 
 
+def _doubts(setup: Setup, scores: Scores) -> list[str]:
+    """A published test set stays as it is, so its near copies are no news."""
+    test, doubts = setup.data.open_test(), []
+    if not setup.source.published and test.name != TRAINING:
+        doubts += near_copy_warnings(scores, test.images, setup.data.train)
+    asked = {name: each for name, each in setup.options.changes["train"].items() if name == "flip"}
+    if typed_changes(Recipe(), asked).get("flip", setup.data.flip):
+        doubts += flip_warnings(scores)
+    return doubts
+
+
 def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Trained:
     """A test's figures, with its warnings and with the files that the user asked for."""
     test, classes = setup.data.open_test(), setup.data.classes
     DetailFiles(setup.options.errors, setup.options.confusion).write(scores, test.images, classes)
-    results = by_class(scores, classes)
+    results, groups = by_class(scores, classes), test.images.groups()
+    results.warnings.extend(_doubts(setup, scores))
     for warning in results.warnings:
         warn(warning)
     return Trained(
@@ -65,19 +87,27 @@ def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Train
         parameters=cost.parameters,
         macs=cost.macs,
         **vars(results),
+        test_interval=accuracy_interval(scores.right, groups),
+        test_groups=None if groups is None else len(groups.unique()),
+        calibration_error=calibration_error(scores.reliability()),
+        reliability=scores.reliability(),
     )
 
 
-def save_and_test(setup: Setup, net: Classifier, folder: Path) -> tuple[Trained, Scores]:
+def save_and_test(
+    setup: Setup, net: Classifier, folder: Path, calibration: Calibration | None = None
+) -> tuple[Trained, Scores]:
     test = setup.open_test()
     for statistic in net.buffers():  # all ranks test the net that is saved
         ranks.follow_leader(statistic)
     with seeded(setup.device, setup.seed):
         scores = score(in_torch(net, setup.device), test.images, shared=True)
     require_finite(scores.losses)
-    card = replace(card_of(setup), seen=setup.data.seen.with_held_out(test.images))
+    card = replace(
+        card_of(setup), seen=setup.data.seen.with_held_out(test.images), calibration=calibration
+    )
     ranks.on_leader(lambda: write_model(Model(net, card), folder / MODEL_FILE))
-    ranks.on_leader(lambda: write_answers(folder, scores.right))
+    ranks.on_leader(lambda: write_answers(folder, scores.right, test.images.groups()))
     return ranks.on_leader(lambda: report_test(setup, scores, folder, net.cost())), scores
 
 

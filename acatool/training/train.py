@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Unpack
 
 from acatool import ranks
 from acatool.console import say, warn
+from acatool.data.images import Images
+from acatool.data.seen import SeenImages
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.model import Genotype
@@ -36,6 +38,7 @@ from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import IMAGES, recompute_statistics
 from acatool.training.setup import Job, Setup, make_job, make_setup
 from acatool.training.step import TargetStep
+from acatool.training.temperature import fold_temperature, set_aside
 from acatool.training.testing import DETAILS, Trained, save_and_test, write_result
 from acatool.training.timing import (
     TIMED_NORM_IMAGES,
@@ -112,6 +115,15 @@ def _describe(
     )
 
 
+def _split(job: Job[TrainingRecipe], pretrained: Pretrained | None) -> tuple[Images, Images | None]:
+    """The images that train, and those that calibrate."""
+    setup = job.setup
+    if not job.recipe.calibrate:
+        return setup.data.train, None
+    past = pretrained.history().seen_in(setup.source) if pretrained else SeenImages()
+    return set_aside(setup.data, setup.seed, past)
+
+
 def train_job(
     job: Job[TrainingRecipe],
     genotype: Genotype,
@@ -126,21 +138,33 @@ def train_job(
     require_saved_whole(genotype.operations)
     if cause := why_not_exportable(genotype.operations):
         warn(f"this net can be trained and tested, but not exported: {cause}")
-    step, batches = training_step(job, plan, pretrained), job.batches(data.train, recipe.cutout)
-    with job.open_folder(_describe(job, genotype, pretrained), {}) as run:
+    images, calibrating = _split(job, pretrained)
+    step, batches = training_step(job, plan, pretrained), job.batches(images, recipe.cutout)
+    held_out = {"calibration": calibrating} if calibrating else {}
+    with job.open_folder(_describe(job, genotype, pretrained), held_out) as run:
         ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
-        say(f"Training on {data} into {run.path}", style="bold")
-        say(f"  {plan}\n  {job}")
-
         if by_clock and by_clock.timetable.folder is None:  # else it is a whole run's
             by_clock.timetable.start_in(run.path)
-        run_epochs("train", step, [batches], recipe.epochs, setup.seed, run, by_clock=by_clock)
+        say(f"Training on {data} into {run.path}", style="bold")
+        say(f"  {plan}\n  {job}")
+        if calibrating:
+            say(f"  {len(calibrating):,} images do not train, and calibrate the probabilities")
+        elif recipe.calibrate:
+            say("  too few new images can be held out to calibrate the probabilities")
 
-        if recipe.precise_norm:
+        run_epochs("train", step, [batches], recipe.epochs, setup.seed, run, by_clock=by_clock)
+        step.take_average()
+        if recipe.precise_norm or recipe.average_over:
             recompute_statistics(
                 step, batches, setup.seed, TIMED_NORM_IMAGES if by_clock else IMAGES
             )
-        trained, _ = save_and_test(setup, step.net, run.path)
+        for statistic in step.net.buffers():  # all ranks calibrate the net that is saved
+            ranks.follow_leader(statistic)
+        with seeded(setup.device, setup.seed):
+            calibration = (
+                fold_temperature(step.net, calibrating, setup.device) if calibrating else None
+            )
+        trained, _ = save_and_test(setup, step.net, run.path, calibration)
         ranks.on_leader(lambda: write_result(trained))
     if not data.seen.complete:
         warn(UNKNOWN_PAST)

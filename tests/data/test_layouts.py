@@ -1,264 +1,222 @@
-"""Data as people really store it gives the same images, or a message that names the cause."""
+"""Folders as public data sets lay them out. Every image's brightness tells its class."""
 
-import gzip
-import struct
-import zlib
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import acatool
-from acatool.data.sources import open_data
-from tests.helpers import BRIEF, SMALL_CELL, TINY, blobs, fill
+from acatool.data.reading import Reading
+from acatool.data.sources import open_collection, open_data
+from acatool.runs.migration import RELEASES
+from acatool.training.train import TRAIN
+from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, setup_of
 
-NAMES = np.array(["cat", "dog"])
-IMAGES, LABELS = blobs(40, (8, 8), 2)
-
-
-def sizes(data):
-    return len(data.train), len(data.validation or ()), len(data.open_test().images), data.test_name
-
-
-def said(capsys):
-    return " ".join(capsys.readouterr().err.split())
+NAMES = ("ant", "bee", "cow")
+PIXELS, LABELS = blobs(36)
 
 
-@pytest.mark.parametrize(
-    ("folders", "expected"),
-    [
-        ("seg_train seg_test", (12, 0, 10, "test")),
-        ("seg_train/seg_train seg_test/seg_test", (12, 0, 10, "test")),
-        ("training_set test_set", (12, 0, 10, "test")),
-        ("TrainImages ValImages", (12, 0, 10, "val")),
-        ("train2017 val2017", (12, 0, 10, "val")),
-        ("trainset testset", (12, 0, 10, "test")),
-        ("train dev eval", (12, 10, 8, "test")),
-    ],
-)
-def test_splits_by_other_names(folders, expected):
-    for number, folder in enumerate(folders.split()):
-        fill(f"data/{folder}", 12 - 2 * number, seed=number)
-    data = open_data("data")
-    assert (data.classes, sizes(data)) == (("cat", "dog"), expected)
+def put(form, numbers=range(36)):
+    """The images with these numbers. It gives the fields of each."""
+    rows = []
+    for n in numbers:
+        label = int(LABELS[n])
+        fields = {"n": n, "label": label, "name": NAMES[label], "part": n // 18, "pair": n // 6}
+        fields["hot"] = ",".join(str(int(label == each)) for each in range(3))
+        path = Path("set", form.format(**fields))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(PIXELS[n]).save(path)
+        rows.append(fields)
+    return rows
 
 
-def test_classes_may_be_named_like_splits():
-    fill("data", 30, classes=("freight_train", "test_tube", "train"))
-    assert open_data("data").classes == ("freight_train", "test_tube", "train")
+def write(file, header, form, rows):
+    Path("set", file).parent.mkdir(exist_ok=True)
+    Path("set", file).write_text("\n".join([header, *(form.format(**row) for row in rows)]))
 
 
-def test_ambiguous_layouts_are_named(capsys):
-    fill("folds/a"), fill("folds/b", seed=1)
-    open_data("folds")
-    assert "each holds the same folders: cat, dog" in said(capsys)
-    fill("two/train_a"), fill("two/train_b"), fill("two/test")
-    with pytest.raises(acatool.UserError, match="could both be the train split"):
-        open_data("two")
+TRAIN_ROWS, TEST_ROWS = range(27), range(27, 36)
 
 
-@pytest.mark.parametrize("inner", ["", "test", "unknown"])
-def test_a_test_folder_without_labels_gives_way_to_val(inner, capsys):
-    fill("data/train"), fill("data/val", 6, seed=1), fill("data/test", 3, classes=(inner,))
-    assert sizes(open_data("data")) == (12, 0, 6, "val")
-    assert "no labels: val is the test split" in said(capsys)
+def in_parts():
+    write(
+        "meta.csv",
+        "lesion_id,image_id,dx,site",
+        "L{pair}{label},T{n},{name},x",
+        put("part_{part}/T{n}.png"),
+    )
 
 
-def test_whatever_is_left_out_is_counted_and_named(capsys):
-    fill("data/train"), fill("data/test", seed=1), fill("data/extra")
-    for number in range(3):
-        Path(f"data/train/cat/{number}.HEIC").touch()
-    Path("data/train/emu").symlink_to("gone")
-    Path("data/train/dog/lost.png").symlink_to("gone.png")
-    Image.new("L", (8, 8)).save("data/train/loose.png")
-    assert len(open_data("data").train) == 12
-    message = said(capsys)
-    for part in (
-        ".heic files, which acatool does not read (3)",
-        "nowhere (2)",
-        "folder (1)",
-        "extra",
-    ):
-        assert part in message
+def competition():
+    write("train.csv", "image_id,label", "{n}.png,{label}", put("train_images/{n}.png"))
+    write(
+        "sample_submission.csv", "image_id,label", "{n}.png,0", put("test_images/{n}.png", range(6))
+    )
 
 
-def test_the_limit_of_eight_levels_below_a_class():
-    fill("data")
-    deepest = Path("data/cat", *"12345678")
-    deepest.mkdir(parents=True)
-    assert open_data("data").classes == ("cat", "dog")
-    (deepest / "9").mkdir()
-    with pytest.raises(acatool.UserError, match="more than 8"):
-        open_data("data")
-
-
-def write_48_bit_png(path, values):
-    def chunk(kind, content):
-        return (
-            struct.pack(">I", len(content))
-            + kind
-            + content
-            + struct.pack(">I", zlib.crc32(kind + content))
-        )
-
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
-
-
-DEEP = {
-    "12-bit": lambda x: x.astype("uint16") * 16,
-    "8-in-16-bit": lambda x: x.astype("uint16"),
-    "32-bit": lambda x: x.astype("int32") * 2**16 - 1000,
-    "large floats": lambda x: x.astype("float32") * 12 + 300,
-    "decibels": lambda x: x.astype("float32") / 4 - 80,
-    "tiny floats": lambda x: x.astype("float32") * 1e-9,
-    "12-bit colour": lambda x: np.stack([x, x, x], -1).astype("uint16") * 16,
-}
-
-
-def store(values, where):
-    if where.endswith(".npz"):
-        return np.savez(where, x_train=values, y_train=NAMES[LABELS])
-    for number, image in enumerate(values):
-        file = Path(where, NAMES[LABELS[number]], f"{number:02}.tiff")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if image.ndim == 3:
-            write_48_bit_png(file.with_suffix(".png"), image)
-        else:
-            Image.fromarray(image).save(file)
-    return None
-
-
-@pytest.mark.parametrize("where", ["data", "data.npz"])
-@pytest.mark.parametrize("kind", DEEP)
-def test_deep_images_keep_their_levels_on_one_scale(kind, where):
-    values = DEEP[kind](IMAGES)
-    store(values, where)
-    data = open_data(where)
-    rows = [row if where == "data.npz" else int(Path(row).stem) for row in data.train.members()]
-    pixels = torch.cat([pixels for pixels, _ in data.train.chunks()])[:, 0]
-    black, white = data.pixel_range
-    expected = (values[rows].reshape(len(rows), 8, 8, -1)[..., 0] - float(black)) / (white - black)
-    np.testing.assert_allclose(pixels, expected, atol=1e-6)
-    assert len(pixels.unique()) == len(np.unique(IMAGES[rows]))
-    assert 0 <= pixels.min() < 0.5 < pixels.max() <= 1
-
-
-def probabilities(model, images):
-    return [each.probabilities["cat"] for each in acatool.predict(model, images)]
-
-
-def test_the_scale_travels_with_the_model():
-    store(DEEP["12-bit"](IMAGES), "data")
-    run = acatool.train(SMALL_CELL, **TINY, data="data").folder
-    darkest = sorted(Path("data/cat").iterdir())[0]  # alone, it would seem to have 10 bits
-    for model in (run, acatool.export(run).path):
-        assert probabilities(model, darkest) == pytest.approx(
-            probabilities(run, "data")[:1], abs=1e-5
+def one_hot_in_each_split():
+    for split, numbers in (("train", TRAIN_ROWS), ("valid", TEST_ROWS)):
+        write(
+            f"{split}/_classes.csv",
+            "filename, ant, bee, cow",
+            "p{n}.png,{hot}",
+            put(split + "/p{n}.png", numbers),
         )
 
 
-@pytest.mark.parametrize("values", [IMAGES / 149 * 1.0001, IMAGES.astype("uint16"), IMAGES + 0.0])
-def test_arrays_of_plain_pixels_train_a_model_for_plain_files(values):
-    store(values, "data.npz")
-    assert open_data("data.npz").pixel_range == (0, 1 if values.max() < 2 else 255)
+def two_forms_in_each_split():
+    for split, numbers in (("train", TRAIN_ROWS), ("test", TEST_ROWS)):
+        rows = put(split + "/p{n}.png", numbers)
+        write(f"{split}/metadata.csv", "file_name,label", "p{n}.png,{name}", rows)
+        write(f"{split}/metadata.jsonl", "", '{{"file_name": "p{n}.png", "label": "{name}"}}', rows)
 
 
-def test_images_on_another_scale_than_the_models_get_a_warning(capsys):
-    store(DEEP["12-bit"](IMAGES), "data.npz"), store(IMAGES / 255, "floats.npz")
-    acatool.evaluate(acatool.train(SMALL_CELL, **BRIEF, data="data.npz").folder, data="floats.npz")
-    assert "the model's scale from 0 to 4095" in said(capsys)
-    store(IMAGES, "bytes")
-    acatool.predict("runs/train-1", "bytes")
-    assert "these images have 8 bits" in said(capsys)
-
-
-def test_plain_pixels_may_be_stored_either_way():
-    store(IMAGES / 255, "ones.npz"), store(IMAGES.astype("int64"), "whole.npz")
-    run = acatool.train(SMALL_CELL, **BRIEF, data="ones.npz").folder
-    np.savez(
-        "both.npz",
-        x_train=IMAGES[:4],
-        y_train=NAMES[LABELS[:4]],
-        x_test=IMAGES,
-        y_test=NAMES[LABELS],
+def a_table_beside_each_split():
+    header = "Width,Box.X1,ClassId,Path"
+    write(
+        "Train.csv",
+        header,
+        "8,{pair},{label},Train/{label}/{n}.png",
+        put("Train/{label}/{n}.png", TRAIN_ROWS),
     )
-    whole, in_bytes = (acatool.evaluate(run, data=name).loss for name in ("whole.npz", "both.npz"))
-    assert whole == pytest.approx(in_bytes)
+    write("Test.csv", header, "8,{pair},{label},Test/{n}.png", put("Test/{n}.png", TEST_ROWS))
+
+
+def a_flat_val():
+    put("train/{name}/images/{n}.png", TRAIN_ROWS)
+    put("test/images/t{n}.png", range(3))
+    write(
+        "val/val_annotations.txt",
+        "",
+        "v{n}.png\t{name}\t{part}\t{pair}",
+        put("val/images/v{n}.png", TEST_ROWS),
+    )
+
+
+def a_plain_list():
+    write("train.txt", "", "my pictures/{n}.png {label}", put("my pictures/{n}.png"))
+
+
+def from_an_annotation_tool():
+    header = "annotation_id,annotator,choice,id,image,lead_time"
+    write("export.csv", header, "{n},1,{name},{n},pictures/{n}.png,2.{n}", put("pictures/{n}.png"))
+
+
+def records_in_each_split():
+    for split, numbers in (("training", TRAIN_ROWS), ("testing", TEST_ROWS)):
+        rows = put(split + "/{name}.{n}.png", numbers)
+        files = [
+            {"path": "{name}.{n}.png".format(**row), "label": {"label": row["name"]}}
+            for row in rows
+        ]
+        Path("set", split, "info.labels").write_text(json.dumps({"version": 1, "files": files}))
 
 
 @pytest.mark.parametrize(
-    ("arrays", "classes"),
+    ("lay_out", "test_name"),
     [
-        ({"y_train": np.eye(2)[LABELS]}, ("0", "1")),
-        ({"y_train": np.eye(2, dtype=bool)[LABELS], "classes": [b"a", b"b"]}, ("a", "b")),
-        ({"y_train": np.array(["grúa".encode(), "čáp".encode()])[LABELS]}, ("grúa", "čáp")),
-        ({"y_train": LABELS, "classes": ["crane", "crane"]}, ("crane", "crane (2)")),
+        (in_parts, "held-out"),
+        (competition, "held-out"),
+        (one_hot_in_each_split, "val"),
+        (two_forms_in_each_split, "test"),
+        (a_table_beside_each_split, "test"),
+        (a_flat_val, "val"),
+        (a_plain_list, "held-out"),
+        (from_an_annotation_tool, "held-out"),
+        (records_in_each_split, "test"),
     ],
-    ids=["one-hot", "one-hot with names", "bytes", "one name twice"],
 )
-def test_labels_in_other_forms(arrays, classes):
-    np.savez("a.npz", x_train=IMAGES, **arrays)
-    trained = acatool.train(SMALL_CELL, **BRIEF, data="a.npz")
-    assert tuple(each.name for each in trained.classes) == classes
-    assert acatool.evaluate(trained.folder).confusion == trained.confusion
-    data = open_data("a.npz")
-    assert data.train.labels.tolist() == LABELS[data.train.members()].tolist()
+def test_every_image_gets_its_own_label(lay_out, test_name, capsys):
+    lay_out()
+    data = open_data("set")
+    test = data.open_test()
+    assert data.classes in (NAMES, ("0", "1", "2"))
+    assert (test.name, len(data.train) + len(test.images)) == (test_name, 36)
+    for split in (data.train, test.images):
+        for pixels, labels in split.chunks():
+            assert (255 * pixels.mean((1, 2, 3)) // 60).long().equal(labels)
+    assert "labels from" in capsys.readouterr().err
 
 
-def test_an_archives_other_keys_are_read_or_named(capsys):
-    parts = {"train": slice(20), "valid": slice(20, 32), "test": slice(32, 40)}
-    arrays = {
-        f"{key}_{split}": each[rows]
-        for split, rows in parts.items()
-        for key, each in (("X", IMAGES), ("y", LABELS))
-    }
-    np.savez("a.npz", **arrays, x_unlabelled=IMAGES)
-    assert sizes(open_data("a.npz")) == (20, 12, 8, "test")
-    assert "x_unlabelled" in said(capsys)
-    del arrays["y_test"]
-    np.savez("a.npz", **arrays)
-    assert sizes(open_data("a.npz")) == (20, 0, 12, "val")
-
-
-def test_numbered_classes_pair_in_numeric_order(capsys):
-    images, labels = blobs(120, classes=12)
-    np.savez("twelve.npz", x=images, y=labels)
-    run = acatool.train(SMALL_CELL, **BRIEF, data="twelve.npz").folder
-    for number in range(1, 13):
-        fill("from-one", number, classes=(str(number),), seed=number)
-    found = acatool.evaluate(run, data="from-one")
-    assert [each.images for each in found.classes] == list(range(1, 13))
-    assert "paired in order: 1 = 0, 2 = 1" in said(capsys)
-
-
-def test_eval_brings_any_images_to_the_models_size_and_colours(small_data):
-    trained = acatool.train(SMALL_CELL, **BRIEF, data=small_data, image_size=6)
-    file = acatool.export(trained.folder).path
-    assert acatool.evaluate(file, data=small_data).loss == pytest.approx(
-        trained.test_loss, abs=1e-5
+def test_images_and_their_masks_are_not_guessed_between():
+    put("annotations/masks/{name}_{n}.png")
+    write(
+        "annotations/list.txt",
+        "#Image CLASS-ID GROUP",
+        "{name}_{n} {label} 1",
+        put("images/{name}_{n}.jpg"),
     )
-    fill("grey", 5, (9, 11), classes=("02",))
-    found = acatool.evaluate(file, data="grey")
-    assert [each.images for each in found.classes] == [0, 0, 5]
-    with pytest.raises(acatool.UserError, match="Name its data"):
-        acatool.evaluate(file)
+    for data in ("set", "set/annotations/list.txt"):
+        with pytest.raises(acatool.UserError, match=r"list\.txt.*could be .*--images"):
+            open_data(data)
+        train = setup_of(TRAIN, {"data": data, "images": "set/images"}).data.train
+        assert all(name.endswith(".jpg") for name in train.members())
 
 
-def test_an_interrupted_download_is_fetched_again(monkeypatch):
-    def fetch(url, folder, filename, md5):
-        values = IMAGES if "images" in filename else LABELS
-        head = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
-        content = head + values.astype("uint8").tobytes()
-        Path(folder, filename).write_bytes(gzip.compress(content))
-        Path(folder, filename).with_suffix("").write_bytes(content)
+def test_tables_that_differ_are_listed():
+    rows = put("images/{n}.png")
+    write("a.csv", "id,label", "{n},{name}", rows)
+    write("b.csv", "id,label", "{n},{part}", rows)
+    with pytest.raises(acatool.UserError, match=r"a\.csv, .*b\.csv. Give one of them as --data"):
+        open_data("set")
 
-    raw = Path("data/FashionMNIST/raw")
-    raw.mkdir(parents=True)
-    (raw / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(IMAGES.tobytes())[:50])
-    monkeypatch.setattr("torchvision.datasets.utils.download_and_extract_archive", fetch)
-    assert len(open_data("fashion-mnist").train) == 40
+
+@pytest.mark.parametrize("form", ["{name}/{n}.png,{label}", "{name}/{n}.png,person {pair}"])
+def test_class_folders_beside_a_table_that_adds_no_labels_are_kept_and_it_is_named(form, capsys):
+    write("about.csv", "file,by", form, put("{name}/{n}.png"))
+    Path("set/README.txt").write_text("Three animals.\nSee ant/0.png first.")
+    assert open_data("set").classes == NAMES
+    said = capsys.readouterr().err
+    assert "about.csv is not read" in said
+    assert "README" not in said
+
+
+def test_an_older_run_reads_the_folder_as_it_did():
+    in_parts()
+    assert open_collection("set", None, Reading(rules=RELEASES[2].data_rules)).classes == (
+        "part_0",
+        "part_1",
+    )
+
+
+def test_a_run_remembers_how_its_table_was_read():
+    write("labels.csv", "id,kind,site", "{n},{name},{part}", put("../elsewhere/{n}.png"))
+    hints = {"images": "elsewhere", "label_column": "kind"}
+    trained = acatool.train(SMALL_CELL, data="set/labels.csv", **hints, **BRIEF)
+    assert acatool.evaluate(trained.folder).loss == pytest.approx(trained.test_loss)
+    assert "--label-column kind" in acatool.report(trained.folder).read_text()
+
+
+def test_identical_files_in_two_classes_are_named(capsys):
+    fill("set")
+    Path("set/dog/twin.png").write_bytes(Path("set/cat/0.png").read_bytes())
+    open_data("set")
+    assert "'cat/0.png' in 'cat' and 'dog/twin.png' in 'dog'" in capsys.readouterr().err
+
+
+def test_a_crop_that_loses_much_is_said_with_its_cure(capsys):
+    fill("set", size=(12, 60, 3))
+    open_data("set", image_size=16)
+    assert "80% of a typical image is cropped away. --image-size 7x36" in capsys.readouterr().err
+    open_data("set", image_size="7x36")
+    assert "cropped" not in capsys.readouterr().err
+
+
+def test_volumes_are_not_silently_read_as_channels(capsys):
+    images, labels = blobs(12, size=(8, 8, 8))
+    np.savez("set.npz", images=images, labels=labels)
+    open_data("set.npz")
+    assert "If they are volumes" in capsys.readouterr().err
+
+
+def test_a_poor_result_names_flips():
+    for n, image in enumerate(blobs(80, classes=1)[0]):
+        image[:, :4] += 150
+        Path("set", "lr"[n % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[:, :: (1, -1)[n % 2]]).save(f"set/{'lr'[n % 2]}/{n}.png")
+    options = BRIEF | {"data": "set", "settings": {"learning_rate": 0}}
+    assert "flip=off" in " ".join(acatool.train(SMALL_CELL, **options).warnings)
+    options["settings"] |= {"flip": "off"}
+    assert "flip=off" not in " ".join(acatool.train(SMALL_CELL, **options).warnings)

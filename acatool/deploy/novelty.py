@@ -1,0 +1,86 @@
+"""How unlike a model's own images another image is, by the distance between their features.
+
+A net is often sure of a class for an image that is of none. Its early layers still see that the
+colours and textures are foreign, so the features come from all depths (Lee et al., 2018).
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from acatool.deploy.graph import INPUT
+from acatool.deploy.runtime import Session
+from acatool.models.scoring import in_torch
+from acatool.nets.classifier import Classifier
+
+LAYERS = 6  # that are read, evenly over the depth
+REFERENCE_IMAGES = 2000
+SHRINKAGE = 0.01  # of the correlations, towards none
+
+Features = Callable[[Tensor], Tensor]  # N×C×H×W pixels to N×D, on the CPU
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({round(place * (count - 1) / (LAYERS - 1)) for place in range(LAYERS)})
+
+
+def _pooled(maps: Iterable[Tensor]) -> Tensor:
+    """Each channel's mean after a ReLU. Its root is nearer to a normal distribution."""
+    return torch.cat([each.relu().mean((2, 3)).sqrt().cpu() for each in maps], 1).double()
+
+
+def features_in_torch(net: Classifier, device: torch.device) -> Features:
+    """After its batch norms. Of an ensemble, its first member's."""
+    norms = [each for each in net.modules() if isinstance(each, nn.BatchNorm2d)]
+    members = in_torch(net, device)
+
+    def features(pixels: Tensor) -> Tensor:
+        maps: dict[nn.Module, Tensor] = {}
+
+        def keep(norm: nn.Module, _: object, output: Tensor) -> None:
+            maps.setdefault(norm, output.clone())
+
+        with ExitStack() as hooks:
+            for place in _spread(len(norms)):
+                hooks.enter_context(norms[place].register_forward_hook(keep))
+            members(pixels)
+        return _pooled(maps.values())
+
+    return features
+
+
+def features_in_file(path: Path) -> Features:
+    """After its convolutions, which have their batch norms folded in."""
+    proto = onnx.load(path)
+    outputs = [node.output[0] for node in proto.graph.node if node.op_type == "Conv"]
+    names = [outputs[place] for place in _spread(len(outputs))]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    session = Session(proto.SerializeToString()).session
+
+    def features(pixels: Tensor) -> Tensor:
+        maps = session.run(names, {INPUT: pixels.contiguous().numpy()})
+        return _pooled(torch.from_numpy(each).float() for each in maps)
+
+    return features
+
+
+def novelty_against(reference: Tensor) -> Callable[[Tensor], Tensor]:
+    """Mahalanobis's distance from the reference's features, squared."""
+    mean, deviation = reference.mean(0), reference.std(0, correction=0)
+    deviation += 0.01 * deviation.mean() + 1e-12  # a padded or dead channel has none
+    standard = (reference - mean) / deviation
+    # Few images give a poor estimate of many correlations.
+    shrinkage = max(SHRINKAGE, 0.1 * standard.shape[1] / len(standard))
+    correlations = standard.T @ standard / len(standard) + shrinkage * torch.eye(len(mean))
+    inverse = torch.linalg.inv(correlations)
+
+    def novelty(features: Tensor) -> Tensor:
+        away = (features - mean) / deviation
+        distances: Tensor = (away @ inverse * away).sum(1)
+        return distances
+
+    return novelty

@@ -1,0 +1,112 @@
+"""Probabilities that can be trusted, and knowing when not to answer."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from acatool.console import say, warn
+
+TEMPERATURES = (0.05, 20)  # the least and the most
+ROWS = 24  # that a model keeps of its held-out images' answers
+SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the images, that `eval` shows
+EXPECTED_MISTAKES = 3  # with fewer images than hold so many, a precision has not been seen
+
+
+class Answered(NamedTuple):
+    """The held-out images whose top probability is at least the threshold."""
+
+    threshold: float
+    images: int
+    right: int
+    probability: float  # their mean
+
+
+@dataclass(frozen=True)
+class Calibration:
+    temperature: float  # by which the weights have already been divided
+    answered: Sequence[Answered]  # from all images down to the surest few
+
+
+@dataclass(frozen=True)
+class Coverage:
+    threshold: float
+    share: float  # of the images, whose top probability is at least that
+    accuracy: float  # on those
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """It minimises the cross-entropy of logits / T (Guo et al., 2017). The labels are smoothed as
+    Platt's are, or a few images that are all right would drive it to 0."""
+    smoothing = 1 / (len(labels) + 2)
+
+    def loss(log_temperature: float) -> float:
+        scaled = logits.double() / math.exp(log_temperature)
+        return float(F.cross_entropy(scaled, labels, label_smoothing=smoothing))
+
+    bounds = tuple(map(math.log, TEMPERATURES))
+    return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
+
+
+def _thresholds(confidence: Tensor, shares: Iterable[float]) -> list[float]:
+    surest_first = confidence.sort(descending=True).values
+    counts = (max(round(share * len(confidence)), 1) for share in shares)
+    return sorted({float(surest_first[count - 1]) for count in counts})
+
+
+def coverage(confidence: Tensor, right: Tensor) -> list[Coverage]:
+    rows = []
+    for threshold in _thresholds(confidence, SHARES):
+        answered = confidence >= threshold
+        share, accuracy = (float(each.double().mean()) for each in (answered, right[answered]))
+        rows.append(Coverage(threshold, share, accuracy))
+    return rows
+
+
+def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
+    """From N×K logits of images that did not train the weights."""
+    temperature = fit_temperature(logits, labels)
+    confidence, predictions = (logits.double() / temperature).softmax(1).max(1)
+    right, rows = predictions == labels, []
+    for threshold in _thresholds(confidence, (1 - row / ROWS for row in range(ROWS))):
+        own = confidence >= threshold
+        mean = round(float(confidence[own].mean()), 4)
+        rows.append(Answered(round(threshold, 4), int(own.sum()), int(right[own].sum()), mean))
+    return Calibration(round(temperature, 6), rows)
+
+
+def read_calibration(stored: Mapping[str, Any]) -> Calibration:
+    rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored["answered"]]
+    return Calibration(float(stored["temperature"]), rows)
+
+
+def threshold_for(calibration: Calibration | None, precision: float) -> float:
+    """The least top probability from which the answers are right that often. They must have been
+    so on the held-out images, and by their own probabilities, which few images blur less."""
+    if calibration is None:
+        warn(
+            "this model has no calibration, so no image stands behind --min-precision. Its "
+            "probabilities are taken as they are. A training with --set calibrate=on gives it one."
+        )
+        return precision
+    for row in calibration.answered:
+        if min(row.right / row.images, row.probability) < precision:
+            continue
+        evidence = (
+            f"{row.right:,} of the {row.images:,} held-out images that were as sure were right"
+        )
+        if row.images * (1 - precision) < EXPECTED_MISTAKES:
+            warn(f"too few images stand behind a precision of {precision:g}: {evidence}.")
+        else:
+            say(f"Answering from a probability of {row.threshold:.3f} up: {evidence}.")
+        return row.threshold
+    warn(
+        f"even its surest answers did not reach a precision of {precision:g} on its "
+        f"{calibration.answered[0].images:,} held-out images. These may be too few, or the net too "
+        "weak. So every image is marked as unsure."
+    )
+    return math.inf

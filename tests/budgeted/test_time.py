@@ -1,0 +1,275 @@
+"""Time limits, on a false clock that only training steps move."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+
+import acatool
+from acatool.budgeted import profiler
+from acatool.budgeted.frames import Framed, all_frames, best_at_each_cost, image_sizes, shortage
+from acatool.budgeted.planning import SearchCost, choose_frame
+from acatool.budgeted.stages import Rungs
+from acatool.budgeted.stopwatch import latency_of, time_by_command
+from acatool.plan.budget import NO_BUDGET, Footprint, read_budget, read_ladder
+from acatool.plan.layers import Size
+from acatool.plan.network import make_plan
+from acatool.plan.shape import make_shape
+from acatool.reports.command import command
+from acatool.runs.migration import read_run
+from acatool.settings.time_limit import TimeLimit, start_clock
+from acatool.training.averaging import WeightAverage
+from acatool.training.step import TargetStep
+from tests.helpers import ROOT, fill, history
+
+SMALL = {"batch_size": 8, "device": "cpu"}
+NET = SMALL | {"layout": "compact", "channels": 4, "cells": 1}
+
+
+class Machine:
+    """A step of eight images takes a second, until a test says otherwise."""
+
+    def __init__(self):
+        self.now, self.steps, self.slows_at, self.stops_at = 0, 0, None, None
+
+    def step(self):
+        self.steps += 1
+        if self.steps == self.stops_at:
+            raise KeyboardInterrupt
+        self.now += 3 if self.slows_at and self.steps > self.slows_at else 1
+
+    def limit(self, seconds):
+        return TimeLimit(seconds, self.now, lambda: self.now)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine, step = Machine(), TargetStep.__call__
+    monkeypatch.setattr(TargetStep, "__call__", lambda *given: (machine.step(), step(*given))[1])
+    for module in ("training.train", "budgeted.timed"):
+        monkeypatch.setattr(f"acatool.{module}.seconds_an_image", lambda *_: 1 / 8)
+
+    def made_up(self, plan):
+        return Footprint(plan.cost.parameters, plan.cost.macs, 0.1 + plan.cost.macs / 1e6, 1000)
+
+    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 0.125)
+    monkeypatch.setattr(profiler.FileProfiler, "__call__", made_up)
+    return machine
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("10min", 600), ("90s", 90), ("1h30min", 5400), ("2.5 M", 150), (45, 45)]
+)
+def test_times_as_people_type_them(text, seconds):
+    assert start_clock(text).seconds == seconds
+
+
+@pytest.mark.parametrize("text", ["", "soon", "10ms", "-5s", "1h30", "1e9s", "99999h"])
+def test_other_times_are_refused(text):
+    with pytest.raises(acatool.UserError, match="--max-time"):
+        start_clock(text)
+
+
+@pytest.mark.parametrize("slows_at", [None, 10])
+def test_a_training_ends_its_schedule_on_time(machine, small_data, slows_at):
+    machine.slows_at = slows_at
+    trained = acatool.train("resnet", data=small_data, max_time=machine.limit(60), **NET)
+    finishing = 0.5 + (0.4 * 48 + 21) / 8
+    assert 60 - finishing <= machine.now <= 60 - finishing + 3
+    last = history(trained.folder)[-1]
+    assert last["progress"] == 1
+    assert last["learning_rate"] < 0.01
+
+
+def test_a_resumed_training_goes_on_with_the_time_that_is_left(machine, small_data):
+    options = NET | {"data": small_data, "out": "cut"}
+    machine.stops_at = 20
+    with pytest.raises(KeyboardInterrupt):
+        acatool.train("resnet", max_time=machine.limit(60), **options)
+    machine.now, machine.steps, machine.stops_at = 10_000, 0, None
+    with pytest.raises(acatool.UserError, match="max_time=60"):
+        acatool.train("resnet", max_time=machine.limit(90), resume=True, **options)
+    acatool.train("resnet", max_time=machine.limit(60), resume=True, **options)
+    assert machine.steps == 55 - 18  # three whole epochs were kept
+
+
+def test_epochs_are_the_most_that_a_time_limit_takes(machine, small_data):
+    acatool.train("resnet", data=small_data, max_time=machine.limit(600), epochs=3, **NET)
+    assert machine.steps == 18
+
+
+@pytest.mark.parametrize("genotype", ["resnet", None])
+def test_too_short_a_time_is_refused_with_one_that_does(machine, small_data, genotype):
+    options = NET | {"data": small_data, "out": "none"}
+    with pytest.raises(acatool.UserError, match="least that would do") as refusal:
+        acatool.plan_time(genotype, max_time=machine.limit(20), **options)
+    enough = start_clock(str(refusal.value).split()[-1].rstrip(".")).seconds
+    plan = acatool.plan_time(genotype, max_time=machine.limit(enough), **options)
+    assert sum(seconds for seconds, _ in plan.steps()) == pytest.approx(enough)
+    assert enough < 70
+    assert not machine.steps
+    assert not Path("none").exists()
+
+
+def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
+    machine, monkeypatch, cli
+):
+    fill("photos", 48, size=(24, 36, 3))
+    monkeypatch.setattr("acatool.budgeted.timed.slowest_pace", lambda *_: 1)
+    options = SMALL | {"data": "photos", "max_latency": "4ms,1.2ms", "out": "run"}
+    outcome = acatool.run(**options, max_time=machine.limit(120))
+    assert (outcome.chosen, outcome.searched, outcome.within_budget) == ("resnet", None, True)
+    assert not Path("run/search").exists()
+    assert 95 < machine.now < 120
+    assert [each.budget for each in outcome.ladder] == [1.2, 4]
+    sizes = []
+    for each in outcome.ladder:
+        assert acatool.inspect(each.path).macs / 1e6 + 0.1 <= each.budget
+        assert acatool.evaluate(each.path).accuracy == each.test_accuracy
+        sizes.append(onnx.load(each.path).graph.input[0].type.tensor_type.shape.dim[3].dim_value)
+    assert sizes[0] < sizes[1] <= 36
+    page = Path("run/report.html").read_text()
+    assert "The cell is not searched" in page
+    assert "A file for each budget" in page
+    steps, again = machine.steps, shlex.split(command(read_run(outcome.folder)))[1:]
+    resumed = cli(*again, "--device cpu --resume --json --out run").json
+    assert (machine.steps, resumed["test_loss"]) == (steps, outcome.test_loss)
+    assert [each["path"] for each in resumed["ladder"]] == [each.path for each in outcome.ladder]
+
+
+@pytest.mark.parametrize("compare", [True, None])
+def test_the_second_finalist_is_trained_only_for_those_who_ask(machine, small_data, compare):
+    settings = {"candidates": 1, "search.channels": 4, "search.epochs": 1}
+    options = SMALL | {"data": small_data, "epochs": 2, "settings": settings, "max_macs": "100k"}
+    outcome = acatool.run(**options, max_time=machine.limit(600), compare=compare)
+    tested = [each for each in (outcome.searched, *outcome.baselines) if each.folder]
+    assert len(tested) == (2 if compare else 1)
+    assert outcome.chosen in [each.name for each in tested]
+    assert json.loads((outcome.folder / "result.json").read_text())["plan"]["candidates"] == 1
+
+
+def test_a_ladder_without_a_time_limit_shares_one_search(machine, small_data):
+    settings = {"candidates": 1, "search.channels": 4}
+    outcome = acatool.run(
+        **SMALL, data=small_data, epochs=1, settings=settings, max_latency=[0.6, 1.5]
+    )
+    assert len(list(outcome.folder.glob("**/candidates.json"))) == 1
+    macs = [acatool.inspect(each.path).macs for each in outcome.ladder]
+    assert macs[0] <= 500_000 < macs[1] <= 1_400_000
+
+
+def test_the_estimate_writes_nothing(machine, small_data, cli):
+    assert "The plan for 0:10:00" in cli("run --max-time 10min --estimate --data", small_data).out
+    assert cli("train resnet --max-time 10min --estimate --json --data", small_data).json["nets"]
+    assert "--max-time" in cli("run --estimate").err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("most_ms", "slowest", "expected"),
+    [(40, 99, 40), (99, 25, 25), (3, 99, 3), (0, 9, None), (99, 0.1, 1)],
+)
+def test_the_frame_is_the_largest_that_fits_and_trains_fast_enough(most_ms, slowest, expected):
+    nets, timed = [Framed(number, number * 1e6) for number in range(1, 100)], []
+
+    def pace(number):
+        timed.append(number)
+        return number
+
+    assert choose_frame(nets, lambda number: number <= most_ms, pace, slowest) == expected
+    assert max(timed) <= max(5, slowest)
+
+
+def test_the_frames_equal_a_brute_force():
+    resnet, base = acatool.load("resnet"), make_shape({"layout": "compact", "align": 16})
+    frames = list(all_frames(base, [Size(3, 32, 32), Size(3, 64, 64)], {"cells": 3}))
+    best = best_at_each_cost(resnet, frames, 24, NO_BUDGET)
+    shapes = [
+        make_shape(frame.to_dict(), {"channels": c, "stem": frame.stem})
+        for frame in frames
+        for c in range(1, 25)
+    ]
+    costs = {shape: make_plan(resnet, shape).cost.macs for shape in shapes}
+    for most in (4e6, 1e7, 3e7):
+        chosen = [each for each in best if each.macs <= most][-1].shape
+        assert shortage(chosen) == min(shortage(each) for each in shapes if costs[each] <= most)
+
+
+def test_no_image_is_enlarged_or_much_cropped():
+    assert image_sizes(Size(1, 8, 8)) == [Size(1, 8, 8)]
+    for size in image_sizes(Size(3, 384, 512)):
+        assert size.width / size.height == pytest.approx(4 / 3, rel=0.26)
+        assert size.height * size.width < 240**2
+
+
+def test_a_search_takes_only_time_that_the_training_can_spare():
+    cost = SearchCost(supernet_seconds=100, epoch_seconds=10, rungs=Rungs(1, 3))
+    assert cost.seconds(8) == 100 + 10 * (9 + 4 * 3) + 22
+    assert [cost.pays(8, seconds, 1) for seconds in (1000, 1400)] == [False, True]
+    assert not cost.pays(8, 1400, 2)
+    assert [cost.affordable(8, seconds) for seconds in (10, 740, 5000)] == [1, 3, 8]
+
+
+def test_a_ladder_is_not_a_thousands_separator():
+    ladder = read_ladder({"max_latency": "1,500us, 0.3ms,1ms"})
+    assert [each.limits["latency_ms"] for each in ladder] == [0.3, 1, 1.5]
+    with pytest.raises(acatool.UserError, match="only `run`"):
+        read_budget({"max_latency": "1ms,2ms"})
+
+
+def test_a_busy_moment_hardly_moves_a_latency():
+    assert latency_of([1.0] * 40 + [3.0] * 60) == (1, 1, 3)
+
+
+def python(code):
+    return shlex.join([sys.executable, "-c", code])
+
+
+def test_a_command_times_the_file():
+    by_size = python("import os, sys; print('warming'); print(os.path.getsize(sys.argv[1]) / 1e5)")
+    found = acatool.fit("resnet", layout="compact", align=16, max_latency=2, measure_with=by_size)
+    assert found.latency_ms == found.file_bytes / 1e5 <= 2
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (python("import sys; sys.exit('no board')"), "(?s)status 1.*no board"),
+        (python("print('nan')"), "(?s)last line.*nan"),
+        ("echo 1 > stolen; echo", "last line"),
+        ("no-such-program", "cannot be started"),
+    ],
+)
+def test_a_command_that_fails_is_named_with_its_output(given, cause):
+    with pytest.raises(acatool.UserError, match=cause):
+        time_by_command(given, b"")
+    assert not Path("stolen").exists()
+
+
+def test_a_command_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr("acatool.budgeted.stopwatch.COMMAND_SECONDS", 0.1)
+    with pytest.raises(acatool.UserError, match="did not end"):
+        time_by_command(python("import time; time.sleep(60)"), b"")
+
+
+def test_the_example_script(whole_run):
+    script = shlex.join([sys.executable, str(ROOT / "examples/measure.py")])
+    assert time_by_command(script, (whole_run.folder / "model.onnx").read_bytes()) > 0
+
+
+def test_the_average_of_the_weights_is_torchs():
+    net = torch.nn.Linear(2, 2)
+    update = torch.optim.swa_utils.get_ema_multi_avg_fn(torch.tensor(-0.1 / 0.3).exp().item())
+    theirs = torch.optim.swa_utils.AveragedModel(net, multi_avg_fn=update)
+    theirs.update_parameters(net)
+    ours = WeightAverage(list(net.parameters()), 0.3)
+    for step in range(1, 11):
+        torch.nn.init.normal_(net.weight)
+        theirs.update_parameters(net)
+        ours.advance(step / 10)
+    ours.take()
+    torch.testing.assert_close(net.weight, theirs.module.weight)

@@ -1,0 +1,128 @@
+"""Images that belong together stay on one side. Each burst here has a label drawn at random."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.stats import binomtest
+
+import acatool
+from acatool.budgeted.trainer import ShortTrainer
+from acatool.data.near_copies import near_copies
+from acatool.data.seen import SeenImages
+from acatool.data.sources import open_data
+from acatool.data.stores import resident
+from acatool.experiments.pipeline import RUN
+from acatool.models.comparison import Tested, compare_on_images
+from acatool.models.trust import accuracy_interval
+from acatool.search.progressive import divided
+from acatool.search.run import make_jobs
+from acatool.training.temperature import set_aside
+from tests.helpers import blobs, setup_of
+
+SPECIMENS, SHOTS = 100, 4
+SHORT = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 12, "batch_size": 32}
+SHORT |= {"settings": {"flip": False, "crop_padding": 0, "calibrate": False}, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def bursts(tmp_path_factory):
+    folder, rng, rows = (
+        tmp_path_factory.mktemp("bursts"),
+        np.random.default_rng(0),
+        ["file,label,who"],
+    )
+    for specimen in range(SPECIMENS):
+        pattern, label = rng.uniform(20, 235, (4, 4, 3)).repeat(2, 0).repeat(2, 1), rng.integers(2)
+        for shot in range(SHOTS):
+            Image.fromarray(rng.normal(pattern, 3).astype("uint8")).save(
+                folder / f"s{specimen}_{shot}.png"
+            )
+            rows.append(f"s{specimen}_{shot}.png,{'ab'[label]},s{specimen}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+    return folder / "labels.csv"
+
+
+def specimens(split):
+    return {name.partition("_")[0] for name in split.members()}
+
+
+def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
+    leaky = acatool.train("resnet", data=bursts, **SHORT)
+    assert leaky.test_accuracy > 0.85
+    assert "near copies" in leaky.warnings[-1]
+    assert "--group-by" in leaky.warnings[-1]
+    honest = acatool.train("resnet", data=bursts, group_column="who", **SHORT)
+    low, high = honest.test_interval
+    assert low < 0.5 < high
+    assert high - low > 0.3  # of some 20 groups, and not of 80 images
+    assert honest.test_images == SHOTS * honest.test_groups
+    assert "near copies" not in " ".join(honest.warnings)
+    again = acatool.evaluate(honest.folder)
+    assert (again.images, again.interval) == (honest.test_images, honest.test_interval)
+    with pytest.raises(acatool.UserError, match="group_column"):
+        acatool.train("resnet", data=bursts, out=honest.folder, resume=True, **SHORT)
+
+
+@pytest.mark.parametrize("grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}])
+def test_no_split_parts_a_group(bursts, grouping):
+    setup = setup_of(RUN, {"data": bursts, "recipe": "quick", **grouping})
+    search, training = make_jobs(setup)
+    race = ShortTrainer(training)
+    for first, second in (
+        (setup.data.train, setup.data.open_test().images),
+        divided(setup, search.recipe),
+        (race.train, race.validation),
+        set_aside(setup.data, 0, SeenImages()),
+    ):
+        assert len(second) >= SHOTS
+        assert specimens(first).isdisjoint(specimens(second))
+
+
+def test_a_given_split_loses_the_images_of_groups_that_train(bursts, capsys):
+    header, *rows = bursts.read_text().splitlines()
+    splits = ["train"] * 202 + ["val"] * 100 + ["test"] * 98
+    lines = [f"{bursts.parent}/{row},{split}" for row, split in zip(rows, splits, strict=True)]
+    Path("split.csv").write_text("\n".join([f"{header},split", *lines]))
+    data = setup_of(RUN, {"data": "split.csv", "group_column": "who"}).data
+    assert (len(data.validation), len(data.open_test().images)) == (98, 96)
+    assert "share their groups" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"group_by": "("}, "no regular expression"),
+        ({"group_by": "patient"}, "finds no group in"),
+        ({"group_by": "s", "group_column": "who"}, "not both"),
+        ({"group_by": "s"}, "second, new group"),
+        ({"group_by": "s", "data": "digits"}, "holds arrays"),
+    ],
+)
+def test_groups_that_cannot_be_are_refused(bursts, options, cause):
+    with pytest.raises(acatool.UserError, match=cause):
+        setup_of(RUN, {"data": bursts, **options})
+
+
+def test_intervals_count_groups():
+    right = torch.arange(40) % 4 > 0
+    wilson = tuple(binomtest(30, 40).proportion_ci(method="wilson"))
+    assert accuracy_interval(right, None) == pytest.approx(wilson)
+    groups = torch.arange(40).repeat(10)
+    assert accuracy_interval(right.repeat(10), groups) == pytest.approx(wilson)
+    worse = (right & (torch.arange(40) > 2)).repeat(10).numpy()
+
+    def verdict(groups):
+        first = Tested(0.75, 400, right.repeat(10).numpy(), groups)
+        return compare_on_images(first, Tested(worse.mean(), 400, worse, groups)).verdict
+
+    assert (verdict(None), verdict(groups.numpy())) == ("better", "within noise")
+
+
+def test_images_that_are_merely_of_one_class_are_no_near_copies():
+    tiles = resident(*map(torch.from_numpy, blobs(90, size=(16, 16, 3))), 255)
+    assert near_copies(tiles) == []
+    digits = open_data("digits")
+    assert len(near_copies(digits.open_test().images, digits.train)) < 0.01 * len(digits.train) / 4

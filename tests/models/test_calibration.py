@@ -1,0 +1,147 @@
+"""Probabilities, knowing when not to answer, and foreign images."""
+
+import csv
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.covariance import EmpiricalCovariance
+
+import acatool
+from acatool.data.seen import SeenImages
+from acatool.deploy import novelty
+from acatool.models.calibration import calibrate, coverage, fit_temperature, threshold_for
+from acatool.models.storage import read_model
+from acatool.training.temperature import set_aside
+from acatool.training.train import TRAIN
+from tests.helpers import blobs, fill, setup_of, state_of
+
+DIGITS = {"layout": "compact", "channels": 8, "cells": 2, "epochs": 2, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    trained = acatool.train("resnet", **DIGITS, out=tmp_path_factory.mktemp("digits"))
+    acatool.export(trained.folder, trained.folder / "model.onnx")
+    return trained
+
+
+def drawn(count, seed):
+    """Logits whose softmax is the true chance of each label."""
+    generator = torch.Generator().manual_seed(seed)
+    logits = 3 * torch.randn(count, 5, generator=generator)
+    return logits, torch.multinomial(logits.softmax(1), 1, generator=generator)[:, 0]
+
+
+@pytest.mark.parametrize("temperature", [0.4, 1, 3])
+def test_a_known_temperature_is_found(temperature):
+    logits, labels = drawn(20_000, 0)
+    assert fit_temperature(temperature * logits, labels) == pytest.approx(temperature, rel=0.03)
+
+
+def test_a_few_right_answers_do_not_make_it_certain():
+    logits = torch.eye(2).repeat(10, 1)
+    top = (logits / fit_temperature(logits, logits.argmax(1))).softmax(1).max()
+    assert top == pytest.approx(1 - 1 / 22 / 2, abs=1e-3)
+
+
+def test_a_promised_precision_holds_on_new_images(capsys):
+    calibration = calibrate(*drawn(2000, 0))
+    logits, labels = drawn(20_000, 1)
+    confidence, predictions = (logits / calibration.temperature).softmax(1).max(1)
+    answered = confidence >= threshold_for(calibration, 0.9)
+    assert 0.89 < (predictions == labels)[answered].double().mean() < 0.93
+    assert "Warning" not in capsys.readouterr().err
+    threshold_for(calibrate(*drawn(30, 0)), 0.9)
+    assert "too few images" in capsys.readouterr().err
+    assert threshold_for(calibrate(drawn(300, 0)[0], drawn(300, 1)[1]), 0.9) == math.inf
+    assert threshold_for(None, 0.9) == 0.9
+    assert "no image stands behind" in capsys.readouterr().err
+
+
+def test_coverage_by_hand():
+    rows = coverage(torch.tensor([0.5, 0.75, 0.75, 1.0]), torch.tensor([False, True, False, True]))
+    expected = [(0.5, 1, 0.5), (0.75, 0.75, pytest.approx(2 / 3)), (1, 0.25, 1)]
+    assert [(each.threshold, each.share, each.accuracy) for each in rows] == expected
+
+
+def test_the_temperature_is_in_the_model_and_its_file(run):
+    model = read_model(run.folder)
+    key = next(name for name in model.net.state_dict() if name.endswith("linear.weight"))
+    folded = model.net.state_dict()[key] * model.card.calibration.temperature
+    torch.testing.assert_close(folded, state_of(run.folder)["net"][key])
+    in_file = acatool.evaluate(run.folder / "model.onnx", plot="plot.svg")
+    assert in_file.calibration_error == pytest.approx(run.calibration_error, abs=1e-4)
+    assert in_file.coverage[0].accuracy == in_file.accuracy
+    plain = acatool.train("resnet", **DIGITS, settings={"calibrate": "off"})
+    assert run.calibration_error < 0.06 < 0.2 < plain.calibration_error
+    again = acatool.train("resnet", **DIGITS, out=run.folder, resume=True)
+    assert again.test_loss == run.test_loss
+
+
+def test_it_is_fitted_on_images_that_neither_train_nor_test():
+    (images, labels), (test, test_labels) = blobs(300), blobs(30, seed=1)
+    np.savez("plain.npz", x_train=images, y_train=labels, x_test=test, y_test=test_labels)
+    data = setup_of(TRAIN, {"data": "plain.npz"}).data
+    train, own = set_aside(data, 0, SeenImages())
+    assert sorted(train.members() + own.members()) == list(range(300))
+    assert len(own) == 25
+    assert set_aside(data, 0, data.seen) == (data.train, None)  # earlier weights knew them all
+    val = {"x_val": np.concatenate([blobs(21, seed=2)[0], test]), "y_val": blobs(51)[1]}
+    np.savez("val.npz", **np.load("plain.npz"), **val)
+    train, own = set_aside(setup_of(TRAIN, {"data": "val.npz"}).data, 0, SeenImages())
+    assert (len(train), own.members()) == (300, list(range(21)))
+
+
+def test_a_published_recipe_trains_on_all_images():
+    trained = acatool.train(
+        "resnet",
+        **DIGITS | {"epochs": 1},
+        recipe="paper",
+        limit=300,
+        settings={"auxiliary_weight": 0},
+    )
+    assert read_model(trained.folder).card.calibration is None
+
+
+def test_predictions_for_a_folder_go_into_a_spreadsheet(run, cli):
+    fill("new", 4)
+    Path("new/cat/0.png").rename("=cmd.png")
+    Path("new/cut.jpg").write_bytes(b"\xff\xd8\xff")
+    answer = cli(
+        "predict",
+        run.folder / "model.onnx",
+        "new =cmd.png --min-precision 0.95 --csv out.csv --json",
+    )
+    assert "cut.jpg" in answer.err
+    least = threshold_for(read_model(run.folder).card.calibration, 0.95)
+    found = answer.json["predictions"]
+    assert [each["unsure"] for each in found] == [each["probability"] < least for each in found]
+    rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
+    assert [row["unsure"] for row in rows] == [json.dumps(each["unsure"]) for each in found]
+    assert (len(rows), rows[-1]["image"]) == (4, "'=cmd.png")
+    Path("labels.csv").write_text("file,label")
+    assert "Choose another name" in cli("predict", run.folder, "new --csv labels.csv").err
+    assert "between 0 and 1" in cli("predict", run.folder, "new --min-precision 95").err
+
+
+@pytest.mark.parametrize("model", ["", "model.onnx"])
+def test_foreign_images_are_told_by_their_features(run, model):
+    Path("noise").mkdir()
+    for number, image in enumerate(np.random.default_rng(0).integers(0, 256, (30, 8, 8), "uint8")):
+        Image.fromarray(image).save(f"noise/{number}.png")
+    assert acatool.evaluate(run.folder / model, ood="noise").ood_auc > 0.99
+    assert acatool.evaluate(run.folder / model, ood="digits").ood_auc < 0.6
+
+
+def test_the_distance_is_mahalanobiss(monkeypatch):
+    features = torch.randn(50_000, 3, dtype=torch.float64) @ torch.eye(3).double().roll(1, 0).add(
+        0.2
+    )
+    monkeypatch.setattr(novelty, "SHRINKAGE", 0)
+    expected = EmpiricalCovariance().fit(features).mahalanobis(features[:9])
+    np.testing.assert_allclose(novelty.novelty_against(features)(features[:9]), expected, rtol=1e-3)
