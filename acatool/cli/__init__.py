@@ -1,6 +1,7 @@
 """The `acatool` command. Each subcommand imports what it needs when it runs."""
 
 import io
+import os
 import signal
 import sys
 from contextlib import redirect_stdout
@@ -15,6 +16,7 @@ from acatool.console import say
 from acatool.errors import UserError, explaining_memory
 
 USER_ERROR = 2
+SPINS = "3000"  # before a waiting thread sleeps. libgomp's own default is 300,000.
 NO_MEMORY = "memory ran out. Lower --batch-size, --image-size, --channels or --cells."
 
 app = typer.Typer(
@@ -43,7 +45,15 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
+def _share_the_cores() -> None:
+    """An OpenMP thread that waits for another spins for milliseconds. Beside other work it so
+    takes the very core that the other needs. This is read when torch is first imported."""
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
+
+
 def main(arguments: list[str] | None = None) -> None:
+    _share_the_cores()
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond the terminal
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -13,7 +13,14 @@ FORMAT, VERSION = "acatool.model", 1
 RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 2, "settings.json"
 RECORDS = (
     *(SETTINGS_FILE, "genotype.json", "history.jsonl", "result.json", "result.csv", "splits.json"),
-    *("design.toml", "wirings.jsonl", "diagnosis.json", "candidates.json", "seen.json", "plan.json"),
+    *(
+        "design.toml",
+        "wirings.jsonl",
+        "diagnosis.json",
+        "candidates.json",
+        "seen.json",
+        "plan.json",
+    ),
 )
 SEARCH_WEIGHTS = (
     "these are a search's weights, with every candidate operation on every edge, and no genotype's "

@@ -1,6 +1,7 @@
 """The training recipes that have names."""
 
 from dataclasses import replace
+from math import sqrt
 from typing import Any
 
 from acatool.genotype.model import NB201
@@ -8,6 +9,7 @@ from acatool.settings.changes import rescaled
 from acatool.settings.recipe import TrainingRecipe
 
 TIMED = "timed"  # the default under a time limit
+AVERAGED_SHARE = 0.05  # of its run
 SHORT_RECIPES = ("quick", "modern", TIMED)
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
@@ -101,9 +103,17 @@ TRAINING_RECIPES = {
 }
 
 
-def for_length(recipe: TrainingRecipe, epochs: int, images: int) -> TrainingRecipe:
-    """The `timed` recipe for so many epochs over so many images."""
-    return replace(recipe, epochs=epochs)
+def for_length(recipe: TrainingRecipe, epochs: int) -> TrainingRecipe:
+    """The `timed` recipe. The more often an image is seen, the further it is shifted: up to twice
+    as far as in `modern`. docs/evidence.md has what else was tried."""
+    reach = min(max(sqrt(epochs / recipe.epochs), 1), 2)
+    return replace(
+        recipe,
+        epochs=epochs,
+        warmup_epochs=min(recipe.warmup_epochs * reach, epochs / 20),
+        crop_padding=round(recipe.crop_padding * reach),
+        average_over=AVERAGED_SHARE,
+    )
 
 
 # What a search in NAS-Bench-201's space changes of its method's recipe.
