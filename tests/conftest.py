@@ -20,6 +20,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("needs a CUDA GPU"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _brief_timings():
+    """No test judges a speed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("acatool.deploy.delivery.SECONDS", 0.01)
+        patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
+        patch.setattr("acatool.budgeted.stopwatch.BURST_SECONDS", 0.001)
+        patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -39,7 +39,7 @@ def test_the_tutorial_runs_as_typed(cli, monkeypatch):
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{number}.jpg")
     for line in "".join(blocks("tutorial.md", "sh")).splitlines():
-        brief = line.replace("10min", "10min --epochs 2")
+        brief = f"{line} --epochs 2" if "--out" in line else line
         answer = cli(*shlex.split(brief)[1:])
         assert answer.code == 0, (line, answer.err)
 

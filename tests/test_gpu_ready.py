@@ -75,7 +75,8 @@ def test_autocast_tells_apart_weights_that_bfloat16_cannot(changed, device):
     assert (nearly.bfloat16() == 0.25).all()
     with torch.autocast(device, torch.bfloat16):
         outputs = [
-            net.cells[0](state, state, w) for w in (weights, weights._replace(**{changed: nearly}))
+            net.cells[0](state, state, w, net._mixes(w)[net.cells[0]])
+            for w in (weights, weights._replace(**{changed: nearly}))
         ]
     assert outputs[0].dtype == torch.bfloat16
     assert not torch.equal(*outputs)

@@ -20,7 +20,7 @@ from acatool.runs.files import DIAGRAM_FILE, ONNX_FILE, RIGHT_IN_FILE, write_ans
 from acatool.training.setup import Setup
 from acatool.training.testing import Trained, report_test
 
-HURRIED_SECONDS = 0.1  # for each batch size, under a time limit
+SECONDS, HURRIED_SECONDS = 1.0, 0.1  # for each batch size; the second under a time limit
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,9 @@ def deliver(setup: Setup, folder: Path, genotype: Genotype, trained: Trained) ->
     file, budget = folder / ONNX_FILE, setup.options.budget
     tested, accuracy = export_and_test(setup, trained, file)
     device = usable_device(file, str(setup.device))
-    if budget:
-        seconds = HURRIED_SECONDS if setup.options.max_time else 1
-        timed = bench(
-            file,
-            device=device,
-            providers=[budget.provider],
-            threads=budget.threads,
-            seconds=seconds,
-        )
-    else:
-        timed = bench(file, device=device)
+    providers, threads = ([budget.provider], budget.threads) if budget else ([], None)
+    seconds = HURRIED_SECONDS if setup.options.max_time else SECONDS
+    timed = bench(file, device=device, providers=providers, threads=threads, seconds=seconds)
     return Outcome(
         **vars(replace(tested, folder=folder)),
         genotype=genotype,

@@ -1,7 +1,7 @@
 """When two cells are the same graph, and how far apart they are when they are not.
 
 Only operations and wiring count. Nodes may be renumbered; the two inputs stay distinct.
-An edge with `none` is no edge.
+An edge with `none` is no edge, and a node that no edge touches and that is not joined is no node.
 """
 
 from collections import defaultdict
@@ -19,6 +19,17 @@ def _live(node: Node) -> list[Edge]:
     return [edge for edge in node if edge.op != NONE]
 
 
+def _idle(cell: Cell) -> set[int]:
+    edges = [(edge.source, state) for state, edge in cell.edges() if edge.op != NONE]
+    return set(cell.states).difference(cell.concat, *edges)
+
+
+def _signature(cell: Cell) -> tuple[int, ...]:
+    """The same graphs have the same."""
+    idle = _idle(cell)
+    return tuple(sorted(each for state, each in enumerate(_unfolded(cell)) if state not in idle))
+
+
 def _graph(cell: Cell) -> Any:
     import networkx
 
@@ -32,6 +43,7 @@ def _graph(cell: Cell) -> Any:
     graph.add_edges_from((*ends, {"ops": sorted(ops)}) for ends, ops in parallel.items())
     for state, unfolded in enumerate(_unfolded(cell)):  # spares the matcher hopeless pairings
         graph.nodes[state]["unfolded"] = unfolded
+    graph.remove_nodes_from(_idle(cell))
     return graph
 
 
@@ -45,7 +57,7 @@ def _unfolded(cell: Cell) -> list[int]:
 
 
 def isomorphic(first: Cell, second: Cell) -> bool:
-    if sorted(_unfolded(first)) != sorted(_unfolded(second)):
+    if _signature(first) != _signature(second):
         return False
     import networkx
 
@@ -59,7 +71,7 @@ def classify(cells: Iterable[Cell]) -> list[int]:
     classes = []
     for position, cell in enumerate(cells):
         if cell not in known:
-            alike = founders[tuple(sorted(_unfolded(cell)))]
+            alike = founders[_signature(cell)]
             twin = next((other for other in alike if isomorphic(cell, other)), None)
             known[cell] = position if twin is None else known[twin]
             if twin is None:

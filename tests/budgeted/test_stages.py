@@ -97,7 +97,7 @@ def test_a_margin_of_the_latency_and_of_the_size_is_left_spare():
     exact = false_clock(make_plan(genotype, SHAPE))
     for option, just, enough in [
         ("max_latency", exact.latency_ms / 0.97, exact.latency_ms / 0.959),
-        ("max_size", exact.file_bytes + 1000, exact.file_bytes + 1024),
+        ("max_size", exact.file_bytes + 2000, exact.file_bytes + 2048),
     ]:
         tight, loose = (race_of({}, **{option: most})[0].fitter for most in (just, enough))
         assert tight.widest(genotype, SHAPE).shape.channels < SHAPE.channels

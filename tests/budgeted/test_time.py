@@ -118,20 +118,20 @@ def test_too_short_a_time_is_refused_with_one_that_does(machine, small_data, gen
 def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     machine, monkeypatch, cli
 ):
-    fill("photos", 48, size=(24, 36, 3))
+    fill("photos", 48, size=(48, 72, 3))
     monkeypatch.setattr("acatool.budgeted.timed.slowest_pace", lambda *_: 1)
-    options = SMALL | {"data": "photos", "max_latency": "4ms,1.2ms", "out": "run"}
+    options = SMALL | {"data": "photos", "max_latency": "6ms,1.2ms", "out": "run"}
     outcome = acatool.run(**options, max_time=machine.limit(120))
     assert (outcome.chosen, outcome.searched, outcome.within_budget) == ("resnet", None, True)
     assert not Path("run/search").exists()
     assert 95 < machine.now < 120
-    assert [each.budget for each in outcome.ladder] == [1.2, 4]
+    assert [each.budget for each in outcome.ladder] == [1.2, 6]
     sizes = []
     for each in outcome.ladder:
         assert acatool.inspect(each.path).macs / 1e6 + 0.1 <= each.budget
         assert acatool.evaluate(each.path).accuracy == each.test_accuracy
         sizes.append(onnx.load(each.path).graph.input[0].type.tensor_type.shape.dim[3].dim_value)
-    assert sizes[0] < sizes[1] <= 36
+    assert sizes[0] < sizes[1] <= 72
     page = Path("run/report.html").read_text()
     assert "The cell is not searched" in page
     assert "A file for each budget" in page

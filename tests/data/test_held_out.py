@@ -18,6 +18,7 @@ from acatool.data.sources import open_data
 from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
 from acatool.models.opening import ModelOptions
+from acatool.runs.reopen import AskedData
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill
 
 
@@ -26,7 +27,7 @@ def contents(root, split):
 
 
 def scored(model, data):
-    reopened, _ = score_unseen(open_predictor(model, "cpu", ModelOptions()), data, None)
+    reopened, _ = score_unseen(open_predictor(model, "cpu", ModelOptions()), AskedData(data))
     return reopened.test
 
 

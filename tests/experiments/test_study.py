@@ -11,7 +11,7 @@ from acatool.experiments.design import read_design
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.reports.study import finding
-from acatool.runs.files import read_answers, read_history, read_result
+from acatool.runs.files import read_history, read_result, read_test
 from acatool.settings.design import RANDOM
 from tests.helpers import SMALL_CELL, setup_of, start
 
@@ -197,7 +197,7 @@ def test_fixed_genotypes_and_a_budget(cli, small_data):
     low, high = pair["comparison"]["interval"]
     assert f"{low},{high}" in Path("out/pairs.csv").read_text()
     for folder in Path("out/trials").glob("*/*/train-*"):
-        assert read_answers(folder).mean() == read_result(folder)["test_accuracy"]
+        assert read_test(folder, 0, 0).right.mean() == read_result(folder)["test_accuracy"]
     Path("My Cell.json").write_text(to_json(acatool.sample(nodes=1, seed=5)))
     assert "fixed genotypes has changed" in cli("study study.toml --out out --resume").err
 

@@ -11,7 +11,6 @@ from acatool.kernels import compiler, stock
 from acatool.kernels.fused import relu_conv_bn
 from acatool.kernels.geometry import Geometry
 from acatool.kernels.weightless import mix_weightless
-from tests.helpers import finish, start
 from tests.nets.blocks import (
     EPS,
     assert_equals_layers,
@@ -139,14 +138,15 @@ def test_a_failed_build_gives_the_compilers_words(command, cause, own_cache, mon
     assert cause in capsys.readouterr().err
 
 
-@needs_kernel
-def test_a_damaged_library_is_built_again(own_cache):
-    build = "import torch; from acatool.kernels import compiler; compiler.build(torch.float32, '')"
-    finish(start("-c", build))
-    (library,) = Path("acatool").glob("*.so")
+def test_a_damaged_library_is_built_again(own_cache, monkeypatch):
+    Path("small.cpp").write_text('extern "C" int answer() { return 42; }')
+    monkeypatch.setattr(compiler, "SOURCES", [Path("small.cpp")])
+    with monkeypatch.context() as patch:
+        patch.setattr("ctypes.CDLL", str)  # one that is loaded must not be overwritten
+        library = Path(compiler.build(torch.float32, ""))
     whole = library.read_bytes()
     library.write_bytes(whole[: len(whole) // 2])
-    assert compiler.build(torch.float32, "").block_forward
+    assert compiler.build(torch.float32, "").answer() == 42
 
 
 def test_other_systems_get_commands_that_their_compilers_take(monkeypatch):

@@ -29,6 +29,8 @@ def test_every_released_folder_is_read_and_written_without_loss():
 
 
 def another(value):
+    if isinstance(value, dict):
+        return value | {"own_settings": 1}
     if isinstance(value, bool):
         return not value
     if isinstance(value, tuple):
