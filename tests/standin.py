@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
+import torch._dynamo  # it must not be imported while torch is patched
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only

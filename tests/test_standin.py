@@ -12,6 +12,11 @@ JOBS = {
     "nb201": lambda **o: acatool.run_search("lambda-darts", space="nb201", **o),
     "train": lambda **o: acatool.train(SMALL_CELL, **o, settings={"drop_path": 0.3, "cutout": 2}),
     "nsa": lambda **o: acatool.nsa_train(variant="nsa-id", **o | {"cells": 2}),
+    "timed": lambda **o: acatool.train(
+        SMALL_CELL,
+        **o | {"recipe": None, "data": "digits", "limit": 200, "batch_size": 32},
+        max_time="1h",
+    ),
     "budgeted": lambda **o: acatool.run(
         **o | {"recipe": "modern", "cells": 2},
         stem=1,

@@ -75,6 +75,6 @@ def emit_ensemble(ensemble: Ensemble, graph: Graph) -> str:
         return members[0]
     second_axis = graph.constant([1])  # OpenCV takes the first for the batch's
     rows = [graph.add("Unsqueeze", member, second_axis) for member in members]
-    total = graph.add("ReduceLogSumExp", graph.add("Concat", *rows, axis=1), axes=[1], keepdims=0)
+    total = graph.add("ReduceLogSumExp", graph.add("Concat", *rows, axis=1), axes=[1])
     count = graph.constant(torch.tensor(math.log(len(members))), TensorProto.FLOAT)
-    return graph.add("Sub", total, count)
+    return graph.add("Sub", graph.add("Flatten", total), count)  # OpenCV ignores keepdims=0

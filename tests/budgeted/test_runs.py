@@ -143,7 +143,7 @@ def test_int8_and_a_published_frame(options):
 
 def test_two_ranks_with_real_timings(small_data):
     flags = "--max-macs 100k --epochs 1 --batch-size 8 --cells 2 --stem 1 --device cpu --out run"
-    settings = "--set candidates=2 --set search.channels=4 --data"
+    settings = "--max-time 1h --compare --set candidates=1 --set search.channels=4 --data"
     finish(start(*f"{LAUNCH} -m acatool run {flags} {settings}".split(), small_data))
     result = json.loads(Path("run/result.json").read_text())
     assert result["macs"] <= 100_000

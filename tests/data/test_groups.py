@@ -15,7 +15,7 @@ from acatool.data.seen import SeenImages
 from acatool.data.sources import open_data
 from acatool.data.stores import resident
 from acatool.experiments.pipeline import RUN
-from acatool.models.comparison import Tested, compare_on_images
+from acatool.models import comparison
 from acatool.models.trust import accuracy_interval
 from acatool.search.progressive import divided
 from acatool.search.run import make_jobs
@@ -115,8 +115,10 @@ def test_intervals_count_groups():
     worse = (right & (torch.arange(40) > 2)).repeat(10).numpy()
 
     def verdict(groups):
-        first = Tested(0.75, 400, right.repeat(10).numpy(), groups)
-        return compare_on_images(first, Tested(worse.mean(), 400, worse, groups)).verdict
+        first = comparison.Tested(0.75, 400, right.repeat(10).numpy(), groups)
+        return comparison.compare_on_images(
+            first, comparison.Tested(worse.mean(), 400, worse, groups)
+        ).verdict
 
     assert (verdict(None), verdict(groups.numpy())) == ("better", "within noise")
 

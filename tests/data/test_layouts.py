@@ -220,3 +220,16 @@ def test_a_poor_result_names_flips():
     assert "flip=off" in " ".join(acatool.train(SMALL_CELL, **options).warnings)
     options["settings"] |= {"flip": "off"}
     assert "flip=off" not in " ".join(acatool.train(SMALL_CELL, **options).warnings)
+
+
+def test_notes_in_class_folders_and_our_own_predictions_are_no_labels():
+    rows = put("{name}/{n}.png")
+    write("answers.csv", "image,label,probability", "{name}/{n}.png,{part},0.9", rows)
+    write("ant/boxes.txt", "", "{n}.png {part} {pair}", rows[::3])
+    assert open_data("set").classes == NAMES
+
+
+def test_numbered_folders_give_way_to_a_table(capsys):
+    write("about.csv", "file,dx", "{n}.png,{name}", put("disk{part}/{n}.png"))
+    assert open_data("set").classes == NAMES
+    assert "not taken for classes" in capsys.readouterr().err

@@ -47,6 +47,7 @@ SAVED_AS = {
     "another header": lambda rows: table(rows, "file,breed,split", '"{}","{}",'),
     "decomposed": lambda rows: table([(normalize("NFD", file), label) for file, label in rows]),
     "json lines": lambda rows: "\n".join(json.dumps({"pic": f, "label": each}) for f, each in rows),
+    "fenced": lambda rows: f"```csv\n{table(rows)}```",
     "a plain list": lambda rows: "\n".join(file for file, _ in rows),
     "one-hot": lambda rows: table(
         [(file, int(label == "cat"), int(label != "cat")) for file, label in rows],
@@ -176,3 +177,18 @@ def test_two_columns_of_files_need_a_flag(rows):
 
 def classes_of(data, **hints):
     return setup_of(TRAIN, {"data": data, **hints}).data.classes
+
+
+def test_a_slip_in_a_one_hot_column_does_not_drop_its_class(rows):
+    listed = [
+        (file, *("1" if place % 3 == each else "0" for each in range(3)))
+        for place, (file, _) in enumerate(rows)
+    ]
+    listed[0] = (listed[0][0], "#REF!", "0", "0")
+    with pytest.raises(acatool.UserError, match="line 2 has '#REF!' under 'a'"):
+        opened(table(listed, "file,a,b,c", '"{}",{},{},{}'))
+
+
+def test_an_id_is_not_guessed_to_be_the_label(rows):
+    with pytest.raises(acatool.UserError, match=r"no column holds labels.*'patient_id'"):
+        opened(table(rows, "file,patient_id,site", '"{}","{}",north'))

@@ -37,12 +37,14 @@ def test_no_image_is_both_calibrated_and_tested_on(run):
     assert (found.calibration_images, found.test_images) == (15, 15)
 
 
-def test_a_slower_or_worse_file_gets_a_warning(run, monkeypatch, capsys):
-    results = [quantise.FileResult(9, 0.9, 1.0), quantise.FileResult(3, 0.8, 2.0)]
+def test_a_slower_larger_or_worse_file_gets_a_warning(run, monkeypatch, capsys):
+    results = [quantise.FileResult(9, 0.9, 1.0), quantise.FileResult(11, 0.8, 2.0)]
     monkeypatch.setattr(quantise, "_results", lambda *_: results)
     acatool.export(run.folder, precision="int8")
     message = " ".join(capsys.readouterr().err.split())
     assert "2.00 ms against 1.00" in message
+    assert "11 bytes against 9" in message
+    assert "separable" not in message
     assert "from 90.0% to 80.0%" in message
 
 

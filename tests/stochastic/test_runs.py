@@ -3,6 +3,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -156,3 +157,13 @@ def test_bad_requests_leave_nothing_behind(flags, reason, cli, small_data):
     assert answer.code == 2
     assert reason in " ".join(answer.err.split())
     assert not list(Path().iterdir())
+
+
+def test_an_ensembles_file_has_the_form_that_opencv_needs(tiny):
+    """It takes the first axis for the batch, wants a kernel's shape, and keeps reduced axes."""
+    acatool.export(acatool.nsa_train(**tiny | {"epochs": 1}).folder, "model.onnx")
+    nodes = onnx.load("model.onnx").graph.node
+    given = [(node.op_type, {each.name: each for each in node.attribute}) for node in nodes]
+    assert all("kernel_shape" in own for op, own in given if op == "Conv")
+    assert [own["axis"].i for op, own in given if op == "Concat"] == [1]
+    assert not any("keepdims" in own for _, own in given)

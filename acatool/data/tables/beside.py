@@ -1,5 +1,6 @@
 """A folder that holds label tables, in or beside its splits' folders."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,11 +62,9 @@ def _tables_in(root: Path, hints: Hints) -> Iterator[Found]:
                 if not is_a_note:
                     warn(f"{path} is not read: {error}")
                 continue
-            if (
-                2 * sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
-                > len(sheet.rows)
-                > 1
-            ):
+            listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
+            are_predictions = "probability" in sheet.header  # as `predict` and `eval` write them
+            if 2 * listed > len(sheet.rows) > 1 and not are_predictions:
                 yield Found(path, sheet, disk)
 
 
@@ -102,13 +101,21 @@ def _is_storage(names: Iterable[str]) -> bool:
     )
 
 
-def _gives_classes(found: Found) -> bool:
+def _gives_classes(found: Found, root: Path) -> bool:
     """Else it is something beside the class folders, such as the photographers' credits."""
     if _repeats_the_folders(found):
         return False
     folders = {"".join(each[-1:]) for each in _folders_of(found) if each}
+    if len(subfolders(root)) < 2 or _is_storage(folders):
+        return True
+    are_numbered = len(folders) > len({re.sub(r"\d+", "", name) for name in folders}) == 1
     is_headed = bool(headed_as_labels(found.sheet, range(found.sheet.width)))
-    return is_headed or len(folders) < 2 or _is_storage(folders)
+    if is_headed or are_numbered:
+        warn(
+            f"the folders of {root} are not taken for classes, since {found.path.name} gives "
+            "others. To use them, move that file out."
+        )
+    return is_headed or are_numbered
 
 
 def _one_of(tables: Sequence[Table]) -> Table:
@@ -160,7 +167,7 @@ def _open_with_tables(root: Path, found: Sequence[Found], reading: Reading) -> C
 def open_any_folder(root: Path, reading: Reading) -> Collection:
     """By its tables, unless they add nothing to its class folders."""
     found = list(_tables_in(root, reading.hints)) if reading.rules.infers_tables else []
-    if found and (reading.hints.needs_table or any(_gives_classes(each) for each in found)):
+    if found and (reading.hints.needs_table or any(_gives_classes(each, root) for each in found)):
         return _open_with_tables(root, found, reading)
     if reading.hints.needs_table:
         raise UserError(

@@ -13,6 +13,7 @@ from acatool.errors import UserError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".jsonl", ".ndjson", ".json", ".labels")
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
+FENCE = "```"  # around a table that was copied from a page
 MAX_BYTES = 256 * 2**20
 DELIMITERS = (",", ";", "\t", "|", " ")
 # In a plain list a path may hold spaces, and ends with its suffix.
@@ -64,7 +65,7 @@ def _spaced(text: str) -> Iterator[Line]:
 def lines_of(text: str, delimiter: str) -> Iterator[Line]:
     """Those that hold anything."""
     lines = _spaced(text) if delimiter == " " else _delimited(text, delimiter)
-    return (line for line in lines if any(line.cells))
+    return (line for line in lines if any(line.cells) and not line.cells[0].startswith(FENCE))
 
 
 def _as_cell(key: str, value: object) -> str:
@@ -101,15 +102,14 @@ def _record(line: str, number: int) -> Any:
         raise UserError(f"line {number:,} is not JSON ({error.msg}).") from error
 
 
-def is_json(text: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
-
-
 def json_lines(text: str) -> list[Line]:
-    """The keys come first, as a header would."""
+    """The keys come first, as a header would. Nothing, if the text is of another kind."""
+    text = re.sub(f"(?m)^(#|//|{FENCE}).*", "", text)
+    if not re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return []
     try:
         records = _records(text)
-    except (ValueError, RecursionError) as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"it is not JSON ({error}).") from error
     if odd := [number for number, record in records if not isinstance(record, dict)]:
         raise UserError(f"record {odd[0]:,} is not an object with a file and a label.")

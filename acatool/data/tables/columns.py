@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from acatool.data.names import SPLIT_WORDS, USUAL_SPLIT_NAMES, split_named, words_of
+from acatool.data.tables.cells import Line
 from acatool.data.tables.disk import is_picture
 from acatool.data.tables.sheet import Sheet, plain
 from acatool.errors import UserError, brief
@@ -15,6 +17,7 @@ NUMBERED_LABEL_HEADER = r"(class|label|category)(id|idx|index|number)"
 SPLIT_HEADER = r"split|set|subset|partition"
 SWITCH_HEADER = r"is(train|training|val|valid|validation|test)(image|img)?"
 NO_LABEL_HEADER = r"k?folds?|width|height"
+SLIPS_ONE_IN = 10  # of a one-hot column's cells, at most
 YES, NO = ("true", "1", "yes", "y"), ("false", "0", "no", "n", "")
 
 
@@ -85,22 +88,46 @@ def _in_column(sheet: Sheet, column: int) -> Labels:
     return Labels(list(map(_tidy, sheet.values(column))), f"column {brief(sheet.name(column))}")
 
 
-def _one_hot(sheet: Sheet, columns: Sequence[int]) -> Labels | None:
-    ticks = {column: list(map(_tidy, sheet.values(column))) for column in columns}
-    ticks = {column: own for column, own in ticks.items() if set(own) <= {"0", "1"}}
-    if len(ticks) < 2 or not sheet.header:
-        return None
-    by_row = [
-        [sheet.name(column) for column, own in ticks.items() if own[place] == "1"]
-        for place in range(len(sheet.rows))
-    ]
-    for row, names in zip(sheet.rows, by_row, strict=True):
-        if len(names) > 1:
+def _tick(cell: str) -> float | None:
+    """0 or 1, however it is written. A blank is 0."""
+    with suppress(ValueError):
+        if (number := float(cell.replace(",", ".") or 0)) in (0, 1):
+            return number
+    return None
+
+
+def _ticked(sheet: Sheet, row: Line, columns: Sequence[int]) -> str:
+    for column in columns:
+        if _tick(row.at(column)) is None:
             raise UserError(
-                f"line {row.number:,} has a 1 under both {brief(names[0])} and {brief(names[1])}. "
-                "An image has one class. If one column holds it, name that with --label-column."
+                f"line {row.number:,} has {brief(row.at(column))} under "
+                f"{brief(sheet.name(column))}, where one-hot labels have 0 or 1."
             )
-    return Labels(["".join(names) for names in by_row], f"{len(ticks)} one-hot columns")
+    names = [sheet.name(column) for column in columns if _tick(row.at(column))]
+    if len(names) > 1:
+        raise UserError(
+            f"line {row.number:,} has a 1 under both {brief(names[0])} and {brief(names[1])}. "
+            "An image has one class. If one column holds it, name that with --label-column."
+        )
+    return "".join(names)
+
+
+def _one_hot(sheet: Sheet, columns: Sequence[int]) -> Labels | None:
+    """A column with one slip in it still counts, or its class would vanish."""
+
+    def is_of_ticks(column: int) -> bool:
+        others = [value for value in sheet.values(column) if _tick(value) is None]
+        return len(others) <= len(sheet.rows) // SLIPS_ONE_IN
+
+    own = list(filter(is_of_ticks, columns))
+    if len(own) < 2 or not sheet.header:
+        return None
+    if len(set(map(sheet.name, own))) < len(own):
+        raise UserError(
+            f"the line above line {sheet.rows[0].number:,} must give each one-hot column a name "
+            "of its own."
+        )
+    return Labels([_ticked(sheet, row, own) for row in sheet.rows], f"{len(own)} one-hot columns")
 
 
 def goes_with(first: Sequence[object], second: Sequence[object]) -> bool:
@@ -152,7 +179,7 @@ def find_labels(
     familiar = [
         column for column in columns if all(value in known for value in sheet.values(column))
     ]
-    if rivals := familiar or [column for column in likely if not is_an_id(sheet, column)] or likely:
+    if rivals := familiar or [column for column in likely if not is_an_id(sheet, column)]:
         return _the_one(sheet, rivals)
     others = f" It has {sheet.choices(columns)}: name one with --label-column." if columns else ""
     raise NoLabels(f"no column holds labels.{others or ' Add one that is headed label.'}")

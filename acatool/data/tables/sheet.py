@@ -12,7 +12,6 @@ from acatool.data.names import words_of
 from acatool.data.tables.cells import (
     DELIMITERS,
     Line,
-    is_json,
     json_lines,
     lines_of,
     read_text,
@@ -94,7 +93,7 @@ def _sample(text: str, delimiter: str) -> list[Line]:
 
 def _split_into_lines(text: str, disk: Disk) -> tuple[list[Line], dict[int, list[Path]]]:
     """By the delimiter under which the most files appear. Whole paths are tried before names."""
-    records = json_lines(text) if is_json(text) else None
+    records = json_lines(text)
     samples = (
         {"": records[:SAMPLED_LINES]}
         if records
