@@ -35,6 +35,7 @@ _HOMES = {
     "run": "experiments.pipeline",
     "plan_time": "experiments.pipeline",
     "study": "experiments.study",
+    "audit": "experiments.audit",
     "report": "reports.report",
     "strengths": "reports.strengths",
     "load_search": "search.opening",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.errors import UserError as UserError
+    from acatool.experiments.audit import audit as audit
     from acatool.experiments.pipeline import plan_time as plan_time
     from acatool.experiments.pipeline import run as run
     from acatool.experiments.pipeline import run_search as run_search

@@ -66,6 +66,10 @@ def require_ours_or_new(path: Path, header: Sequence[str], content: str) -> None
         raise UserError(f"{path} is there, and is no list of {content}. Choose another name.")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "acatool")
+
+
 def shipped_files(name: str, suffix: str) -> dict[str, Path]:
     """Those of a folder that lies inside the package in a wheel, and beside it in a clone."""
     package = Path(__file__).parent

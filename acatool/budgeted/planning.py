@@ -126,7 +126,7 @@ def finishing_seconds(trainee: Trainee, amounts: Amounts) -> float:
 def seconds_to_share(limit: TimeLimit, trainees: Sequence[Trainee], amounts: Amounts) -> float:
     """What is left for searching and training."""
     finishing = sum(finishing_seconds(each, amounts) for each in trainees)
-    return limit.seconds - limit.elapsed() - finishing - REPORT_SECONDS
+    return limit.seconds - limit.elapsed() - amounts.teacher_seconds - finishing - REPORT_SECONDS
 
 
 def share_out(
@@ -147,4 +147,10 @@ def share_out(
             REPORT_SECONDS if each is trainees[-1] else 0
         )
         nets.append(planned_net(*each, amounts.train, seconds, finishing, most))
-    return TimePlan(limit.seconds, limit.elapsed(), nets, search_seconds)
+    return TimePlan(
+        limit.seconds,
+        limit.elapsed(),
+        nets,
+        search_seconds,
+        teacher_seconds=amounts.teacher_seconds,
+    )

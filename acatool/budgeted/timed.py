@@ -1,6 +1,5 @@
 """Planning a run under a time limit: it measures this machine, and planning.py decides."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -48,6 +47,7 @@ from acatool.training.timing import amounts_of, seconds_an_image
 from acatool.training.train import most_epochs
 
 OVERHEAD_SHARE = 0.1  # of the time that is left, while the frames are chosen: testing and so on
+TEACHER_SHARE = 0.3  # likewise. What it really needs is known once the images are read.
 
 
 @dataclass
@@ -61,7 +61,8 @@ class Survey:
 
     @property
     def images(self) -> int:
-        return min(self.source.outline().images, self.options.limit or sys.maxsize)
+        labels = None if self.options.teacher else self.options.labels
+        return min(filter(None, (self.source.outline().images, self.options.limit, labels)))
 
     def sizes(self) -> list[Size]:
         native = self.source.outline().size
@@ -121,7 +122,7 @@ def _in_frame(kind: RunKind, options: Options, shape: Shape, opened: Collection 
 
 
 def _search_cost(budgeted: Budgeted, pace: float, supernet_seconds: float = 0) -> SearchCost:
-    recipe, images = budgeted.training.recipe, len(budgeted.training.setup.data.train)
+    recipe, images = budgeted.training.recipe, budgeted.training.setup.images_in_an_epoch()
     rungs = plan_rungs(recipe.epochs, ShortTrainer(budgeted.training).steps_in_an_epoch)
     return SearchCost(supernet_seconds, pace * images, rungs)
 
@@ -155,6 +156,8 @@ def _planned_afresh(kind: RunKind, asked: Options, limit: TimeLimit) -> tuple[Bu
     left = ranks.on_leader(lambda: limit.seconds - limit.elapsed()) * (1 - OVERHEAD_SHARE)
     if _wants_search(asked):
         left *= 1 - ASKED_SEARCH_SHARE
+    if options.teacher:
+        left *= 1 - TEACHER_SHARE
     by_name = {str(each): each for each in budgets}
     frames = {name: _frame_for(survey, each, left / len(budgets)) for name, each in by_name.items()}
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 from acatool import ranks
 from acatool.budgeted.race import Rung
@@ -12,6 +13,7 @@ from acatool.plan.network import Plan
 from acatool.seeds import seeded
 from acatool.settings.changes import customised
 from acatool.settings.recipe import TrainingRecipe
+from acatool.teachers.teacher import Lesson
 from acatool.training.loop import run_briefly
 from acatool.training.precise_norm import recompute_statistics
 from acatool.training.setup import Job
@@ -33,13 +35,21 @@ class ShortTrainer:
 
     @property
     def steps_in_an_epoch(self) -> int:
-        return max(len(self.train) // self.job.recipe.batch_size, 1)
+        return max(self.job.setup.images_in_an_epoch(self.train) // self.job.recipe.batch_size, 1)
+
+    @cached_property
+    def lesson(self) -> Lesson | None:
+        """Its head knows no label of the validation images."""
+        teacher = self.job.setup.teacher
+        return teacher.lesson(self.train) if teacher else None
 
     def __call__(self, name: str, plan: Plan, epochs: int) -> Rung:
         setup, recipe = self.job.setup, customised(self.job.recipe, {"epochs": epochs})
         job = replace(self.job, recipe=recipe, shape=plan.shape)
-        step, batches = training_step(job, plan), job.batches(self.train, recipe.cutout)
+        step = training_step(job, plan, lesson=self.lesson)
+        batches = job.batches(self.lesson.images if self.lesson else self.train, recipe.cutout)
         run_briefly(name, step, batches, epochs, setup.seed)
+        step.finish()
         recompute_statistics(step, batches, setup.seed, NORM_IMAGES)
         for statistic in step.net.buffers():
             ranks.follow_leader(statistic)

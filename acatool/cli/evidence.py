@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, RUN, THUMBNAILS, AsJson, only, taking
+from acatool.cli.flags import DATA, RUN, TEACHER, THUMBNAILS, AsJson, Device, only, taking
 from acatool.cli.output import print_json, show, show_table
-from acatool.console import clock
+from acatool.console import clock, percent
 from acatool.files import shipped_files
 
 if TYPE_CHECKING:
     from acatool.experiments.study import Study
 
+SHOWN_SUSPECTS = 10
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))
 
 
@@ -83,4 +84,37 @@ def strengths(
         show(f"Wrote {path}")
 
 
-PANEL, COMMANDS = "Studies and reports", {"study": study, "report": report, "strengths": strengths}
+@taking(only(DATA, *(name for name in DATA if name != "data")), only(TEACHER, "teacher"))
+def audit(
+    data: Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A folder. By default a fresh one under ./runs.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="By default audit.csv in that folder.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Find labels that are probably wrong, copies, and files that cannot be read."""
+    given = {name: value for name, value in options.items() if value is not None}
+    found = acatool.audit(data, out=out, csv=csv, device=device, **given)
+    if as_json:
+        print_json(found)
+        return
+    rows = (
+        (str(each.image), each.label, each.suggested, percent(each.probability))
+        for each in found.suspects[:SHOWN_SUSPECTS]
+    )
+    show_table(("image", "label", "or rather", ">probability"), rows)
+    show(f"\nThe teacher agrees with {found.agreement:.1%} of {found.images:,} labels.")
+    show(
+        f"Pairs of copies: {len(found.duplicates):,}. Files that cannot be read: "
+        f"{len(found.unreadable):,}."
+    )
+    show(f"Wrote {found.table} and {found.page}")
+
+
+PANEL, COMMANDS = (
+    "Studies and reports",
+    {"study": study, "report": report, "strengths": strengths, "audit": audit},
+)

@@ -138,6 +138,12 @@ TIME = _group(
     estimate=(bool, "Print that plan, and stop.", "--estimate"),
     compare=(bool, "Search in any case, and also train the second finalist.", "--compare"),
 )
+TEACHER = _group(
+    "Teacher",
+    teacher=(str, "A pretrained timm model to learn from, by name or as a folder."),
+    unlabelled=(Path, "A folder of images without labels, for the teacher to teach on."),
+    labels=(int, "Keep only this many labels, evenly over the classes."),
+)
 STOCHASTIC = _group(
     "Architectures",
     variant=(str, "nsa, nsa-i (the default), nsa-id, residual, mc-dropout, labels-only or pi."),

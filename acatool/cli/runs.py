@@ -19,6 +19,7 @@ from acatool.cli.flags import (
     RESULTS,
     RUN,
     SHAPE,
+    TEACHER,
     THUMBNAILS,
     TIME,
     TRAINED_SHAPE,
@@ -50,6 +51,11 @@ def _repeated(options: Mapping[str, Any]) -> list[object]:
     """The flags that the next command should repeat."""
     given = (name for name in REPEATED if name in options)
     return [part for name in given for part in (f"--{name.replace('_', '-')}", options[name])]
+
+
+def _show_teacher(accuracy: float | None) -> None:
+    if accuracy is not None:
+        show(f"The teacher's accuracy on them: {accuracy:.2%}")
 
 
 def _show_plan(genotype: Any, options: Mapping[str, Any], as_json: bool) -> None:
@@ -107,7 +113,7 @@ def _show_choice(outcome: object) -> None:
         show_table((">budget, ms", ">ms", "within", ">accuracy", "file"), rows)
 
 
-@taking(BUDGET, TIME, METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
+@taking(BUDGET, TIME, TEACHER, METHOD, RUN, TRAINED_SHAPE, RESULTS, THUMBNAILS)
 def run(
     search_epochs: Annotated[
         int | None, typer.Option(help="--epochs for the search alone.")
@@ -132,6 +138,7 @@ def run(
             f"{outcome.torch_accuracy:.2%} in torch, {outcome.onnx_accuracy:.2%} in onnxruntime "
             f"{with_interval(outcome.test_interval)}\n"
         )
+        _show_teacher(outcome.teacher_accuracy)
         show_timings(outcome.latency)
         _show_choice(outcome)
         files = sorted(path.name for path in outcome.folder.glob("[!.]*"))
@@ -158,7 +165,9 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
     suggest("train", best, *_repeated(options))
 
 
-@taking(RUN, only(TIME, "max_time", "estimate"), TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK)
+@taking(
+    RUN, only(TIME, "max_time", "estimate"), TEACHER, TRAINED_SHAPE, WEIGHTS, FREEZE, RESULTS, PICK
+)
 def train(
     genotype: Annotated[
         str | None,
@@ -181,6 +190,7 @@ def train(
         images = f"{trained.test_images:,} {trained.test_split} images"
         interval = with_interval(trained.test_interval)
         show(f"Accuracy on {images}: {trained.test_accuracy:.2%} {interval}")
+        _show_teacher(trained.teacher_accuracy)
         show(f"Wrote {trained.folder / 'model.safetensors'}")
     suggest("export", trained.folder, trained.folder / "model.onnx")
 

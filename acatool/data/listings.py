@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -130,6 +131,22 @@ def _infos_of(listing: Listing) -> list[ImageInfo]:
     return file_infos([listing.path(row) for row in range(len(listing.names))])
 
 
+def _readable(
+    listing: Listing, tell: Callable[[str, str], None]
+) -> tuple[Listing, list[ImageInfo]]:
+    found = list(infos_or_faults([listing.path(row) for row in range(len(listing.names))]))
+    for name, each in zip(listing.names, found, strict=True):
+        if isinstance(each, UserError):
+            tell(os.fsdecode(name), str(each))
+    kept = np.array([isinstance(each, ImageInfo) for each in found])
+    if not kept.any():
+        raise UserError(f"no image of a split in {listing.root} can be read.")
+    counts = Counter(np.repeat(list(listing.counts), list(listing.counts.values()))[kept].tolist())
+    groups = None if listing.groups is None else listing.groups[kept]
+    infos = [each for each in found if isinstance(each, ImageInfo)]
+    return Listing(listing.root, listing.names[kept], dict(counts), groups), infos
+
+
 def _images(
     listing: Listing, infos: list[ImageInfo], classes: Sequence[str], reader: Files
 ) -> Images:
@@ -158,8 +175,17 @@ def open_listings(
     """`listers` has `train`, and perhaps `val` and `test`."""
     listing = cache(lambda split: _grouped_by(listers[split](), reading.hints.group_by))
     warn_of_twins(list(listing("train").counts))
-    infos = cache(lambda split: _infos_of(listing(split)))
-    return _collection(name, list(listers), listing, infos, reading)
+    if reading.on_unreadable is None:
+        infos = cache(lambda split: _infos_of(listing(split)))
+        return _collection(name, list(listers), listing, infos, reading)
+    checked = {split: _readable(listing(split), reading.on_unreadable) for split in listers}
+    return _collection(
+        name,
+        list(listers),
+        lambda split: checked[split][0],
+        lambda split: checked[split][1],
+        reading,
+    )
 
 
 def _outline(infos: Sequence[ImageInfo]) -> Outline:

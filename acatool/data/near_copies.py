@@ -46,7 +46,7 @@ def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
     among = _sampled(known, MOST_KNOWN) if known else asked
     ours = thumbnails(images.select(asked))
     theirs = thumbnails(known.select(among)) if known else ours
-    crowd, found = min(CROWD, max(len(theirs) // 4, 1)), list[NearCopy]()
+    crowd, found = min(CROWD, max(len(theirs) // 4, 3), len(theirs)), list[NearCopy]()
     for rows in torch.arange(len(ours)).split(CHUNK):
         likeness = ours[rows] @ theirs.T
         if not known:

@@ -1,6 +1,7 @@
 """How images become a net's input: their size, their colours and the scale of their values."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,6 +38,7 @@ class Reading:
     pixel_range: PixelRange | None = None  # for values that are not bytes
     for_testing: bool = False  # then every image is prepared as for a prediction
     rules: DataRules = field(default_factory=DataRules)
+    on_unreadable: Callable[[str, str], None] | None = None  # else such a file is refused
     hints: Hints = field(default_factory=Hints)
 
 

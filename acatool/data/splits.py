@@ -37,9 +37,14 @@ class Data:
     flip: bool  # whether a mirror image shows the same class
     fingerprint: str
     seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
+    hidden: Images | None = None  # training images whose labels --labels has taken away
+    unlabelled: Images | None = None  # from a folder of their own
     held_out: Mapping[str, Images] = field(default_factory=dict)
     crop_fraction: float = 1
     pixel_range: PixelRange | None = None
+
+    def unlabelled_count(self) -> int:
+        return sum(len(each) for each in (self.hidden, self.unlabelled) if each)
 
     def __str__(self) -> str:
         return (

@@ -18,7 +18,7 @@ from acatool.plan.layers import Cost
 from acatool.plan.shape import Shape
 from acatool.runs.files import DIAGRAM_FILE, ONNX_FILE, RIGHT_IN_FILE, write_answers
 from acatool.training.setup import Setup
-from acatool.training.testing import Trained, report_test
+from acatool.training.testing import Trained, beside_teacher, report_test
 
 SECONDS, HURRIED_SECONDS = 1.0, 0.1  # for each batch size; the second under a time limit
 
@@ -55,7 +55,8 @@ def export_and_test(setup: Setup, trained: Trained, file: Path) -> tuple[Trained
     require_finite(scores.losses)
     if precision != "fp32":
         write_answers(trained.folder, scores.right, None, RIGHT_IN_FILE)
-        trained = report_test(setup, scores, trained.folder, Cost(trained.parameters, trained.macs))
+        of_file = report_test(setup, scores, trained.folder, Cost(trained.parameters, trained.macs))
+        trained = beside_teacher(of_file, trained.teacher_accuracy, setup.data.train.size)
     return trained, scores.accuracy
 
 

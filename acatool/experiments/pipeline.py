@@ -29,7 +29,7 @@ from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import SEARCH, Found, make_jobs, method_of, run_search_job, search_job
 from acatool.settings.merge import RunKind, merge
-from acatool.settings.options import BudgetedRunOptions, Options, WholeRunOptions
+from acatool.settings.options import TEACHING, BudgetedRunOptions, Options, WholeRunOptions
 from acatool.settings.presets import SHORT_RECIPES
 from acatool.settings.recipe import TrainingRecipe
 from acatool.settings.search import SearchRecipe
@@ -51,6 +51,7 @@ RUN = RunKind(
     },
     options=(
         *("method", "allocation", "thumbnails", "max_time", "compare"),
+        *TEACHING,
         *DETAILS,
         *BudgetOptions.__annotations__,
     ),

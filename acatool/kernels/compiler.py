@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from acatool.console import say
+from acatool.files import cache_folder
 
 FOLDER = Path(__file__).with_name("cpp")
 SOURCES = (FOLDER / "kernels.cpp", *sorted(FOLDER.glob("*.h")))
@@ -56,7 +57,7 @@ def build(dtype: torch.dtype, capability: str) -> ctypes.CDLL:
     command = compile_command(dtype, capability)
     ingredients = [repr((command, capability)).encode(), *map(Path.read_bytes, SOURCES)]
     stem = f"kernel-{_digest(b''.join(ingredients))}"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "acatool")
+    folder = cache_folder()
     for library in folder.glob(f"{stem}-*.so"):
         if library.stem == f"{stem}-{_digest(library.read_bytes())}":
             return ctypes.CDLL(str(library))

@@ -108,6 +108,11 @@ class TargetNet(Stack, Classifier):
     def shape(self) -> Shape:
         return self.plan.shape
 
+    def classifier(self) -> nn.Linear:
+        """The last layer."""
+        (linear,) = (each for each in self.head.modules() if isinstance(each, nn.Linear))
+        return linear
+
     def cost(self) -> Cost:
         return self.plan.cost
 

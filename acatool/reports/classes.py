@@ -38,7 +38,7 @@ def classes_section(result: Record) -> Section:
     return Section("Results by class", text, pictures, [table])
 
 
-def _png(pixels: Tensor) -> bytes:
+def as_png(pixels: Tensor) -> bytes:
     """From C×H×W in [0, 1]. Of an image that is not in colour, the first channel shows."""
     planes = pixels[:3] if len(pixels) >= 3 else pixels[:1].expand(3, -1, -1)
     values = (255 * planes.clamp(0, 1)).round().byte().permute(1, 2, 0)
@@ -59,7 +59,7 @@ def mistakes_section(folder: Path, data: AskedData) -> Section:
         (stored,) = test.fetch([torch.tensor([each.position for each in worst])])
         for each, pixels in zip(worst, test.pixels(stored), strict=True):
             caption = f"{each.label}, taken for {each.predicted} ({each.probability:.0%})"
-            thumbnails.append(Thumbnail(caption, str(each.image), _png(pixels)))
+            thumbnails.append(Thumbnail(caption, str(each.image), as_png(pixels)))
     text = (
         f"{len(found):,} of {len(test):,} {reopened.test.name} images are wrong. These gave their "
         "true class the least probability, and are shown as the net saw them."

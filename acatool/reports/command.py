@@ -27,6 +27,7 @@ def _flags(run: Description) -> Iterator[tuple[str, object]]:
     if searched:
         yield "space", searched.space
     yield from {"variant": run.variant, "labels": run.labels}.items()
+    yield from {"teacher": used.teacher, "unlabelled": used.unlabelled}.items()
     yield from {"weights": used.weights, "mean": run.mean, "std": run.std}.items()
     yield from {"data": used.data, "data_dir": used.data_dir, **used.hints}.items()
     if run.design:  # its file holds the rest

@@ -45,6 +45,7 @@ from acatool.runs.reopen import AskedData
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),
+    "teacher_accuracy": ("The teacher's accuracy", "{:.2%}"),
     "latency_ms": ("Latency", "{:.3g} ms"),
     "file_kilobytes": ("ONNX file", "{:,.0f} kB"),
     "balanced_accuracy": ("Balanced accuracy", "{:.2%}"),

@@ -25,6 +25,7 @@ UNPRINTABLE = {
     "genotype": "it trains another genotype",
     "fixed_genotypes": "one of its fixed genotypes has changed",
     "data_fingerprint": "its training images or their labels have changed",
+    "teacher_digest": "it had another teacher, or none",
     "weights_digest": "it started from other weights",
 }
 
@@ -38,6 +39,8 @@ class Circumstances:
     data_from_run: str | None = None
     hints: Mapping[str, str] = field(default_factory=dict)  # the flags that say how to read it
     weights: str | None = None
+    teacher: str | None = None
+    unlabelled: str | None = None
     plugins: Sequence[str] = ()  # the files that --plugin named
     changes: Mapping[str, Any] = field(default_factory=dict)  # as flags, for a page's command
     device: str = "cpu"
@@ -62,6 +65,7 @@ class Description:
     labels: int | None = None
     genotype: Mapping[str, Any] | None = None
     weights_digest: str | None = None
+    teacher_digest: str | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     budget: Budget | None = None

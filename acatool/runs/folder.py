@@ -33,7 +33,7 @@ from acatool.runs.migration import stored_description
 from acatool.settings.options import Options
 
 
-def _fresh_folder(kind: str) -> Path:
+def fresh_folder(kind: str) -> Path:
     for number in count(1):
         folder = Path("runs", f"{kind}-{number}")
         try:
@@ -108,7 +108,7 @@ class RunFolder:
 
     def _open(self, held_out: Mapping[str, list[Any]], options: Options) -> Path:
         out = options.out
-        self.path = _fresh_folder(self.description.kind) if out is None else Path(out)
+        self.path = fresh_folder(self.description.kind) if out is None else Path(out)
         self._take_lock()
         check_free(out, resume=options.resume)
         if stored := stored_description(self.path):

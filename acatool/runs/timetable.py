@@ -35,11 +35,14 @@ class TimePlan:
     nets: list[PlannedNet]  # in the order of their trainings
     search_seconds: float = 0  # with the race; 0 if it is skipped
     candidates: int = 0  # that the search may propose
+    teacher_seconds: float = 0
     reasons: list[str] = field(default_factory=list)
 
     def steps(self) -> Iterator[tuple[float, str]]:
         """Each with its seconds."""
         yield self.preparing_seconds, "reading the images, and measuring this machine"
+        if self.teacher_seconds:
+            yield self.teacher_seconds, "showing the teacher each image that it has not seen"
         if self.candidates:
             yield (
                 self.search_seconds,

@@ -34,6 +34,7 @@ NEEDS = (
         lambda recipe, _: getattr(recipe, "trains", True),
     ),
     Need(("candidates", "random_baselines"), "a budget", lambda _, options: options.budget),
+    Need(("teacher_size",), "--teacher", lambda _, options: options.teacher),
     Need(("consistency", "ramp", "patience"), "--labels", lambda _, options: options.labels),
 )
 

@@ -11,6 +11,7 @@ from acatool.plan.budget import Budget, BudgetOptions
 from acatool.settings.time_limit import TimeLimit
 
 FRAME_OPTIONS = ("layout", "align", "se", "stem")  # the rest of a shape is the recipe's or data's
+TEACHING = ("teacher", "unlabelled", "labels")
 SIZES = ("channels", "cells")  # the recipe's
 Changes = Mapping[str, Mapping[str, object]]  # by phase, the settings that differ from its recipe
 
@@ -41,15 +42,20 @@ class RunOptions(HintOptions, total=False):
     tensorboard: bool | None
 
 
-class TimedOptions(RunOptions, total=False):
+class TrainingOptions(RunOptions, total=False):
+    """Those of a run that trains a genotype's net."""
+
     max_time: str | float | TimeLimit | None
+    teacher: PathLike | None
+    unlabelled: PathLike | None
+    labels: int | None
 
 
 class BudgetedRunOptions(RunOptions, BudgetOptions, total=False):
     """Those of a run that searches."""
 
 
-class WholeRunOptions(BudgetedRunOptions, TimedOptions, total=False):
+class WholeRunOptions(BudgetedRunOptions, TrainingOptions, total=False):
     compare: bool | None
 
 
@@ -81,6 +87,8 @@ class Options:
     lower_budgets: tuple[Budget, ...] = ()  # of a ladder, rising to `budget`
     max_time: TimeLimit | None = None
     compare: bool = False
+    teacher: PathLike | None = None
+    unlabelled: PathLike | None = None
     weights: PathLike | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None

@@ -88,6 +88,7 @@ class TrainingRecipe(SupervisedRecipe):
     freeze: str = "off"  # with trained weights: stem, cells, or a number of cells
     calibrate: bool = False  # fit a temperature on a few images that are held out
     average_over: float = number(0, 0, 1)  # the share of the run that the final weights average
+    teacher_size: int = number(112, 14, 1024)  # the side of the images that a teacher is shown
     compile: bool = False  # with torch.compile
 
 

@@ -20,6 +20,7 @@ from acatool.data.reading import Reading
 from acatool.data.seen import SeenImages, TestSplit
 from acatool.data.sources import DIGITS, open_collection, read_again
 from acatool.data.splits import Data, divide, limited
+from acatool.data.unlabelled import open_unlabelled, with_few_labels, with_unlabelled
 from acatool.errors import UserError, choose, require_seed
 from acatool.files import PathLike
 from acatool.models.mistakes import DetailFiles
@@ -39,7 +40,9 @@ from acatool.settings.idle import warn_of_idle_settings
 from acatool.settings.merge import RunKind, Shortcuts, as_arguments, by_phase, recipe_flags
 from acatool.settings.options import FRAME_OPTIONS, Changes, Options
 from acatool.settings.presets import TIMED
-from acatool.settings.recipe import R
+from acatool.settings.recipe import R, TrainingRecipe
+from acatool.teachers.backbone import RECOMMENDED, open_backbone
+from acatool.teachers.teacher import Teacher, for_teacher
 from acatool.training.balance import log_shares_of, name_skew
 from acatool.training.devices import choose_device, device_name
 
@@ -55,6 +58,7 @@ class Setup:
     device: torch.device
     recipe_name: str
     release: Release  # that began the run
+    teacher: Teacher | None = None
 
     @property
     def seed(self) -> int:
@@ -81,6 +85,12 @@ class Setup:
         changes = by_phase(alone, settings)[phase]
         return replace(self, options=self.options.with_changes(phase, changes))
 
+    def images_in_an_epoch(self, labelled: Images | None = None) -> int:
+        """Of a training on these, by default on all. Only a teacher makes use of the others."""
+        return len(labelled or self.data.train) + (
+            self.data.unlabelled_count() if self.teacher else 0
+        )
+
     def open_test(self) -> TestSplit:
         with ranks.one_first():  # it may be a download
             return self.data.open_test()
@@ -90,10 +100,13 @@ class Setup:
         options = self.options
         frame = {name: getattr(options, name) for name in FRAME_OPTIONS if getattr(options, name)}
         versions = {"acatool": __version__, "python": platform.python_version()}
+        is_taught = self.teacher is not None and kind != "search"
         circumstances = Circumstances(
             data=self.data.name,
             data_dir=_absolute(options.data_dir) if options.data_dir else None,
             hints=options.hints.given(),
+            teacher=str(options.teacher) if is_taught else None,
+            unlabelled=_absolute(options.unlabelled) if is_taught and options.unlabelled else None,
             plugins=list(map(_absolute, PLUGIN_FILES)),
             changes=frame | as_arguments(changes, shortcuts),
             device=device_name(self.device),
@@ -104,6 +117,8 @@ class Setup:
             kind=kind,
             image_size=spelled_size(options.image_size),
             limit=options.limit,
+            labels=options.labels,
+            teacher_digest=self.teacher.backbone.digest if self.teacher else None,
             group_column=options.hints.group_column,
             group_by=options.hints.group_by,
             seed=self.seed,
@@ -130,6 +145,12 @@ class Setup:
 
 def _absolute(path: PathLike) -> str:
     return str(Path(path).expanduser().resolve())
+
+
+def asked_of_training(options: Options, name: str) -> dict[str, Any]:
+    """That one setting, if the user has changed it."""
+    asked = {key: value for key, value in options.changes["train"].items() if key == name}
+    return typed_changes(TrainingRecipe(), asked)
 
 
 def start_on_device(options: Options) -> torch.device:
@@ -167,6 +188,32 @@ def _default_recipe(options: Options, data: Data, layout: str) -> str:
     return "quick" if data.name == DIGITS else "paper"
 
 
+def _with_teacher(setup: Setup, reading: Reading) -> Setup:
+    options, data = setup.options, setup.data
+    if options.teacher is None:
+        if options.unlabelled is not None:
+            raise UserError(
+                f"only a teacher can make use of --unlabelled. Give --teacher {RECOMMENDED}."
+            )
+        return setup
+    side = TrainingRecipe(**asked_of_training(options, "teacher_size")).teacher_size
+    with ranks.one_first():
+        backbone = open_backbone(options.teacher, side)
+    source, large = setup.source, for_teacher(reading, side)
+    folder = None
+    if options.unlabelled is not None:
+        channels, height, width = data.train.size
+        small = replace(
+            reading, sides=(height, width), channels=channels, pixel_range=data.pixel_range
+        )
+        data = with_unlabelled(data, open_unlabelled(options.unlabelled, small))
+        folder = open_unlabelled(options.unlabelled, for_teacher(small, side))
+    teacher = Teacher(
+        backbone, source.reopen(large) if source.reopen else source, data, folder, setup.device
+    )
+    return replace(setup, data=data, teacher=teacher)
+
+
 def make_setup(
     kind: RunKind,
     options: Options,
@@ -187,11 +234,15 @@ def make_setup(
     details.check(data.classes)
     if options.limit is not None:
         data = limited(data, options.limit, options.seed)
+    if options.labels is not None and "teacher" in kind.options:  # NSA has a rule of its own
+        data = with_few_labels(data, options.labels, options.seed)
     layout = choose("layout", options.layout or layout_for(data.train.size), LAYOUTS).layout
     recipe = options.recipe or _default_recipe(options, data, layout)
     if layout != "cifar" and not options.layout:
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
-    return Setup(kind, options, source, data, device, recipe.lower(), release)
+    return _with_teacher(
+        Setup(kind, options, source, data, device, recipe.lower(), release), reading
+    )
 
 
 def _whole_batch(wanted: int, images: int) -> int:

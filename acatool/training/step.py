@@ -104,8 +104,8 @@ class TargetStep(TrainingStep):
             done = math.floor(position) / self.recipe.epochs
             self.drop_path.fill_(self.recipe.drop_path * done)
 
-    def take_average(self) -> None:
-        """In place of the last weights, if the recipe averages them."""
+    def finish(self) -> None:
+        """After the last epoch: the average replaces the last weights, if the recipe has one."""
         if self.average:
             self.average.take()
 

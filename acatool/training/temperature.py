@@ -1,7 +1,6 @@
 """Holding a few images out of a training, and fitting the net's temperature on them."""
 
 import torch
-from torch import nn
 
 from acatool import ranks
 from acatool.data.images import Images, held_one_in
@@ -48,7 +47,6 @@ def fold_temperature(net: TargetNet, images: Images, device: torch.device) -> Ca
     logits = torch.cat([members(pixels)[:, 0] for pixels, _ in images.chunks()])
     require_finite(logits)
     calibration = ranks.on_leader(lambda: calibrate(logits, images.labels))
-    (linear,) = (each for each in net.head.modules() if isinstance(each, nn.Linear))
-    for parameter in linear.parameters():
+    for parameter in net.classifier().parameters():
         parameter.div_(calibration.temperature)
     return calibration

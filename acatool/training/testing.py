@@ -18,12 +18,11 @@ from acatool.models.storage import write_model
 from acatool.models.trust import accuracy_interval, flip_warnings, near_copy_warnings
 from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.classifier import Classifier
-from acatool.plan.layers import Cost
+from acatool.plan.layers import Cost, Size
 from acatool.runs.files import RESULT_FILE, RESULT_HEADER, write_answers
 from acatool.seeds import seeded
-from acatool.settings.changes import typed_changes
-from acatool.settings.recipe import Recipe
-from acatool.training.setup import Setup
+from acatool.teachers.teacher import teacher_warnings
+from acatool.training.setup import Setup, asked_of_training
 
 DETAILS = ("errors", "confusion")  # the options that ask for more of a test
 
@@ -45,6 +44,7 @@ class Trained:
     test_groups: int | None = field(kw_only=True)
     calibration_error: float = field(kw_only=True)
     reliability: list[Bin] = field(kw_only=True)
+    teacher_accuracy: float | None = field(default=None, kw_only=True)
 
 
 def card_of(setup: Setup) -> ModelCard:
@@ -64,8 +64,7 @@ def _doubts(setup: Setup, scores: Scores) -> list[str]:
     test, doubts = setup.data.open_test(), []
     if not setup.source.published and test.name != TRAINING:
         doubts += near_copy_warnings(scores, test.images, setup.data.train)
-    asked = {name: each for name, each in setup.options.changes["train"].items() if name == "flip"}
-    if typed_changes(Recipe(), asked).get("flip", setup.data.flip):
+    if asked_of_training(setup.options, "flip").get("flip", setup.data.flip):
         doubts += flip_warnings(scores)
     return doubts
 
@@ -92,6 +91,15 @@ def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Train
         calibration_error=calibration_error(scores.reliability()),
         reliability=scores.reliability(),
     )
+
+
+def beside_teacher(trained: Trained, accuracy: float | None, size: Size) -> Trained:
+    if accuracy is None:
+        return trained
+    doubts = teacher_warnings(accuracy, trained.test_accuracy, size)
+    for doubt in doubts:
+        warn(doubt)
+    return replace(trained, teacher_accuracy=accuracy, warnings=trained.warnings + doubts)
 
 
 def save_and_test(

@@ -33,16 +33,21 @@ SPARE = 1.3  # times the least time, so that it still does when it is measured a
 
 @dataclass(frozen=True)
 class Amounts:
-    """Of images."""
+    """Of images, and the seconds that a teacher needs for them."""
 
     train: int
     test: int
     batch: int
+    teacher_seconds: float
 
 
 def amounts_of(job: Job[TrainingRecipe]) -> Amounts:
-    setup = job.setup
-    return Amounts(len(setup.data.train), len(setup.open_test().images), job.recipe.batch_size)
+    setup, teacher = job.setup, job.setup.teacher
+    test, seconds = (
+        len(setup.open_test().images),
+        ranks.on_leader(teacher.seconds) if teacher else 0,
+    )
+    return Amounts(setup.images_in_an_epoch(), test, job.recipe.batch_size, seconds)
 
 
 def seconds_an_image(plan: Plan, recipe: TrainingRecipe, device: torch.device) -> float:
@@ -97,9 +102,10 @@ def plan_training(
     limit: TimeLimit, plan: Plan, pace: float, amounts: Amounts, most_epochs: int | None
 ) -> TimePlan:
     """For one net that is given."""
-    spent, finishing = limit.elapsed(), testing_seconds(pace, amounts)
+    preparing, finishing = limit.elapsed(), testing_seconds(pace, amounts)
+    spent = preparing + amounts.teacher_seconds
     if limit.seconds < (least := spent + least_seconds(pace, amounts) + finishing):
         raise too_short(limit, least)
     seconds, most = limit.seconds - spent - finishing, most_epochs or MOST_EPOCHS
     net = planned_net("the net", plan, pace, amounts.train, seconds, finishing, most)
-    return TimePlan(limit.seconds, spent, [net])
+    return TimePlan(limit.seconds, preparing, [net], teacher_seconds=amounts.teacher_seconds)

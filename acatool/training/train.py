@@ -26,20 +26,21 @@ from acatool.runs.description import Description
 from acatool.runs.reopen import UNKNOWN_PAST, seen_by_search
 from acatool.runs.timetable import ClockSchedule, Timetable, read_plan
 from acatool.seeds import seeded
-from acatool.settings.changes import typed_changes
 from acatool.settings.merge import RunKind, merge, recipe_flags
-from acatool.settings.options import SIZES, Options, TimedOptions
+from acatool.settings.options import SIZES, TEACHING, Options, TrainingOptions
 from acatool.settings.presets import TIMED, TRAINING_RECIPES, for_length
 from acatool.settings.recipe import TrainingRecipe
 from acatool.settings.time_limit import TimeLimit
+from acatool.teachers.teacher import Lesson
 from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
 from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
 from acatool.training.precise_norm import IMAGES, recompute_statistics
-from acatool.training.setup import Job, Setup, make_job, make_setup
+from acatool.training.setup import Job, Setup, asked_of_training, make_job, make_setup
 from acatool.training.step import TargetStep
+from acatool.training.taught import TaughtStep
 from acatool.training.temperature import fold_temperature, set_aside
-from acatool.training.testing import DETAILS, Trained, save_and_test, write_result
+from acatool.training.testing import DETAILS, Trained, beside_teacher, save_and_test, write_result
 from acatool.training.timing import (
     TIMED_NORM_IMAGES,
     amounts_of,
@@ -50,15 +51,13 @@ from acatool.training.timing import (
 TRAIN = RunKind(
     {"train": TrainingRecipe},
     recipe_flags("train") | {"freeze": ("train.freeze",)},
-    options=("allocation", "weights", "mean", "std", "max_time", *DETAILS),
+    options=("allocation", "weights", "mean", "std", "max_time", *TEACHING, *DETAILS),
 )
 
 
 def most_epochs(options: Options) -> int | None:
     """Those that the user has asked for. Under a time limit they are the most."""
-    asked = {name: each for name, each in options.changes["train"].items() if name == "epochs"}
-    epochs: int | None = typed_changes(TrainingRecipe(), asked).get("epochs")
-    return epochs
+    return asked_of_training(options, "epochs").get("epochs")
 
 
 def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[TrainingRecipe]:
@@ -68,7 +67,7 @@ def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[Trai
         recipes = {TIMED: for_length(recipes[TIMED], epochs)}
     if pretrained:
         recipes = {name: pretrained.fitted(recipe) for name, recipe in recipes.items()}
-    job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
+    job = make_job(setup, "train", recipes, lambda _: setup.images_in_an_epoch())
     if job.recipe.freeze != "off" and not pretrained:
         raise UserError("--freeze keeps trained weights as they are, so it needs --weights.")
     return job
@@ -83,7 +82,10 @@ def planned_job(
 
 
 def training_step(
-    job: Job[TrainingRecipe], plan: Plan, pretrained: Pretrained | None = None
+    job: Job[TrainingRecipe],
+    plan: Plan,
+    pretrained: Pretrained | None = None,
+    lesson: Lesson | None = None,
 ) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
@@ -93,7 +95,9 @@ def training_step(
         pretrained.load_into(net, job.setup.data.classes)
     else:
         net.set_normalisation(*job.setup.data.statistics)
-    step = TargetStep(net, job.recipe, job.setup.device)
+    arguments = net, job.recipe, job.setup.device
+    with seeded(job.setup.device, job.setup.seed):
+        step = TaughtStep(*arguments, lesson) if lesson else TargetStep(*arguments)
     step.log_shares = job.log_shares(job.setup.data.train)
     return step
 
@@ -139,8 +143,9 @@ def train_job(
     if cause := why_not_exportable(genotype.operations):
         warn(f"this net can be trained and tested, but not exported: {cause}")
     images, calibrating = _split(job, pretrained)
-    step, batches = training_step(job, plan, pretrained), job.batches(images, recipe.cutout)
+    step = training_step(job, plan, pretrained)
     held_out = {"calibration": calibrating} if calibrating else {}
+    held_out |= {"labelled": data.train} if setup.options.labels else {}
     with job.open_folder(_describe(job, genotype, pretrained), held_out) as run:
         ranks.on_leader(lambda: write_atomically(run.path / GENOTYPE_FILE, to_json(genotype)))
         if by_clock and by_clock.timetable.folder is None:  # else it is a whole run's
@@ -152,8 +157,16 @@ def train_job(
         elif recipe.calibrate:
             say("  too few new images can be held out to calibrate the probabilities")
 
+        lesson = setup.teacher.lesson(images) if setup.teacher else None
+        if lesson:
+            say(
+                f"  a teacher on {len(lesson.images):,} images, of which {len(images):,} have "
+                "labels"
+            )
+            step = training_step(job, plan, pretrained, lesson)
+        batches = job.batches(lesson.images if lesson else images, recipe.cutout)
         run_epochs("train", step, [batches], recipe.epochs, setup.seed, run, by_clock=by_clock)
-        step.take_average()
+        step.finish()
         if recipe.precise_norm or recipe.average_over:
             recompute_statistics(
                 step, batches, setup.seed, TIMED_NORM_IMAGES if by_clock else IMAGES
@@ -165,6 +178,8 @@ def train_job(
                 fold_temperature(step.net, calibrating, setup.device) if calibrating else None
             )
         trained, _ = save_and_test(setup, step.net, run.path, calibration)
+        if setup.teacher and lesson:
+            trained = beside_teacher(trained, setup.teacher.accuracy(lesson), data.train.size)
         ranks.on_leader(lambda: write_result(trained))
     if not data.seen.complete:
         warn(UNKNOWN_PAST)
@@ -262,7 +277,7 @@ def train(
     freeze: str | int | None = None,
     errors: PathLike | None = None,
     confusion: PathLike | None = None,
-    **options: Unpack[TimedOptions],
+    **options: Unpack[TrainingOptions],
 ) -> Trained:
     """Train a genotype's network, and test its last epoch.
 

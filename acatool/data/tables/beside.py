@@ -63,7 +63,9 @@ def _tables_in(root: Path, hints: Hints) -> Iterator[Found]:
                     warn(f"{path} is not read: {error}")
                 continue
             listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
-            are_predictions = "probability" in sheet.header  # as `predict` and `eval` write them
+            are_predictions = (
+                "probability" in sheet.header
+            )  # as `predict`, `eval` and `audit` write
             if 2 * listed > len(sheet.rows) > 1 and not are_predictions:
                 yield Found(path, sheet, disk)
 

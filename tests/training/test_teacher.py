@@ -1,0 +1,213 @@
+"""Teachers and audits. The teacher here has random weights, so no test needs a network."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+
+import acatool
+from acatool.budgeted.trainer import ShortTrainer
+from acatool.plan.network import make_plan
+from acatool.teachers import head
+from acatool.teachers.backbone import Backbone, open_backbone
+from acatool.training.train import TRAIN, training_job, training_step
+from tests import standin
+from tests.helpers import fill, same, setup_of, state_of
+
+NET = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 3, "batch_size": 8}
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    import timm
+
+    folder = tmp_path_factory.mktemp("teacher")
+    torch.manual_seed(0)
+    model = timm.create_model("test_vit")
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "test_vit", "pretrained_cfg": model.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture
+def taught(teacher, small_data, monkeypatch):
+    monkeypatch.setattr("acatool.teachers.features.cache_folder", Path.cwd)
+    return NET | {
+        "data": small_data,
+        "teacher": teacher,
+        "device": "cpu",
+        "settings": {"teacher_size": 32},
+    }
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """The number of images in each of the teacher's batches."""
+    counts, call = [], Backbone.__call__
+    monkeypatch.setattr(
+        Backbone, "__call__", lambda *given: (counts.append(len(given[1])), call(*given))[1]
+    )
+    return counts
+
+
+def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, looks):
+    trained = acatool.train("resnet", labels=3, **taught)
+    assert trained.teacher_accuracy == 1
+    assert trained.test_accuracy > 0.9
+    assert "no better than its student" in " ".join(trained.warnings)
+    assert sum(looks) == 1 + 48 + 21  # the first tries the model out
+    weights = safetensors.torch.load_file(trained.folder / "model.safetensors")
+    assert weights.keys() == acatool.build(trained.folder).state_dict().keys()
+    assert "--teacher" in acatool.report(trained.folder).read_text()
+    looks.clear()
+    again = acatool.train("resnet", labels=3, **taught)
+    assert (looks, again.test_loss) == ([1], trained.test_loss)
+
+
+def test_a_taught_run_resumes_bit_for_bit_and_only_with_its_teacher(taught, monkeypatch):
+    whole = acatool.train("resnet", labels=6, **taught)
+    with monkeypatch.context() as patch:
+        patch.setattr("acatool.training.loop._report", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            acatool.train("resnet", labels=6, out="cut", **taught)
+    with pytest.raises(acatool.UserError, match="another teacher"):
+        acatool.train("resnet", labels=6, out="cut", resume=True, **taught | {"teacher": None})
+    acatool.train("resnet", labels=6, out="cut", resume=True, **taught)
+    assert same(state_of("cut"), state_of(whole.folder))
+
+
+def test_hidden_labels_and_those_of_the_race_reach_no_lesson(taught):
+    trainer = ShortTrainer(training_job(setup_of(TRAIN, taught | {"labels": 15})))
+    lesson = trainer.lesson
+    assert (len(trainer.validation), len(lesson.images)) == (3, 45)
+    assert lesson.labels.tolist() == trainer.train.labels.tolist() + [-1] * 33
+    assert set(trainer.validation.members()).isdisjoint(lesson.images.members())
+    assert trainer("any", make_plan(acatool.load("resnet"), trainer.job.shape), 2).accuracy > 0.6
+
+
+def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
+    rng = np.random.default_rng(0)
+    for number in range(40):
+        folder = (
+            Path("set", "test" if number < 6 else "train", "ab"[number % 2])
+            if number < 30
+            else Path("more")
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (4, 4, 3), "uint8")).resize((16, 16)).save(
+            folder / f"{number}.png"
+        )
+    shutil.copytree("set/test/a", "more/copies")
+    Image.open("set/test/b/1.png").resize((24, 24)).save("more/larger.jpg", quality=95)
+    setup = setup_of(TRAIN, taught | {"data": "set", "unlabelled": "more"})
+    assert setup.data.unlabelled.members() == [f"{number}.png" for number in range(30, 40)]
+    lesson = setup.teacher.lesson(setup.data.train)
+    assert len(lesson.images) == len(lesson.components) == 34
+    assert setup.data.seen.has_trained_on(setup.data.unlabelled).all()
+
+
+def test_the_loss_is_hintons(taught):
+    job = training_job(setup_of(TRAIN, taught | {"labels": 6}))
+    lesson = job.setup.teacher.lesson(job.setup.data.train)
+    step = training_step(job, make_plan(acatool.load("resnet"), job.shape), lesson=lesson)
+    images, rows = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 10, 11])
+    loss, _ = step.measure((images, rows))
+    ours, components = step.net(images), lesson.components[rows].float()
+    theirs = (lesson.head(components) / 2).softmax(1)
+    by_teacher = (theirs * (theirs.log() - (ours / 2).log_softmax(1))).sum(1).mean()
+    by_labels = F.cross_entropy(ours[:2], lesson.labels[:2]) / 2
+    by_hint = components[:, :128].square().sum(1).mean()  # it starts at 0
+    torch.testing.assert_close(loss, by_labels / 2 + 4 * by_teacher / 2 + 4 * by_hint)
+
+
+def test_the_head_is_scikit_learns():
+    features, labels = torch.randn(90, 5), torch.arange(90) % 3
+    ours = head.fit_head(features, labels, 3)(features).softmax(1)
+    theirs = LogisticRegression(C=1 / head.PENALTY, tol=1e-8).fit(features, labels)
+    np.testing.assert_allclose(ours, theirs.predict_proba(features), atol=2e-3)
+
+
+def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
+    plan = acatool.plan_time("resnet", max_time="10min", **taught)
+    assert "showing the teacher" in str(plan)
+    assert sum(looks) == 1 + 32 + 21
+
+
+def test_its_step_is_captured_on_a_gpu(taught, monkeypatch):
+    with standin.install(monkeypatch) as gpu:
+        acatool.train("resnet", labels=6, **taught | {"device": "cuda", "epochs": 1})
+    assert gpu.tapes
+    assert all(tape.replays for tape in gpu.tapes)
+
+
+def test_what_cannot_teach_is_refused(taught, monkeypatch):
+    Path("empty").mkdir()
+    for change, cause in [
+        ({"teacher": "no_such_net"}, "no model of timm's"),
+        ({"teacher": "empty"}, "has no config"),
+        ({"teacher": None, "unlabelled": "empty"}, "only a teacher"),
+        ({"unlabelled": "empty"}, "no folder with images"),
+        ({"labels": 49}, "more than the 48"),
+    ]:
+        with pytest.raises(acatool.UserError, match=cause):
+            setup_of(TRAIN, taught | change)
+    monkeypatch.setattr("acatool.teachers.backbone.find_spec", lambda _: None)
+    with pytest.raises(acatool.UserError, match="pip install timm"):
+        setup_of(TRAIN, taught)
+
+
+def test_a_downloaded_teacher_gives_timms_own_features():
+    import timm
+
+    try:
+        backbone = open_backbone("resnet18.a1_in1k", 64)
+    except acatool.UserError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip("needs Hugging Face's hub")
+    pixels, theirs = (
+        torch.rand(2, 3, 64, 64),
+        timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0),
+    )
+    mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
+    expected = theirs.eval()((pixels - mean) / std)
+    torch.testing.assert_close(
+        backbone(pixels, torch.device("cpu")), expected, atol=1e-4, rtol=1e-3
+    )
+
+
+def test_an_audit_finds_what_was_planted_and_changes_nothing(taught, cli):
+    fill("set/train", 40)
+    fill("set/test", 6, seed=1)
+    Path("set/train/cat/0.png").rename("set/train/dog/=wrong.png")
+    shutil.copy("set/train/dog/1.png", "set/test/dog/leak.png")
+    Path("set/train/cat/cut.png").write_bytes(Path("set/train/dog/1.png").read_bytes()[:60])
+    before = {file: file.read_bytes() for file in Path("set").rglob("*.*")}
+    found = cli("audit set --csv found.csv --json --teacher", taught["teacher"]).json
+    worst = found["suspects"][0]
+    assert (worst["image"], worst["label"], worst["suggested"]) == (
+        "train/dog/=wrong.png",
+        "dog",
+        "cat",
+    )
+    assert len(found["suspects"]) == 5
+    (pair,) = found["duplicates"]
+    assert (pair["second"]["image"], pair["across_splits"], pair["across_classes"]) == (
+        "test/dog/leak.png",
+        True,
+        False,
+    )
+    assert list(found["unreadable"]) == ["train/cat/cut.png"]
+    rows = list(csv.DictReader(Path("found.csv").read_text().splitlines()))
+    assert [row["finding"] for row in rows] == [*["suspect"] * 5, "copy", "unreadable"]
+    assert Path(found["page"]).read_text().count("data:image/png") == 7
+    assert before == {file: file.read_bytes() for file in Path("set").rglob("*.*")}
