@@ -19,5 +19,6 @@ register_method(
     paper={"space": "no-none"},
     quick={"beta_weight": 1, "alpha_weight_decay": 0},
     nb201={"epochs": 100, "beta_weight": 50},
+    nb201_quick={"channels": 12, "epochs": 4, "weights_only_epochs": 1},  # narrower, skips win
     penalty=beta_decay,
 )
