@@ -5,13 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from acatool.console import say, warn
 
 TEMPERATURES = (0.05, 20)  # the least and the most
+HALVINGS = 30  # of that range
 ROWS = 24  # that a model keeps of its held-out images' answers
 SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the images, that `eval` shows
 EXPECTED_MISTAKES = 3  # with fewer images than hold so many, a precision has not been seen
@@ -42,14 +41,14 @@ class Coverage:
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """It minimises the cross-entropy of logits / T (Guo et al., 2017). The labels are smoothed as
     Platt's are, or a few images that are all right would drive it to 0."""
-    smoothing = 1 / (len(labels) + 2)
-
-    def loss(log_temperature: float) -> float:
-        scaled = logits.double() / math.exp(log_temperature)
-        return float(F.cross_entropy(scaled, labels, label_smoothing=smoothing))
-
-    bounds = tuple(map(math.log, TEMPERATURES))
-    return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
+    logits, smoothing = logits.double(), 1 / (len(labels) + 2)
+    of_labels = logits.gather(1, labels[:, None]).mean().lerp(logits.mean(), smoothing)
+    low, high = TEMPERATURES
+    for _ in range(HALVINGS):  # at the minimum, the logit that the net expects is the labels'
+        temperature = math.sqrt(low * high)
+        expected = ((logits / temperature).softmax(1) * logits).sum(1).mean()
+        low, high = (temperature, high) if expected > of_labels else (low, temperature)
+    return temperature
 
 
 def _thresholds(confidence: Tensor, shares: Iterable[float]) -> list[float]:

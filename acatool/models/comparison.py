@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.stats import t as student
 
 SIGNIFICANCE = 0.05
 TABLE_ROUNDING = 5e-5
@@ -65,6 +64,8 @@ def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
 
 def _t_test(difference: float, total: float, freedom: float) -> Comparison:
     """`total` is the difference's variance."""
+    from scipy.stats import t as student  # a bare GPU node trains without it
+
     p_value = 2 * float(student.sf(abs(difference) / sqrt(total), freedom))
     margin = sqrt(total) * float(student.isf(SIGNIFICANCE / 2, freedom))
     direction = "better" if difference > 0 else "worse"
