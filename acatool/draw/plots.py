@@ -227,7 +227,7 @@ def true_accuracies(title: str, series: Series, marks: Mapping[str, float]) -> P
             axes.axhline(level, label=name, color=MUTED, linestyle=dashes, linewidth=0.8, zorder=1)
         values = [*marks.values(), *(value for _, y in series.values() for value in y)]
         _below_best(axes, "y", max(marks.values()), min(values))
-        axes.set(title=title, xlabel="epoch", ylabel="true accuracy, % (stretched at the top)")
+        axes.set(title=title, xlabel="epoch", ylabel="true accuracy, % (stretched)")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         _legend_below(axes, 2)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 COMPONENTS = 256
 MOST_FITTED = 50_000  # images. Of more, an even sample is taken.
-PENALTY = 0.01  # on the squared weights, beside the sum of the images' losses
+PENALTY = 0.05  # on the squared weights, beside the sum of the images' losses
 ITERATIONS = 100
 # With few labels the head then learns from its surest guesses too, more of them in each round.
 GUESSED_SHARES, FEW_A_CLASS = (0.2, 0.4, 0.6), 100
