@@ -11,12 +11,13 @@ import typer
 
 from acatool import __version__, ranks
 from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
+from acatool.cli.neighbours import share_busy_cores
 from acatool.cli.plugins import with_plugins
 from acatool.console import say
 from acatool.errors import UserError, explaining_memory
 
 USER_ERROR = 2
-SPINS = "3000"  # before a waiting thread sleeps. libgomp's own default is 300,000.
+TRAINING_COMMANDS = ("run", "search", "train", "study", "nsa")
 NO_MEMORY = "memory ran out. Lower --batch-size, --image-size, --channels or --cells."
 
 app = typer.Typer(
@@ -33,27 +34,22 @@ app.add_typer(stochastic.app, name="nsa", rich_help_panel=runs.PANEL)
 
 @app.callback(invoke_without_command=True)
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Differentiable architecture search, built around the genotype. Start with `acatool run`."""
     if version:
         print(f"acatool {__version__}")
         raise typer.Exit
+    if context.invoked_subcommand in TRAINING_COMMANDS:
+        share_busy_cores()
 
 
 def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _share_the_cores() -> None:
-    """An OpenMP thread that waits for another spins for milliseconds. Beside other work it so
-    takes the very core that the other needs. This is read when torch is first imported."""
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", SPINS)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    _share_the_cores()
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond the terminal
         sys.stdout.reconfigure(errors="backslashreplace")
