@@ -1,7 +1,6 @@
 """The `acatool` command. Each subcommand imports what it needs when it runs."""
 
 import io
-import os
 import signal
 import sys
 from contextlib import redirect_stdout
