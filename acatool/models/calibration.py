@@ -9,7 +9,7 @@ from torch import Tensor
 
 from acatool.console import say, warn
 
-TEMPERATURES = (0.05, 20)  # the least and the most
+TEMPERATURES = (0.05, 20.0)  # the least and the most
 HALVINGS = 30  # of that range
 ROWS = 24  # that a model keeps of its held-out images' answers
 SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the images, that `eval` shows
