@@ -60,7 +60,7 @@ def looks(monkeypatch):
 
 
 def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, looks):
-    trained = acatool.train("resnet", labels=3, **taught)
+    trained = acatool.train("resnet", labels=3, **taught | {"epochs": 10})
     assert trained.teacher_accuracy == 1
     assert trained.test_accuracy > 0.9
     assert "no better than its student" in " ".join(trained.warnings)
@@ -69,7 +69,7 @@ def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, look
     assert weights.keys() == acatool.build(trained.folder).state_dict().keys()
     assert "--teacher" in acatool.report(trained.folder).read_text()
     looks.clear()
-    again = acatool.train("resnet", labels=3, **taught)
+    again = acatool.train("resnet", labels=3, **taught | {"epochs": 10})
     assert (looks, again.test_loss) == ([1], trained.test_loss)
 
 

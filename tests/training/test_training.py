@@ -67,10 +67,8 @@ def test_precise_statistics_are_the_means_over_the_batches(tiny, small_data):
 
 def test_only_our_own_recipes_recompute_them():
     for recipes in (*TRAINING_RECIPES.values(), recipes_for("nsa", "cifar", few_labels=True)):
-        assert [name for name, recipe in recipes.items() if recipe.precise_norm] == [
-            "quick",
-            "modern",
-        ]
+        for name, recipe in recipes.items():
+            assert recipe.precise_norm == (name in ("quick", "modern", "timed"))
 
 
 @pytest.mark.parametrize(("seconds", "warns"), [(1, False), (3600, True)])
