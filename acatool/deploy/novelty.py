@@ -1,7 +1,7 @@
 """How unlike a model's own images another image is, by the distance between their features.
 
 A net is often sure of a class for an image that is of none. Its early layers still see that the
-colours and textures are foreign, so the features come from all depths (Lee et al., 2018).
+colours and textures are foreign, so the features come from all depths.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,9 +17,8 @@ from acatool.deploy.runtime import Session
 from acatool.models.scoring import in_torch
 from acatool.nets.classifier import Classifier
 
-LAYERS = 6  # that are read, evenly over the depth
+LAYERS = 12  # that are read, evenly over the depth
 REFERENCE_IMAGES = 2000
-SHRINKAGE = 0.01  # of the correlations, towards none
 
 Features = Callable[[Tensor], Tensor]  # N×C×H×W pixels to N×D, on the CPU
 
@@ -29,8 +28,9 @@ def _spread(count: int) -> list[int]:
 
 
 def _pooled(maps: Iterable[Tensor]) -> Tensor:
-    """Each channel's mean after a ReLU. Its root is nearer to a normal distribution."""
-    return torch.cat([each.relu().mean((2, 3)).sqrt().cpu() for each in maps], 1).double()
+    """Of each channel: the root of its mean after a ReLU, and its deviation."""
+    pairs = ((each.relu().mean((2, 3)).sqrt(), each.std((2, 3), correction=0)) for each in maps)
+    return torch.cat([part for pair in pairs for part in pair], 1).cpu()
 
 
 def features_in_torch(net: Classifier, device: torch.device) -> Features:
@@ -69,18 +69,13 @@ def features_in_file(path: Path) -> Features:
 
 
 def novelty_against(reference: Tensor) -> Callable[[Tensor], Tensor]:
-    """Mahalanobis's distance from the reference's features, squared."""
+    """The distance to the nearest of the reference's features, each in its own deviations."""
     mean, deviation = reference.mean(0), reference.std(0, correction=0)
     deviation += 0.01 * deviation.mean() + 1e-12  # a padded or dead channel has none
-    standard = (reference - mean) / deviation
-    # Few images give a poor estimate of many correlations.
-    shrinkage = max(SHRINKAGE, 0.1 * standard.shape[1] / len(standard))
-    correlations = standard.T @ standard / len(standard) + shrinkage * torch.eye(len(mean))
-    inverse = torch.linalg.inv(correlations)
+    known = (reference - mean) / deviation
 
     def novelty(features: Tensor) -> Tensor:
-        away = (features - mean) / deviation
-        distances: Tensor = (away @ inverse * away).sum(1)
-        return distances
+        parts = ((features - mean) / deviation).split(REFERENCE_IMAGES)
+        return torch.cat([torch.cdist(part, known).amin(1) for part in parts])
 
     return novelty

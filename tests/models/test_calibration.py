@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.covariance import EmpiricalCovariance
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler
 
 import acatool
 from acatool.data.seen import SeenImages
@@ -138,10 +139,9 @@ def test_foreign_images_are_told_by_their_features(run, model):
     assert acatool.evaluate(run.folder / model, ood="digits").ood_auc < 0.6
 
 
-def test_the_distance_is_mahalanobiss(monkeypatch):
-    features = torch.randn(50_000, 3, dtype=torch.float64) @ torch.eye(3).double().roll(1, 0).add(
-        0.2
-    )
-    monkeypatch.setattr(novelty, "SHRINKAGE", 0)
-    expected = EmpiricalCovariance().fit(features).mahalanobis(features[:9])
-    np.testing.assert_allclose(novelty.novelty_against(features)(features[:9]), expected, rtol=1e-3)
+def test_the_distance_is_scikit_learns():
+    known, asked = (3 * torch.randn(count, 4, dtype=torch.float64) + 5 for count in (200, 9))
+    scaler = StandardScaler().fit(known)
+    nearest = NearestNeighbors(n_neighbors=1).fit(scaler.transform(known))
+    expected, _ = nearest.kneighbors(scaler.transform(asked))
+    np.testing.assert_allclose(novelty.novelty_against(known)(asked), expected[:, 0], rtol=0.02)
