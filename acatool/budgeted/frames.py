@@ -2,8 +2,7 @@
 
 Short trainings flatter small images and hasty stems, so a race ranks frames badly. A net is instead
 taken to lose accuracy for each thing that it has too little of, in inverse proportion: its width,
-the side of its first cells, the side of its images, and its depth. docs/evidence.md says how well
-that agrees with full trainings.
+the side of its first cells, the side of its images, and its depth.
 """
 
 import math
@@ -22,8 +21,8 @@ from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT, STEM_STRIDES, Shape
 
 SIDES = (16, 24, 32, 48, 64, 96, 128, 160, 224)
-# Beside the width's 1. On photos they keep the first cells' side at two thirds of their width.
-OF_MAP, OF_IMAGE, OF_DEPTH = 0.37, 1.2, 0.025
+# Beside the width's 1. With half that weight on the map, 32 pixels get a stem of 4, which stalls.
+OF_MAP, OF_IMAGE, OF_DEPTH = 0.7, 1.2, 0.025
 FINE_CHANNELS, COARSE_STEP = 32, 4  # above the first, widths are tried in steps of the second
 BYTES_A_PARAMETER = {"fp32": 4, "fp16": 2, "int8": 1}
 LEAST_MAP = 6  # pixels a side in the first cells, which two reductions follow

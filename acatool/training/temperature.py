@@ -10,7 +10,7 @@ from acatool.models.calibration import Calibration, calibrate
 from acatool.models.scoring import in_torch, require_finite
 from acatool.nets.target import TargetNet
 
-EVERY, LEAST_IMAGES, MOST_IMAGES = 12, 16, 300  # one number is fitted, so a few hundred do
+EVERY, LEAST_IMAGES, MOST_IMAGES = 12, 16, 500  # one number is fitted, so a few hundred do
 MOST_OF_VALIDATION = 5000
 
 

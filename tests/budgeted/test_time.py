@@ -199,6 +199,14 @@ def test_the_frames_equal_a_brute_force():
         assert shortage(chosen) == min(shortage(each) for each in shapes if costs[each] <= most)
 
 
+def test_small_images_get_no_hasty_stem_at_a_usual_cost():
+    base = make_shape({"layout": "compact", "align": 16})
+    best = best_at_each_cost(
+        acatool.load("resnet"), all_frames(base, [base.input], {}), 96, NO_BUDGET
+    )
+    assert {each.shape.stem for each in best if 8e6 < each.macs < 6e7} == {2}
+
+
 def test_no_image_is_enlarged_or_much_cropped():
     assert image_sizes(Size(1, 8, 8)) == [Size(1, 8, 8)]
     for size in image_sizes(Size(3, 384, 512)):
