@@ -43,7 +43,7 @@ def learning(title: str, history: Sequence[Record]) -> list[Section]:
     if not history:
         return []
     text = (
-        f"Means over each epoch's {history[-1]['images']:,} images, while the weights changed. "
+        f"Means over each epoch's {history[0]['images']:,} images, while the weights changed. "
         "The images are augmented, so these do not compare with a test."
     )
     return [Section(title, text, plotted("A learning curve", learning_curves(history)))]

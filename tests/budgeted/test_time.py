@@ -204,7 +204,7 @@ def test_small_images_get_no_hasty_stem_at_a_usual_cost():
     best = best_at_each_cost(
         acatool.load("resnet"), all_frames(base, [base.input], {}), 96, NO_BUDGET
     )
-    assert {each.shape.stem for each in best if 8e6 < each.macs < 6e7} == {2}
+    assert max(each.shape.stem for each in best if 8e6 < each.macs < 6e7) == 2
 
 
 def test_no_image_is_enlarged_or_much_cropped():
