@@ -16,9 +16,16 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     x: Tensor = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
     x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
     linear, cubic, quintic = NEWTON_SCHULZ
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = linear * x + (cubic * gram + quintic * gram @ gram) @ x
+    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    # Each iteration multiplies x by a polynomial of its Gram matrix. So all of them can work on
+    # that small matrix, and x is multiplied once.
+    gram, product = x @ x.mT, identity
+    for left in reversed(range(ITERATIONS)):
+        factor = linear * identity + cubic * gram + quintic * gram @ gram
+        product = factor @ product
+        if left:
+            gram = factor @ gram @ factor
+    x = product @ x
     return x.mT if is_tall else x
 
 
