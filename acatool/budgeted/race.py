@@ -1,6 +1,6 @@
 """The record of a race: each candidate's cost and its short trainings. It decides nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,11 +58,17 @@ Candidates = dict[str, Candidate | None]  # by name; None did not fit
 Trainer = Callable[[str, Plan, int], Rung]  # a network's name, its plan and the epochs
 
 
-def write_candidates(folder: Path, validation_images: int, candidates: Candidates) -> None:
+def write_candidates(
+    folder: Path,
+    validation_images: int,
+    candidates: Candidates,
+    outcomes: dict[str, str] | None = None,
+) -> None:
     record = {
         "validation_images": validation_images,
         "candidates": [each.to_dict() for each in candidates.values() if each],
         "too_dear": [name for name, each in candidates.items() if not each],
+        "outcomes": outcomes or {},
     }
     ranks.on_leader(lambda: write_json(folder / CANDIDATES_FILE, RESULT_HEADER | record))
 
@@ -89,6 +95,11 @@ class Race:
     trainer: Trainer
     candidates: Candidates = field(default_factory=dict)
     save: Callable[[Candidates], None] = lambda _: None
+    outcomes: dict[str, str] = field(default_factory=dict)  # by name: why it went no further
+
+    def note(self, candidates: Iterable[Candidate | None], outcome: str) -> None:
+        """A later note replaces an earlier one."""
+        self.outcomes.update((each.name, outcome) for each in candidates if each)
 
     def enter(self, name: str, family: str, fit: Callable[[], Plan | None]) -> Candidate | None:
         def fitted() -> Candidate | None:

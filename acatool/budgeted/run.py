@@ -113,8 +113,11 @@ def _race(budgeted: Budgeted, entries: Entries, folder: Path) -> Selection:
     save = partial(write_candidates, folder, len(trainer.validation))
     rungs = plan_rungs(budgeted.training.recipe.epochs, trainer.steps_in_an_epoch)
     say(f"Racing networks within {budgeted.budget}", style="bold")
-    selection = select(Race(budgeted.fitter, trainer, known, save), budgeted.frames, rungs, entries)
-    say(f"On the validation images, {selection.chosen.family} is the best.", style="bold")
+    race = Race(budgeted.fitter, trainer, known, save)
+    selection = select(race, budgeted.frames, rungs, entries)
+    save(race.candidates, race.outcomes)
+    outcome = race.outcomes[selection.chosen.name]
+    say(f"On the validation images, {selection.chosen.family} is {outcome}.", style="bold")
     return selection
 
 

@@ -176,10 +176,12 @@ def race_baseline(race: Race, frames: Frames, rungs: Rungs) -> Candidate:
         return race.result(candidate, rungs.first).accuracy - HEAD_START * halvings
 
     stems = [enter(stem, frames.depths[0]) for stem in frames.stems]
+    race.note(stems, f"lost on its stem: each halving must gain {100 * HEAD_START:.0f} points")
     best = max(filter(None, stems), key=merit, default=None)
     if best is None:
         return _last_resort(race, RESIDUAL, genotype, frames)
     depths = [enter(best.shape.stem, cells) for cells in frames.depths]
+    race.note(depths, "another depth had a loss as low or lower")
     return ranked(race, depths, rungs.first)[0]
 
 
@@ -221,12 +223,14 @@ def race_proposals(
         for number, each in enumerate(entries.proposals, 1)
     ]
     order = ranked(race, candidates, rungs.first)
+    race.note(order, "not among the quarter of the proposals with the lowest loss")
     if not order:
         order = [_last_resort(race, SEARCHED, entries.last_resort, frames)]
     survivors = order[: max(round(SURVIVORS * len(order)), 1)]
     best = ranked(race, survivors, rungs.last)[0]
     reallocate = partial(_reallocated, race.fitter, best.plan)
     wider = race.enter(f"{best.name}, allocated", SEARCHED, reallocate)
+    race.note([*survivors, wider], "went on, but another proposal had a loss as low or lower")
     return ranked(race, [best, wider], rungs.last)[0]
 
 
@@ -258,4 +262,9 @@ def select(race: Race, frames: Frames, rungs: Rungs, entries: Entries) -> Select
         last = race.result(candidate, rungs.last)
         return last.accuracy, -math.inf if last.loss is None else -last.loss
 
-    return Selection(finalists, max(finalists, key=merit))
+    chosen = max(finalists, key=merit)
+    tied = [each for each in finalists if merit(each)[0] == merit(chosen)[0]]
+    race.note(finalists, "finalist, with a lower accuracy")
+    race.note(tied, "finalist, tied on accuracy")
+    race.note([chosen], "chosen by its loss, after a tie" if len(tied) > 1 else "chosen")
+    return Selection(finalists, chosen)

@@ -149,7 +149,7 @@ STOCHASTIC = _group(
     variant=(str, "nsa, nsa-i (the default), nsa-id, residual, mc-dropout, labels-only or pi."),
     architectures=(int, "S: how many to train under. By default 5."),
     labels=(int, "Keep only this many labels, and learn from the other images without."),
-    nodes=(int, "The nodes in a stage. By default 8."),
+    nodes=(int, "The nodes in a stage. By default 8, and 4 in the short recipes."),
 )
 MEMBERS = _group(
     "NSA runs",

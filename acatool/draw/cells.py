@@ -34,7 +34,7 @@ COLOURS = {
     "conv_3x1_1x3": "#cc6677",
     "inverted_bottleneck": "#8c6d31",
     "noise": "#999933",
-    "none": "#a0a4a8",
+    "none": "#808080",
 }
 SPARE_COLOURS = ("#ee3377", "#117733", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
 
@@ -87,13 +87,15 @@ def _draw_states(graph: Any, kind: str, cell: Cell, genotype: Genotype) -> None:
     graph.node(f"{kind}_out", output, fillcolor="#eef1f5")
 
 
-def labelled_edge(graph: Any, ends: tuple[str, str], label: str, frame: str, **line: str) -> None:
+def labelled_edge(
+    graph: Any, ends: tuple[str, str], label: str, frame: str, upright: bool = False, **line: str
+) -> None:
     """The label is a box on the line, since dot routes crossing edges through edge labels."""
     box = f"{ends[0]}_to_{ends[1]}_{len(graph.body)}"  # parallel edges each get their own
     look = {"fontsize": "11", "margin": "0.06,0.03", "height": "0.25"}
     graph.node(box, label, color=frame, fillcolor="white", **look)
-    graph.edge(ends[0], box, arrowhead="none", headport="w", **line)
-    graph.edge(box, ends[1], tailport="e", **line)
+    graph.edge(ends[0], box, arrowhead="none", headport="n" if upright else "w", **line)
+    graph.edge(box, ends[1], tailport="s" if upright else "e", **line)
 
 
 @dataclass(frozen=True)
@@ -155,8 +157,9 @@ def cells_graph(
     *,
     strengths: bool = False,
     shape: Shape | None = None,
+    upright: bool = False,
 ) -> Any:
-    """With a `shape`, each cell is shown at its first width in it."""
+    """With a `shape`, each cell is shown at its first width in it. An `upright` one runs down."""
     cells = {kind: genotype.cells[kind] for kind in kinds if kind in genotype.used_cells}
     if not cells:
         raise UserError("in the nb201 layout the reductions are fixed, so there is no such cell.")
@@ -164,6 +167,8 @@ def cells_graph(
     strongest = max(e.strength or 0 for cell in cells.values() for _, e in cell.edges())
     shows_split = shape is not None or (strengths and genotype.allocation != "none")
     graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11")
+    if upright:
+        graph.attr(rankdir="TB", ranksep="0.25")
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
         width, align = (shape.first_widths[kind], shape.align) if shape else (None, 1)
         with cell_frame(graph, kind, genotype, f", {width} channels" if width else "") as cluster:
@@ -177,12 +182,15 @@ def cells_graph(
                         (f"{kind}_{edge.source}", f"{kind}_{state}"),
                         _label(edge, split if shows_split else None, colour, strengths),
                         colour,
+                        upright=upright,
                         color=_line(split, colour),
                         penwidth=f"{weight:.2f}",
                     )
             for state in cell.concat:
                 cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=CONCAT)
-    graph.attr(label=legend(colours | ({REFILL: PALE} if refilled else {}), columns=5))
+    graph.attr(
+        label=legend(colours | ({REFILL: PALE} if refilled else {}), columns=3 if upright else 5)
+    )
     return graph
 
 

@@ -11,6 +11,7 @@ from acatool.files import PathLike, write_atomically
 FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot"}
 FONT, INK, MUTED, PALE = "Helvetica,Arial,sans-serif", "#1a1a1a", "#5f6368", "#b8bcc2"
 PNG_DPI = 144
+LEAST_POINTS = 9  # of any text, in diagrams and plots
 MISSING = "drawing needs the graphviz and pygraphviz packages. Run `pip install {}`."
 
 
@@ -35,7 +36,7 @@ def escaped(text: str) -> str:
 
 
 def small(markup: str) -> str:
-    return f'<font point-size="9" color="{MUTED}">{markup}</font>'
+    return f'<font point-size="{LEAST_POINTS}" color="{MUTED}">{markup}</font>'
 
 
 def rows(*markup: str) -> str:

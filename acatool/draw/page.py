@@ -1,13 +1,18 @@
 """A page of HTML that holds all that it shows. Every text in it is escaped."""
 
+import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
+from math import ceil
 
 from acatool.console import printable
+from acatool.draw.dot import LEAST_POINTS
 
 MAX_PHONE_COLUMNS = 4
+LEAST_PIXELS = 10  # of any text
+PAPER_PIXELS = 700  # A4, within its margins
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -22,6 +27,13 @@ class Picture:
     description: str
     svg: bytes
     wide: bool = False  # takes a whole row
+    caption: str = ""
+
+    @property
+    def least_width(self) -> int:
+        """In pixels. Any narrower, its smallest text could not be read, so it scrolls."""
+        points = float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', self.svg)[0])
+        return ceil(points * LEAST_PIXELS / LEAST_POINTS)
 
     @property
     def address(self) -> str:
@@ -93,6 +105,7 @@ class Section:
     code: Sequence[str] = ()
     thumbnails: Sequence[Thumbnail] = ()
     frames: Sequence["Section"] = ()  # a slider shows one of these at a time
+    folded: bool = False  # it is for specialists, and opens on a click
 
 
 @dataclass(frozen=True)
@@ -102,8 +115,13 @@ class Page:
     headlines: Mapping[str, str] = field(default_factory=dict)
     sections: Sequence[Section] = ()
     warnings: Sequence[str] = ()
-    lead: str = ""  # the first sentence
+    lead: str = ""  # the answer, in two or three sentences
     command: str = ""
+
+    @property
+    def flags(self) -> list[str]:
+        """The command in pieces, since a browser would break a line after any hyphen."""
+        return re.split(" (?=--)", self.command)
 
     def html(self) -> str:
         from jinja2 import Template

@@ -6,22 +6,25 @@ from dataclasses import dataclass
 from itertools import cycle, product
 from math import sqrt
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 import numpy as np
 
 from acatool.console import printable
-from acatool.draw.dot import INK, MUTED, PALE, PNG_DPI
+from acatool.draw.dot import INK, LEAST_POINTS, MUTED, PALE, PNG_DPI
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 
 KINDS = ("svg", "png", "pdf")
 MAX_LABELLED_CLASSES, MAX_LABEL = 30, 18
-LONGEST_IN_TWO_COLUMNS = 30  # characters of a name in a legend
+LONGEST_LINE = 26  # characters of a row's name
+LONGEST_IN_TWO_COLUMNS = 24  # characters of a name in a legend
 STRETCHED_POINTS = 0.3  # of accuracy: below the best by more, an axis turns logarithmic
+Z_95 = 1.96
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
-    "font.size": 9,
+    "font.size": LEAST_POINTS,
     "text.parse_math": False,  # a $ in a user's name is a dollar sign
     "text.color": INK,
     "axes.edgecolor": PALE,
@@ -33,7 +36,8 @@ STYLE: dict[Any, Any] = {
     "xtick.color": MUTED,
     "ytick.color": MUTED,
     "legend.frameon": False,
-    "legend.fontsize": 8,
+    "legend.columnspacing": 1,
+    "legend.handlelength": 1.4,
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "svg.hashsalt": "acatool",  # the same plot gives the same bytes
 }
@@ -91,6 +95,7 @@ def lines(
     series: Series,
     *,
     colours: Mapping[str, str] | None = None,
+    y_label: str = "",
     limits: tuple[float, float] | None = None,
     log: bool = False,
 ) -> Panel:
@@ -105,7 +110,7 @@ def lines(
             axes.yaxis.set_major_formatter("{x:g}")  # the default needs math text, which is off
             is_narrow = axes.get_ylim()[1] < 10 * axes.get_ylim()[0]
             axes.yaxis.set_minor_formatter("{x:g}" if is_narrow else "")
-        axes.set(title=title, xlabel=x_label, ylim=limits)
+        axes.set(title=title, xlabel=x_label, ylabel=y_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         if len(series) > 2:  # so many lines leave no room for it between them
             _legend_below(axes, 2 if max(map(len, series)) <= LONGEST_IN_TWO_COLUMNS else 1)
@@ -127,7 +132,7 @@ def learning_curves(history: Iterable[Mapping[str, Any]]) -> list[Panel]:
             for name in names
         }
         lone = f" ({next(iter(series))})" if len(series) == 1 else ""
-        panels.append(lines(measure.capitalize() + lone, "epoch", series))
+        panels.append(lines(measure.capitalize() + lone, "epoch", series, y_label=measure))
     return panels
 
 
@@ -137,10 +142,11 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
         margin = max(0.02 * (max(values) - min(values)), 1e-3)
         span = min(values) - margin, max(values) + margin
         for number, (name, sample) in enumerate(samples.items()):
-            axes.hist(sample, 25, range=span, label=name, color=colour(number), alpha=0.6)
-        axes.set(title=title, xlabel=x_label, ylabel="architectures")
+            shares = [100 / len(sample)] * len(sample)  # so that samples of any size compare
+            look = {"label": f"{name} ({len(sample)})", "color": colour(number), "alpha": 0.6}
+            axes.hist(sample, 25, range=span, weights=shares, **look)
+        axes.set(title=title, xlabel=x_label, ylabel="% of the architectures")
         axes.locator_params(axis="x", nbins=5)
-        axes.locator_params(axis="y", integer=True)
         axes.legend()
 
     return draw
@@ -153,9 +159,11 @@ def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
         lows, heights = [each["low"] for each in bins], [each["accuracy"] for each in bins]
         width = bins[0]["high"] - bins[0]["low"]
         bars = axes.bar(lows, heights, width, align="edge", color=colour(5), edgecolor="white")
-        axes.bar_label(bars, [f"{each['images']:,}" for each in bins], fontsize=6, color=MUTED)
+        counts = [f"{each['images']:,}" for each in bins]
+        axes.bar_label(bars, counts, rotation=90, padding=2, color=MUTED)
         axes.plot([0, 1], [0, 1], "--", color=MUTED, linewidth=1, label="perfectly calibrated")
-        axes.set(xlabel="top probability", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1.08))
+        axes.set(xlabel="top probability", ylabel="accuracy", xlim=(0, 1), ylim=(0, 1.35))
+        axes.set_yticks([0, 0.5, 1])
         axes.set_title(f"Reliability (calibration error {error:.4f})")
         _legend_below(axes, 1)
 
@@ -179,7 +187,7 @@ def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plo
         for row, column in product(range(len(names)), repeat=2):
             if count := counts[row][column]:
                 ink = "white" if shares[row][column] > 0.55 else INK
-                axes.text(column, row, count, ha="center", va="center", color=ink, fontsize=8)
+                axes.text(column, row, count, ha="center", va="center", color=ink)
 
     side = 2.4 + 0.3 * min(len(names), MAX_LABELLED_CLASSES)
     return Plot([draw], inches=(side, side))
@@ -195,8 +203,9 @@ def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) ->
                 deviation = stdev(sample) if len(sample) > 1 else None
                 axes.errorbar(fmean(sample), row, xerr=deviation, fmt="|", color=INK, markersize=12)
                 axes.plot(sample, [row] * len(sample), "o", color=colour(0), alpha=0.6)
-        axes.set_yticks(range(len(samples)), list(samples))
-        axes.set(title=title, xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
+        axes.set_yticks(range(len(samples)), [fill(name, LONGEST_LINE) for name in samples])
+        axes.figure.suptitle(title, x=0.01, ha="left", size="medium")
+        axes.set(xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
         axes.grid(axis="x", color=PALE, linewidth=0.4)
 
     return draw
@@ -251,7 +260,6 @@ def standings(
         names = [name if named else "" for group in groups for name in group]
         axes.set_yticks(range(len(names)), names)
         axes.set(title=title, xlabel="true accuracy, %", ylim=(len(names) - 0.5, -0.5))
-        axes.tick_params(axis="x", labelsize=8)
         axes.grid(color=PALE, linewidth=0.3)
 
     return draw
@@ -274,7 +282,7 @@ def trade_off(
             if points:
                 latencies, accuracies = zip(*points, strict=True)
                 percents = [100 * accuracy for accuracy in accuracies]
-                errors = [sqrt(each * (100 - each) / images) for each in percents]
+                errors = [Z_95 * sqrt(each * (100 - each) / images) for each in percents]
                 look = {
                     "fmt": f"{marker}-" if joined else marker,
                     "color": colour(number),
@@ -284,9 +292,24 @@ def trade_off(
                 axes.errorbar(latencies, percents, errors, label=name, **look)
         if most_ms:
             axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")
-        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy ± standard error, %")
+        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy, %, with its 95% interval")
         axes.margins(0.15)
         axes.locator_params(axis="x", nbins=5)
         _legend_below(axes, 4)
 
     return draw
+
+
+def differences(title: str, gaps: Mapping[str, tuple[float, tuple[float, float]]]) -> Plot:
+    """A row for each name: a difference of accuracies, with the interval that its verdict uses."""
+
+    def draw(axes: Any) -> None:
+        for row, (gap, (low, high)) in enumerate(gaps.values()):
+            axes.plot([100 * low, 100 * high], [row, row], "|-", color=colour(0))
+            axes.plot(100 * gap, row, "o", color=colour(0))
+        axes.axvline(0, color=MUTED, linestyle="--", linewidth=1)
+        axes.set_yticks(range(len(gaps)), [fill(name, LONGEST_LINE) for name in gaps])
+        axes.set(xlabel="points, with the 95% interval", ylim=(len(gaps) - 0.5, -0.5))
+        axes.figure.suptitle(title, x=0.01, ha="left", size="medium")
+
+    return Plot([draw], inches=(4.2, 1 + 0.45 * len(gaps)))

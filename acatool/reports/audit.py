@@ -49,16 +49,14 @@ def audit_page(
         Section(
             "Labels to check",
             "The worst come first, each with its label and the likeliest other class. Each was "
-            "judged "
-            "by a head that had not seen it. A head errs too, so look before you change a label.",
+            "judged by a classifier on the teacher's features that had not learnt it.",
             thumbnails=_thumbnails(images, suspects, captions),
         )
     ]
     if pairs:
         text = (
             "A pair in two classes has a wrong label, and one in two splits flatters a test. "
-            "Those come "
-            "first. Other views of one object are not found."
+            "Those come first. Other views of one object are not found."
         )
         places = [place for pair in pairs for place in pair]
         sections.append(
@@ -76,7 +74,8 @@ def audit_page(
         subtitle=f"A section shows {SHOWN} images at most, and {found['table'].name} lists all.",
         lead=(
             f"For {doubted:,} of {found['images']:,} images, the teacher finds another class "
-            "likelier than the label."
+            "likelier than the label. Many of those are its own mistakes, so look at the first "
+            "images below, and mend the labels that are wrong."
         ),
         headlines={
             "Pairs of copies": f"{len(pairs):,}",

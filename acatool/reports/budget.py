@@ -5,11 +5,11 @@ from pathlib import Path
 
 from acatool.budgeted.deliver import LADDER
 from acatool.budgeted.race import SEARCHED, Candidate, read_candidates
-from acatool.console import clock, percent
-from acatool.draw.page import Section, Table
-from acatool.draw.plots import Panel, trade_off
+from acatool.console import clock, percent, plural
+from acatool.draw.page import Picture, Section, Table
+from acatool.draw.plots import Panel, differences, trade_off
 from acatool.genotype.sources import RESIDUAL
-from acatool.models.comparison import compare_on_images
+from acatool.models.comparison import Comparison, compare_on_images
 from acatool.reports.parts import plotted
 from acatool.runs.files import CANDIDATES_FILE, ONNX_FILE, Record, read_result, read_test
 from acatool.runs.migration import read_run
@@ -38,13 +38,8 @@ def _rungs(
             for one in each.rungs
             if one.epochs == epochs
         ]
-        yield trade_off(
-            f"Validation, after a training of {_epochs(epochs)}", _grouped(points), most_ms, images
-        )
-
-
-def _epochs(count: int) -> str:
-    return f"{count} epoch" + ("" if count == 1 else "s")
+        title = f"Validation, after {plural(epochs, 'epoch')}"
+        yield trade_off(title, _grouped(points), most_ms, images)
 
 
 def _row(candidate: Candidate, lengths: Sequence[int]) -> list[str]:
@@ -61,24 +56,30 @@ def _row(candidate: Candidate, lengths: Sequence[int]) -> list[str]:
 
 def candidates_sections(folder: Path) -> list[Section]:
     """Of a search's folder."""
-    candidates = list(filter(None, read_candidates(folder).values()))
+    entered = read_candidates(folder)
+    candidates = list(filter(None, entered.values()))
     if not candidates:
         return []
+    stored = read_result(folder, CANDIDATES_FILE)
+    images, outcomes = stored["validation_images"], stored.get("outcomes", {})
     lengths = sorted({one.epochs for each in candidates for one in each.rungs})
-    headers = ["network", ">cells", ">channels", ">stem", ">parameters", ">ms"]
-    headers += [f">accuracy and loss, {_epochs(epochs)}" for epochs in lengths]
-    images = read_result(folder, CANDIDATES_FILE)["validation_images"]
+    headers = ["network", ">cells", ">channels", ">stem", ">parameters", ">ms in the race"]
+    headers += [f">accuracy and loss, {plural(epochs, 'epoch')}" for epochs in lengths]
+    rows = [
+        [*_row(each, lengths), outcomes.get(name, "")]
+        if each
+        else [name, *[""] * (len(headers) - 1), "did not fit the budget"]
+        for name, each in entered.items()
+    ]
     text = (
         "Each was made as wide as the budget allows, trained briefly from scratch, and scored on "
-        f"{images:,} validation images. Those with the lowest loss went on to a longer training."
+        f"{images:,} validation images."
     )
     budget = read_run(folder).budget
     most_ms = budget.limits.get("latency_ms") if budget else None
     pictures = plotted("Accuracy against latency", _rungs(candidates, lengths, most_ms, images))
-    table = Table(
-        "In the order of their entry", headers, [_row(each, lengths) for each in candidates]
-    )
-    return [Section("All candidates", text, pictures, [table])]
+    table = Table("In the order of their entry", [*headers, "outcome"], rows)
+    return [Section("All candidates", text, pictures, [table], folded=True)]
 
 
 def _units(result: Record) -> int:
@@ -86,21 +87,16 @@ def _units(result: Record) -> int:
     return int(result.get("test_groups") or result["test_images"])
 
 
-def _verdict(folder: Path, result: Record) -> str:
-    images, pair = result["test_images"], (result["searched"], result["baselines"][0])
+def search_gain(folder: Path, result: Record) -> Comparison | None:
+    """The searched net against the residual one, if both were trained in full."""
+    pair = result["searched"], result["baselines"][0]
     if not all(each["folder"] for each in pair):
-        return "Only the chosen one was trained in full. --compare trains the other too."
+        return None
     searched, residual = (
-        read_test(folder / each["folder"], each["test_accuracy"], images) for each in pair
+        read_test(folder / each["folder"], each["test_accuracy"], result["test_images"])
+        for each in pair
     )
-    comparison = compare_on_images(searched, residual)
-    gap, is_noise = comparison.difference, comparison.verdict == "within noise"
-    return (
-        "Then they were trained in the same way. "
-        f"On {images:,} {result['test_split']} images the searched net is {100 * abs(gap):.1f} "
-        f"points {'above' if gap >= 0 else 'below'} the residual one, which is "
-        f"{'within' if is_noise else 'beyond'} the noise of so many images. Seeds differ too."
-    )
+    return compare_on_images(searched, residual)
 
 
 def finalists_sections(folder: Path) -> list[Section]:
@@ -118,17 +114,17 @@ def finalists_sections(folder: Path) -> list[Section]:
         ]
         for each in finalists
     ]
-    headers = ["network", ">validation, short training", ">test", ">ms", ">parameters"]
-    points = [
-        (each["name"], each["latency_ms"], each["test_accuracy"])
-        for each in finalists
-        if each["folder"]
-    ]
-    most_ms, images = result["budget"].get("max_latency"), _units(result)
-    panel = trade_off("Test, after the whole training", _grouped(points), most_ms, images)
-    text = "The choice was made on validation images. "
-    text += _verdict(folder, result)
-    pictures = plotted("Accuracy against latency", [panel])
+    headers = ["network", ">validation, short training", ">test", ">ms in the race", ">parameters"]
+    text, pictures = "The choice was made on validation images, after a short training. ", []
+    if (gain := search_gain(folder, result)) and gain.interval:
+        text += (
+            "Then the finalists were trained in the same way, and tested. The interval counts "
+            "the luck of the test images, and not that of the seed."
+        )
+        plot = differences("Above the residual net", {SEARCHED: (gain.difference, gain.interval)})
+        pictures = [Picture("The searched net's gain, and its interval", plot.picture())]
+    else:
+        text += "--compare trains both the searched and the residual net in full."
     return [Section("Did the search pay?", text, pictures, [Table("The finalists", headers, rows)])]
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from acatool.console import plural
 from acatool.draw.cells import title_of
 from acatool.draw.page import Section, Table
 from acatool.genotype.model import Genotype
 from acatool.plan.inspection import InspectedCell, Inspection, inspect
-from acatool.plan.shape import make_shape
-from acatool.reports.parts import diagrams
+from acatool.plan.shape import COMPACT, Shape
+from acatool.reports.parts import diagrams, explain_cells
 from acatool.runs.files import Record
 
 
@@ -21,7 +22,8 @@ def _allocation(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
         ]
         for edge in cell.edges
     ]
-    headers = ["edge", "operation", ">strength", *(f">of {width}" for width in cell.channels)]
+    headers = ["edge", "operation", ">share" if genotype.allocation == "direct" else ">strength"]
+    headers += [f">of {width}" for width in cell.channels]
     caption = f"{title_of(kind, genotype)}: channels for the operation + the skip"
     return Table(caption, headers, rows)
 
@@ -42,21 +44,36 @@ def _cost(found: Inspection) -> Table:
     return Table("Cost for one image, without the auxiliary head", headers, [*rows, total])
 
 
-def network_section(genotype: Genotype, shape: Record) -> Section:
-    found = inspect(genotype, **shape)
-    [pictures] = diagrams([genotype], shape=make_shape(shape))
-    tables = [_allocation(kind, cell, genotype) for kind, cell in found.cells.items()]
+def _widths(shape: Shape, found: Inspection) -> str:
+    widths = dict.fromkeys(each.channels for each in found.stages if each.channels)
+    if not widths:
+        return ""
+    rounded = shape.layout == COMPACT and shape.align > 1
+    return (
+        f"Its cells have {', then '.join(map(str, widths))} channels: the setting of "
+        f"{shape.channels}, doubled at each reduction"
+        + (f" and rounded to a multiple of {shape.align}." if rounded else ".")
+    )
+
+
+def network_section(genotype: Genotype, shape: Shape) -> Section:
+    """With only the kinds of cell that the net has."""
+    found = inspect(genotype, **shape.to_dict())
+    cells = {kind: cell for kind, cell in found.cells.items() if cell.channels}
+    [pictures] = diagrams([genotype], list(cells), shape) if cells else [[]]
+    tables = [_allocation(kind, cell, genotype) for kind, cell in cells.items()]
     if found.stages:  # else it has an operation that is not registered
         tables.append(_cost(found))
     text = (
-        f"{shape['cells']} cells of {shape['channels']} channels in the {shape['layout']} layout. "
-        f"Channel allocation: {found.allocation}."
+        f"It stacks {plural(shape.cells, 'cell')} in the {shape.layout} layout, and reads images "
+        f"of {shape.input.height}×{shape.input.width} pixels. {_widths(shape, found)} "
+        + explain_cells(genotype)
     )
     warnings = (f"Warning: {warning}" for warning in found.warnings)
     return Section("The network", " ".join([text, *warnings]), pictures, tables)
 
 
-def latency_section(timings: Sequence[Record]) -> Section:
+def latency_section(timings: Sequence[Record], is_budgeted: bool) -> Section:
     rows = [
         [
             each["provider"],
@@ -68,4 +85,7 @@ def latency_section(timings: Sequence[Record]) -> Section:
     ]
     headers = ["provider", ">batch", ">median ms", ">p90 ms", ">p99 ms", ">images/s"]
     text = "The time for one batch of random images, on the machine that made this run."
-    return Section("Latency", text, tables=[Table("The ONNX file in onnxruntime", headers, rows)])
+    if is_budgeted:
+        text += " This is a timing of its own. The one at the top leaves out the busier moments."
+    table = Table("The ONNX file in onnxruntime", headers, rows)
+    return Section("Latency by batch size", text, tables=[table], folded=True)

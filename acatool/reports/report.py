@@ -1,10 +1,11 @@
 """Any run's folder as one page."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from acatool.console import clock
+from acatool.console import clock, plural
 from acatool.data.hints import HintOptions, take_hints
 from acatool.data.sources import DataSource
 from acatool.draw.page import Page, Section, Table
@@ -14,6 +15,7 @@ from acatool.genotype.benchmark import score_of
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.reports.answer import answer, chosen_net
 from acatool.reports.benchmark import true_headlines
 from acatool.reports.budget import (
     budget_warnings,
@@ -25,12 +27,13 @@ from acatool.reports.budget import (
 from acatool.reports.classes import classes_section, mistakes_section
 from acatool.reports.command import command
 from acatool.reports.network import latency_section
-from acatool.reports.parts import CELLS, NB201_CELL, diagrams
+from acatool.reports.parts import diagrams, explain_cells
 from acatool.reports.search import search_sections
-from acatool.reports.study import finding, study_sections
+from acatool.reports.study import finding, next_step, study_sections
 from acatool.reports.training import training_sections
 from acatool.runs.description import Description
 from acatool.runs.files import (
+    CANDIDATES_FILE,
     DESIGN_FILE,
     ONNX_FILE,
     REPORT_FILE,
@@ -66,22 +69,26 @@ def _planned_epochs(folder: Path) -> int:
 
 
 def _search(folder: Path) -> list[Section]:
-    sections = candidates_sections(folder)
-    if history := read_history(folder):
-        sections += search_sections(history, _planned_epochs(folder))
+    sections, raced = candidates_sections(folder), (folder / CANDIDATES_FILE).exists()
+    if (history := read_history(folder)) and (recipe := read_run(folder).search):
+        sections += search_sections(history, recipe, raced)
     if (folder / GENOTYPE_FILE).exists():  # a method may choose by more than its strengths
         genotype = load(folder / GENOTYPE_FILE)
         (pictures,), score = diagrams([genotype]), score_of(genotype)
-        text = f"{NB201_CELL} {score.note or ''}" if score else CELLS
+        text = f"{explain_cells(genotype)} {score.note or '' if score else ''}".strip()
+        title = "The searched finalist" if raced else "The genotype that the search found"
         code = [score.cell] if score else []
-        sections.insert(0, Section("The genotype that the search found", text, pictures, code=code))
+        sections.insert(0, Section(title, text, pictures, code=code, folded=raced))
     return sections
 
 
 def _whole_run(folder: Path) -> list[Section]:
-    timings = read_result(folder).get("latency")
-    latency = [latency_section(timings)] if timings else []
-    return [*_search(folder / "search"), *training_sections(folder / "train"), *latency]
+    """The net comes first, and how it was found is folded away."""
+    result = read_result(folder)
+    searching = [replace(each, folded=bool(result)) for each in _search(folder / "search")]
+    timings = result.get("latency")
+    latency = [latency_section(timings, "chosen" in result)] if timings else []
+    return [*training_sections(folder / "train"), *latency, *searching]
 
 
 def _study(folder: Path) -> list[Section]:
@@ -119,12 +126,12 @@ def _headlines(folder: Path) -> Iterator[tuple[str, str]]:
     for search in (folder, folder / "search"):
         if (search / SEEN_FILE).exists() and (search / GENOTYPE_FILE).exists():
             yield from true_headlines(load(search / GENOTYPE_FILE))
-    stages = {"Time": folder, "Search": folder / "search", "Training": folder / "train"}
-    for name, stage in stages.items():
-        if history := read_history(stage):
+    for stage, work in {"": "", "search": " of search", "train": " of training"}.items():
+        if history := read_history(folder / stage):
             seconds = sum(record["seconds"] for record in history)
-            seconds = read_result(stage).get("seconds", seconds)  # with all that chose a genotype
-            yield f"{name}, {len(history)} epochs", clock(seconds)
+            seconds = read_result(folder / stage).get("seconds", seconds)  # with all that chose
+            race = ", and the race" if (folder / stage / CANDIDATES_FILE).exists() else ""
+            yield plural(len(history), "epoch") + work + race, clock(seconds)
 
 
 def _progress(folder: Path, kind: str) -> str:
@@ -139,16 +146,15 @@ def _progress(folder: Path, kind: str) -> str:
     return "This run has not finished its first epoch."
 
 
-def _subtitle(folder: Path, run: Description) -> str:
-    result, parts = read_result(folder), [f"Data: {Path(run.circumstances.data).name}."]
-    if "test_images" in result:
-        groups = f" in {result['test_groups']:,} groups" if result.get("test_groups") else ""
-        parts.append(
-            f"Accuracy is on {result['test_images']:,} {result['test_split']} images{groups}."
-        )
-    if "test_interval" in result:
-        parts.append("Its 95% interval is {:.1%} to {:.1%}.".format(*result["test_interval"]))
-    return " ".join([run.design.note if run.design else "", *parts])
+def _subtitle(run: Description) -> str:
+    return f"{run.design.note if run.design else ''} Data: {Path(run.circumstances.data).name}."
+
+
+def _lead(folder: Path, run: Description) -> str:
+    if run.kind == "study":
+        result = read_study(folder)
+        return f"{finding(result)} {next_step(result)}"
+    return _progress(folder, run.kind) or answer(folder, run, read_result(folder))
 
 
 def _reproduction(folder: Path, run: Description) -> Section:
@@ -167,7 +173,7 @@ def _reproduction(folder: Path, run: Description) -> Section:
         notes.append(f"The box holds the {file} that it reads.")
     if (own := run.behaviours) and not run.circumstances.plugins:
         notes.append(f"Add --plugin with the file that registers {', '.join(own)}.")
-    return Section("Reproduce", " ".join(notes), tables=[table], code=code)
+    return Section("Reproduce", " ".join(notes), tables=[table], code=code, folded=True)
 
 
 def _test_sections(folder: Path, thumbnails: bool, data: AskedData) -> list[Section]:
@@ -201,9 +207,10 @@ def report(
     description = read_run(folder)
     kind = description.kind
     title, gather = choose("kind of run", kind, KINDS)
-    if description.max_time:
-        work = "Search and training" if (folder / "search").exists() else "Training"
-        title = f"{work} within a time limit"
+    if chosen := read_result(folder).get("chosen"):
+        title = f"{chosen_net(chosen).capitalize()}, as {ONNX_FILE}"
+    elif kind == "run" and (description.max_time or description.budget):
+        title = "A run within a budget"
     sections = [
         *ladder_sections(read_result(folder)),
         *finalists_sections(folder),
@@ -214,8 +221,8 @@ def report(
     ]
     page = Page(
         title=title.format(run=description),
-        subtitle=_subtitle(folder, description),
-        lead=finding(read_study(folder)) if kind == "study" else _progress(folder, kind),
+        subtitle=_subtitle(description),
+        lead=_lead(folder, description),
         command=command(description),
         headlines=dict(_headlines(folder)),
         sections=sections,

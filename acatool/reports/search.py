@@ -14,6 +14,7 @@ from acatool.reports.benchmark import truth_sections
 from acatool.reports.parts import diagrams, learning, plotted
 from acatool.runs.files import Record
 from acatool.search.progressive import RETURNED_TO
+from acatool.settings.search import SearchRecipe
 
 MAX_FRAMES = 60
 Place = tuple[int, int, str]  # source, state and operation
@@ -78,7 +79,8 @@ def strength_curves(history: Sequence[Record], kind: str) -> Iterator[Panel]:
                 by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
     for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
         series = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
-        yield lines(f"{cell}: {title}", "epoch", series, colours=colours_for(by_operation.keys()))
+        colours = colours_for(by_operation.keys())
+        yield lines(f"{cell}: {title}", "epoch", series, y_label="strength", colours=colours)
 
 
 def _eigenvalues(history: Sequence[Record]) -> list[Section]:
@@ -93,15 +95,20 @@ def _eigenvalues(history: Sequence[Record]) -> list[Section]:
     if earlier := history[-1].get(RETURNED_TO):
         text += f" Here it grew fast, so the search stopped with the genotype of epoch {earlier}."
     pictures = plotted(
-        "A curve over the epochs", [lines("Dominant eigenvalue", "epoch", {"": curve})]
+        "A curve over the epochs",
+        [lines("Dominant eigenvalue", "epoch", {"": curve}, y_label="eigenvalue")],
     )
     return [Section("The warning sign", text, pictures)]
 
 
-def search_sections(history: Sequence[Record], epochs: int) -> list[Section]:
-    """`epochs` is how many were planned."""
+def search_sections(history: Sequence[Record], recipe: SearchRecipe, raced: bool) -> list[Section]:
+    kept = "The framed ones are each epoch's cell."
+    if raced:
+        kept += " The last was only one proposal in the race, and need not be in the chosen net."
     skips = [each["epoch"] for each in history], [each["skip_share"] for each in history]
-    share = lines("Share of skips in the normal cell", "epoch", {"": skips}, limits=(0, 1))
+    share = lines(
+        "Share of skips in the normal cell", "epoch", {"": skips}, y_label="share", limits=(0, 1)
+    )
     curves = [
         panel for kind in history[-1]["strengths"] for panel in strength_curves(history, kind)
     ]
@@ -110,15 +117,17 @@ def search_sections(history: Sequence[Record], epochs: int) -> list[Section]:
         Section(
             "The search, epoch by epoch",
             "The cells as each epoch left them, and below them the strength of every candidate. "
-            "The framed ones are kept.",
-            frames=list(_frames(history, epochs)),
+            + kept,
+            frames=list(_frames(history, recipe.all_epochs)),
+            folded=raced,
         ),
         Section(
             "Strengths",
             "The method's mix at the end of each epoch, in which α learnt from "
             f"{history[-1]['images']:,} images. Lines that stay together show no preference.",
             plotted("A curve over the epochs", [*curves, share]),
+            folded=raced,
         ),
         *_eigenvalues(history),
-        *learning("The super-net's learning", history),
+        *learning("The super-net's learning", history, recipe),
     ]

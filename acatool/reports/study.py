@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from acatool.console import clock
 from acatool.draw.page import Picture, Section, Table
-from acatool.draw.plots import PALETTE, Plot, colour, lines, spreads
+from acatool.draw.plots import PALETTE, Plot, colour, differences, lines, spreads
 from acatool.reports.benchmark import (
     SCORED_NOISE,
     against_landmarks,
@@ -13,13 +13,13 @@ from acatool.reports.benchmark import (
     truth_panel,
 )
 from acatool.reports.parts import plotted
-from acatool.runs.files import Record
+from acatool.runs.files import LATEX_FILE, Record
 
 AXES = {
-    "space": "{}",
-    "depth": "{} cells",
-    "search_epochs": "{} epochs",
-    "allocation": "{}",
+    "space": "space {}",
+    "depth": "super-net of {} cells",
+    "search_epochs": "{} search epochs",
+    "allocation": "allocation {}",
     "nodes": "{} nodes",
     "chain": "chain",
 }
@@ -110,6 +110,12 @@ def finding(result: Record) -> str:
     return lead + _of_searches(rows) + (against_landmarks(rows) if is_scored(result) else "")
 
 
+def next_step(result: Record) -> str:
+    if not result or result["finished"] < result["trials"]:
+        return "Repeat its command with --resume and its --out to go on."
+    return f"For a paper, the table is in {LATEX_FILE}."
+
+
 def _accuracy(row: Record) -> str:
     deviation = "" if row["deviation"] is None else f" ± {100 * row['deviation']:.2f}"
     return f"{100 * row['accuracy']:.2f}{deviation}"
@@ -121,7 +127,11 @@ def study_table(result: Record) -> Table:
     if is_scored(result):
         return scored_table(row_names(rows), result)
     headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
-    headers += [">skips in the normal cell", ">search time", "points above random cells"]
+    headers += [
+        ">skips in the normal cell",
+        ">search time",
+        "points above its space's random cells",
+    ]
     body = [
         [
             name,
@@ -149,7 +159,7 @@ def study_plot(result: Record) -> Plot:
     percents = ([100 * each for each in row["accuracies"]] for row in rows)
     samples = dict(zip(row_names(rows), percents, strict=True))
     panel = spreads("Each seed, and the mean ± deviation", "test accuracy, %", samples)
-    return Plot([panel], inches=(6.5, 1 + 0.32 * len(rows)))
+    return Plot([panel], inches=(4.2, 1 + 0.45 * len(rows)))
 
 
 def _pairs_section(pairs: Sequence[Record]) -> Section:
@@ -161,7 +171,7 @@ def _pairs_section(pairs: Sequence[Record]) -> Section:
         for pair in pairs[:MAX_PAIRS_SHOWN]
     ]
     table = Table("Highest first", ["row", "against", "points above it"], body)
-    return Section("Any two rows", text, tables=[table])
+    return Section("Any two rows", text, tables=[table], folded=True)
 
 
 def _searches_sections(rows: Sequence[Record]) -> list[Section]:
@@ -172,7 +182,7 @@ def _searches_sections(rows: Sequence[Record]) -> list[Section]:
     if len(curves) > len(PALETTE):
         return []
     colours = {name: colour(number) for number, name in enumerate(curves)}
-    panels = []
+    panels, notes = [], ["Means over the seeds, as each epoch left the search."]
     if true := {name: each[TRUTH] for name, each in curves.items() if TRUTH in each}:
         panels.append(truth_panel({name: (at["epochs"], at["means"]) for name, at in true.items()}))
     for figure, title in CURVES.items():
@@ -184,25 +194,38 @@ def _searches_sections(rows: Sequence[Record]) -> list[Section]:
         if len(series) == 1:  # a lone line gets no legend
             title += f": {next(iter(series))}"
         if figure == "skip_share":
-            panels.append(lines(title, "epoch", series, colours=colours, limits=(0, 1)))
+            panel = lines(title, "epoch", series, y_label="share", colours=colours, limits=(0, 1))
+            notes.append("In a collapse the skips take over.")
         else:  # methods lie orders of magnitude apart
-            panels.append(lines(title, "epoch", series, colours=colours, log=min(means) > 0))
-    text = "Means over the seeds, as each epoch left the search. In a collapse the skips take over."
-    if any("eigenvalue" in each for each in curves.values()):
-        text += " Eigenvalues of different spaces do not compare, so read each line's trend."
+            log = min(means) > 0
+            panel = lines(title, "epoch", series, y_label=figure, colours=colours, log=log)
+            notes.append("Eigenvalues of different spaces do not compare, so read their trends.")
+        panels.append(panel)
     pictures = plotted("A curve over the epochs for each search", panels)
-    return [Section("The searches", text, pictures)] if pictures else []
+    return [Section("The searches", " ".join(notes), pictures)] if pictures else []
+
+
+def _gains(rows: Sequence[Record]) -> list[Picture]:
+    gaps = {
+        name: (gain["difference"], gain["interval"])
+        for name, row in zip(row_names(rows), rows, strict=True)
+        if (gain := row["against_random"]) and gain.get("interval")
+    }
+    if not gaps:
+        return []
+    plot = differences("Above random cells of the same space and allocation", gaps)
+    return [Picture("Each search's gain, and its interval", plot.picture())]
 
 
 def study_sections(result: Record, test_images: int | None) -> list[Section]:
     sections = []
     if rows := result.get("rows"):
         finished = result["finished"] == result["trials"]
-        picture = Picture("The accuracy of every trial", study_plot(result).picture(), wide=True)
+        plot, wide = study_plot(result), is_scored(result)
+        pictures = [Picture("The accuracy of every trial", plot.picture(), wide), *_gains(rows)]
         tested = f"Every net was tested on {test_images:,} images. " if test_images else ""
-        sections.append(
-            Section("Results", tested + noise_of(result), [picture], [study_table(result)])
-        )
+        text = tested + noise_of(result)
+        sections.append(Section("Results", text, pictures, [study_table(result)]))
         sections += _searches_sections(rows)
         if finished and len(rows) > 2 and result.get("pairs"):
             sections.append(_pairs_section(result["pairs"]))

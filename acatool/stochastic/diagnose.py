@@ -110,11 +110,11 @@ def diagnosis_panels(found: Record) -> list[Panel]:
     sizes = range(1, len(ensemble) + 1)
     panels = [
         histograms(title, "test accuracy", modes),
-        lines("Test accuracy of the ensemble", "passes", {"ensemble": (sizes, ensemble)}),
+        lines("The ensemble", "passes", {"": (sizes, ensemble)}, y_label="test accuracy"),
     ]
     for mode, auc in (found["seen_auc"] or {}).items():
         samples = {"seen": seen[mode], "unseen": unseen[mode]}
-        title = f"Seen against unseen, {mode} statistics: AUC {auc:.2f}"
+        title = f"With {mode} statistics: AUC {auc:.2f}"
         panels.append(histograms(title, "test accuracy", samples))
     return panels
 

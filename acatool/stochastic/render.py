@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from acatool.console import plural
 from acatool.draw.dot import INK, MUTED
 from acatool.draw.plots import Panel, Plot, colour
 from acatool.errors import UserError, require_whole, within
@@ -36,14 +37,16 @@ def _stage(wiring: Wiring, stage: int) -> Panel:
             chain, bend = target == source + 1, 0.3 if source % 2 else -0.3
             arrow = {"arrowstyle": "-|>", "color": MUTED if chain else colour(0)}
             arrow |= {"connectionstyle": f"arc3,rad={0 if chain else bend}"}
-            sizes = {"shrinkA": 8, "shrinkB": 8, "mutation_scale": 7, "linewidth": 0.9}
+            sizes = {"shrinkA": 9, "shrinkB": 9, "mutation_scale": 7, "linewidth": 0.9}
             axes.annotate("", (target, 0), (source, 0), arrowprops=arrow | sizes)
         fills = ["#dbe9f6", *["#f1f3f4"] * wiring.nodes, "#fdf0d5"]
-        axes.scatter(range(end + 1), [0] * (end + 1), 250, fills, edgecolors=MUTED, linewidths=0.6)
+        axes.scatter(range(end + 1), [0] * (end + 1), 340, fills, edgecolors=MUTED, linewidths=0.6)
         for place, name in enumerate(["in", *range(1, end), "out"]):
-            axes.text(place, 0, name, ha="center", va="center_baseline", fontsize=7, color=INK)
+            axes.text(place, 0, name, ha="center", va="center_baseline", color=INK)
         axes.set(xlim=(-0.5, end + 0.5), ylim=(-1, 1))
-        axes.set_title(f"{wiring.title}, stage {stage + 1}: {len(skips)} skips", fontsize=9)
+        axes.set_title(
+            f"{wiring.title}, stage {stage + 1}: {plural(len(skips), 'skip')}", size="medium"
+        )
         axes.set_axis_off()
 
     return draw

@@ -59,6 +59,10 @@ def test_the_best_quarter_by_loss_goes_on_and_the_last_rung_decides():
     longer = {name for name, epochs in trained if epochs == 3 and name.startswith("proposal")}
     assert longer == {"proposal 3", "proposal 6", "proposal 6, allocated"}
     assert searched.name == "proposal 6"
+    assert race.outcomes.keys() == {name for name, each in race.candidates.items() if each}
+    assert race.outcomes["proposal 1"].startswith("not among the quarter")
+    assert race.outcomes["proposal 3"].startswith("went on")
+    assert race.outcomes["proposal 6"] == "chosen"
 
 
 def test_a_wider_allocated_net_takes_over_if_it_is_better():
@@ -79,7 +83,9 @@ def test_a_wider_allocated_net_takes_over_if_it_is_better():
 )
 def test_the_more_accurate_finalist_is_chosen(searched, residual, chosen):
     race, _ = race_of({"proposal": searched, "resnet": residual})
-    assert select(race, CELLS[:1]).chosen.family == chosen
+    selected = select(race, CELLS[:1]).chosen
+    assert selected.family == chosen
+    assert ("tie" in race.outcomes[selected.name]) == (searched[0] == residual[0])
 
 
 @pytest.mark.parametrize(("lead", "stem"), [(0.02, 2), (0.04, 4)])
@@ -90,6 +96,7 @@ def test_a_coarser_stem_must_lead_by_three_points(lead, stem):
     )
     shape = stages.race_baseline(race, stages.choose_frames(FREE, SHAPE), RUNGS).shape
     assert (shape.stem, shape.cells) == (stem, 6)
+    assert "its stem" in race.outcomes[f"resnet, 2 cells, stem {6 - stem}"]
 
 
 def test_a_margin_of_the_latency_and_of_the_size_is_left_spare():

@@ -60,7 +60,7 @@ def test_a_study_trains_every_combination_beside_random_cells(cli, design):
         table = [float(line["accuracy"]) for line in csv.DictReader(file)]
     assert table == [row["accuracy"] for row in rows.values()]
     assert b"<svg" in Path("out/result.svg").read_bytes()
-    assert "random, none" in Path("out/report.html").read_text()
+    assert "random, allocation none" in Path("out/report.html").read_text()
 
     before, again = results(), cli("study out/design.toml --out out --resume")
     assert "aca, adaptive" in again.out

@@ -1,6 +1,8 @@
 """Pages as a browser lays them out."""
 
+import re
 import shutil
+from base64 import b64decode
 
 import pytest
 from selenium import webdriver
@@ -8,9 +10,10 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 import acatool
-from tests.helpers import BRIEF
+from tests.helpers import BRIEF, cell
 
 PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
+DEEP = cell("s3:0:.3 d5:1:.2; s5:2:.3 d3:1:.2; s3:3:.4 d5:0:.2; s5:4:.3 s3:1:.1")
 STUDY = """
 recipe = "quick"
 methods = ["aca", "darts-minus"]
@@ -19,13 +22,32 @@ search = { channels = 4, cells = 3, epochs = 1, batch_size = 8, nodes = 1 }
 train = { channels = 4, cells = 3, epochs = 1, batch_size = 8 }
 """
 CLIPPED = """
-const edge = document.documentElement.clientWidth;
+const edge = document.documentElement.clientWidth, scrolls = matchMedia("screen").matches;
 return [...document.querySelectorAll("body *")]
   .filter(each => !["SCRIPT", "INPUT"].includes(each.tagName))
+  .filter(each => !(scrolls && each.closest(".scrolls")))
   .filter(each => each.getBoundingClientRect().right > edge
-    || each.scrollWidth > each.clientWidth + 1)
+    || each.scrollWidth > each.clientWidth + 1 && each.clientWidth)
   .map(each => each.outerHTML.slice(0, 80));
 """
+FONT_SIZES = """
+return [...document.querySelectorAll("body *")].map(e => parseFloat(getComputedStyle(e).fontSize));
+"""
+PICTURES = 'return [...document.querySelectorAll(".pictures img")].map(i => [i.src, i.width]);'
+
+
+def smallest_text(address, pixels):
+    """Graphviz writes text as text, and matplotlib as outlines of 100 points that it scales."""
+    svg = b64decode(address.split(",")[1]).decode()
+    points = [float(size) for size in re.findall(r'font-size="([\d.]+)"', svg)]
+    points += [100 * float(scale) for scale in re.findall(r"scale\((0\.\d+) -\1\)", svg)]
+    return min(points) * pixels / float(re.search(r'viewBox="\S+ \S+ (\S+)', svg)[1])
+
+
+def diagnosed(small_data):
+    trained = acatool.nsa_train(**BRIEF, data=small_data)
+    acatool.nsa_diagnose(trained.folder, architectures=2)
+    return trained
 
 
 @pytest.fixture(scope="module")
@@ -49,19 +71,24 @@ def visit(browser, page, width, media="screen", scheme="light"):
     browser.get(page.resolve().as_uri())
 
 
-@pytest.mark.parametrize("kind", ["run", "search", "study", "nsa"])
-def test_nothing_is_clipped_on_a_phone_or_on_paper(browser, kind, whole_run, small_data, tmp_path):
+@pytest.mark.parametrize("kind", ["run", "deep", "search", "study", "nsa"])
+def test_all_can_be_read_on_a_phone_and_on_paper(browser, kind, whole_run, small_data, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
     makers = {
         "run": lambda: whole_run,
         "search": lambda: acatool.run_search("darts", **BRIEF, data=small_data),
         "study": lambda: acatool.study("study.toml", data=small_data, device="cpu"),
-        "nsa": lambda: acatool.nsa_train(**BRIEF, data=small_data),
+        "nsa": lambda: diagnosed(small_data),
+        "deep": lambda: acatool.train(acatool.Genotype(DEEP, DEEP), **BRIEF, data=small_data),
     }
     page = acatool.report(makers[kind]().folder, "page.html")
     for width, media in ((PHONE, "screen"), (PAPER, "print"), (DESK, "screen")):
         visit(browser, page, width, media)
+        browser.execute_script("dispatchEvent(new Event('beforeprint'))")  # it unfolds all
         assert browser.execute_script(CLIPPED) == [], width
+        sizes = [smallest_text(*each) for each in browser.execute_script(PICTURES)]
+        assert min(sizes) >= 10, (width, sizes)
+        assert min(browser.execute_script(FONT_SIZES)) >= 10
     assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
     for section in browser.find_elements(By.TAG_NAME, "section"):
         assert section.find_element(By.TAG_NAME, "p").text.endswith(".")
@@ -81,10 +108,11 @@ def test_the_first_screen_has_what_a_user_gets(browser, whole_run, width):
 @pytest.mark.parametrize("width", [DESK, PHONE])
 def test_the_slider_changes_the_diagram_and_moves_nothing(browser, whole_run, width):
     visit(browser, whole_run.folder / "report.html", width)
+    browser.find_element(By.CSS_SELECTOR, "details:has(input) summary").click()
     slider = browser.find_element(By.TAG_NAME, "input")
 
     def shown():
-        [image] = browser.find_elements(By.CSS_SELECTOR, ".shown img")
+        image = browser.find_element(By.CSS_SELECTOR, ".shown img")
         below = browser.find_elements(By.CSS_SELECTOR, ".shown table, h2")
         tops = [each.rect["y"] for each in below], slider.rect["width"]
         return browser.find_element(By.TAG_NAME, "output").text, image.screenshot_as_png, tops

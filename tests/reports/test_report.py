@@ -9,6 +9,7 @@ import pytest
 
 import acatool
 from acatool.reports import search
+from acatool.runs.migration import read_run
 from tests.helpers import TINY_FLAGS, history, same, state_of
 
 
@@ -17,7 +18,8 @@ def page_of(folder):
 
 
 def boxes(page):
-    return list(map(html.unescape, re.findall("<pre>(.*?)</pre>", page, re.DOTALL)))
+    found = re.findall("<pre>(.*?)</pre>", page, re.DOTALL)
+    return [html.unescape(re.sub("</?span>", "", box)) for box in found]
 
 
 def test_a_run_writes_a_page_that_stands_alone(whole_run):
@@ -58,7 +60,8 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
 
 def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
     monkeypatch.setattr(search, "MAX_FRAMES", 2)
-    frames = search.search_sections(history(whole_run.folder / "search"), 3)[0].frames
+    folder = whole_run.folder / "search"
+    frames = search.search_sections(history(folder), read_run(folder).search, False)[0].frames
     assert [frame.title for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
 
 

@@ -67,7 +67,9 @@ def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, look
     assert sum(looks) == 1 + 48 + 21  # the first tries the model out
     weights = safetensors.torch.load_file(trained.folder / "model.safetensors")
     assert weights.keys() == acatool.build(trained.folder).state_dict().keys()
-    assert "--teacher" in acatool.report(trained.folder).read_text()
+    page = acatool.report(trained.folder).read_text()
+    assert "--teacher" in page
+    assert f"Its teacher scores {trained.teacher_accuracy:.1%}" in page
     looks.clear()
     again = acatool.train("resnet", labels=3, **taught | {"epochs": 10})
     assert (looks, again.test_loss) == ([1], trained.test_loss)
