@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -21,7 +22,8 @@ from benchmarks.turns import HEADER, take_turns
 from benchmarks.workloads import workloads
 
 T = TypeVar("T")
-PARTS = ("aca", "darts", "train", "nsa", "onnx", "counts")
+LIMIT_SIDE, LIMIT_TRIES = 2048, 10
+PARTS = ("dense", "aca", "darts", "nb201", "train", "nsa", "onnx", "counts")
 
 
 def alone(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
@@ -32,6 +34,16 @@ def alone(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
 
 def show(line: object) -> None:
     print(line, flush=True)
+
+
+def arithmetic_limit(device: str) -> float:
+    """Multiply-adds a millisecond, in the fastest of some large products of float32 matrices."""
+    matrix, seconds = torch.rand(LIMIT_SIDE, LIMIT_SIDE, device=device), []
+    for _ in range(LIMIT_TRIES):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return LIMIT_SIDE**3 / min(seconds) / 1000
 
 
 def read_options() -> argparse.Namespace:
@@ -71,9 +83,11 @@ def main() -> int:
         if options.json:
             write_json(options.json, results)
 
+    limit = results["macs_a_millisecond"] = alone(arithmetic_limit, device)
+    show(f"The arithmetic limit: {limit / 1e6:,.0f} billion multiply-adds a second")
     show(f"Medians over {options.turns} turns, with the least and the most.\n\n{HEADER}")
     for work in chosen:
-        keep(take_turns(work, device, options.turns, options.patience))
+        keep(take_turns(work, device, options.turns, options.patience, limit))
     if "onnx" in options.only:
         keep(alone(time_files, options.genotype, device, 3 * options.turns))
     if "counts" in options.only and device == "cpu":

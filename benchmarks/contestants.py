@@ -18,7 +18,17 @@ from acatool.training.capture import WARM_UP_STEPS, launcher
 from acatool.training.devices import synchronise
 from acatool.training.loop import run_epoch
 from acatool.training.optimiser import Metrics
-from benchmarks.workloads import CLASSES, IMAGE, Search, Settings, Stochastic, Training, Workload
+from benchmarks.workloads import (
+    CLASSES,
+    IMAGE,
+    RESNET,
+    Dense,
+    Search,
+    Settings,
+    Stochastic,
+    Training,
+    Workload,
+)
 
 PLAIN, CAREFUL, OURS = "plain", "careful plain", "acatool"
 
@@ -68,6 +78,8 @@ class Contestant:
 
     def epoch(self, work: Workload, device: str) -> Callable[[], object]:
         place = torch.device(device)
+        if isinstance(work, Dense) and self.name == RESNET:
+            return work.resnet()[1]
         if self.name not in (PLAIN, CAREFUL):
             step, streams, number = work.ours(device, self.settings)
             take = launcher(step, place)
@@ -83,6 +95,8 @@ def contestants(work: Workload, device: str) -> list[Contestant]:
     """The first is the yardstick."""
     if isinstance(work, Stochastic):
         return [Contestant(variant, {"variant": variant}) for variant in ("nsa", "nsa-i")]
+    if isinstance(work, Dense):
+        return [Contestant(RESNET), Contestant(OURS)]
     found = [Contestant(PLAIN), Contestant(CAREFUL), Contestant(OURS)]
     if device != "cpu" and isinstance(work, Training):
         found.append(Contestant(f"{OURS}, compile", {"compile": "on"}))
@@ -91,7 +105,10 @@ def contestants(work: Workload, device: str) -> list[Contestant]:
 
 @contextmanager
 def _settled(contestant: Contestant) -> Iterator[None]:
-    with tuned_kernels(), nullcontext() if contestant.name == PLAIN else recycled_memory():
+    with (
+        tuned_kernels(),
+        nullcontext() if contestant.name in (PLAIN, RESNET) else recycled_memory(),
+    ):
         yield
 
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from acatool.data.images import Images
 from acatool.data.sources import open_data
 from acatool.data.splits import limited
 from acatool.plan.budget import NO_BUDGET
-from benchmarks.resnet import trained
+from benchmarks.resnet import training
 
 
 def as_tensors(images: Images) -> tuple[torch.Tensor, torch.Tensor]:
@@ -26,7 +27,12 @@ def plain(options: argparse.Namespace, seed: int, folder: Path) -> dict[str, flo
     data = open_data(options.data, image_size=options.resnet_size)
     data = limited(data, options.limit, seed) if options.limit else data
     torch.manual_seed(seed)
-    net, seconds = trained(*as_tensors(data.train), options.epochs)
+    net, epoch = training(*as_tensors(data.train), options.epochs)
+    started = time.perf_counter()
+    for _ in range(options.epochs):
+        epoch()
+    seconds = time.perf_counter() - started
+    net.eval()
     pixels, labels = as_tensors(data.open_test().images)
     with torch.no_grad():
         right = torch.cat([net(part) for part in pixels.split(256)]).argmax(1) == labels

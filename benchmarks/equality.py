@@ -18,7 +18,7 @@ def largest_gap(works: list[Workload], device: str) -> float:
     for work in works:
         if isinstance(work, Training):
             gaps.append(target_gap(make_plan(load(work.genotype), shape), device, drop_path=0.5))
-        elif isinstance(work, Search):
+        elif type(work) is Search:  # NAS-Bench-201's twin is held to it in the tests
             recipe = METHODS[work.name].recipes(shape.layout)["paper"]
             parts = recipe.search_space, recipe.mixed_op, recipe.edge_normalisation
             gaps.append(supernet_gap(shape, *parts, device))

@@ -1,8 +1,7 @@
 """What a user would do without acatool: a ResNet-9 in plain PyTorch, trained well with Muon."""
 
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -82,8 +81,8 @@ def batches(pixels: Tensor, labels: Tensor, fill: Tensor) -> Iterator[tuple[Tens
         yield middle.contiguous(memory_format=torch.channels_last), labels[chosen]
 
 
-def trained(pixels: Tensor, labels: Tensor, epochs: int) -> tuple[ResNet9, float]:
-    """With the seconds that its epochs took. The rate rises for one, and falls as a cosine."""
+def training(pixels: Tensor, labels: Tensor, epochs: int) -> tuple[ResNet9, Callable[[], None]]:
+    """A net, and what trains it for an epoch. The rate rises for one, and falls as a cosine."""
     std, mean = torch.std_mean(pixels, (0, 2, 3))
     net = ResNet9(mean.view(-1, 1, 1), std.view(-1, 1, 1), int(labels.max()) + 1)
     net.to(memory_format=torch.channels_last)
@@ -104,12 +103,13 @@ def trained(pixels: Tensor, labels: Tensor, epochs: int) -> tuple[ResNet9, float
         return min(1, (step + 1) / steps) * math.cos(math.pi / 2 * step / (epochs * steps)) ** 2
 
     schedules = [torch.optim.lr_scheduler.LambdaLR(each, rate) for each in optimisers]
-    started = time.perf_counter()
-    for _ in range(epochs):
+
+    def epoch() -> None:
         for images, targets in batches(pixels, labels, net.mean):
             net.zero_grad()
             F.cross_entropy(net(images), targets, label_smoothing=SMOOTHING).backward()
             nn.utils.clip_grad_norm_(net.parameters(), CLIP)
             for each in (*optimisers, *schedules):
                 each.step()
-    return net.eval(), time.perf_counter() - started
+
+    return net, epoch

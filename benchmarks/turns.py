@@ -21,6 +21,7 @@ class Row:
     speed_ups: list[float]  # over the first contestant, in each turn
     gigabytes: float | None = None
     start_seconds: float | None = None
+    share_of_limit: float | None = None  # its multiply-adds a second, over a matrix product's
 
     def __str__(self) -> str:
         def spread(values: Sequence[float], form: str) -> str:
@@ -30,12 +31,13 @@ class Row:
         line = f"{self.work:<22}{self.batch_size:>6}  {self.contestant:<18}{times:<30}{gains:<24}"
         if self.gigabytes is None:
             return line.rstrip()
-        return f"{line}{self.gigabytes:>5.1f}{self.start_seconds:>9.0f}"
+        share = "" if self.share_of_limit is None else f"{self.share_of_limit:>14.0%}"
+        return f"{line}{self.gigabytes:>5.1f}{self.start_seconds:>9.0f}{share}"
 
 
 HEADER = (
     f"{'work':<22}{'batch':>6}  {'run as':<18}{'ms an image':<30}{'speed-up':<24}{'GB':>5}"
-    f"{'start, s':>9}"
+    f"{'start, s':>9}{'of the limit':>14}"
 )
 
 
@@ -62,8 +64,11 @@ def _start(stack: ExitStack, contestant: Contestant, work: Workload, device: str
     return ours
 
 
-def take_turns(work: Workload, device: str, turns: int, patience: float) -> list[Row]:
-    """One that fails, or is not ready within `patience` seconds, is left out with a warning."""
+def take_turns(work: Workload, device: str, turns: int, patience: float, limit: float) -> list[Row]:
+    """One that fails, or is not ready within `patience` seconds, is left out with a warning.
+
+    The `limit` is in multiply-adds a millisecond.
+    """
     lines, starts, peaks = {}, {}, {}
     with ExitStack() as stack:
         for contestant in contestants(work, device):
@@ -83,15 +88,18 @@ def take_turns(work: Workload, device: str, turns: int, patience: float) -> list
                 line.send(None)
                 seconds, peaks[name] = line.recv()
                 times[name].append(1000 * seconds / (work.steps * work.batch_size))
+    macs = {name: work.macs(name) for name in times}
+    for_its_size = {name: [ms / (macs[name] or 1) for ms in own] for name, own in times.items()}
     return [
         Row(
             work.title,
             work.batch_size,
             name,
             own_times,
-            speed_ups(times, name),
+            speed_ups(for_its_size, name),
             peaks[name],
             starts[name],
+            1 / median(for_its_size[name]) / limit if macs[name] else None,
         )
         for name, own_times in times.items()
     ]

@@ -8,10 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 from acatool.data.batches import Batches
-from acatool.genotype.sources import load
-from acatool.plan.network import make_plan
+from acatool.genotype.model import NB201
+from acatool.genotype.sources import RESIDUAL, load
+from acatool.plan.network import Plan, make_plan
+from acatool.plan.shape import COMPACT
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch
@@ -26,10 +29,14 @@ from acatool.stochastic.train import NSA, stochastic_net
 from acatool.training.loop import Step
 from acatool.training.setup import Job, Setup, make_job, make_setup
 from acatool.training.train import TRAIN, training_job, training_step
+from benchmarks.resnet import training
 from tests import plain
+from tests.nb201 import plain as nb201
 
 CLASSES, IMAGE = 10, (3, 32, 32)
 NSA_ARCHITECTURES = 5000
+RESNET = "ResNet-9"
+WEIGHT_PASSES, ALPHA_PASSES = 3, 2  # forward, the inputs' gradients, and the weights' gradients
 
 Settings = Mapping[str, object]
 
@@ -70,6 +77,16 @@ class Workload(ABC):
     @abstractmethod
     def ours(self, device: str, settings: Settings) -> Ours: ...
 
+    def macs(self, contestant: str) -> int | None:
+        """That a step needs for each image, were every convolution a direct sum."""
+        return None
+
+
+def _forward_macs(forward: Callable[[Tensor], Tensor]) -> int:
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        forward(torch.rand(2, *IMAGE))
+    return counter.get_total_flops() // 2 // 2  # two images, and two operations a multiply-add
+
 
 class Search(Workload):
     @property
@@ -80,6 +97,9 @@ class Search(Workload):
         doubled = Search(self.name, self.batch_size, 2 * self.steps)  # it is split in two
         options = doubled.options(device, {"weights_only_epochs": 0, **settings})
         return search_job(_setup(SEARCH, {**options, "method": self.name}))
+
+    def macs(self, contestant: str) -> int:
+        return (WEIGHT_PASSES + ALPHA_PASSES) * _forward_macs(self.plain("cpu").forward)
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job = self._job(device, settings)
@@ -92,6 +112,49 @@ class Search(Workload):
         net = plain.supernet(job.shape, space, job.recipe.mixed_op).to(device)
         tables = ArchitectureParameters(space, edge_normalisation=normalises).to(device)
         return Plain(net, lambda x: net(x, tables.alpha, tables.beta, 0.5), [*tables.parameters()])
+
+
+class BenchmarkSearch(Search):
+    """DARTS in NAS-Bench-201's space, with the benchmark's own net."""
+
+    @property
+    def title(self) -> str:
+        return "nb201 search"
+
+    def _job(self, device: str, settings: Settings) -> Job[SearchRecipe]:
+        return super()._job(device, {"space": NB201, **settings})
+
+    def plain(self, device: str) -> Plain:
+        shape, edges = self._job(device, {}).shape, len(nb201.EDGES)
+        net = nb201.Net([nb201.NAMES] * edges, shape.channels, shape.cells // 3).to(device)
+        alpha = torch.zeros(edges, len(nb201.NAMES), device=device, requires_grad=True)
+        return Plain(net, lambda x: net(x, [alpha.softmax(-1)] * shape.cells), [alpha])
+
+
+class Dense(Workload):
+    """The shipped residual net beside the plain ResNet-9. Both augment, and learn by Muon."""
+
+    @property
+    def title(self) -> str:
+        return "dense, for its size"
+
+    def _job(self, device: str) -> tuple[Job[TrainingRecipe], Plan]:
+        own = {"layout": COMPACT, "channels": 32, "cells": 3, "align": 16, "recipe": "modern"}
+        job = training_job(_setup(TRAIN, {**self.options(device, {}), **own}))
+        return job, make_plan(load(RESIDUAL), job.shape)
+
+    def ours(self, device: str, settings: Settings) -> Ours:
+        job, plan = self._job(device)
+        return Ours(training_step(job, plan), [job.batches(job.setup.data.train)], 1)
+
+    def resnet(self) -> tuple[nn.Module, Callable[[], None]]:
+        count = self.steps * self.batch_size
+        return training(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES, epochs=1000)
+
+    def macs(self, contestant: str) -> int:
+        if contestant == RESNET:
+            return WEIGHT_PASSES * _forward_macs(self.resnet()[0])
+        return WEIGHT_PASSES * self._job("cpu")[1].cost.macs
 
 
 @dataclass(frozen=True)
@@ -120,6 +183,9 @@ class Training(Workload):
         net = plain.target(self._job(device, {}).shape, load(self.genotype)).to(device)
         return Plain(net, net, [])
 
+    def macs(self, contestant: str) -> int:
+        return WEIGHT_PASSES * _forward_macs(self.plain("cpu").forward)
+
 
 class Stochastic(Workload):
     """On a GPU, at the paper's width. The variant is among the settings."""
@@ -135,17 +201,19 @@ class Stochastic(Workload):
 
 def workloads(device: str, genotype: str) -> dict[str, Workload]:
     """On a GPU, the papers' own sizes."""
-    works = [
-        Search("aca", 64, 2),
-        Search("darts", 32, 1),
-        Training("train", 64, 4, genotype, channels=16, cells=8),
-        Stochastic("nsa", 64, 2),
-    ]
     if device != "cpu":
-        works = [
-            Search("aca", 512, 8),
-            Search("darts", 64, 4),
-            Training("train", 96, 16, genotype, channels=36, cells=20),
-            Stochastic("nsa", 64, 16),
-        ]
-    return {work.name: work for work in works}
+        return {
+            "aca": Search("aca", 512, 8),
+            "darts": Search("darts", 64, 4),
+            "nb201": BenchmarkSearch("darts", 64, 8),
+            "train": Training("train", 96, 16, genotype, channels=36, cells=20),
+            "nsa": Stochastic("nsa", 64, 16),
+        }
+    return {
+        "dense": Dense("dense", 64, 16),
+        "aca": Search("aca", 64, 2),
+        "darts": Search("darts", 32, 1),
+        "nb201": BenchmarkSearch("darts", 32, 1),
+        "train": Training("train", 64, 4, genotype, channels=16, cells=8),
+        "nsa": Stochastic("nsa", 64, 2),
+    }

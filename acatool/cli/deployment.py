@@ -122,6 +122,7 @@ def predict(
 
 
 def _show_quantisation(found: "Quantisation") -> None:
+    show(f"All weights are stored in int8. Layers that compute in it: {found.layers}.")
     files = {"float32": found.float32, "int8": found.int8}
     show_table(
         ("file", ">bytes", ">accuracy", ">ms an image"),
@@ -151,13 +152,22 @@ def export(
             help="The fastest file, or the smallest. Padded, unless the net was fitted to a count.",
         ),
     ] = None,
+    all_layers: Annotated[
+        bool, typer.Option("--all-layers", help="Compute all in int8, even if that is slower here.")
+    ] = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
     (source,) = _picked([genotype], options)
     exported = acatool.export(
-        source, out, seed=seed, precision=precision, padded=padded, **with_numbers(options)
+        source,
+        out,
+        seed=seed,
+        precision=precision,
+        padded=padded,
+        all_layers=all_layers,
+        **with_numbers(options),
     )
     if as_json:
         print_json(exported)

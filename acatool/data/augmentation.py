@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 CROP_DRAWS, LEAST_AREA, MOST_STRETCH = 4, 0.08, 4 / 3
+MOST_TURN, MOST_ZOOM, MOST_SQUEEZE = math.radians(15), 1.2, 1.12  # of a warp, either way
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -20,6 +21,7 @@ class Augmentation:
     fill: Sequence[float] = (0.0,)  # the blank's colour: the mean, which normalises to 0
     resized_crop: bool = False
     jitter: float = 0  # of brightness, contrast and saturation; half of it for the hue
+    warp: float = 0  # the share of the images that are turned, zoomed and squeezed a little
     mirrors: bool = False  # pad with the image's reflection, in place of black
     alternates: bool = False  # flip each image in every other epoch, and not at random
 
@@ -44,6 +46,20 @@ def crop_and_resize(images: Tensor, draws: Tensor | None = None) -> Tensor:
     return F.grid_sample(planes, grid, "bilinear", "border", align_corners=False).permute(
         0, 2, 3, 1
     )
+
+
+def warped(pixels: Tensor, draws: Tensor) -> Tensor:
+    """About the centre. Three `draws` from -1 to 1 give each image's turn, zoom and squeeze."""
+    count, height, width, channels = pixels.shape
+    angle, zoom, squeeze = MOST_TURN * draws[0], MOST_ZOOM ** draws[1], MOST_SQUEEZE ** draws[2]
+    cos, sin, zero = zoom * angle.cos(), zoom * angle.sin(), torch.zeros_like(angle)
+    aspect = width / height  # a grid's sides both run from -1 to 1
+    maps = torch.stack([cos * squeeze, -sin / aspect, zero, sin * aspect, cos / squeeze, zero], 1)
+    size = [count, channels, height, width]
+    grid = F.affine_grid(maps.view(count, 2, 3), size, align_corners=False)
+    planes = pixels.permute(0, 3, 1, 2)
+    planes = F.grid_sample(planes, grid, "bilinear", "reflection", align_corners=False)
+    return planes.permute(0, 2, 3, 1)
 
 
 def _whole(images: Tensor, low: int, high: int) -> Tensor:

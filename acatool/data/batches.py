@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from acatool import ranks
-from acatool.data.augmentation import Augmentation, cut_out, jittered, shift_and_flip
+from acatool.data.augmentation import Augmentation, cut_out, jittered, shift_and_flip, warped
 from acatool.data.images import Images
 
 Batch = tuple[Tensor, Tensor]  # N×C×H×W pixels in [0, 1], channels-last, and their labels
@@ -57,6 +57,9 @@ class Batches:
             flip = self.starts_flipped[index] ^ bool(self.epoch % 2)
         shifted = shift_and_flip(images, plan.crop_padding, flip, plan.mirrors)
         pixels = shifted / self.split.white
+        if count := round(plan.warp * len(pixels)):  # the first, since their order is random
+            draws = 2 * torch.rand(3, count, device=pixels.device) - 1
+            pixels[:count] = warped(pixels[:count], draws)
         if plan.jitter:
             pixels = jittered(pixels, plan.jitter)
         if plan.cutout:

@@ -48,6 +48,7 @@ def export_and_test(setup: Setup, trained: Trained, file: Path) -> tuple[Trained
         file,
         precision=precision,
         padded=False if budget and budget.limits_counts else None,
+        all_layers=precision == INT8,  # as it was timed within the budget
         data=setup.options.data if precision == INT8 else None,
     )
     predictor = open_predictor(file, usable_device(file, str(setup.device)), ModelOptions())

@@ -87,6 +87,7 @@ def export(
     seed: int = 0,
     precision: str = "fp32",
     padded: bool | None = None,
+    all_layers: bool = False,
     data: DataSource | None = None,
     data_dir: PathLike | None = None,
     architecture: ArchitectureName | None = None,
@@ -97,7 +98,8 @@ def export(
 
     Zero channels pad the net to the widths that run fastest, unless `padded` is off or the net was
     fitted to a count. An NSA run gives its ensemble, or one `architecture`. `int8` is calibrated on
-    `data`, by default on the run's training images.
+    `data`, by default on the run's training images. Only the layers that gain speed compute in it,
+    unless `all_layers` is on.
     """
     if not is_onnx(Path(out)):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
@@ -108,6 +110,8 @@ def export(
     asked = AskedData(data, data_dir, take_hints(shape))
     if precision != INT8 and (data is not None or data_dir or asked.hints.given()):
         raise UserError("--data is only for --precision int8, which is calibrated on it.")
+    if all_layers and precision != INT8:
+        raise UserError("--all-layers is only for --precision int8.")
     options = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
@@ -118,7 +122,7 @@ def export(
     proto, error = _checked_file(model, "fp32" if precision == INT8 else precision, padded)
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
-        content, error, quantisation = quantised(model, proto, asked)
+        content, error, quantisation = quantised(model, proto, asked, all_layers)
     cost = model.net.cost()
     return Exported(
         path=write_atomically(out, content),

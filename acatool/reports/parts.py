@@ -60,7 +60,8 @@ def diagrams(
 
 def _augments(recipe: Recipe) -> bool:
     blanks = isinstance(recipe, SupervisedRecipe) and recipe.cutout
-    return any((recipe.crop_padding, recipe.flip, recipe.resized_crop, recipe.jitter, blanks))
+    moves = recipe.crop_padding or recipe.flip or recipe.resized_crop or recipe.warp
+    return bool(moves or recipe.jitter or blanks)
 
 
 def learning(title: str, history: Sequence[Record], recipe: Recipe | None) -> list[Section]:

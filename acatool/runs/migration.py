@@ -52,7 +52,7 @@ CURRENT = Release(number=3)
 _SECOND = Release(
     number=2,
     data_rules=DataRules(held_out_by="storage", labels_from_zero=True, infers_tables=False),
-    later_settings=("muon_weight_decay", "calibrate", "average_over"),
+    later_settings=("muon_weight_decay", "calibrate", "average_over", "warp"),
     pads_within_counts=True,
 )
 _FIRST = Release(

@@ -10,6 +10,7 @@ from acatool.settings.recipe import TrainingRecipe
 
 TIMED = "timed"  # the default under a time limit
 AVERAGED_SHARE = 0.05  # of its run
+WARPED_SHARE = 0.5  # of its images, in a long run
 SHORT_RECIPES = ("quick", "modern", TIMED)
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
@@ -104,14 +105,15 @@ TRAINING_RECIPES = {
 
 
 def for_length(recipe: TrainingRecipe, epochs: int) -> TrainingRecipe:
-    """The `timed` recipe. The more often an image is seen, the further it is shifted: up to twice
-    as far as in `modern`. docs/evidence.md has what else was tried."""
+    """The `timed` recipe. The more often an image is seen, the further it is shifted, up to twice
+    as far as in `modern`, and the more often it is warped. docs/evidence.md has the reasons."""
     reach = min(max(sqrt(epochs / recipe.epochs), 1), 2)
     return replace(
         recipe,
         epochs=epochs,
         warmup_epochs=min(recipe.warmup_epochs * reach, epochs / 20),
         crop_padding=round(recipe.crop_padding * reach),
+        warp=round(WARPED_SHARE * (reach - 1), 2),
         average_over=AVERAGED_SHARE,
     )
 

@@ -58,6 +58,7 @@ class Recipe:
     resized_crop: bool = False
     balance: bool = False  # make every class count the same
     jitter: float = number(0, 0, 1)
+    warp: float = number(0, 0, 1)  # the share of the images that are turned and zoomed a little
     precision: str = one_of("auto", "float32", "bfloat16")
     cuda_graph: bool = True
     triton: bool = False  # it has no effect, and is kept for the commands that give it

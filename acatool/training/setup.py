@@ -276,6 +276,7 @@ class Job(Generic[R]):
             fill=fill,
             resized_crop=recipe.resized_crop,
             jitter=recipe.jitter,
+            warp=recipe.warp,
             mirrors=recipe.crop_fill == "mirror",
             alternates=recipe.alternating_flip,
         )

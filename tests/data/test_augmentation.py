@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import functional as reference
 
-from acatool.data.augmentation import crop_and_resize, cut_out, jittered, shift_and_flip
+from acatool.data.augmentation import crop_and_resize, cut_out, jittered, shift_and_flip, warped
 
 IMAGE = torch.arange(1.0, 31).view(5, 6, 1)
 
@@ -35,3 +35,14 @@ def test_jitter_differs_by_image_and_vanishes_at_zero():
     images = torch.rand(1, 4, 4, 3).expand(2, -1, -1, -1)
     assert not torch.equal(*jittered(images, 0.4))
     torch.testing.assert_close(jittered(images, 0), images)
+
+
+@pytest.mark.parametrize(
+    ("draws", "angle", "scale"), [([1.0, 0, 0], -15, 1), ([0.0, -1, 0], 0, 1.2)]
+)
+def test_a_warp_is_torchvisions_also_of_an_oblong_image(draws, angle, scale):
+    images, bilinear = torch.rand(1, 20, 30, 3), reference.InterpolationMode.BILINEAR
+    expected = reference.affine(images.permute(0, 3, 1, 2), angle, [0, 0], scale, [0], bilinear)
+    found = warped(images, torch.tensor(draws)[:, None]).permute(0, 3, 1, 2)
+    middle = (..., slice(5, -5), slice(5, -5))  # torchvision pads with black
+    torch.testing.assert_close(found[middle], expected[middle], atol=1e-4, rtol=0)

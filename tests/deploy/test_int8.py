@@ -39,8 +39,8 @@ def test_no_image_is_both_calibrated_and_tested_on(run):
 
 def test_a_slower_larger_or_worse_file_gets_a_warning(run, monkeypatch, capsys):
     results = [quantise.FileResult(9, 0.9, 1.0), quantise.FileResult(11, 0.8, 2.0)]
-    monkeypatch.setattr(quantise, "_results", lambda *_: results)
-    acatool.export(run.folder, precision="int8")
+    monkeypatch.setattr(quantise, "_result", lambda *_: results.pop(0))
+    acatool.export(run.folder, precision="int8", all_layers=True)
     message = " ".join(capsys.readouterr().err.split())
     assert "2.00 ms against 1.00" in message
     assert "11 bytes against 9" in message
@@ -54,3 +54,20 @@ def test_data_goes_with_int8_and_int8_with_data(run):
     with pytest.raises(acatool.UserError, match="only for --precision int8"):
         acatool.export(run.folder, data="digits")
     assert not Path("model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("dense", "every", "chosen"), [(1.2, 1.5, "none"), (0.9, 0.89, "dense"), (0.9, 0.5, "all")]
+)
+def test_only_the_layers_that_gain_compute_in_int8(run, monkeypatch, dense, every, chosen):
+    latencies = {"float32": 1, "none": 1.01, "dense": dense, "all": every}
+    monkeypatch.setattr(quantise, "_latencies", lambda _: latencies)
+    found = acatool.export(run.folder, precision="int8").quantisation
+    assert (found.layers, found.int8.latency_ms) == (chosen, latencies[chosen])
+    assert found.int8.file_bytes < found.float32.file_bytes / 2
+    assert found.int8.accuracy == found.float32.accuracy
+    nodes = onnx.load("model.onnx").graph.node
+    makers = {node.output[0]: node.op_type for node in nodes}
+    weights = {makers[node.input[1]] for node in nodes if node.op_type == "Conv"}
+    stored, computing = {"Mul"}, {"DequantizeLinear"}
+    assert weights == {"none": stored, "dense": stored | computing, "all": computing}[chosen]
