@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test
 
 demo: .venv/installed
-	$(BIN)/acatool run --max-latency 0.1ms
+	$(BIN)/acatool run --max-macs 60k --limit 300 --set random_baselines=1
 
 test: .venv/installed
 	$(BIN)/ruff check .

@@ -32,12 +32,27 @@ def test_the_examples_of_extending_run():
     assert Path("strengths.pdf").exists()
 
 
-def test_the_tutorial_runs_as_typed(cli, monkeypatch):
+@pytest.fixture
+def photos(monkeypatch):
     monkeypatch.setattr("acatool.budgeted.stages.MOST_CHANNELS", 16)  # fewer widths to time
     for number, (pixels, label) in enumerate(zip(*blobs(20, classes=2), strict=True)):
         folder = Path("photos", ("cat", "dog")[label])
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{number}.jpg")
+
+
+def test_the_readme_runs_with_other_data_and_sizes(cli, photos):
+    tiny = "--data photos --image-size 8 --limit 16 --epochs 1"
+    smaller = {"run": "--epochs 1", "search": f"{tiny} --cells 3", "train": tiny}
+    smaller |= {"study": "--data photos --estimate", "nsa": f"{tiny} --channels 4"}
+    commands = re.findall("^acatool ([^#\n]*)", "".join(blocks("../README.md", "sh")), re.MULTILINE)
+    assert commands
+    for command in commands:
+        answer = cli(command, smaller.get(command.split()[0], ""))
+        assert answer.code == 0, (command, answer.err)
+
+
+def test_the_tutorial_runs_as_typed(cli, photos):
     for line in "".join(blocks("tutorial.md", "sh")).splitlines():
         brief = f"{line} --epochs 2" if "--out" in line else line
         answer = cli(*shlex.split(brief)[1:])

@@ -50,7 +50,8 @@ def _whether_the_search_paid(folder: Path, result: Record) -> str:
         side = "above" if gain.difference > 0 else "below"
         standing = f"is {100 * abs(gain.difference):.1f} points {side}"
     verdict = {"better": "paid", "worse": "did not pay"}.get(gain.verdict, "made no clear gain")
-    return f"The search {verdict}: its net {standing} the residual one ({low:+.1f} to {high:+.1f})."
+    gap = f"its net {standing} the residual one ({low:+.1f} to {high:+.1f})"
+    return f"With this seed the search {verdict}: {gap}."
 
 
 def _of_a_net(folder: Path, run: Description, result: Record) -> Iterator[str]:

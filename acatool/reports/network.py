@@ -60,7 +60,7 @@ def network_section(genotype: Genotype, shape: Shape) -> Section:
     """With only the kinds of cell that the net has."""
     found = inspect(genotype, **shape.to_dict())
     cells = {kind: cell for kind, cell in found.cells.items() if cell.channels}
-    [pictures] = diagrams([genotype], list(cells), shape) if cells else [[]]
+    [pictures] = diagrams([genotype], shape)
     tables = [_allocation(kind, cell, genotype) for kind, cell in cells.items()]
     if found.stages:  # else it has an operation that is not registered
         tables.append(_cost(found))

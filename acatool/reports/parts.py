@@ -1,7 +1,6 @@
 """What the sections of every kind of report are made of."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from acatool.console import warn
 from acatool.draw.cells import cells_graph
@@ -10,6 +9,7 @@ from acatool.draw.page import PAPER_PIXELS, Picture, Section
 from acatool.draw.plots import Panel, Plot, learning_curves
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
+from acatool.plan.inspection import inspect
 from acatool.plan.shape import Shape
 from acatool.runs.files import Record
 from acatool.settings.recipe import Recipe, SupervisedRecipe
@@ -32,27 +32,33 @@ def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
     return [Picture(description, Plot([panel]).picture()) for panel in panels]
 
 
-def _drawn(genotype: Genotype, kinds: Sequence[str], **look: Any) -> Picture:
-    graph = cells_graph(genotype, kinds, strengths=True, **look)
-    return Picture("A diagram of the genotype", picture(graph, "svg"), wide=True)
+def _drawn(genotypes: Sequence[Genotype], kind: str, shape: Shape | None) -> list[Picture]:
+    """A cell that is too long for a sheet of paper runs down the page, if that is narrower."""
+
+    def draw(upright: bool) -> list[Picture]:
+        look = {"strengths": True, "upright": upright}
+        graphs = (cells_graph(each, [kind], shape=shape, **look) for each in genotypes)
+        return [Picture("A diagram of the cell", picture(one, "svg"), wide=True) for one in graphs]
+
+    def width(pictures: Sequence[Picture]) -> int:
+        return max(each.least_width for each in pictures)
+
+    lying = draw(upright=False)
+    return lying if width(lying) <= PAPER_PIXELS else min(lying, draw(upright=True), key=width)
 
 
-def diagrams(
-    genotypes: Sequence[Genotype], kinds: Sequence[str] = (), shape: Shape | None = None
-) -> list[list[Picture]]:
-    """Cells that are too long for a sheet of paper run down the page, one after the other.
+def diagrams(genotypes: Sequence[Genotype], shape: Shape | None = None) -> list[list[Picture]]:
+    """With a `shape`, only of the kinds of cell that its net has.
 
     Where no diagram can be drawn, as without graphviz, the tables still name every edge.
     """
-    kinds = kinds or list(genotypes[-1].used_cells)
+    kinds = list(genotypes[-1].used_cells)
+    if shape:
+        cells = inspect(genotypes[-1], **shape.to_dict()).cells
+        kinds = [kind for kind in kinds if cells[kind].channels]
     try:
-        lying = [_drawn(each, kinds, shape=shape) for each in genotypes]
-        if max(each.least_width for each in lying) <= PAPER_PIXELS:
-            return [[each] for each in lying]
-        return [
-            [_drawn(each, [kind], shape=shape, upright=True) for kind in kinds]
-            for each in genotypes
-        ]
+        by_kind = [_drawn(genotypes, kind, shape) for kind in kinds]
+        return [[each[place] for each in by_kind] for place in range(len(genotypes))]
     except UserError as error:
         warn(f"the report has no diagram: {error}")
         return [[] for _ in genotypes]

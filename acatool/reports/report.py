@@ -15,6 +15,7 @@ from acatool.genotype.benchmark import score_of
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.plan.shape import make_shape
 from acatool.reports.answer import answer, chosen_net
 from acatool.reports.benchmark import true_headlines
 from acatool.reports.budget import (
@@ -74,7 +75,8 @@ def _search(folder: Path) -> list[Section]:
         sections += search_sections(history, recipe, raced)
     if (folder / GENOTYPE_FILE).exists():  # a method may choose by more than its strengths
         genotype = load(folder / GENOTYPE_FILE)
-        (pictures,), score = diagrams([genotype]), score_of(genotype)
+        shape = make_shape(genotype.shape) if raced else None
+        (pictures,), score = diagrams([genotype], shape), score_of(genotype)
         text = f"{explain_cells(genotype)} {score.note or '' if score else ''}".strip()
         title = "The searched finalist" if raced else "The genotype that the search found"
         code = [score.cell] if score else []

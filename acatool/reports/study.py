@@ -38,16 +38,14 @@ CURVES = {"skip_share": "Share of skips in the normal cell", "eigenvalue": "Domi
 
 
 def row_names(rows: Sequence[Record]) -> list[str]:
-    """The method, and whatever else differs among the rows."""
+    """The method, and whatever else differs among that method's rows."""
 
     def differs(axis: str, among: Sequence[Record]) -> bool:
         return len({row.get(axis) for row in among} - {None}) > 1
 
     def name(row: Record) -> str:
-        is_fixed = row.get("fixed")
-        peers = [each for each in rows if each.get("fixed") == is_fixed]
-        if is_fixed or row.get("cells"):  # it differs only from the rows of its own name
-            peers = [each for each in peers if each["method"] == row["method"]]
+        own = row["method"], row.get("fixed")
+        peers = [each for each in rows if (each["method"], each.get("fixed")) == own]
         varied = [axis for axis in AXES if row.get(axis) and differs(axis, peers)]
         return ", ".join([row["method"], *(AXES[axis].format(row[axis]) for axis in varied)])
 

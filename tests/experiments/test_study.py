@@ -63,7 +63,7 @@ def test_a_study_trains_every_combination_beside_random_cells(cli, design):
     assert "random, allocation none" in Path("out/report.html").read_text()
 
     before, again = results(), cli("study out/design.toml --out out --resume")
-    assert "aca, adaptive" in again.out
+    assert "aca, allocation adaptive" in again.out
     assert results() == before
 
 

@@ -56,7 +56,7 @@ def test_the_opening_names_the_net_and_judges_the_search(
 ):
     lead, text = raced(searched, residual, chosen)
     assert lead.startswith(f"You got {net} net")
-    assert f"The search {verdict}" in lead
+    assert f"the search {verdict}" in lead
     assert "within the budget of" in lead
     assert "only one proposal" in text
 
