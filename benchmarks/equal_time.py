@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -36,7 +37,8 @@ def plain(options: argparse.Namespace, seed: int, folder: Path) -> dict[str, flo
     pixels, labels = as_tensors(data.open_test().images)
     with torch.no_grad():
         right = torch.cat([net(part) for part in pixels.split(256)]).argmax(1) == labels
-    torch.onnx.export(net, (pixels[:1],), folder / "resnet.onnx", dynamo=False)
+    with warnings.catch_warnings(action="ignore"):  # of the older exporter, which needs no extra
+        torch.onnx.export(net, (pixels[:1],), folder / "resnet.onnx", dynamo=False)
     stopwatch = Stopwatch((folder / "resnet.onnx").read_bytes(), data.train.size, NO_BUDGET, "cpu")
     return {
         "test_accuracy": right.double().mean().item(),

@@ -48,8 +48,8 @@ def _no_registrations_are_left():
 def either_path(request, monkeypatch):
     """The compiled CPU kernel, and the torch layers that serve GPUs and stand in for it."""
     if request.param == "torch":
-        monkeypatch.setattr("acatool.kernels.compiler.library_for", lambda _: None)
-    elif compiler.library_for(torch.float64) is None:
+        monkeypatch.setattr("acatool.kernels.compiler.kernels_for", lambda _: None)
+    elif compiler.kernels_for(torch.float64) is None:
         pytest.skip("needs a C++ compiler")
 
 

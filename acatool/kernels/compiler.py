@@ -77,7 +77,7 @@ def _reason(error: Exception) -> str:
 
 
 @cache
-def library_for(dtype: torch.dtype) -> ctypes.CDLL | None:
+def kernels_for(dtype: torch.dtype) -> ctypes.CDLL | None:
     """None if it is switched off or cannot be built. Torch's own layers then do the work."""
     if dtype not in C_TYPES or os.environ.get(SWITCH) == "0":
         return None

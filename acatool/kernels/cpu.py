@@ -38,12 +38,12 @@ def is_available(x: Tensor) -> bool:
     """Whether the kernels would take this input, here and now."""
     if not (is_eager(x) and x.is_cpu) or is_watched() or torch.is_autocast_enabled("cpu"):
         return False
-    return compiler.library_for(x.dtype) is not None
+    return compiler.kernels_for(x.dtype) is not None
 
 
 def call(name: str, direction: str, x: Tensor, **others: Any) -> None:
     """The `others` are numbers, tensors and None. The kernel trusts their sizes and layouts."""
-    library = compiler.library_for(x.dtype)
+    library = compiler.kernels_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
     x = evenly_spaced(x)

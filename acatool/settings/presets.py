@@ -5,12 +5,13 @@ from math import sqrt
 from typing import Any
 
 from acatool.genotype.model import NB201
-from acatool.settings.changes import rescaled
+from acatool.settings.changes import customised, rescaled
 from acatool.settings.recipe import TrainingRecipe
 
 TIMED = "timed"  # the default under a time limit
 AVERAGED_SHARE = 0.05  # of its run
 WARPED_SHARE = 0.5  # of its images, in a long run
+LONG_RUN_STEPS, LEAST_CALMING = 3000, 0.2
 SHORT_RECIPES = ("quick", "modern", TIMED)
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
@@ -104,13 +105,18 @@ TRAINING_RECIPES = {
 }
 
 
-def for_length(recipe: TrainingRecipe, epochs: int) -> TrainingRecipe:
-    """The `timed` recipe. The more often an image is seen, the further it is shifted, up to twice
-    as far as in `modern`, and the more often it is warped. docs/evidence.md has the reasons."""
+def for_length(recipe: TrainingRecipe, epochs: int, images: int) -> TrainingRecipe:
+    """The `timed` recipe, for so many epochs of so many images."""
+    # The more often an image is seen, the further it is shifted and the more often it is warped.
     reach = min(max(sqrt(epochs / recipe.epochs), 1), 2)
+    # Weights forget in 1 / (rate · decay) steps, which should stay the same share of a long run.
+    steps = epochs * images / recipe.batch_size
+    calming = round(min(max(sqrt(LONG_RUN_STEPS / steps), LEAST_CALMING), 1), 2)
+    recipe = customised(recipe, {"weight_decay": recipe.weight_decay * calming})
     return replace(
         recipe,
         epochs=epochs,
+        learning_rate=round(recipe.learning_rate * calming, 6),
         warmup_epochs=min(recipe.warmup_epochs * reach, epochs / 20),
         crop_padding=round(recipe.crop_padding * reach),
         warp=round(WARPED_SHARE * (reach - 1), 2),

@@ -67,10 +67,9 @@ class Teacher:
 
     @cached_property
     def _components(self) -> Components:
-        view, images = self._test
-        next(view.features(images))  # all looking comes before the training, as the plan has it
-        for view, images in self._parts:
-            next(view.features(images))
+        with ranks.one_first():  # all looking comes before the training, as the plan has it
+            for view, images in (self._test, *self._parts):
+                view.compute(images)
         sample = sampled(sum(len(images) for _, images in self._parts))
         parts = (
             part for view, images in self._parts for part in view.features(images.select(sample))

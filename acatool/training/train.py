@@ -64,7 +64,7 @@ def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[Trai
     recipes = TRAINING_RECIPES[setup.recipe_layout]
     if setup.recipe_name == TIMED:
         epochs = most_epochs(setup.options) or recipes[TIMED].epochs
-        recipes = {TIMED: for_length(recipes[TIMED], epochs)}
+        recipes = {TIMED: for_length(recipes[TIMED], epochs, setup.images_in_an_epoch())}
     if pretrained:
         recipes = {name: pretrained.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(setup, "train", recipes, lambda _: setup.images_in_an_epoch())

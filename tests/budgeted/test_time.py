@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -21,6 +22,7 @@ from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.reports.command import command
 from acatool.runs.migration import read_run
+from acatool.settings.presets import TRAINING_RECIPES, for_length
 from acatool.settings.time_limit import TimeLimit, start_clock
 from acatool.training.averaging import WeightAverage
 from acatool.training.step import TargetStep
@@ -283,3 +285,13 @@ def test_the_average_of_the_weights_is_torchs():
         ours.advance(step / 10)
     ours.take()
     torch.testing.assert_close(net.weight, theirs.module.weight)
+
+
+def test_the_recipe_follows_the_length_of_the_run_and_the_size_of_the_data():
+    modern = TRAINING_RECIPES["cifar"]["modern"]
+    short, often, long = (
+        for_length(modern, *each) for each in ((10, 640), (40, 640), (10, 76_800))
+    )
+    assert replace(short, average_over=0) == modern
+    assert (often.crop_padding, often.warp, often.learning_rate) == (4, 0.5, 0.1)
+    assert (long.warp, long.learning_rate, long.muon_weight_decay) == (0, 0.05, 0.025)

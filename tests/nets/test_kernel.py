@@ -19,7 +19,7 @@ from tests.nets.blocks import (
     random_case,
 )
 
-HAS_KERNEL = compiler.library_for(torch.float32) is not None
+HAS_KERNEL = compiler.kernels_for(torch.float32) is not None
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="needs a C++ compiler")
 CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
 
@@ -35,7 +35,7 @@ def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
     if capability not in CAPABILITIES[: CAPABILITIES.index(own) + 1 if own in CAPABILITIES else 1]:
         pytest.skip("this processor lacks it")
     library, rng = compiler.build(torch.float32, capability), random.Random(0)
-    monkeypatch.setattr(compiler, "library_for", lambda _: library)
+    monkeypatch.setattr(compiler, "kernels_for", lambda _: library)
     for _ in range(150):
         monkeypatch.setattr(torch, "get_num_threads", lambda: rng.randint(1, 3))
         assert_equals_layers(*random_case(rng), rng)
@@ -134,7 +134,7 @@ def own_cache(monkeypatch, tmp_path):
 )
 def test_a_failed_build_gives_the_compilers_words(command, cause, own_cache, monkeypatch, capsys):
     monkeypatch.setenv("CXX", command)
-    assert compiler.library_for.__wrapped__(torch.float32) is None
+    assert compiler.kernels_for.__wrapped__(torch.float32) is None
     assert cause in capsys.readouterr().err
 
 

@@ -188,7 +188,7 @@ def test_one_value_in_a_channel_is_refused_as_torch_refuses_it(twins):
         first_edge(twins[0])(torch.rand(1, 4, 1, 1, dtype=torch.float64))
 
 
-@pytest.mark.skipif(not compiler.library_for(torch.float64), reason="needs a C++ compiler")
+@pytest.mark.skipif(not compiler.kernels_for(torch.float64), reason="needs a C++ compiler")
 def test_an_untouched_net_runs_on_the_kernel(twins, images, monkeypatch):
     calls = []  # only the operator leaves a batch norm's statistics to be updated
     monkeypatch.setattr(

@@ -59,7 +59,7 @@ JOBS = {
 @pytest.fixture
 def both_ways(tiny, monkeypatch):
     monkeypatch.setattr(
-        "acatool.kernels.compiler.library_for", lambda _: None
+        "acatool.kernels.compiler.kernels_for", lambda _: None
     )  # the layers that GPUs run
 
     def run(job, tape):
