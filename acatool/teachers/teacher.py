@@ -105,14 +105,13 @@ class Teacher:
 def teacher_warnings(teacher: float, student: float, size: Size) -> list[str]:
     if teacher >= student + LEAST_LEAD:
         return []
-    cause = "They may be too unlike those that it learnt from"
-    if size.channels != 3:
-        cause = (
-            f"It sees their {size.channels} channels as grey"
-            if size.channels > 1
-            else "It learnt from colour photos"
-        )
+    cause = "the images are too unlike those that it learnt from"
+    if size.channels == 1:
+        cause = "it is at a loss, having learnt from colour photos"
+    elif size.channels != 3:
+        cause = f"it is at a loss, since it sees their {size.channels} channels as grey"
     return [
         f"the teacher is no better than its student on these images: {teacher:.1%} against "
-        f"{student:.1%}. {cause}. Try without it, or with another."
+        f"{student:.1%}. Either the net has learnt all that it can teach, or {cause}. "
+        "A run without it tells which."
     ]
