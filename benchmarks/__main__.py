@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
@@ -18,11 +17,10 @@ from acatool.training.devices import choose_device, device_name
 from benchmarks.counts import count
 from benchmarks.equality import TOLERANCE, largest_gap
 from benchmarks.inference import time_files
-from benchmarks.turns import HEADER, take_turns
+from benchmarks.turns import HEADER, arithmetic_limit, take_turns
 from benchmarks.workloads import workloads
 
 T = TypeVar("T")
-LIMIT_SIDE, LIMIT_TRIES = 2048, 10
 PARTS = ("dense", "aca", "darts", "nb201", "train", "nsa", "onnx", "counts")
 
 
@@ -34,16 +32,6 @@ def alone(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
 
 def show(line: object) -> None:
     print(line, flush=True)
-
-
-def arithmetic_limit(device: str) -> float:
-    """Multiply-adds a millisecond, in the fastest of some large products of float32 matrices."""
-    matrix, seconds = torch.rand(LIMIT_SIDE, LIMIT_SIDE, device=device), []
-    for _ in range(LIMIT_TRIES):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - started)
-    return LIMIT_SIDE**3 / min(seconds) / 1000
 
 
 def read_options() -> argparse.Namespace:

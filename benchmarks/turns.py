@@ -1,5 +1,6 @@
 """Contestants take turns, so that a busy moment hits them all."""
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -7,9 +8,13 @@ from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from statistics import median
 
+import torch
+
 from acatool.console import warn
 from benchmarks.contestants import Contestant, contestants, epoch_seconds, peak_gigabytes
 from benchmarks.workloads import Workload
+
+LIMIT_SIDE, LIMIT_TRIES = 2048, 10
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,16 @@ HEADER = (
     f"{'work':<22}{'batch':>6}  {'run as':<18}{'ms an image':<30}{'speed-up':<24}{'GB':>5}"
     f"{'start, s':>9}{'of the limit':>14}"
 )
+
+
+def arithmetic_limit(device: str) -> float:
+    """Multiply-adds a millisecond, in the fastest of some large products of float32 matrices."""
+    matrix, seconds = torch.rand(LIMIT_SIDE, LIMIT_SIDE, device=device), []
+    for _ in range(LIMIT_TRIES):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return LIMIT_SIDE**3 / min(seconds) / 1000
 
 
 def speed_ups(times: Mapping[str, Sequence[float]], name: str) -> list[float]:

@@ -80,7 +80,7 @@ RUN = {
         "Run",
         recipe=(
             str,
-            "paper, quick, modern or timed. By default paper, but see the docs on recipes.",
+            "Such as paper, quick, modern or timed. The docs on recipes give the default.",
         ),
         epochs=(int, "For each stage. Warm-ups and schedules follow."),
         batch_size=(int, "Over all ranks. The learning rate follows, unless it is set too."),
