@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from acatool.training.loop import endless
 from benchmarks.workloads import Workload
+from tests import standin
 
 BATCH_SIZE = 64
 
@@ -43,12 +45,13 @@ class _Counting(TorchDispatchMode):
 
 
 def count(work: Workload) -> Counted:
-    """In bfloat16, as on a GPU, where the CPU's kernels step aside too."""
-    counted, settings = Counted(), {"precision": "bfloat16"}
-    step, streams, epoch = replace(work, batch_size=BATCH_SIZE).ours("cpu", settings)
-    step.schedule(epoch)
-    batches = [next(endless(stream)) for stream in streams]
-    step(*batches)  # the optimisers make their buffers
-    with _Counting(counted):
-        step(*batches)
+    """On the stand-in GPU, since a CPU takes other branches."""
+    counted = Counted()
+    with pytest.MonkeyPatch.context() as patch, standin.install(patch):
+        step, streams, epoch = replace(work, batch_size=BATCH_SIZE).ours("cuda", {})
+        step.schedule(epoch)
+        batches = [next(endless(stream)) for stream in streams]
+        step(*batches)  # the optimisers make their buffers
+        with _Counting(counted):
+            step(*batches)
     return counted
