@@ -16,7 +16,14 @@ from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels import cpu
 from acatool.kernels.eager import channels_last
 from acatool.kernels.weightless import OPS, mix_weightless
-from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, is_untouched, make_block, repeated
+from acatool.nets.relu_conv_bn import (
+    Epilogue,
+    ReLUConvBN,
+    Stacked,
+    is_untouched,
+    make_block,
+    repeated,
+)
 from acatool.plan.layers import Custom, Filler, Norm, Pool
 from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
@@ -58,11 +65,12 @@ class StackedOp(nn.Module):
         self.body = make_block(layers, copies=copies if has_weights else 1, tracked=False)
 
     def forward(
-        self, x: Tensor, strengths: Tensor, skip_dropout: Tensor | None, total: Tensor | None
+        self, state: Stacked, strengths: Tensor, skip_dropout: Tensor | None, total: Tensor | None
     ) -> Tensor:
         """Add the edges' outputs to the `total`. There is a strength for each output channel."""
+        x = state.x
         if isinstance(self.body, ReLUConvBN):
-            y: Tensor = self.body(x, Epilogue(scale=strengths, onto=total))
+            y: Tensor = self.body(x, Epilogue(scale=strengths, onto=total), state)
             return y
         if self.is_custom:
             y = self.body(x)
@@ -141,9 +149,10 @@ class MixedOp(nn.Module):
             if running is None or any(running[place] for place in places)
         }
         total, done = _weightless_at_once(x, left, self.stride, drops=skip_dropout is not None)
+        state = Stacked(x, len(self.rows))
         for op, own_strengths in left.items():
             if op not in done:
-                total = op(x, own_strengths, skip_dropout, total)
+                total = op(state, own_strengths, skip_dropout, total)
         if total is None:  # zeros that autograd can still follow back to α
             shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)
             total = add_weighted(None, channels_last(x.new_zeros(shape)), by_op[0])

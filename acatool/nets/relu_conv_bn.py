@@ -1,7 +1,7 @@
 """ReLU, convolution and batch norm: what nearly all of a DARTS network is made of."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -17,6 +17,17 @@ from acatool.plan.layers import Conv, Layers, Norm, Relu
 
 def repeated(x: Tensor, copies: int) -> Tensor:
     return torch.cat([x] * copies, 1) if copies > 1 else x
+
+
+class Stacked:
+    """One input, for `copies` edges side by side. Blocks that are given the same share its ReLU."""
+
+    def __init__(self, x: Tensor, copies: int) -> None:
+        self.x, self.copies = x, copies
+
+    @cached_property
+    def rectified(self) -> Tensor:
+        return repeated(self.x.relu(), self.copies)
 
 
 class Epilogue(NamedTuple):
@@ -43,22 +54,27 @@ class ReLUConvBN(nn.Sequential):
 
     copies = 1  # in a super-net, the edges that stand side by side and all read the same input
 
-    def forward(self, input: Tensor, epilogue: Epilogue | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, epilogue: Epilogue | None = None, shared: Stacked | None = None
+    ) -> Tensor:
         *earlier, last = _rounds(self)
         x, copies = input, self.copies
         for layers in earlier:
-            x = self._round(layers, x, copies, Epilogue())
+            x = _run_round(layers, x, copies, Epilogue(), shared)
             copies = 1  # from here on each edge has channels of its own
-        return self._round(last, x, copies, epilogue or Epilogue())
+        return _run_round(last, x, copies, epilogue or Epilogue(), shared)
 
-    def _round(
-        self, layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
-    ) -> Tensor:
-        if cpu.is_available(x) and (y := _run_fused(layers, x, copies, epilogue)) is not None:
-            return y
-        if copies > 1 and (y := _convolved_once(layers[:2], x, copies)) is not None:
-            return _run_children(layers[2:], y, epilogue)
-        return _run_children(layers, repeated(x, copies), epilogue)
+
+def _run_round(
+    layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue, shared: Stacked | None
+) -> Tensor:
+    if cpu.is_available(x) and (y := _run_fused(layers, x, copies, epilogue)) is not None:
+        return y
+    if copies > 1 and (y := _convolved_once(layers[:2], x, copies)) is not None:
+        return _run_children(layers[2:], y, epilogue)
+    if layers and shared is not None and shared.x is x and _is_plain_relu(layers[0]):
+        return _run_children(layers[1:], shared.rectified, epilogue)
+    return _run_children(layers, repeated(x, copies), epilogue)
 
 
 def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.Sequential:
@@ -81,6 +97,10 @@ def _rounds(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
     return rounds
 
 
+def _is_plain_relu(layer: nn.Module) -> bool:
+    return type(layer) is nn.ReLU and not layer.inplace and is_untouched(layer)
+
+
 def _is_bare(layer: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     """A search's batch norm has no scale of its own, so it can apply another in the same pass."""
     return type(layer) is nn.BatchNorm2d and layer.weight is None and layer.running_mean is None
@@ -100,9 +120,9 @@ def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) ->
 def _convolved_once(layers: Sequence[nn.Module], x: Tensor, copies: int) -> Tensor | None:
     """A group for each copy of one input is a dense convolution of that input itself."""
     match layers:
-        case [nn.ReLU(inplace=False) as relu, DenseConv(padding_mode="zeros") as conv]:
-            is_plain = (type(relu), type(conv)) == (nn.ReLU, DenseConv) and conv.groups == copies
-            if is_plain and is_untouched(relu) and is_untouched(conv) and conv.stride == (1, 1):
+        case [relu, DenseConv(padding_mode="zeros", stride=(1, 1)) as conv]:
+            is_plain = type(conv) is DenseConv and conv.groups == copies and is_untouched(conv)
+            if is_plain and _is_plain_relu(relu):
                 return F.conv2d(x.relu(), conv.weight, conv.bias, 1, conv.padding, conv.dilation)
     return None
 
@@ -188,7 +208,7 @@ def _run_fused(
     if not layers or not all(map(is_untouched, layers)):
         return None
     first, norm = layers[0], layers[-1]
-    rectifies = type(first) is nn.ReLU and not first.inplace
+    rectifies = _is_plain_relu(first)
     if type(norm) is not nn.BatchNorm2d or not norm.training:
         return None
     if epilogue.scale is not None and not _is_bare(norm):

@@ -10,9 +10,10 @@ import acatool
 from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
 from acatool.nets.layers import DepthwiseConv
+from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings
+from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from tests.helpers import DEVICES, cell
 from tests.twins import supernet_gap, target_gap
@@ -92,3 +93,13 @@ def test_depthwise_against_autograd(kernel, stride, dilation, size):
     pull = torch.randn_like(theirs)
     found, expected = ((y, *torch.autograd.grad(y, (x, conv.weight), pull)) for y in (ours, theirs))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_hooked_relu_in_a_supernet_is_not_shared():
+    plan = plan_supernet(SMALL, make_space("sep_conv_3x3,dil_conv_3x3", 2), MixedOpSettings())
+    net, called = SuperNet(plan), []
+    relus = [module for module in net.modules() if isinstance(module, torch.nn.ReLU)]
+    for relu in relus:
+        relu.register_forward_hook(lambda module, *_: called.append(module))
+    net(torch.rand(2, *SMALL.input), MixWeights(torch.ones(2, 5, 2), None, torch.ones(())))
+    assert len(called) == len(set(called)) == len(relus)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import acatool
 from acatool.nets.mixed_op import StackedOp
+from acatool.nets.relu_conv_bn import Stacked
 from acatool.nets.supernet import SuperNet
 from acatool.nets.target import TargetNet
 from acatool.plan.layers import Cost, Size, block
@@ -101,7 +102,7 @@ def test_a_search_hands_its_schedules_to_the_super_net(tiny, monkeypatch):
 
 def test_skip_dropout_drops_its_share_and_keeps_the_mean():
     skip = StackedOp(CandidateOp("skip_connect", block((), Size(4, 32, 32)), Cost()), copies=2)
-    y = skip(torch.ones(8, 4, 32, 32), torch.full([8], 0.3), torch.tensor(0.25), None)
+    y = skip(Stacked(torch.ones(8, 4, 32, 32), 2), torch.full([8], 0.3), torch.tensor(0.25), None)
     assert y.unique().tolist() == pytest.approx([0, 0.4])
     assert y.mean().item() == pytest.approx(0.3, abs=0.005)
     assert not torch.equal(*y.chunk(2, 1))  # each edge draws its own
