@@ -57,7 +57,8 @@ TRAIN = RunKind(
 
 def most_epochs(options: Options) -> int | None:
     """Those that the user has asked for. Under a time limit they are the most."""
-    return asked_of_training(options, "epochs").get("epochs")
+    asked = asked_of_training(options, "epochs")
+    return TrainingRecipe(**asked).epochs if asked else None  # a recipe checks their range
 
 
 def training_job(setup: Setup, pretrained: Pretrained | None = None) -> Job[TrainingRecipe]:

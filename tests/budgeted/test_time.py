@@ -105,6 +105,13 @@ def test_epochs_are_the_most_that_a_time_limit_takes(machine, small_data):
 
 
 @pytest.mark.parametrize("genotype", ["resnet", None])
+@pytest.mark.parametrize("epochs", [-1, 0])
+def test_too_few_epochs_are_refused_under_a_time_limit(small_data, genotype, epochs):
+    with pytest.raises(acatool.UserError, match="epochs must"):
+        acatool.plan_time(genotype, data=small_data, max_time="10min", epochs=epochs, **NET)
+
+
+@pytest.mark.parametrize("genotype", ["resnet", None])
 def test_too_short_a_time_is_refused_with_one_that_does(machine, small_data, genotype):
     options = NET | {"data": small_data, "out": "none"}
     with pytest.raises(acatool.UserError, match="least that would do") as refusal:

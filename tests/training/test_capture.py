@@ -58,9 +58,8 @@ JOBS = {
 
 @pytest.fixture
 def both_ways(tiny, monkeypatch):
-    monkeypatch.setattr(
-        "acatool.kernels.compiler.kernels_for", lambda _: None
-    )  # the layers that GPUs run
+    # GPUs run torch's own layers.
+    monkeypatch.setattr("acatool.kernels.compiler.kernels_for", lambda _: None)
 
     def run(job, tape):
         eager = JOBS[job](**tiny).folder
