@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=3)  # the others wait while the leader checks a million images
+LEAVING_SECONDS = 0.2
 
 
 def count() -> int:
@@ -48,7 +50,14 @@ def join(place: "device") -> None:
     if count() > 1 and not _group().is_initialized():
         backend = "cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo"
         _group().init_process_group(backend, timeout=PATIENCE)
-        atexit.register(_group().destroy_process_group)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Gloo's threads may outlive their group. One that frees its last tensors while Python shuts
+    down aborts the process, so they get a moment first."""
+    time.sleep(LEAVING_SECONDS)
+    _group().destroy_process_group()
 
 
 def total(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:

@@ -127,7 +127,10 @@ class ClockSchedule:
         return self.done >= 1
 
     def seconds_left(self) -> float:
-        return 0 if self.is_over else self.seconds * (1 - self.done) / (1 - self.first)
+        """At the pace so far, since the most epochs may end a training before its time."""
+        if self.done == self.first:
+            return self.seconds
+        return (self.timetable.spent() - self.started) * (1 - self.done) / (self.done - self.first)
 
     def step_ended(self, epochs_passed: float) -> None:
         """All ranks go by the leader's clock."""

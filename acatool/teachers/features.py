@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from acatool.teachers.backbone import Backbone
 
 CACHE_FILE = "features-1.sqlite"  # the number is the format's version
 BATCH_SIZE, READ_AT_ONCE = 32, 4096
+TIMED_BATCHES = 3
 PATIENCE_SECONDS = 600  # for another process that is writing
 
 
@@ -77,12 +79,14 @@ class View:
             yield digests[index].tolist(), self.backbone(images.pixels(stored), self.device)
 
     def seconds(self, wanted: Images) -> float:
-        """That `compute` would take, from one batch."""
+        """That `compute` would take, by the median of a few batches. One alone may be cold."""
         if not len(missing := self.missing(wanted)):
             return 0
-        sample, started = missing.select(slice(BATCH_SIZE)), time.perf_counter()
-        next(self._batches(sample))
-        return (time.perf_counter() - started) * len(missing) / len(sample)
+        each_image, started = [], time.perf_counter()
+        for digests, _ in self._batches(missing.select(slice(TIMED_BATCHES * BATCH_SIZE))):
+            each_image.append((time.perf_counter() - started) / len(digests))
+            started = time.perf_counter()
+        return median(each_image) * len(missing)
 
     def compute(self, wanted: Images) -> None:
         if not len(missing := self.missing(wanted)):

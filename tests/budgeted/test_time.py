@@ -63,6 +63,14 @@ def machine(monkeypatch):
     return machine
 
 
+@pytest.mark.parametrize(("epochs", "left"), [(3, "0:00:12"), (1000, "0:00:5")])
+def test_the_time_left_is_that_of_the_nearer_end(machine, small_data, capsys, epochs, left):
+    options = NET | {"data": small_data, "settings": {"calibrate": False}}
+    acatool.train("resnet", max_time=machine.limit(70), epochs=epochs, **options)
+    (first,) = (line for line in capsys.readouterr().err.splitlines() if "epoch 1 " in line)
+    assert left in first
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"), [("10min", 600), ("90s", 90), ("1h30min", 5400), ("2.5 M", 150), (45, 45)]
 )

@@ -3,7 +3,9 @@
 import csv
 import json
 import shutil
+from itertools import chain, repeat
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from acatool.teachers import head
 from acatool.teachers.backbone import Backbone, open_backbone
 from acatool.training.train import TRAIN, training_job, training_step
 from tests import standin
-from tests.helpers import fill, same, setup_of, state_of
+from tests.helpers import LAUNCH, fill, finish, history, same, setup_of, start, state_of
 
 NET = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 3, "batch_size": 8}
 
@@ -87,6 +89,22 @@ def test_a_taught_run_resumes_bit_for_bit_and_only_with_its_teacher(taught, monk
     assert same(state_of("cut"), state_of(whole.folder))
 
 
+def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
+    monkeypatch.setenv("ACATOOL_CPU_KERNEL", "0")  # or each would build it into that cache
+    options = {name: str(each) if isinstance(each, Path) else each for name, each in taught.items()}
+    Path("worker.py").write_text(
+        f"import acatool; acatool.train('resnet', labels=6, out='two', **{options})"
+    )
+    finish(start(*LAUNCH.split(), "worker.py"))
+    alone = acatool.train("resnet", labels=6, **taught)
+    shared = json.loads(Path("two/result.json").read_text())
+    assert shared["teacher_accuracy"] == alone.teacher_accuracy
+    assert history("two")[0]["images"] == 48  # the unlabelled ones too
+    assert state_of("two")["net"].keys() == state_of(alone.folder)["net"].keys()
+    assert shared["test_accuracy"] > 0.6
+
+
 def test_hidden_labels_and_those_of_the_race_reach_no_lesson(taught):
     trainer = ShortTrainer(training_job(setup_of(TRAIN, taught | {"labels": 15})))
     lesson = trainer.lesson
@@ -141,7 +159,21 @@ def test_the_head_is_scikit_learns():
 def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
     plan = acatool.plan_time("resnet", max_time="10min", **taught)
     assert "showing the teacher" in str(plan)
-    assert sum(looks) == 1 + 32 + 21
+    assert sum(looks) == 1 + 48 + 21  # it only times them
+
+
+def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
+    monkeypatch.setattr("acatool.teachers.features.BATCH_SIZE", 4)
+    now, costs, call = [0], chain([400], repeat(4)), Backbone.__call__
+
+    def timed(*given):
+        now[0] += next(costs)
+        return call(*given)
+
+    teacher = setup_of(TRAIN, taught).teacher
+    monkeypatch.setattr(Backbone, "__call__", timed)
+    monkeypatch.setattr("acatool.teachers.features.time", Mock(perf_counter=lambda: now[0]))
+    assert teacher.seconds() == 48 + 21
 
 
 def test_its_step_is_captured_on_a_gpu(taught, monkeypatch):
