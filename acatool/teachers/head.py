@@ -11,8 +11,10 @@ COMPONENTS = 256
 MOST_FITTED = 50_000  # images. Of more, an even sample is taken.
 PENALTY = 0.05  # on the squared weights, beside the sum of the images' losses
 ITERATIONS = 100
-# With few labels the head then learns from its surest guesses too, more of them in each round.
-GUESSED_SHARES, FEW_A_CLASS = (0.2, 0.4, 0.6), 100
+# With few labels the head's guesses are spread among neighbours (Zhou et al., 2004).
+FEW_A_CLASS = 100
+NEIGHBOURS, NEIGHBOURS_SHARE, SPREADING_ROUNDS = 10, 0.8, 10
+COMPARED_AT_ONCE = 1024  # images
 
 
 def sampled(count: int) -> slice:
@@ -65,22 +67,34 @@ def fit_head(components: Tensor, labels: Tensor, classes: int) -> Head:
     return Head(*(each.detach() for each in head))
 
 
-def _surest(logits: Tensor, share: float) -> Tensor:
-    """The positions of that share of the guesses for each class."""
-    confidence, guesses = logits.softmax(1).max(1)
-    order = confidence.argsort(descending=True, stable=True)
-    by_class = (order[guesses[order] == label] for label in guesses.unique())
-    return torch.cat([each[: round(share * len(each))] for each in by_class])
+def nearest_neighbours(components: Tensor) -> Tensor:
+    """N×NEIGHBOURS positions, by the cosine."""
+    directions, found = F.normalize(components), []
+    for rows in torch.arange(len(components)).split(COMPARED_AT_ONCE):
+        cosines = directions[rows] @ directions.T
+        cosines[torch.arange(len(rows)), rows] = -torch.inf  # no image is its own neighbour
+        found.append(cosines.topk(NEIGHBOURS).indices)
+    return torch.cat(found)
+
+
+def _spread(guesses: Tensor, labels: Tensor, neighbours: Tensor) -> Tensor:
+    """Each image's probabilities move towards its neighbours'. The first images keep `labels`."""
+    known = F.one_hot(labels, guesses.shape[1]).float()
+    spread = torch.cat([known, guesses[len(known) :]])
+    for _ in range(SPREADING_ROUNDS):
+        around = F.embedding_bag(neighbours, spread, mode="mean")
+        spread = guesses.lerp(around, NEIGHBOURS_SHARE)
+        spread[: len(known)] = known
+    return spread
 
 
 def self_trained_head(labelled: Tensor, labels: Tensor, unlabelled: Tensor, classes: int) -> Head:
+    """With few labels it is fitted again, on its guesses as each image's neighbours mend them."""
     head = fit_head(labelled, labels, classes)
-    if len(unlabelled) < len(labelled) or len(labelled) >= FEW_A_CLASS * classes:
+    has_few_labels = len(labelled) < min(FEW_A_CLASS * classes, len(unlabelled))
+    has_neighbours = len(unlabelled) >= NEIGHBOURS * classes  # else they are of other classes
+    if not (has_few_labels and has_neighbours):
         return head
-    unlabelled = unlabelled[sampled(len(unlabelled))].float()
-    for share in GUESSED_SHARES:
-        logits = head(unlabelled)
-        sure = _surest(logits, share)
-        guessed = torch.cat([labels, logits[sure].argmax(1)])
-        head = fit_head(torch.cat([labelled.float(), unlabelled[sure]]), guessed, classes)
-    return head
+    components = torch.cat([labelled, unlabelled[sampled(len(unlabelled))]]).float()
+    spread = _spread(head(components).softmax(1), labels, nearest_neighbours(components))
+    return fit_head(components, spread.argmax(1), classes)

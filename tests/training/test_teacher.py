@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import NearestNeighbors
 
 import acatool
 from acatool.budgeted.trainer import ShortTrainer
@@ -61,8 +62,8 @@ def looks(monkeypatch):
     return counts
 
 
-def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, looks):
-    trained = acatool.train("resnet", labels=3, **taught | {"epochs": 10})
+def test_a_few_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, looks):
+    trained = acatool.train("resnet", labels=9, **taught | {"epochs": 10})
     assert trained.teacher_accuracy == 1
     assert trained.test_accuracy > 0.9
     assert "no better than its student" in " ".join(trained.warnings)
@@ -73,7 +74,7 @@ def test_three_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, look
     assert "--teacher" in page
     assert f"Its teacher scores {trained.teacher_accuracy:.1%}" in page
     looks.clear()
-    again = acatool.train("resnet", labels=3, **taught | {"epochs": 10})
+    again = acatool.train("resnet", labels=9, **taught | {"epochs": 10})
     assert (looks, again.test_loss) == ([1], trained.test_loss)
 
 
@@ -154,6 +155,35 @@ def test_the_head_is_scikit_learns():
     ours = head.fit_head(features, labels, 3)(features).softmax(1)
     theirs = LogisticRegression(C=1 / head.PENALTY, tol=1e-8).fit(features, labels)
     np.testing.assert_allclose(ours, theirs.predict_proba(features), atol=2e-3)
+
+
+def test_neighbours_are_scikit_learns(monkeypatch):
+    monkeypatch.setattr(head, "COMPARED_AT_ONCE", 7)
+    points = torch.randn(40, 5)
+    theirs = NearestNeighbors(n_neighbors=head.NEIGHBOURS, metric="cosine").fit(points)
+    assert head.nearest_neighbours(points).tolist() == theirs.kneighbors()[1].tolist()
+
+
+def test_neighbours_mend_the_guesses_of_a_head_with_few_labels():
+    # Two arcs with a gap between them. The first one's label is at its far end.
+    angles = torch.cat([torch.linspace(0, 1, 30), torch.linspace(1.5, 1.8, 30)])
+    points, truth = torch.stack([angles.cos(), angles.sin()], 1), torch.arange(60) // 30
+    known = [0, 30]
+    alone = head.fit_head(points[known], truth[known], 2)
+    mended = head.self_trained_head(points[known], truth[known], points, 2)
+    before, after = ((each(points).argmax(1) != truth).sum() for each in (alone, mended))
+    assert after < before
+
+
+def test_spreading_ends_at_the_solution_of_its_equations(monkeypatch):
+    monkeypatch.setattr(head, "SPREADING_ROUNDS", 100)
+    guesses, labels = torch.randn(30, 3).softmax(1), torch.tensor([2, 0, 1, 1])
+    neighbours = head.nearest_neighbours(torch.randn(30, 4))
+    # spread = 0.8 · its mean over the neighbours + 0.2 · guesses, but for the labelled images
+    means, given = 0.8 * torch.zeros(30, 30).scatter(1, neighbours, 0.1), 0.2 * guesses
+    means[:4], given[:4] = 0, F.one_hot(labels, 3)
+    expected = torch.linalg.solve(torch.eye(30) - means, given)
+    torch.testing.assert_close(head._spread(guesses, labels, neighbours), expected)
 
 
 def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
