@@ -1,6 +1,7 @@
 """Calling the C++ kernels through ctypes."""
 
 import ctypes
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from acatool.kernels.eager import is_eager, is_watched
 from acatool.kernels.layout import evenly_spaced
 
 
-def _structure(sizes: str, pointers: str) -> type[ctypes.Structure]:
+def _structure(sizes: str, pointers: str, reals: str = "") -> type[ctypes.Structure]:
     fields = [
         *((name, ctypes.c_long) for name in ("images", "threads", *sizes.split())),
-        ("epsilon", ctypes.c_double),
+        *((name, ctypes.c_double) for name in reals.split()),
         *((name, ctypes.c_void_p) for name in pointers.split()),
     ]
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
@@ -23,15 +24,20 @@ def _structure(sizes: str, pointers: str) -> type[ctypes.Structure]:
 ARGUMENTS = {
     "block": _structure(
         "height width inputs copies outputs groups kernel stride dilation is_dense rectifies pool "
-        "x_pitch y_pitch winners_pitch",
-        "x depthwise weight scale shift onto keep y_gradient product moments y winners "
-        "x_gradient depthwise_gradient weight_gradient scale_gradient shift_gradient",
+        "follows x_pitch winners_pitch",
+        "x depthwise weight scale shift product moments winners "
+        "depthwise_gradient weight_gradient scale_gradient shift_gradient",
+        reals="epsilon",
     ),
+    "sum": _structure("count y_pitch", "each onto keep y_gradient y x_gradient"),
     "weightless": _structure(
         "height width channels copies stride normalises x_pitch y_pitch",
         "x y_gradient maximum average skip moments y x_gradient strength_gradients",
+        reals="epsilon",
     ),
 }
+
+Fields = Mapping[str, Any]  # numbers, tensors and None. The kernel trusts their sizes and layouts.
 
 
 def is_available(x: Tensor) -> bool:
@@ -41,26 +47,31 @@ def is_available(x: Tensor) -> bool:
     return compiler.kernels_for(x.dtype) is not None
 
 
-def call(name: str, direction: str, x: Tensor, **others: Any) -> None:
-    """The `others` are numbers, tensors and None. The kernel trusts their sizes and layouts."""
+def image_fields(x: Tensor) -> Fields:
+    x = evenly_spaced(x)
+    return {"x": x, "height": x.shape[2], "width": x.shape[3], "x_pitch": x.stride(3)}
+
+
+def _packed(name: str, images: int, fields: Fields) -> ctypes.Structure:
+    values = {
+        field: value.data_ptr() if isinstance(value, Tensor) else value
+        for field, value in fields.items()
+    }
+    return ARGUMENTS[name](images=images, threads=min(torch.get_num_threads(), images), **values)
+
+
+def call(
+    name: str, direction: str, x: Tensor, fields: Fields, blocks: Sequence[Fields] = ()
+) -> None:
+    """For a batch like x."""
     library = compiler.kernels_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
-    x = evenly_spaced(x)
-    images, _, height, width = x.shape
-    values = {
-        field: value.data_ptr() if isinstance(value, Tensor) else value
-        for field, value in others.items()
-    }
-    arguments = ARGUMENTS[name](
-        images=images,
-        threads=min(torch.get_num_threads(), images),
-        height=height,
-        width=width,
-        x=x.data_ptr(),
-        x_pitch=x.stride(3),
-        **values,
-    )
+    if blocks:
+        packed = [_packed("block", len(x), block) for block in blocks]
+        array = (ARGUMENTS["block"] * len(blocks))(*packed)
+        fields = {**fields, "count": len(blocks), "each": ctypes.addressof(array)}
+    arguments = _packed(name, len(x), fields)
     had_memory = getattr(library, f"{name}_{direction}")(ctypes.byref(arguments))
     if not had_memory:
         raise MemoryError("the CPU kernel found no memory to work in.")

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules.module import _has_any_global_hook
 
 
 def is_transformed() -> bool:
@@ -31,6 +32,18 @@ def is_eager(*tensors: Tensor | None) -> bool:
         if torch._C._functorch.is_legacy_batchedtensor(tensor):
             return False
     return True
+
+
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling it would run its class's `forward` and nothing else."""
+    hooked = (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _has_any_global_hook()
+    )
+    return not hooked and "forward" not in module.__dict__
 
 
 def is_watched() -> bool:

@@ -9,20 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.kernels.eager import is_eager
-from acatool.kernels.geometry import Geometry
+from acatool.kernels.geometry import Block
 
 
-def relu_conv_bn(
-    x: Tensor,
-    depthwise: Tensor | None,
-    weight: Tensor,
-    scale: Tensor | None,
-    shift: Tensor | None,
-    *,
-    keep: Tensor | None,
-    geometry: Geometry,
-    eps: float,
-) -> Tensor:
+def relu_conv_bn(x: Tensor, block: Block) -> Tensor:
+    depthwise, weight, scale, shift, geometry, eps, _ = block
     x = x.relu() if geometry.rectifies else x
     if geometry.copies > 1:
         x = torch.cat([x] * geometry.copies, 1)
@@ -37,7 +28,14 @@ def relu_conv_bn(
     x = F.conv2d(x, weight, padding=weight.shape[-1] // 2, groups=geometry.groups)
     if geometry.pool > 1:
         x = F.max_pool2d(x, geometry.pool, ceil_mode=True)
-    y = F.batch_norm(x, None, None, scale, shift, training=True, eps=eps)
+    return F.batch_norm(x, None, None, scale, shift, training=True, eps=eps)
+
+
+def sum_of_chains(x: Tensor, blocks: Sequence[Block], keep: Tensor | None) -> Tensor:
+    ends: list[Tensor] = []
+    for block in blocks:
+        ends.append(relu_conv_bn(ends.pop() if block.follows else x, block))
+    y = reduce(torch.add, ends)
     return y if keep is None else y * keep
 
 

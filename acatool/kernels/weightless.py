@@ -22,18 +22,16 @@ OPS = ("maximum", "average", "skip")
 
 
 def _call(ctx: Any, direction: str, x: Tensor, strengths: Sequence[Any], **others: Any) -> None:
-    cpu.call(
-        "weightless",
-        direction,
-        x,
-        channels=x.shape[1],
-        copies=ctx.outputs // x.shape[1],
-        stride=ctx.stride,
-        normalises=ctx.eps is not None,
-        epsilon=ctx.eps or 0,
+    fields = {
+        **cpu.image_fields(x),
+        "channels": x.shape[1],
+        "copies": ctx.outputs // x.shape[1],
+        "stride": ctx.stride,
+        "normalises": ctx.eps is not None,
+        "epsilon": ctx.eps or 0,
         **dict(zip(OPS, map(contiguous, strengths), strict=True)),
-        **others,
-    )
+    }
+    cpu.call("weightless", direction, x, fields | others)
 
 
 def _output_size(x: Tensor, strengths: Sequence[Tensor | None], stride: int) -> tuple[int, ...]:

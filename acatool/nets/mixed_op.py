@@ -1,8 +1,22 @@
-"""DARTS's mixed operation, for several edges at once. docs/architecture.md has a picture.
+"""DARTS's mixed operation, for several edges at once.
 
 The edges that leave one state all read the same tensor. So an operation that E of them hold runs
-once, E times as wide, with each edge's weights in its own block of channels. Convolutions are
-grouped by edge and batch norm is per channel, so the edges never mix.
+once, E times as wide, with each edge's weights in its own block of channels:
+
+                         to node 2   to node 3   to node 4
+                        ┌───────────┬───────────┬───────────┐
+      ┌─ sep_conv_3x3 → │ C         │ C         │ C         │ × its strength on each edge
+      │                 ├───────────┼───────────┼───────────┤
+x ────┼─ dil_conv_3x3 → │ C         │ C         │ C         │ × its strength on each edge
+(C)   │                 ├───────────┼───────────┼───────────┤
+      └─ max_pool_3x3 → │ C         │ the same  │ the same  │ × its strength on each edge
+                        └─────┬─────┴─────┬─────┴─────┬─────┘
+                              Σ           Σ           Σ       one output for each edge
+
+Convolutions are grouped by edge and batch norm is per channel, so the edges never mix. A strength
+is a scale on its edge's channels, which the last batch norm applies in passing. An operation
+without weights runs once, and `none` never. A sparse super-net does not stack, so that each edge
+can skip its operations of weight 0.
 """
 
 from collections import defaultdict
@@ -14,16 +28,10 @@ from torch import Tensor, nn
 
 from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels import cpu
-from acatool.kernels.eager import channels_last
+from acatool.kernels.eager import channels_last, is_untouched
 from acatool.kernels.weightless import OPS, mix_weightless
-from acatool.nets.relu_conv_bn import (
-    Epilogue,
-    ReLUConvBN,
-    Stacked,
-    is_untouched,
-    make_block,
-    repeated,
-)
+from acatool.nets.fusing import chain_of, run_chains
+from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, Stacked, make_block, repeated
 from acatool.plan.layers import Custom, Filler, Norm, Pool
 from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
@@ -89,8 +97,6 @@ def _weightless_at_once(
     x: Tensor, strengths: Mapping[StackedOp, Tensor], stride: int, *, drops: bool
 ) -> tuple[Tensor | None, Collection[StackedOp]]:
     """The sum of the skip and the pools in one pass, and the operations that it stands for."""
-    if not cpu.is_available(x):
-        return None, ()
     by_kind = {
         op.weightless_kind: op
         for op in strengths
@@ -106,6 +112,22 @@ def _weightless_at_once(
     own = [strengths[by_kind[kind]] if kind in by_kind else None for kind in OPS]
     total = mix_weightless(x, own, stride, eps)
     return total, () if total is None else by_kind.values()
+
+
+def _convolutions_at_once(
+    x: Tensor, strengths: Mapping[StackedOp, Tensor], onto: Tensor | None
+) -> tuple[Tensor | None, Collection[StackedOp]]:
+    """`onto` plus the convolutions in one call, and the operations that it stands for."""
+    chains = {
+        op: chain
+        for op, own in strengths.items()
+        if type(body := op.body) is ReLUConvBN
+        and is_untouched(op)
+        and is_untouched(body)
+        and (chain := chain_of(body, body.copies, own))
+    }
+    total = run_chains(x, chains.values(), onto)
+    return (onto, ()) if total is None else (total, chains)
 
 
 class MixedOp(nn.Module):
@@ -148,7 +170,12 @@ class MixedOp(nn.Module):
             for op, own_strengths, places in zip(self.stacked, by_op, self.by_edge, strict=True)
             if running is None or any(running[place] for place in places)
         }
-        total, done = _weightless_at_once(x, left, self.stride, drops=skip_dropout is not None)
+        total, done = None, set[StackedOp]()
+        if cpu.is_available(x):
+            drops = skip_dropout is not None
+            total, weightless = _weightless_at_once(x, left, self.stride, drops=drops)
+            total, convolutions = _convolutions_at_once(x, left, total)
+            done = {*weightless, *convolutions}
         state = Stacked(x, len(self.rows))
         for op, own_strengths in left.items():
             if op not in done:

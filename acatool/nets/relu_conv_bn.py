@@ -1,17 +1,17 @@
 """ReLU, convolution and batch norm: what nearly all of a DARTS network is made of."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
-from typing import NamedTuple, TypeGuard
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
-from acatool.kernels import cpu, fused
-from acatool.kernels.geometry import Geometry
-from acatool.nets.layers import DenseConv, DepthwiseConv, Halve, OffsetConvs, make_module
+from acatool.kernels import cpu
+from acatool.kernels.eager import is_untouched
+from acatool.nets.fusing import chain_of, is_bare, is_plain_relu, rounds_of, run_chains
+from acatool.nets.layers import DenseConv, make_module
 from acatool.plan.layers import Conv, Layers, Norm, Relu
 
 
@@ -48,7 +48,7 @@ class Epilogue(NamedTuple):
 class ReLUConvBN(nn.Sequential):
     """Its children run in order, as in any Sequential. A separable convolution has two rounds.
 
-    Where the fused operator gives exactly what a round's children would, it runs in their place.
+    Where the fused operator gives exactly what its rounds or one of them would, it runs instead.
     That is decided anew in each call, so children can be frozen, hooked, changed and replaced.
     """
 
@@ -57,22 +57,31 @@ class ReLUConvBN(nn.Sequential):
     def forward(
         self, input: Tensor, epilogue: Epilogue | None = None, shared: Stacked | None = None
     ) -> Tensor:
-        *earlier, last = _rounds(self)
-        x, copies = input, self.copies
+        *earlier, last = rounds_of(self)
+        x, copies, epilogue = input, self.copies, epilogue or Epilogue()
+        if earlier and (y := _run_fused(self, x, copies, epilogue)) is not None:
+            return y
         for layers in earlier:
             x = _run_round(layers, x, copies, Epilogue(), shared)
             copies = 1  # from here on each edge has channels of its own
-        return _run_round(last, x, copies, epilogue or Epilogue(), shared)
+        return _run_round(last, x, copies, epilogue, shared)
+
+
+def _run_fused(
+    layers: Iterable[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
+) -> Tensor | None:
+    chain = chain_of(layers, copies, epilogue.scale) if cpu.is_available(x) else None
+    return run_chains(x, [chain], epilogue.onto, epilogue.keep) if chain else None
 
 
 def _run_round(
     layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue, shared: Stacked | None
 ) -> Tensor:
-    if cpu.is_available(x) and (y := _run_fused(layers, x, copies, epilogue)) is not None:
+    if (y := _run_fused(layers, x, copies, epilogue)) is not None:
         return y
     if copies > 1 and (y := _convolved_once(layers[:2], x, copies)) is not None:
         return _run_children(layers[2:], y, epilogue)
-    if layers and shared is not None and shared.x is x and _is_plain_relu(layers[0]):
+    if layers and shared is not None and shared.x is x and is_plain_relu(layers[0]):
         return _run_children(layers[1:], shared.rectified, epilogue)
     return _run_children(layers, repeated(x, copies), epilogue)
 
@@ -87,29 +96,10 @@ def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.S
     return nn.Sequential(*modules)
 
 
-def _rounds(layers: Iterable[nn.Module]) -> list[list[nn.Module]]:
-    """Cut after each batch norm."""
-    rounds: list[list[nn.Module]] = [[]]
-    for layer in layers:
-        if rounds[-1] and isinstance(rounds[-1][-1], nn.BatchNorm2d):
-            rounds.append([])
-        rounds[-1].append(layer)
-    return rounds
-
-
-def _is_plain_relu(layer: nn.Module) -> bool:
-    return type(layer) is nn.ReLU and not layer.inplace and is_untouched(layer)
-
-
-def _is_bare(layer: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
-    """A search's batch norm has no scale of its own, so it can apply another in the same pass."""
-    return type(layer) is nn.BatchNorm2d and layer.weight is None and layer.running_mean is None
-
-
 def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) -> Tensor:
     for layer in layers:
         is_scaled = layer is layers[-1] and epilogue.scale is not None
-        if is_scaled and _is_bare(layer) and is_untouched(layer):
+        if is_scaled and is_bare(layer) and is_untouched(layer):
             x = F.batch_norm(x, None, None, epilogue.scale, training=True, eps=layer.eps)
             epilogue = epilogue._replace(scale=None)
         else:
@@ -122,120 +112,6 @@ def _convolved_once(layers: Sequence[nn.Module], x: Tensor, copies: int) -> Tens
     match layers:
         case [relu, DenseConv(padding_mode="zeros", stride=(1, 1)) as conv]:
             is_plain = type(conv) is DenseConv and conv.groups == copies and is_untouched(conv)
-            if is_plain and _is_plain_relu(relu):
+            if is_plain and is_plain_relu(relu):
                 return F.conv2d(x.relu(), conv.weight, conv.bias, 1, conv.padding, conv.dilation)
     return None
-
-
-def is_untouched(module: nn.Module) -> bool:
-    """Whether calling it would run its class's `forward` and nothing else."""
-    hooked = (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or _has_any_global_hook()
-    )
-    return not hooked and "forward" not in module.__dict__
-
-
-class _Convolutions(NamedTuple):
-    depthwise: Tensor | None
-    weight: Tensor
-    geometry: Geometry
-
-
-def _is_pointwise(conv: nn.Module) -> TypeGuard[DenseConv]:
-    return type(conv) is DenseConv and conv.is_pointwise() and is_untouched(conv)
-
-
-@cache
-@torch.inference_mode(False)
-def _offset_filters(channels: int, copies: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """2×2 filters that pick the even pixels of one copy of x, and the odd ones of the next."""
-    even_and_odd = torch.eye(2, dtype=dtype, device=device).diag_embed()  # 2×2×2
-    return even_and_odd.repeat_interleave(channels, 0).repeat(copies, 1, 1).unsqueeze(1)
-
-
-def _offset_convolutions(halves: OffsetConvs, x: Tensor, copies: int) -> _Convolutions | None:
-    """A factorized reduce is a depthwise filter that picks pixels, and a grouped pointwise one."""
-    convs = [conv for conv in halves.convs if _is_pointwise(conv)]
-    if len(convs) != 2 or x.ndim != 4:
-        return None
-    even, odd = convs
-    if even.weight.shape != odd.weight.shape or not even.groups == odd.groups == halves.copies:
-        return None
-    by_edge = [conv.weight.unflatten(0, (halves.copies, -1)) for conv in convs]
-    pointwise = torch.stack(by_edge, 1).flatten(0, 2)
-    picks = _offset_filters(x.shape[1], halves.copies, pointwise.dtype, x.device)
-    return _Convolutions(picks, pointwise, Geometry(2 * copies, 2 * halves.copies, stride=2))
-
-
-def _dense_3x3(conv: DenseConv, copies: int, pool: int = 1) -> _Convolutions | None:
-    """A group for each copy of one input is a dense convolution of that input itself."""
-    sliding = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode
-    if type(conv) is not DenseConv or sliding != ((3, 3), (1, 1), (1, 1), (1, 1), "zeros"):
-        return None
-    if conv.bias is not None or conv.groups != copies:
-        return None
-    return _Convolutions(None, conv.weight, Geometry(pool=pool))
-
-
-def _convolutions(layers: Sequence[nn.Module], x: Tensor, copies: int) -> _Convolutions | None:
-    """The layers between the ReLU and the batch norm, if the operator has a form for them."""
-    match layers:
-        case [DepthwiseConv() as first, DenseConv() as second]:
-            if type(first) is DepthwiseConv and first.keeps_size() and _is_pointwise(second):
-                geometry = Geometry(copies, second.groups, first.stride[0], first.dilation[0])
-                return _Convolutions(first.weight, second.weight, geometry)
-        case [DenseConv() as conv]:
-            if _is_pointwise(conv):
-                return _Convolutions(None, conv.weight, Geometry(copies, conv.groups))
-            return _dense_3x3(conv, copies)
-        case [DenseConv() as conv, Halve(kernel_size=2, stride=2, padding=0, dilation=1) as pool]:
-            if type(pool) is Halve and pool.ceil_mode and not pool.return_indices:
-                return _dense_3x3(conv, copies, pool=2)
-        case [OffsetConvs() as halves]:
-            if type(halves) is OffsetConvs:
-                return _offset_convolutions(halves, x, copies)
-    return None
-
-
-def _run_fused(
-    layers: Sequence[nn.Module], x: Tensor, copies: int, epilogue: Epilogue
-) -> Tensor | None:
-    """None where the operator would differ from the layers in any way."""
-    if not layers or not all(map(is_untouched, layers)):
-        return None
-    first, norm = layers[0], layers[-1]
-    rectifies = _is_plain_relu(first)
-    if type(norm) is not nn.BatchNorm2d or not norm.training:
-        return None
-    if epilogue.scale is not None and not _is_bare(norm):
-        return None
-    convolutions = _convolutions(layers[int(rectifies) : -1], x, copies)
-    if convolutions is None:
-        return None
-    depthwise, weight, geometry = convolutions
-    scale = norm.weight if epilogue.scale is None else epilogue.scale
-    tensors = (x, depthwise, weight, scale, norm.bias, epilogue.onto, epilogue.keep)
-    result = fused.relu_conv_bn(*tensors, geometry._replace(rectifies=rectifies), norm.eps)
-    if result is None:
-        return None
-    y, moments = result
-    if norm.track_running_stats:
-        _update_statistics(norm, moments, count=y.numel() // y.shape[1])
-    return y
-
-
-def _update_statistics(norm: nn.BatchNorm2d, moments: Tensor, count: int) -> None:
-    """As the batch norm itself would, after `count` values in each channel."""
-    mean, variance = moments
-    momentum = norm.momentum
-    if norm.num_batches_tracked is not None:
-        norm.num_batches_tracked.add_(1)
-        if momentum is None:  # a plain average
-            momentum = 1 / int(norm.num_batches_tracked)
-    if norm.running_mean is not None and norm.running_var is not None:
-        norm.running_mean.lerp_(mean, momentum or 0)
-        norm.running_var.lerp_(variance * (count / (count - 1)), momentum or 0)

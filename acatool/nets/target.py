@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from acatool.genotype.native import to_dict
 from acatool.genotype.sources import Source
-from acatool.kernels.eager import is_eager
+from acatool.kernels.eager import is_eager, is_untouched
 from acatool.nets.classifier import Classifier
 from acatool.nets.custom import behaviours_of
-from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, is_untouched, make_block
+from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, make_block
 from acatool.nets.stack import Stack, require_buildable
 from acatool.plan.layers import Cost
 from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acatool.kernels.fused import relu_conv_bn
-from acatool.kernels.geometry import Geometry
+from acatool.kernels.fused import sum_of_chains
+from acatool.kernels.geometry import Block, Geometry, learnt_of, with_learnt
 from acatool.kernels.weightless import mix_weightless
 
 EPS = 1e-3
@@ -27,6 +27,10 @@ def layers(x, depthwise, weight, scale, shift, onto, keep, geometry):
     x = F.max_pool2d(x, geometry.pool, ceil_mode=True)
     y = F.batch_norm(x, None, None, scale, shift, training=True, eps=EPS)
     return (0 if onto is None else onto) + y * (1 if keep is None else keep)
+
+
+def relu_conv_bn(x, depthwise, weight, scale, shift, onto, keep, geometry):
+    return sum_of_chains(x, [Block(depthwise, weight, scale, shift, geometry, EPS)], onto, keep)
 
 
 def sliced_image(dtype, depth, height, width):
@@ -63,7 +67,7 @@ def random_case(rng, dtype=torch.float32, dense=False):
     last = weight(outputs, channels // geometry.groups, window, window)
     if geometry.pool > 1 and is_a_near_tie(x.relu() if geometry.rectifies else x, last):
         return random_case(rng, dtype, dense)
-    onto = sliced_image(dtype, *geometry.output_size(x, last)[1:])
+    onto = sliced_image(dtype, *layers(x, None, last, *[None] * 4, geometry).shape[1:])
     keep = (torch.rand(5, 1, 1, 1) + torch.rand(5, 1, 1, 1).round()).round().to(dtype)
     optional = [weight(outputs), weight(outputs), onto, keep]
     return [
@@ -90,9 +94,61 @@ def assert_equal_both_ways(fast, plain, tensors, learnt, rng):
 
 def assert_equals_layers(tensors, geometry, rng):
     def fast(*tensors):
-        return relu_conv_bn(*tensors, geometry, EPS)[0]
+        return relu_conv_bn(*tensors, geometry)[0]
 
     assert_equal_both_ways(fast, partial(layers, geometry=geometry), tensors, tensors[:-1], rng)
+
+
+def random_chains(rng, dtype):
+    """An image, and the blocks of a mixed operation on it."""
+    channels, copies, stride = rng.randint(2, 20), rng.randint(1, 3), rng.randint(1, 2)
+    x, stacked = (
+        sliced_image(dtype, channels, rng.randint(2, 11), rng.randint(2, 11)),
+        copies * channels,
+    )
+
+    def block(geometry, side, follows=False):
+        def weight(*size):
+            return torch.randn(size, dtype=dtype)
+
+        depthwise = weight(stacked, 1, side, side) if side > 1 else None
+        last = weight(stacked, channels, *([1, 1] if side else [3, 3]))
+        affine = (weight(stacked) if rng.random() < 0.6 else None for _ in range(2))
+        return Block(depthwise, last, *affine, geometry, EPS, follows)
+
+    blocks = []
+    for _ in range(rng.randint(1, 4)):
+        if stride == 1 and rng.random() < 0.25:
+            blocks.append(block(Geometry(), 0))
+        else:
+            first = Geometry(copies, copies, stride, rng.randint(1, 2))
+            blocks.append(block(first, rng.choice([1, 3, 5])))
+        later = range(rng.choice([0, 1, 1, 2]))
+        blocks += [block(Geometry(groups=copies), rng.choice([1, 3, 5]), True) for _ in later]
+    return x, blocks
+
+
+def chain_by_chain(x, blocks):
+    ends = []
+    for block in blocks:
+        source = ends.pop() if block.follows else x
+        ends.append(layers(source, *block[:4], None, None, block.geometry))
+    return sum(ends)
+
+
+def assert_sums_as_chains_do(rng, dtype):
+    x, blocks = random_chains(rng, dtype)
+    onto = sliced_image(dtype, *chain_by_chain(x, blocks).shape[1:]) if rng.random() < 0.5 else None
+    keep, forms = torch.rand(5, 1, 1, 1, dtype=dtype), [block[4:] for block in blocks]
+
+    def fast(x, onto, *learnt):
+        return sum_of_chains(x, with_learnt(forms, learnt), onto, keep)[0]
+
+    def plain(x, onto, *learnt):
+        return (0 if onto is None else onto) + keep * chain_by_chain(x, with_learnt(forms, learnt))
+
+    tensors = [x, onto, *learnt_of(blocks)]
+    assert_equal_both_ways(fast, plain, tensors, tensors, rng)
 
 
 def edge_by_edge(x, maximum, average, skip, stride, eps):

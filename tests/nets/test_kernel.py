@@ -8,15 +8,19 @@ import pytest
 import torch
 
 from acatool.kernels import compiler, stock
-from acatool.kernels.fused import relu_conv_bn
-from acatool.kernels.geometry import Geometry
+from acatool.kernels.fused import sum_of_chains
+from acatool.kernels.geometry import Block, Geometry
 from acatool.kernels.weightless import mix_weightless
 from tests.nets.blocks import (
     EPS,
     assert_equals_layers,
     assert_mixes_as_edges_do,
+    assert_sums_as_chains_do,
+    chain_by_chain,
     layers,
     random_case,
+    random_chains,
+    relu_conv_bn,
 )
 
 HAS_KERNEL = compiler.kernels_for(torch.float32) is not None
@@ -25,7 +29,7 @@ CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
 
 
 def pointwise_only(x, weight):
-    return relu_conv_bn(x, None, weight, None, None, None, None, Geometry(), EPS)
+    return relu_conv_bn(x, None, weight, None, None, None, None, Geometry())
 
 
 @needs_kernel
@@ -53,6 +57,30 @@ def test_winograds_tiles_and_the_weightless_operations_are_exact_in_float64():
 
 
 @needs_kernel
+def test_a_sum_of_chains_is_exact_in_float64():
+    rng = random.Random(4)
+    for _ in range(80):
+        assert_sums_as_chains_do(rng, torch.float64)
+
+
+def test_chains_that_do_not_belong_together_never_reach_the_kernel():
+    def block(outputs, inputs, side=1, follows=False, **geometry):
+        weight = torch.ones(outputs, inputs, side, side)
+        return Block(None, weight, None, None, Geometry(**geometry), EPS, follows)
+
+    for blocks in (
+        [block(2, 3, follows=True)],
+        [block(2, 3), block(4, 3)],
+        [block(2, 3), block(2, 3, stride=2)],
+        [block(2, 3), block(2, 3, follows=True)],
+        [block(2, 3), block(2, 2, side=3, follows=True)],
+        [block(2, 3), block(2, 4, follows=True, copies=2)],
+        [block(2, 3), block(2, 3, side=3, rectifies=False)],
+    ):
+        assert sum_of_chains(torch.ones(2, 3, 4, 4), blocks) is None
+
+
+@needs_kernel
 @pytest.mark.parametrize("eps", [None, EPS])
 def test_second_derivatives_of_the_weightless_operations(eps):
     def mixed(x, *strengths):
@@ -72,16 +100,18 @@ def test_second_derivatives_of_the_weightless_operations(eps):
 def test_the_stock_form_is_the_layers(dense):
     rng = random.Random(1)
     for _ in range(20):
-        (*learnt, _, keep), geometry = random_case(rng, torch.float64, dense)
-        found = stock.relu_conv_bn(*learnt, keep=keep, geometry=geometry, eps=EPS)
-        torch.testing.assert_close(found, layers(*learnt, None, keep, geometry))
+        (x, *learnt, _, keep), geometry = random_case(rng, torch.float64, dense)
+        found = stock.sum_of_chains(x, [Block(*learnt, geometry, EPS)], keep)
+        torch.testing.assert_close(found, layers(x, *learnt, None, keep, geometry))
+        x, blocks = random_chains(rng, torch.float64)
+        torch.testing.assert_close(stock.sum_of_chains(x, blocks, None), chain_by_chain(x, blocks))
 
 
 @needs_kernel
 def test_second_derivatives_where_one_tensor_is_both_scale_and_part_of_x():
     def twice_used(x, depthwise, pointwise, scale):
         x = x * scale.view(-1, 1, 1)
-        return relu_conv_bn(x, depthwise, pointwise, scale, None, x, None, Geometry(), EPS)[0]
+        return relu_conv_bn(x, depthwise, pointwise, scale, None, x, None, Geometry())[0]
 
     shapes = [(2, 2, 3, 3), (2, 1, 3, 3), (2, 2, 1, 1), (2,)]
     tensors = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
@@ -96,7 +126,7 @@ def test_second_derivatives_where_one_tensor_is_both_scale_and_part_of_x():
 @needs_kernel
 def test_a_large_mean_costs_the_variance_no_digits():
     x = 1000 + torch.rand(4, 1, 16, 16)
-    mean, variance = pointwise_only(x, torch.ones(1, 1, 1, 1))[1]
+    _, [(mean, variance)] = pointwise_only(x, torch.ones(1, 1, 1, 1))
     assert mean.item() == pytest.approx(x.double().mean().item(), rel=1e-6)
     assert variance.item() == pytest.approx(x.double().var(correction=0).item(), rel=1e-3)
 
@@ -116,7 +146,7 @@ def test_weights_that_do_not_fit_never_reach_the_kernel(pointwise):
 def test_a_kernel_without_memory_raises_and_does_not_abort():
     x, depthwise, pointwise = torch.ones(2, 1, 2, 2), torch.ones(1, 1, 3, 3), torch.ones(1, 1, 1, 1)
     with pytest.raises(MemoryError):  # a canvas with a border of ten million pixels
-        relu_conv_bn(x, depthwise, pointwise, None, None, None, None, Geometry(dilation=10**7), EPS)
+        relu_conv_bn(x, depthwise, pointwise, None, None, None, None, Geometry(dilation=10**7))
 
 
 @pytest.fixture

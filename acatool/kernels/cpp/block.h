@@ -8,13 +8,13 @@ constexpr long BAND = 64;  // pixels, as far as whole rows allow
 
 struct BlockArguments : Batch {  // field for field as in cpu.py
   long height, width, inputs, copies, outputs, groups, kernel, stride, dilation;
-  long is_dense, rectifies, pool;
-  long x_pitch, y_pitch, winners_pitch;  // a pitch is the distance between pixels
+  long is_dense, rectifies, pool, follows;
+  long x_pitch, winners_pitch;  // a pitch is the distance between pixels
   double epsilon;
-  const real *x, *depthwise, *weight, *scale, *shift, *onto, *keep, *y_gradient;
-  real *product, *moments, *y;  // moments: each output's mean, then its variance
-  uint8_t* winners;             // which pixel of its window each pooled value came from
-  real *x_gradient, *depthwise_gradient, *weight_gradient, *scale_gradient, *shift_gradient;
+  const real *x, *depthwise, *weight, *scale, *shift;
+  real *product, *moments;  // moments: each output's mean, then its variance
+  uint8_t* winners;         // which pixel of its window each pooled value came from
+  real *depthwise_gradient, *weight_gradient, *scale_gradient, *shift_gradient;
 };
 
 struct Band {  // of one image's output
@@ -27,6 +27,13 @@ struct Block : BlockArguments {
   long shrink = stride * pool;
   long out_height = (height + shrink - 1) / shrink, out_width = (width + shrink - 1) / shrink;
   long pixels = out_height * out_width, band_rows = std::max(BAND / out_width, 1L);
+
+  // Its place in a sum, which sum.h gives it.
+  const Block* before = nullptr;  // if it follows one, x is that one's product, not yet normalised
+  const real *keep = nullptr, *y_gradient = nullptr;
+  long y_pitch = 0;
+  real* x_gradient = nullptr;
+  bool adds = false;  // to x's gradient, which another block has begun
 
   explicit Block(const BlockArguments& arguments) : BlockArguments(arguments) {}
 
@@ -48,55 +55,59 @@ struct Block : BlockArguments {
   template <class Value> Vectors per_output(Value value) const {
     return per_channel(outputs, value);
   }
+
+  // For each vector of the outputs.
+  std::vector<Affine> norms() const {
+    std::vector<Affine> result(out_depth);
+    for (long o = 0; o < outputs; o++) {
+      Affine& norm = result[o / LANES];
+      norm.mean[o % LANES] = moments[o];
+      norm.gain[o % LANES] = gain(o);
+      norm.shift[o % LANES] = shift ? shift[o] : 0;
+    }
+    return result;
+  }
 };
 
-static void normalise(const Block& u) {
-  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
-  const Vectors gains = u.per_output([&](long o) { return u.gain(o); });
-  const Vectors shifts = u.per_output([&](long o) { return u.shift ? u.shift[o] : 0; });
-  u.each_image(true, [&](long, long n) {
-    u.each_band(n, [&](const Band band) {
-      for (long v = 0; v < u.out_depth; v++) {
-        const vec mean = means[v], gain = gains[v] * u.kept(n), shift = shifts[v] * u.kept(n);
-        const auto product = u.column(u.product, u.outputs, band, v);
-        const auto y = u.column(u.y, u.outputs, band, v);
-        if (u.onto) {
-          const auto onto = u.column(u.onto, u.y_pitch, band, v);
-          for (long p = 0; p < band.pixels; p++)
-            y.store(p, (product[p] - mean) * gain + shift + onto[p]);
-        } else {
-          for (long p = 0; p < band.pixels; p++) y.store(p, (product[p] - mean) * gain + shift);
-        }
-      }
-    });
-  });
-}
+// The gradients of batch norm's scale and shift, which are sums over the whole batch.
+class NormSums {
+ public:
+  explicit NormSums(const Block& u)
+      : u(u), means(u.per_output([&](long o) { return u.moments[o]; })),
+        sums(u.out_depth, u.images), slopes(u.out_depth, u.images) {}
 
-static void norm_gradients(const Block& u) {
-  const Vectors means = u.per_output([&](long o) { return u.moments[o]; });
-  Planes sums(u.out_depth, u.images), slopes(u.out_depth, u.images);
-  u.each_image(true, [&](long, long n) {
-    u.each_band(n, [&](const Band band) {
-      for (long v = 0; v < u.out_depth; v++) {
-        const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
-        const auto product = u.column(u.product, u.outputs, band, v);
-        vec sum = {}, slope = {}, mean = means[v];
-        for (long p = 0; p < band.pixels; p++) {
-          sum += gradient[p];
-          slope += gradient[p] * (product[p] - mean);
-        }
-        sums[v][n] += sum * u.kept(n);
-        slopes[v][n] += slope * u.kept(n);
+  void add(long image, Band band) {
+    for (long v = 0; v < u.out_depth; v++) {
+      const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
+      const auto product = u.column(u.product, u.outputs, band, v);
+      vec sum = {}, slope = {}, mean = means[v];
+      for (long p = 0; p < band.pixels; p++) {
+        sum += gradient[p];
+        slope += gradient[p] * (product[p] - mean);
       }
-    });
-  });
-  for (long o = 0; o < u.outputs; o++) {
-    u.shift_gradient[o] = u.sum_images(sums, o);
-    u.scale_gradient[o] = u.sum_images(slopes, o) * u.inverse_deviation(o);
+      sums[v][image] += sum * u.kept(image);
+      slopes[v][image] += slope * u.kept(image);
+    }
   }
-}
 
-// The product's gradient from y's, once `norm_gradients` has run.
+  void add(long image) {
+    u.each_band(image, [&](const Band band) { add(image, band); });
+  }
+
+  void write() const {
+    for (long o = 0; o < u.outputs; o++) {
+      u.shift_gradient[o] = u.sum_images(sums, o);
+      u.scale_gradient[o] = u.sum_images(slopes, o) * u.inverse_deviation(o);
+    }
+  }
+
+ private:
+  const Block& u;
+  Vectors means;
+  Planes sums, slopes;
+};
+
+// The product's gradient from y's, once its `NormSums` are written.
 class ThroughNorm {
  public:
   explicit ThroughNorm(const Block& u)

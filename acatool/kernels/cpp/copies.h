@@ -18,6 +18,13 @@ template <class Real> struct Column {
   void store(long p, vec values) const { lanes.store(start + p * pitch, values); }
 };
 
+// A batch norm, for one vector of channels. As it is made, it changes nothing.
+struct Affine {
+  vec mean = {}, gain = vec{} + 1, shift = {};
+
+  vec operator()(vec value) const { return (value - mean) * gain + shift; }
+};
+
 class Copies {
  public:
   long period;  // after so many planes the same channels come again
@@ -33,21 +40,21 @@ class Copies {
     }
   }
 
-  // Plane v of relu(x), for `count` pixels.
-  void read(const real* x, long pitch, long count, long v, vec* plane) const {
+  // Plane v of relu(norm(x)), for `count` pixels. Only a single copy may have a norm.
+  void read(const real* x, long pitch, long count, long v, const Affine norm, vec* plane) const {
     bool is_first = true;
     for (const Run run : into_plane[v]) {
       for (long p = 0; p < count; p++) {
-        const vec value = run.lanes.load(x + p * pitch + run.offset), zero = {};
+        const vec value = norm(run.lanes.load(x + p * pitch + run.offset)), zero = {};
         plane[p] = (is_first ? zero : plane[p]) + (value < 0 ? zero : value);
       }
       is_first = false;
     }
   }
 
-  // Vector v of x's gradient, from those of its copies. They start at pixel `from` of the planes.
-  void write_gradient(const Planes& planes, long from, long count, long v,
-                      const Column<const real> x, const Column<real> of_x) const {
+  // Vector v of norm(x)'s gradient, from its copies'. They start at pixel `from` of the planes.
+  void write_gradient(const Planes& planes, long from, long count, long v, const Affine norm,
+                      const Column<const real> x, const Column<real> of_x, bool adds) const {
     for (long p = 0; p < count; p += STRIP) {
       vec sums[STRIP] = {}, zero = {};
       for (const Run& run : into_x[v]) {
@@ -55,7 +62,10 @@ class Copies {
         for (long j = 0; j < STRIP; j++) sums[j] += run.lanes.load(strip + j * LANES);
       }
       for (long j = 0; j < STRIP; j++)
-        if (p + j < count) of_x.store(p + j, x[p + j] <= 0 ? zero : sums[j]);
+        if (p + j < count) {
+          const vec own = norm(x[p + j]) <= 0 ? zero : sums[j];
+          of_x.store(p + j, adds ? of_x[p + j] + own : own);
+        }
     }
   }
 

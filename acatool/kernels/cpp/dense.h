@@ -183,7 +183,7 @@ static void transform_gradients(const Layout& u, const ThroughNorm& norm, long f
 }
 
 // Patches overlap, so an image's gradient is cleared before its first tile, and passes the ReLU
-// after its last.
+// after its last. What other blocks have added has passed the same ReLU.
 static void add_x_gradient(const Layout& u, long first, long count, const Matrices& of_patches) {
   const long pixels = u.height * u.width;
   for (long t = 0; t < count; t++) {
@@ -192,7 +192,7 @@ static void add_x_gradient(const Layout& u, long first, long count, const Matric
     for (long v = 0; v < u.depth; v++) {
       const auto x = u.like_x(u.x, u.x_pitch, tile.image, v);
       const auto of_x = u.like_x(u.x_gradient, u.inputs, tile.image, v);
-      if (place == 0)
+      if (place == 0 && !u.adds)
         for (long p = 0; p < pixels; p++) of_x.store(p, vec{});
       transform<B_T, true>(of_patches.reader(t, v), [&](long i, long j, vec value) {
         if (const long pixel = u.under(tile, i, j); pixel >= 0) of_x.store(pixel, of_x[pixel] + value);

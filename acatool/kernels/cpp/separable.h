@@ -18,6 +18,7 @@ struct Layout : Block {
   bool is_pointwise = !depthwise && stride == 1;  // then it needs no canvas
   Copies stacked = Copies(inputs, copies);
   Planes filters = Planes(depth, taps);
+  std::vector<Affine> x_norms = before ? before->norms() : std::vector<Affine>(depth);
 
   explicit Layout(const Block& block) : Block(block) {
     for (long c = 0; c < channels; c++)
@@ -39,7 +40,7 @@ struct Layout : Block {
   void paint(long image, Planes& canvas) const {
     for (long row = 0; row < height && !is_pointwise; row++)
       for (long v = 0; v < stacked.period; v++)
-        stacked.read(x + (image * height + row) * width * x_pitch, x_pitch, width, v,
+        stacked.read(x + (image * height + row) * width * x_pitch, x_pitch, width, v, x_norms[v],
                      canvas[v] + inside_canvas(row));
   }
 
@@ -47,7 +48,7 @@ struct Layout : Block {
   void filter_band(const Planes& canvas, Band band, Planes& filtered, Prefetcher& ahead) const {
     for (long v = 0; v < depth; v++)
       if (is_pointwise)
-        stacked.read(x + band.start * x_pitch, x_pitch, band.pixels, v, filtered[v]);
+        stacked.read(x + band.start * x_pitch, x_pitch, band.pixels, v, x_norms[v], filtered[v]);
       else
         filter(sweep, filters[v], canvas[v % stacked.period], band.first_row, band.end_row,
                filtered[v], ahead);
@@ -69,8 +70,8 @@ struct Layout : Block {
   // For `count` pixels of x from `start` on, which the planes hold from `from` on.
   void write_x_gradient(const Planes& planes, long from, long start, long count) const {
     for (long v = 0; v < vectors(inputs); v++)
-      stacked.write_gradient(planes, from, count, v, {x, x_pitch, inputs, start, v},
-                             {x_gradient, inputs, inputs, start, v});
+      stacked.write_gradient(planes, from, count, v, x_norms[v], {x, x_pitch, inputs, start, v},
+                             {x_gradient, inputs, inputs, start, v}, adds);
   }
 };
 
@@ -182,7 +183,8 @@ static void write_weight_gradients(const Layout& u, std::vector<BackwardMemory>&
     }
 }
 
-static void backward(const Layout& u) {
+// The block before it, if there is one, takes its sums while an image's gradient is in the cache.
+static void backward(const Layout& u, NormSums* of_before) {
   const bool learns = BackwardMemory::learns(u);
   const ThroughNorm norm(u);
   Matrix transposed(u.outputs, u.channels, u.groups);
@@ -214,6 +216,7 @@ static void backward(const Layout& u) {
                       own.of_filtered[v] + u.inside_canvas(row));
     });
     if (!u.is_pointwise) through_depthwise(u, flipped, n, own);
+    if (of_before) of_before->add(n);
   });
   write_weight_gradients(u, memories);
 }
