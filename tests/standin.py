@@ -214,6 +214,11 @@ def install(monkeypatch):
         groups = grouped(lists, *rest)
         return {(lists[0][0].device, dtype): group for (_, dtype), group in groups.items()}
 
+    def of_host(ask):
+        return lambda *_: ask("cpu")
+
     monkeypatch.setattr(torch, "autocast", autocast_on_host)
+    for name in ("is_autocast_enabled", "get_autocast_dtype"):
+        monkeypatch.setattr(torch, name, of_host(getattr(torch, name)))
     monkeypatch.setattr(torch._C, "_group_tensors_by_device_and_dtype", grouped_as_they_say)
     return stand_in

@@ -1,6 +1,6 @@
 """Where CUDA and its libraries differ from the CPU, as far as a machine without them can check."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -14,10 +14,12 @@ from acatool.deploy import runtime
 from acatool.genotype.spaces import make_space
 from acatool.kernels.precision import full_precision
 from acatool.nets import layers
+from acatool.nets.casting import call_with_cast_weights
 from acatool.nets.supernet import MixWeights, SuperNet, channel_shuffle, shuffled_by_hand
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.training.devices import choose_device
+from tests import standin
 from tests.helpers import DEVICES
 
 
@@ -57,6 +59,32 @@ def test_the_shuffle_stays_channels_last(device):
     shuffled = channel_shuffle(x.to(device), 4)
     assert shuffled.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(shuffled_by_hand(x, 4), F.channel_shuffle(x, 4))
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_weights_that_are_cast_at_once_are_as_autocast_casts_them(sparse, real, monkeypatch):
+    shape, settings = make_shape({"channels": 4, "cells": 3}), MixedOpSettings(sparse=sparse)
+    plan = plan_supernet(shape, make_space("sep_conv_3x3,conv_3x3", 1), settings)
+    seen, convolve, outcomes = [], F.conv2d, []
+    monkeypatch.setattr(
+        F,
+        "conv2d",
+        lambda *given, **named: seen.append(given[1].dtype) or convolve(*given, **named),
+    )
+    with nullcontext() if real else standin.install(monkeypatch):
+        net, images = SuperNet(plan).to("cuda"), torch.rand(4, 3, 8, 8, device="cuda")
+        strengths = torch.tensor([1.0, 0], device="cuda").expand(2, 2, 2)
+        weights = MixWeights(strengths, None, torch.ones((), device="cuda"))
+        for call in (SuperNet.__call__, call_with_cast_weights):
+            seen.clear()
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = call(net, images, weights)
+            found = torch.autograd.grad(logits.sum(), list(net.parameters()), allow_unused=True)
+            outcomes.append([each if each is None else each.cpu() for each in (logits, *found)])
+    assert set(seen) == {torch.bfloat16}
+    assert any(each is None for each in outcomes[1]) == sparse
+    torch.testing.assert_close(*outcomes, atol=0.05 * real, rtol=0)  # cuDNN's sums have no order
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -11,6 +11,7 @@ from torch import Tensor
 from acatool.data.batches import Batch
 from acatool.errors import UserError
 from acatool.kernels.precision import autocast, full_precision
+from acatool.nets.casting import call_with_cast_weights
 from acatool.nets.supernet import MixWeights, SuperNet
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.method import Method, progress_of
@@ -118,8 +119,7 @@ class BilevelStep:
         weights = MixWeights(
             strengths, edge_weights, self.auxiliary_skip, self.skip_dropout, by_cell
         )
-        logits: Tensor = self.net(images, weights)
-        return logits
+        return call_with_cast_weights(self.net, images, weights)
 
     def mix(self, *, perturbed: bool = False) -> Tensor:
         strengths = self.method.mix(self.architecture.alpha, self.progress)
