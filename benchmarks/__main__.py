@@ -8,12 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
 
 from acatool.files import write_json
 from acatool.training.devices import choose_device, device_name
+from benchmarks.contestants import OURS
 from benchmarks.counts import count
 from benchmarks.equality import TOLERANCE, largest_gap
 from benchmarks.inference import time_files
@@ -22,6 +24,7 @@ from benchmarks.workloads import workloads
 
 T = TypeVar("T")
 PARTS = ("dense", "aca", "darts", "nb201", "train", "nsa", "onnx", "counts")
+PAPER_IMAGES = 50 * 25_000  # that its search trains the weights on, over all epochs
 
 
 def alone(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
@@ -78,6 +81,10 @@ def main() -> int:
         keep(take_turns(work, device, options.turns, options.patience, limit))
     if "onnx" in options.only:
         keep(alone(time_files, options.genotype, device, 3 * options.turns))
+    for row in results["rows"]:
+        if (row["work"], row["contestant"]) == (works["aca"].title, OURS):
+            minutes = median(row["milliseconds"]) * PAPER_IMAGES / 60_000
+            show(f"\nAt the aca row's pace, the ACA paper's search takes {minutes:,.1f} minutes.")
     if "counts" in options.only and device == "cpu":
         show("\nAn aca step on a GPU, as counted here:")
         keep([alone(count, works["aca"])])

@@ -3,13 +3,14 @@
 import tempfile
 import warnings
 from pathlib import Path
+from statistics import median
 
 import torch
 
 import acatool
 from acatool.plan.shape import make_shape
 from benchmarks.contestants import OURS, PLAIN
-from benchmarks.turns import Row, speed_ups
+from benchmarks.turns import Row, arithmetic_limit, speed_ups
 from tests import plain
 
 TURN_SECONDS = 1
@@ -33,4 +34,9 @@ def time_files(genotype: str, device: str, turns: int) -> list[Row]:
         for first, name in enumerate((PLAIN, OURS))
     }
     title = f"ONNX on {timed[0].provider.removesuffix('ExecutionProvider')}"
-    return [Row(title, 1, name, own, speed_ups(times, name)) for name, own in times.items()]
+    torch.set_num_threads(1)
+    least_ms = acatool.inspect(genotype).macs / arithmetic_limit(device)
+    return [
+        Row(title, 1, name, own, speed_ups(times, name), share_of_limit=least_ms / median(own))
+        for name, own in times.items()
+    ]

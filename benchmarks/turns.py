@@ -34,10 +34,9 @@ class Row:
 
         times, gains = spread(self.milliseconds, ".3g"), spread(self.speed_ups, ".2f")
         line = f"{self.work:<22}{self.batch_size:>6}  {self.contestant:<18}{times:<30}{gains:<24}"
-        if self.gigabytes is None:
-            return line.rstrip()
+        process = f"{self.gigabytes:>5.1f}{self.start_seconds:>9.0f}" if self.gigabytes else ""
         share = "" if self.share_of_limit is None else f"{self.share_of_limit:>14.0%}"
-        return f"{line}{self.gigabytes:>5.1f}{self.start_seconds:>9.0f}{share}"
+        return f"{line}{process:<14}{share}".rstrip()
 
 
 HEADER = (

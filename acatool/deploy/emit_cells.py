@@ -1,6 +1,6 @@
 """A target net as an ONNX graph, with each batch norm folded into the convolution before it.
 
-onnxruntime keeps a CPU net in a blocked layout only while widths are whole blocks and nothing is
+onnxruntime keeps a CPU net in a blocked layout only while widths are round and nothing is
 sliced. So by default every tensor is padded with channels that have zero weights, an operation
 reads its share of a state in place, and its refill is added instead of joined. The function is
 the same. Unpadded, the file holds just the net's own weights, and computes just its multiply-adds.
@@ -31,6 +31,10 @@ from acatool.nets.target import TargetCell, TargetEdge, TargetNet
 from acatool.plan.shape import COMPACT
 
 BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
+# Convolutions of whole quartets it pads by itself, and only to the processor's own block. Its
+# pools take none but whole blocks.
+QUARTET = 4
+POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
 
 class ChannelMap(NamedTuple):
@@ -63,10 +67,12 @@ class _Emitter:
         self.graph, self.padded = graph, graph.padded
         self.slices_blocks = net.shape.layout == COMPACT  # its dense convolutions gain from that
         self.examples = example_inputs(net)
+        has_pools = any(isinstance(module, POOLS) for module in net.cells.modules())
+        self.step = BLOCK if has_pools or self.slices_blocks else QUARTET
 
     def fresh_map(self, channels: int) -> ChannelMap:
-        padding = -channels % BLOCK if self.padded else 0
-        return ChannelMap(torch.arange(channels), channels + padding)
+        padded_width = max(BLOCK, channels + -channels % self.step)
+        return ChannelMap(torch.arange(channels), padded_width if self.padded else channels)
 
     def apply(self, op: str, x: Features, *others: Features, **attributes: Any) -> Features:
         return x._replace(name=self.graph.add(op, x.name, *(o.name for o in others), **attributes))

@@ -55,6 +55,16 @@ def test_half_precision_reports_its_error_and_unpadded_is_smallest(capsys):
     assert "random" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("edges", "width"), [("s3:0 d3:1", 36), ("s3:0 mp:1", 48)], ids=["convolutions", "a pool"]
+)
+def test_only_pools_need_whole_blocks(edges, width):
+    model = random_model(plan_source(acatool.Genotype(*[cell(edges)] * 2), {"channels": 34}), 0)
+    convs = (node for node in to_onnx(model, "fp32").graph.node if node.op_type == "Conv")
+    groups = (each.i for conv in convs for each in conv.attribute if each.name == "group")
+    assert next(groups) == width
+
+
 def test_noise_stays_noise():
     noisy = acatool.Genotype(*[cell("noise:0 s3:1")] * 2)
     path, pixels = acatool.export(noisy, **SMALL).path, torch.rand(1, 3, 9, 9).repeat(2, 1, 1, 1)
