@@ -1,4 +1,5 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -16,7 +17,8 @@ def blocks(page, language):
 
 
 def test_the_python_examples_run():
-    exec("\n".join(blocks("python.md", "python")), names := {})
+    exec("\n".join(blocks("python.md", "python")), {})
+    names = runpy.run_path(ROOT / "examples/classify.py")
     Image.fromarray(blobs(1, (37, 53, 4))[0][0] * 4).save("photo.png")
     for model in ("model.onnx", "mine.onnx"):
         (predicted,) = acatool.predict(model, "photo.png", top=100)

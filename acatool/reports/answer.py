@@ -34,7 +34,7 @@ def _within(run: Description, result: Record) -> str:
         return ""
     if result["within_budget"]:
         return f", within the budget of {run.budget}"
-    return f", and {'a file' if result.get('ladder') else 'it'} missed its budget"
+    return ", but a file missed its budget" if result.get("ladder") else ", which misses its budget"
 
 
 def _whether_the_search_paid(folder: Path, result: Record) -> str:
@@ -57,8 +57,11 @@ def _whether_the_search_paid(folder: Path, result: Record) -> str:
 def _of_a_net(folder: Path, run: Description, result: Record) -> Iterator[str]:
     has_file = run.kind == "run"
     if "chosen" in result:
+        net = chosen_net(result["chosen"])
+        if ladder := result.get("ladder"):
+            net = f"a file for each of {len(ladder)} budgets, and for the largest {net}"
         yield (
-            f"You got {chosen_net(result['chosen'])} that is {_accuracy(result)}. It takes "
+            f"You got {net} that is {_accuracy(result)} and takes "
             f"{result['latency_ms']:.3g} ms an image{_within(run, result)}."
         )
         yield _whether_the_search_paid(folder, result)
@@ -71,10 +74,6 @@ def _of_a_net(folder: Path, run: Description, result: Record) -> Iterator[str]:
             yield f"That accuracy and the multiply-adds are those of {result['passes']} passes."
     else:
         yield f"You got {NETS[SEARCHED] if has_file else 'a net'} that is {_accuracy(result)}."
-    if (taught_by := result.get("teacher_accuracy")) is not None:
-        yield f"Its teacher scores {taught_by:.1%}, and is no part of it."
-    if result.get("ladder"):
-        yield f"That is the largest of {len(result['ladder'])} budgets, each with a file below."
     step = f"try {ONNX_FILE} with acatool predict" if has_file else "ship it with acatool export"
     yield f"Next, {'read the warnings below, and ' if result.get('warnings') else ''}{step}."
 

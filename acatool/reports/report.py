@@ -148,8 +148,11 @@ def _progress(folder: Path, kind: str) -> str:
     return "This run has not finished its first epoch."
 
 
-def _subtitle(run: Description) -> str:
-    return f"{run.design.note if run.design else ''} Data: {Path(run.circumstances.data).name}."
+def _subtitle(run: Description, result: Record) -> str:
+    notes = [run.design.note if run.design else "", f"Data: {Path(run.circumstances.data).name}."]
+    if (taught_by := result.get("teacher_accuracy")) is not None:
+        notes.append(f"Its teacher scores {taught_by:.1%}, and is no part of the net.")
+    return " ".join(notes).strip()
 
 
 def _lead(folder: Path, run: Description) -> str:
@@ -223,7 +226,7 @@ def report(
     ]
     page = Page(
         title=title.format(run=description),
-        subtitle=_subtitle(description),
+        subtitle=_subtitle(description, read_result(folder)),
         lead=_lead(folder, description),
         command=command(description),
         headlines=dict(_headlines(folder)),

@@ -10,7 +10,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 import acatool
-from tests.helpers import BRIEF, cell
+from tests.helpers import BRIEF, TINY, cell
 
 PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
 DEEP = cell("s3:0:.3 d5:1:.2; s5:2:.3 d3:1:.2; s3:3:.4 d5:0:.2; s5:4:.3 s3:1:.1")
@@ -20,6 +20,12 @@ methods = ["aca", "darts-minus"]
 genotypes = ["resnet"]
 search = { channels = 4, cells = 3, epochs = 1, batch_size = 8, nodes = 1 }
 train = { channels = 4, cells = 3, epochs = 1, batch_size = 8 }
+"""
+SCORED = """
+recipe = "quick"
+methods = ["darts", "aca"]
+spaces = ["nb201"]
+search = { channels = 4, cells = 3, epochs = 3, batch_size = 8 }
 """
 CLIPPED = """
 const edge = document.documentElement.clientWidth, scrolls = matchMedia("screen").matches;
@@ -71,13 +77,23 @@ def visit(browser, page, width, media="screen", scheme="light"):
     browser.get(page.resolve().as_uri())
 
 
-@pytest.mark.parametrize("kind", ["run", "deep", "search", "study", "nsa"])
+@pytest.mark.parametrize(
+    "kind", ["run", "deep", "search", "study", "nsa", "ladder", "nb201", "scored"]
+)
 def test_all_can_be_read_on_a_phone_and_on_paper(browser, kind, whole_run, small_data, tmp_path):
     (tmp_path / "study.toml").write_text(STUDY)
+    (tmp_path / "scored.toml").write_text(SCORED)
     makers = {
         "run": lambda: whole_run,
         "search": lambda: acatool.run_search("darts", **BRIEF, data=small_data),
         "study": lambda: acatool.study("study.toml", data=small_data, device="cpu"),
+        "ladder": lambda: acatool.run(
+            data=small_data, device="cpu", epochs=1, max_latency=[0.2, 1], max_time="3min"
+        ),
+        "nb201": lambda: acatool.run_search(
+            "darts", space="nb201", **TINY | {"epochs": 3}, data=small_data
+        ),
+        "scored": lambda: acatool.study("scored.toml", data=small_data, device="cpu"),
         "nsa": lambda: diagnosed(small_data),
         "deep": lambda: acatool.train(acatool.Genotype(DEEP, DEEP), **BRIEF, data=small_data),
     }

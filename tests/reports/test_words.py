@@ -58,6 +58,7 @@ def test_the_opening_names_the_net_and_judges_the_search(
     assert lead.startswith(f"You got {net} net")
     assert f"the search {verdict}" in lead
     assert "within the budget of" in lead
+    assert len(re.split(r"(?<=\.) ", lead)) == 3
     assert "only one proposal" in text
 
 
