@@ -29,6 +29,7 @@ from torch import Tensor, nn
 from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels import cpu
 from acatool.kernels.eager import channels_last, is_untouched
+from acatool.kernels.join import split
 from acatool.kernels.weightless import OPS, mix_weightless
 from acatool.nets.fusing import chain_of, run_chains
 from acatool.nets.relu_conv_bn import Epilogue, ReLUConvBN, Stacked, make_block, repeated
@@ -183,7 +184,7 @@ class MixedOp(nn.Module):
         if total is None:  # zeros that autograd can still follow back to α
             shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)
             total = add_weighted(None, channels_last(x.new_zeros(shape)), by_op[0])
-        return dict(zip(self.rows, torch.split(total, self.channels, 1), strict=True))
+        return dict(zip(self.rows, split(total, [self.channels] * len(self.rows)), strict=True))
 
 
 def _position(row: int, edge: MixedEdgePlan, op: str) -> int:

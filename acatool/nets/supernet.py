@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
 from acatool.kernels.eager import channels_last
+from acatool.kernels.join import add_and_join, split
 from acatool.nets.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.relu_conv_bn import make_block
 from acatool.nets.stack import Stack, require_buildable
@@ -32,20 +33,6 @@ class Mix(NamedTuple):
 
     strengths: Tensor  # edges × operations, with any auxiliary skip and times any edge weights
     running: list[bool] | None  # in a sparse net, those that are not 0
-
-
-def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    """With a channels-last result."""
-    if x.is_cpu:
-        return F.channel_shuffle(x, groups)
-    return shuffled_by_hand(x, groups)
-
-
-def shuffled_by_hand(x: Tensor, groups: int) -> Tensor:
-    """Torch's own shuffle gives NCHW on CUDA, which slows all that follows."""
-    pixels = x.permute(0, 2, 3, 1)  # N×H×W×C
-    shuffled: Tensor = pixels.unflatten(3, (groups, -1)).transpose(3, 4).flatten(3)
-    return shuffled.permute(0, 3, 1, 2)
 
 
 class _PassedOn:
@@ -88,9 +75,7 @@ class SearchCell(nn.Module):
         if self.settings.partial == 1:
             return state, None
         slot, searched_channels = self.plan.slot, self.plan.searched_channels
-        searched, bypass = torch.split(
-            state, [searched_channels, slot.width - searched_channels], 1
-        )
+        searched, bypass = split(state, [searched_channels, slot.width - searched_channels])
         if slot.stride(source) == 2:
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         return channels_last(searched), bypass
@@ -106,10 +91,12 @@ class SearchCell(nn.Module):
         own = weights.edge_weights[self.kind].unbind()
         return {(edge.source, edge.state): own[row] for row, edge in enumerate(self.plan.edges)}
 
-    def _join(self, mixed: Tensor, bypassed: Tensor) -> Tensor:
+    def _join(self, mixed: list[Tensor], bypassed: Tensor | None) -> Tensor:
         """Joining and shuffling commute with the sum over edges, so a node does each just once."""
-        state = torch.cat([mixed, bypassed], 1)
-        return channel_shuffle(state, self.settings.partial) if self.settings.shuffle else state
+        if bypassed is None:
+            return add_and_join([mixed])
+        groups = self.settings.partial if self.settings.shuffle else 1
+        return add_and_join([mixed, [bypassed]], groups)
 
     def forward(self, older: Tensor, newer: Tensor, weights: MixWeights, mix: Mix | None) -> Tensor:
         states: list[Tensor] = [self.inputs[0](older), self.inputs[1](newer)]
@@ -130,12 +117,10 @@ class SearchCell(nn.Module):
                 auxiliary_skips.terms[source] = searched
             node = source + 1
             if node >= INPUTS:  # it now has all its edges (ACA eq. 2)
-                state = reduce(torch.add, arriving.pop(node))
+                mixed = arriving.pop(node)
                 if auxiliary_skips.terms:
-                    state = state + weights.auxiliary_skip * auxiliary_skips.at(node)
-                if bypasses.terms:
-                    state = self._join(state, bypasses.at(node))
-                states.append(state)
+                    mixed.append(weights.auxiliary_skip * auxiliary_skips.at(node))
+                states.append(self._join(mixed, bypasses.at(node) if bypasses.terms else None))
         outputs = states[-self.plan.outputs :]
         return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <new>
+#include <optional>
 
 #include "lanes.h"
 
@@ -33,12 +34,25 @@ struct Batch {
   }
 };
 
-// A thread's working memory is allocated before the threads start, because an exception cannot
-// leave a parallel region.
+template <class Work> bool had_memory(Work work) {
+  try {
+    work();
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+// Each thread clears its own working memory, which is then in its own cache. An exception cannot
+// leave a parallel region, so it is thrown again afterwards.
 template <class Memory, class Sizes> std::vector<Memory> for_each_thread(const Sizes& sizes) {
+  std::vector<std::optional<Memory>> made(sizes.threads);
+  sizes.each_thread([&](long thread) { had_memory([&] { made[thread].emplace(sizes); }); });
   std::vector<Memory> memories;
-  memories.reserve(sizes.threads);
-  for (long thread = 0; thread < sizes.threads; thread++) memories.emplace_back(sizes);
+  for (std::optional<Memory>& own : made) {
+    if (!own) throw std::bad_alloc();
+    memories.push_back(std::move(*own));
+  }
   return memories;
 }
 
@@ -85,12 +99,3 @@ class Moments {
   long channels;
   Planes means, squares;
 };
-
-template <class Work> bool had_memory(Work work) {
-  try {
-    work();
-    return true;
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-}

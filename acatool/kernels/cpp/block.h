@@ -82,6 +82,8 @@ class NormSums {
       const auto product = u.column(u.product, u.outputs, band, v);
       vec sum = {}, slope = {}, mean = means[v];
       for (long p = 0; p < band.pixels; p++) {
+        gradient.prefetch(p + band.pixels);
+        product.prefetch(p + band.pixels);
         sum += gradient[p];
         slope += gradient[p] * (product[p] - mean);
       }

@@ -15,6 +15,7 @@ template <class Real> struct Column {
   Column(Real* tensor, long pitch, long channels, long pixel, long v)
       : start(tensor + pixel * pitch + v * LANES), pitch(pitch), lanes(0, channels - v * LANES) {}
   vec operator[](long p) const { return lanes.load(start + p * pitch); }
+  void prefetch(long p) const { __builtin_prefetch(start + p * pitch, 0, 2); }
   void store(long p, vec values) const { lanes.store(start + p * pitch, values); }
 };
 

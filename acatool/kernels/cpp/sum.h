@@ -45,18 +45,21 @@ static void normalise(const Layout& u) {
   for (const Block* end : u.ends) norms.push_back(end->norms());
   u.each_band([&](long n, const Band band, size_t chain) {
     const Block& end = *u.ends[chain];
-    const real* so_far = chain ? u.y : u.onto;
+    const bool is_first = chain == 0, adds = u.onto || !is_first;
+    const real* so_far = is_first && u.onto ? u.onto : u.y;
+    const long pitch = so_far == u.y ? end.outputs : u.y_pitch;
     for (long v = 0; v < end.out_depth; v++) {
       Affine norm = norms[chain][v];
       norm.gain *= end.kept(n);
       norm.shift *= end.kept(n);
       const auto product = end.column(end.product, end.outputs, band, v);
       const auto y = end.column(u.y, end.outputs, band, v);
-      if (so_far) {
-        const auto onto = end.column(so_far, chain ? end.outputs : u.y_pitch, band, v);
-        for (long p = 0; p < band.pixels; p++) y.store(p, norm(product[p]) + onto[p]);
-      } else {
-        for (long p = 0; p < band.pixels; p++) y.store(p, norm(product[p]));
+      const auto onto = end.column(so_far, pitch, band, v);
+      for (long p = 0; p < band.pixels; p++) {
+        product.prefetch(p + band.pixels);
+        if (is_first) onto.prefetch(p + band.pixels);
+        if (is_first) y.prefetch(p + band.pixels);
+        y.store(p, adds ? norm(product[p]) + onto[p] : norm(product[p]));
       }
     }
   });

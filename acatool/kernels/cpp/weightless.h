@@ -11,6 +11,7 @@ namespace weightless {
 
 enum Op { MAXIMUM, AVERAGE, SKIP, OPS };
 constexpr long POOLS = SKIP;
+constexpr long ROWS_AHEAD = 2;  // that are prefetched
 
 struct Arguments : Batch {  // field for field as in cpu.py
   long height, width, channels, copies, stride, normalises, x_pitch, y_pitch;
@@ -76,6 +77,7 @@ struct Layout : Arguments {
     const vec *mean = means[v], *gain = gains[v];
     for (long column = 0; column < out_width; column++) {
       const Window w = window(row, column);
+      values.prefetch((w.bottom + ROWS_AHEAD) * width + w.left);
       vec sum = {}, most = values[w.top * width + w.left];
       places winner = places{} + whole(w.top * width + w.left);
       for (long i = w.top; i < w.bottom; i++)
@@ -136,6 +138,7 @@ static void forward(Layout u) {
       const vec* weights = u.weights[edge * u.depth + v];
       const auto y = u.like_y(u.y, u.outputs, n, edge, v);
       for (long column = 0, p = row * u.out_width; column < u.out_width; column++, p++) {
+        y.prefetch(p + ROWS_AHEAD * u.out_width);
         vec sum = {};
         for (long op = 0; op < OPS; op++) sum += weights[op] * own.results[column].of[op];
         y.store(p, sum);
@@ -157,6 +160,7 @@ static Corrections strength_gradients(const Layout& u) {
       const auto gradient = u.like_y(u.y_gradient, u.y_pitch, n, edge, v);
       vec totals[OPS + 1] = {};
       for (long column = 0; column < u.out_width; column++) {
+        gradient.prefetch((row + ROWS_AHEAD) * u.out_width + column);
         const vec value = gradient[row * u.out_width + column];
         for (long op = 0; op < OPS; op++) totals[op] += value * own.results[column].of[op];
         totals[OPS] += value;
@@ -187,7 +191,9 @@ static void gather_gradients(const Layout& u, const Corrections& corrections, lo
   for (long column = 0; column < u.out_width; column++) {
     vec sums[OPS] = {};
     for (long edge = 0; edge < u.copies; edge++) {
-      const vec value = u.like_y(u.y_gradient, u.y_pitch, n, edge, v)[row * u.out_width + column];
+      const auto gradient = u.like_y(u.y_gradient, u.y_pitch, n, edge, v);
+      gradient.prefetch((row + ROWS_AHEAD) * u.out_width + column);
+      const vec value = gradient[row * u.out_width + column];
       for (long op = 0; op < OPS; op++) sums[op] += u.weights[edge * u.depth + v][op] * value;
     }
     for (long op = 0; op < OPS; op++) {
