@@ -98,7 +98,7 @@ def scored_plot(names: Sequence[str], result: Record) -> Plot:
         ]
         panels.append(standings(title, groups, landmarks(name)[OPTIMUM], named=not panels))
     height = 0.9 + 0.19 * (len(ours) + len(result["references"]))
-    return Plot(panels, columns=len(panels), inches=(2.9, height))
+    return Plot(panels, columns=len(panels), inches=(2.8, height))
 
 
 def against_landmarks(rows: Sequence[Record]) -> str:
