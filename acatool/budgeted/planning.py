@@ -103,8 +103,8 @@ class SearchCost:
 
 def why_skipped(search_seconds: float) -> str:
     return (
-        f"The cell is not searched. That would take over {clock(search_seconds)}, which is better "
-        f"spent on training the shipped residual cell. --compare searches all the same."
+        f"The cell is not searched, which would take over {clock(search_seconds)}. The time is "
+        f"better spent on training the shipped residual cell. --compare searches all the same."
     )
 
 

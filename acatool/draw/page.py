@@ -108,6 +108,11 @@ class Section:
     folded: bool = False  # it is for specialists, and opens on a click
 
 
+def _around_flags(text: str) -> list[str]:
+    """Every second piece is a flag, which a line must not break."""
+    return re.split(r"(?<!\S)(--[a-z][a-z-]*)", text)
+
+
 @dataclass(frozen=True)
 class Page:
     title: str
@@ -128,4 +133,4 @@ class Page:
 
         source = files(__package__).joinpath("page.html").read_text("utf-8")
         template = Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return printable(template.render(page=self))
+        return printable(template.render(page=self, around_flags=_around_flags))

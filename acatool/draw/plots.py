@@ -259,7 +259,8 @@ def standings(
         _below_best(axes, "x", best, min(min(sample) for _, sample in rows))
         names = [name if named else "" for group in groups for name in group]
         axes.set_yticks(range(len(names)), names)
-        axes.set(title=title, xlabel="true accuracy, %", ylim=(len(names) - 0.5, -0.5))
+        axes.set(title=title, xlabel="true accuracy, % (stretched)")
+        axes.set_ylim(len(names) - 0.5, -0.5)
         axes.grid(color=PALE, linewidth=0.3)
 
     return draw

@@ -106,4 +106,4 @@ def against_landmarks(rows: Sequence[Record]) -> str:
     level = landmarks("cifar10")[name]
     means = [row["benchmark"]["cifar10"]["mean"] for row in rows if row["search_epochs"]]
     above = sum(mean > level for mean in means)
-    return f" Means above the {level:.2f}% of {name}: {above} of {len(means)}."
+    return f"{above} averaged more than the {level:.2f}% of {name}"

@@ -64,11 +64,13 @@ def _verdict(comparison: Record | None) -> str:
     return f"{text}, {comparison['verdict']}"
 
 
-def _of_searches(rows: Sequence[Record]) -> str:
+def _of_searches(result: Record) -> str:
+    rows = result["rows"]
     verdicts = [row["against_random"]["verdict"] for row in rows if row["against_random"]]
     if not verdicts:
         return ""
-    return f" Searches that beat random cells: {verdicts.count('better')} of {len(verdicts)}."
+    text = f" Of the searches, {verdicts.count('better')} of {len(verdicts)} beat random cells"
+    return f"{text}, and {against_landmarks(rows)}." if is_scored(result) else f"{text}."
 
 
 def is_scored(result: Record) -> bool:
@@ -93,19 +95,20 @@ def finding(result: Record) -> str:
     name, best = next((name, row) for name, row in named if not row["against_best"])
     accuracy = format(best["accuracy"], ".2%" if is_scored(result) else ".1%")
     verdicts = [row["against_best"]["verdict"] for row in rows if row["against_best"]]
-    beaten = verdicts.count("worse")
+    rivals = len(verdicts) - verdicts.count("worse")
     if not verdicts:
         return f"{name} scored {accuracy}, and there is no other row to compare it with."
     if "too few seeds" in verdicts:
         return "No row can be called the best: a verdict needs three seeds."
-    if beaten == len(verdicts):
-        lead = f"{name} is the best, at {accuracy}: it beats every other row beyond the noise."
-    else:
+    if rivals:
+        others = "another row" if rivals == 1 else f"{rivals} other rows"
         lead = (
-            f"No row is clearly the best. {name} has the highest mean, {accuracy}, and beats "
-            f"{beaten} of the other {len(verdicts)} beyond the noise."
+            f"No row is clearly the best: {name} has the highest mean, {accuracy}, but is "
+            f"within the noise of {others}."
         )
-    return lead + _of_searches(rows) + (against_landmarks(rows) if is_scored(result) else "")
+    else:
+        lead = f"{name} is the best, at {accuracy}: it beats every other row beyond the noise."
+    return lead + _of_searches(result)
 
 
 def next_step(result: Record) -> str:

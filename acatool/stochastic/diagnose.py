@@ -108,9 +108,11 @@ def diagnosis_panels(found: Record) -> list[Panel]:
     modes = {f"{mode} statistics": values for mode, values in seen.items()}
     title = f"Batch norm: gap {found['batch_norm_gap']:.2%}, var(μ) {found['mean_variance']:.2g}"
     sizes = range(1, len(ensemble) + 1)
+    growth = {"": (sizes, ensemble)}
+    limits = (max(min(ensemble) - 0.005, 0), min(max(ensemble) + 0.005, 1))
     panels = [
         histograms(title, "test accuracy", modes),
-        lines("The ensemble", "passes", {"": (sizes, ensemble)}, y_label="test accuracy"),
+        lines("The ensemble", "passes", growth, y_label="test accuracy", limits=limits),
     ]
     for mode, auc in (found["seen_auc"] or {}).items():
         samples = {"seen": seen[mode], "unseen": unseen[mode]}

@@ -134,6 +134,11 @@ def test_a_study_trains_nothing_and_has_its_references(small_data, cli):
         assert text in latex
     assert Path("out/result.pdf").read_bytes().startswith(b"%PDF")
     assert len(list(csv.DictReader(Path("out/seeds.csv").read_text().splitlines()))) == 9
+    searches = result["rows"][:2]
+    better = sum(row["against_random"]["verdict"] == "better" for row in searches)
+    above = sum(row["accuracy"] > 0.9376 for row in searches)
+    found = f"{better} of 2 beat random cells, and {above} averaged more than the 93.76% of six"
+    assert found in Path("out/report.html").read_text("utf-8")
     again = cli("study s.toml --out out --resume --json --data", small_data)
     assert "0 to run" in again.err
     assert again.json["rows"] == result["rows"]

@@ -10,6 +10,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 import acatool
+from acatool.draw.page import Page
 from tests.helpers import BRIEF, TINY, cell
 
 PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
@@ -119,6 +120,16 @@ def test_the_first_screen_has_what_a_user_gets(browser, whole_run, width):
     latency = f"{whole_run.latency[0].median_ms:.3g} ms"
     for text in (f"{whole_run.test_accuracy:.2%}", latency, f"{kilobytes:,.0f} kB", "acatool run"):
         assert text in seen
+
+
+def test_no_line_ends_inside_a_flag(browser, tmp_path):
+    warnings = ["i " * words + "<b> --group-column keeps them" for words in range(60)]
+    (tmp_path / "page.html").write_text(Page("", "", warnings=warnings).html())
+    visit(browser, tmp_path / "page.html", PHONE)
+    flags = browser.find_elements(By.TAG_NAME, "code")
+    assert [flag.text for flag in flags] == ["--group-column"] * 60
+    assert len({flag.rect["height"] for flag in flags}) == 1
+    assert browser.find_element(By.CLASS_NAME, "warning").text == f"Warning: {warnings[0]}"
 
 
 @pytest.mark.parametrize("width", [DESK, PHONE])
