@@ -50,7 +50,7 @@ LEARNT = Block._fields.index("geometry")  # the tensors that a block starts with
 
 
 def learnt_of(blocks: Sequence[Block]) -> list[Tensor | None]:
-    return [tensor for block in blocks for tensor in block[:4]]
+    return [tensor for block in blocks for tensor in block[:LEARNT]]
 
 
 def with_learnt(forms: Sequence[tuple[Any, ...]], learnt: Sequence[Any]) -> list[Block]:
