@@ -50,7 +50,7 @@ LEARNT = Block._fields.index("geometry")  # the tensors that a block starts with
 
 
 def learnt_of(blocks: Sequence[Block]) -> list[Tensor | None]:
-    return [tensor for block in blocks for tensor in block[:LEARNT]]
+    return [tensor for block in blocks for tensor in block[:4]]  # mypy needs LEARNT as a literal
 
 
 def with_learnt(forms: Sequence[tuple[Any, ...]], learnt: Sequence[Any]) -> list[Block]:
