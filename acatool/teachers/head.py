@@ -88,7 +88,9 @@ def _spread(guesses: Tensor, labels: Tensor, neighbours: Tensor) -> Tensor:
     return spread
 
 
-def self_trained_head(labelled: Tensor, labels: Tensor, unlabelled: Tensor, classes: int) -> Head:
+def semi_supervised_head(
+    labelled: Tensor, labels: Tensor, unlabelled: Tensor, classes: int
+) -> Head:
     """With few labels it is fitted again, on its guesses as each image's neighbours mend them."""
     head = fit_head(labelled, labels, classes)
     has_few_labels = len(labelled) < min(FEW_A_CLASS * classes, len(unlabelled))

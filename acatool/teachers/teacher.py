@@ -15,7 +15,7 @@ from acatool.data.unlabelled import joined
 from acatool.plan.layers import Size
 from acatool.teachers.backbone import Backbone
 from acatool.teachers.features import View
-from acatool.teachers.head import Components, Head, fit_components, sampled, self_trained_head
+from acatool.teachers.head import Components, Head, fit_components, sampled, semi_supervised_head
 
 LEAST_LEAD = 0.005  # in accuracy, without a warning
 
@@ -88,7 +88,7 @@ class Teacher:
         images = joined([each for _, each in parts])
         count, classes = len(labelled), len(self.data.classes)
         head = ranks.on_leader(
-            lambda: self_trained_head(
+            lambda: semi_supervised_head(
                 components[:count], labelled.labels, components[count:], classes
             )
         )

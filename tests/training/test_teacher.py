@@ -170,7 +170,7 @@ def test_neighbours_mend_the_guesses_of_a_head_with_few_labels():
     points, truth = torch.stack([angles.cos(), angles.sin()], 1), torch.arange(60) // 30
     known = [0, 30]
     alone = head.fit_head(points[known], truth[known], 2)
-    mended = head.self_trained_head(points[known], truth[known], points, 2)
+    mended = head.semi_supervised_head(points[known], truth[known], points, 2)
     before, after = ((each(points).argmax(1) != truth).sum() for each in (alone, mended))
     assert after < before
 
