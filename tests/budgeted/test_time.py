@@ -152,7 +152,7 @@ def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     page = Path("run/report.html").read_text()
     assert "The cell is not searched" in page
     assert "No cell was searched" in page
-    assert "a file for each of 2 budgets, and for the largest a plain residual net" in page
+    assert "You got a file for each of 2 budgets, and for the largest a plain residual net" in page
     steps, again = machine.steps, shlex.split(command(read_run(outcome.folder)))[1:]
     resumed = cli(*again, "--device cpu --resume --json --out run").json
     assert (machine.steps, resumed["test_loss"]) == (steps, outcome.test_loss)

@@ -217,6 +217,7 @@ def result_of(*verdicts, finished=9):
     ("result", "sentence"),
     [
         (result_of("worse", "worse"), "a is the best, at 80.0%"),
+        (result_of("worse", "within noise"), "No row is clearly the best"),
         (result_of("worse", "within noise"), "80.0%, but is within the noise of another row."),
         (result_of("within noise", "within noise"), "within the noise of 2 other rows."),
         (result_of("too few seeds", "too few seeds"), "needs three seeds"),
