@@ -7,6 +7,7 @@ import shutil
 from contextlib import contextmanager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
+from typing import get_args
 from unittest.mock import patch
 
 import torch
@@ -133,8 +134,14 @@ JSON_COMMANDS = (
 
 def copy_here(stored):
     shutil.copytree(stored, Path.cwd(), dirs_exist_ok=True)
-    for file in Path().rglob("settings.json"):
+    for file in Path().rglob("*.json"):
         file.write_text(file.read_text().replace("FOLDER", Path.cwd().as_posix()))
+
+
+def direct_convolutions():
+    """Winograd's convolutions round otherwise, and so part a max pool's ties in other ways. Their
+    own twins hold them to the direct ones."""
+    return patch("acatool.nets.fusing._dense_3x3", lambda *_, **__: None)
 
 
 @contextmanager
@@ -200,7 +207,7 @@ def arguments(name):
         return list(getattr(function, "__dataclass_fields__", ()))
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.VAR_KEYWORD:
-            found += each.annotation.__args__[0].__annotations__
+            found += (name for keys in get_args(each.annotation) for name in keys.__annotations__)
         else:
             found.append(each.name)
     return found
