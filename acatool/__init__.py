@@ -20,47 +20,44 @@ _HOMES = {
     "diff": "genotype.difference",
     "diversity": "genotype.diversity",
     "sample": "genotype.sampling",
-    "fit": "budgeted.fit",
+    "fit": "budget.fit",
     "inspect": "plan.inspection",
     "render": "draw.render",
-    "build": "nets.target",
-    "load_model": "models.storage",
-    "save_model": "models.opening",
+    "build": "nets.cells.target",
+    "load_model": "store.storage",
+    "save_model": "store.opening",
     "train": "training.train",
-    "run_search": "experiments.pipeline",
+    "run_search": "jobs.pipeline",
     "export": "deploy.export",
     "evaluate": "deploy.evaluate",
     "predict": "deploy.predict",
     "bench": "deploy.bench",
-    "run": "experiments.pipeline",
-    "plan_time": "experiments.pipeline",
-    "study": "experiments.study",
-    "audit": "experiments.audit",
+    "run": "jobs.pipeline",
+    "plan_time": "jobs.pipeline",
+    "study": "jobs.study",
+    "audit": "jobs.audit",
     "report": "reports.report",
     "strengths": "reports.strengths",
     "load_search": "search.opening",
-    "register_operation": "nets.custom",
+    "register_operation": "nets.cells.custom",
     "register_method": "search.methods",
-    "nsa_train": "stochastic.train",
-    "nsa_diagnose": "stochastic.diagnose",
-    "nsa_render": "stochastic.render",
-    "nsa_load": "models.storage",
+    "nsa_train": "jobs.nsa",
+    "nsa_diagnose": "evaluation.diagnosis",
+    "nsa_render": "draw.wirings",
+    "nsa_load": "store.storage",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
-    from acatool.budgeted.fit import fit as fit
+    from acatool.budget.fit import fit as fit
     from acatool.deploy.bench import bench as bench
     from acatool.deploy.evaluate import evaluate as evaluate
     from acatool.deploy.export import export as export
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
+    from acatool.draw.wirings import nsa_render as nsa_render
     from acatool.errors import UserError as UserError
-    from acatool.experiments.audit import audit as audit
-    from acatool.experiments.pipeline import plan_time as plan_time
-    from acatool.experiments.pipeline import run as run
-    from acatool.experiments.pipeline import run_search as run_search
-    from acatool.experiments.study import study as study
+    from acatool.evaluation.diagnosis import nsa_diagnose as nsa_diagnose
     from acatool.genotype.convert import convert as convert
     from acatool.genotype.difference import diff as diff
     from acatool.genotype.diversity import diversity as diversity
@@ -70,19 +67,22 @@ if TYPE_CHECKING:
     from acatool.genotype.native import save as save
     from acatool.genotype.sampling import sample as sample
     from acatool.genotype.sources import load as load
-    from acatool.models.opening import save_model as save_model
-    from acatool.models.storage import load_model as load_model
-    from acatool.models.storage import nsa_load as nsa_load
-    from acatool.nets.custom import register_operation as register_operation
-    from acatool.nets.target import build as build
+    from acatool.jobs.audit import audit as audit
+    from acatool.jobs.nsa import nsa_train as nsa_train
+    from acatool.jobs.pipeline import plan_time as plan_time
+    from acatool.jobs.pipeline import run as run
+    from acatool.jobs.pipeline import run_search as run_search
+    from acatool.jobs.study import study as study
+    from acatool.nets.cells.custom import register_operation as register_operation
+    from acatool.nets.cells.target import build as build
     from acatool.plan.inspection import inspect as inspect
     from acatool.reports.report import report as report
     from acatool.reports.strengths import strengths as strengths
     from acatool.search.methods import register_method as register_method
     from acatool.search.opening import load_search as load_search
-    from acatool.stochastic.diagnose import nsa_diagnose as nsa_diagnose
-    from acatool.stochastic.render import nsa_render as nsa_render
-    from acatool.stochastic.train import nsa_train as nsa_train
+    from acatool.store.opening import save_model as save_model
+    from acatool.store.storage import load_model as load_model
+    from acatool.store.storage import nsa_load as nsa_load
     from acatool.training.train import train as train
 else:
 

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from acatool.devices import choose_device, device_name
 from acatool.files import write_json
-from acatool.training.devices import choose_device, device_name
 from benchmarks.contestants import OURS
 from benchmarks.counts import count
 from benchmarks.equality import TOLERANCE, largest_gap

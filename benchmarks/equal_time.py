@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
-from acatool.budgeted.stopwatch import Stopwatch
+from acatool.budget.stopwatch import Stopwatch
+from acatool.config.budget import NO_BUDGET
 from acatool.data.images import Images
 from acatool.data.sources import open_data
 from acatool.data.splits import limited
-from acatool.plan.budget import NO_BUDGET
 from benchmarks.resnet import training
 
 

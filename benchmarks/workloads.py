@@ -10,23 +10,23 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+from acatool.config.merge import RunKind, merge
+from acatool.config.nsa_recipes import recipes_for
+from acatool.config.options import RunOptions
+from acatool.config.recipe import TrainingRecipe
+from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batches
 from acatool.genotype.model import NB201
 from acatool.genotype.sources import RESIDUAL, load
+from acatool.jobs.nsa import NSA, stochastic_net
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch
 from acatool.search.run import SEARCH, search_job
-from acatool.settings.merge import RunKind, merge
-from acatool.settings.options import RunOptions
-from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.search import SearchRecipe
-from acatool.stochastic.recipe import recipes_for
-from acatool.stochastic.steps import StochasticStep
-from acatool.stochastic.train import NSA, stochastic_net
 from acatool.training.loop import Step
+from acatool.training.nsa_steps import StochasticStep
 from acatool.training.setup import Job, Setup, make_job, make_setup
 from acatool.training.train import TRAIN, training_job, training_step
 from benchmarks.resnet import training

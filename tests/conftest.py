@@ -26,7 +26,7 @@ def _brief_timings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("acatool.deploy.delivery.SECONDS", 0.01)
         patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
-        patch.setattr("acatool.budgeted.stopwatch.BURST_SECONDS", 0.001)
+        patch.setattr("acatool.budget.stopwatch.BURST_SECONDS", 0.001)
         patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
         yield
 

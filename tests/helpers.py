@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acatool import Cell, Edge, Genotype, sample
+from acatool.config.merge import merge
 from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
-from acatool.nets.custom import OWN_OPERATIONS
+from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.plan.operations import LAYERS
 from acatool.search.methods import METHODS, SHIPPED, own_methods
-from acatool.settings.merge import merge
 from acatool.training.setup import make_setup
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

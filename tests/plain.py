@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acatool.nets.custom import OWN_OPERATIONS
+from acatool.nets.cells.custom import OWN_OPERATIONS
 
 
 class Halve(nn.Module):

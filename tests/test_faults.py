@@ -70,7 +70,7 @@ def test_a_run_holds_its_folder_while_it_runs(tiny, monkeypatch):
         acatool.train(SMALL_CELL, **tiny, out="run", resume=True)
 
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.runs.folder.RunFolder.log", intrude)
+        patch.setattr("acatool.store.folder.RunFolder.log", intrude)
         with pytest.raises(acatool.UserError, match="another process"):
             acatool.train(SMALL_CELL, **tiny, out="run")
     assert acatool.train(SMALL_CELL, **tiny, out="run", resume=True).test_images == 21

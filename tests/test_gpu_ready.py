@@ -11,15 +11,15 @@ import acatool
 from acatool import ranks
 from acatool.data import sources
 from acatool.deploy import runtime
+from acatool.devices import choose_device
 from acatool.genotype.spaces import make_space
 from acatool.kernels.join import channel_shuffle, shuffled_by_hand
 from acatool.kernels.precision import full_precision
-from acatool.nets import layers
-from acatool.nets.casting import call_with_cast_weights
-from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.nets.cells import layers
+from acatool.nets.cells.casting import call_with_cast_weights
+from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
-from acatool.training.devices import choose_device
 from tests import standin
 from tests.helpers import DEVICES
 

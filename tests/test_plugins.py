@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import acatool
-from acatool.nets.custom import OWN_OPERATIONS
+from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.plan.layers import Size
 from acatool.reports.command import command
-from acatool.runs.migration import read_run
+from acatool.store.migration import read_run
 from tests.helpers import BRIEF, cell, forget_registrations, history
 
 OWN = acatool.Genotype(cell("own:0 own:1"), cell("own:0 own:1"))

@@ -4,8 +4,8 @@ from unittest.mock import patch
 
 import torch
 
-from acatool.nets.supernet import MixWeights, SuperNet
-from acatool.nets.target import TargetNet
+from acatool.nets.cells.supernet import MixWeights, SuperNet
+from acatool.nets.cells.target import TargetNet
 from acatool.plan.supernet import plan_supernet
 from acatool.search.architecture import ArchitectureParameters
 from tests import plain

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from acatool.cli.flags import PARTS
+from acatool.config.time_limit import start_clock
 from acatool.errors import UserError, brief
-from acatool.settings.time_limit import start_clock
 
 
 def run_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:

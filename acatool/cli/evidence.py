@@ -13,7 +13,7 @@ from acatool.console import clock, percent
 from acatool.files import shipped_files
 
 if TYPE_CHECKING:
-    from acatool.experiments.study import Study
+    from acatool.jobs.study import Study
 
 SHOWN_SUSPECTS = 10
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))

@@ -18,7 +18,7 @@ from acatool.genotype.native import to_dict
 from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
-    from acatool.models.by_class import ClassResult
+    from acatool.evaluation.by_class import ClassResult
 
 MAX_CLASSES_SHOWN = 25
 

@@ -42,7 +42,7 @@ from acatool.console import percent, say
 from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
-    from acatool.budgeted.outcome import BudgetedOutcome
+    from acatool.budget.outcome import BudgetedOutcome
 
 REPEATED = ("config", *DATA, "image_size", "limit", "recipe", "layout")
 
@@ -81,7 +81,7 @@ def _show_finalists(outcome: "BudgetedOutcome") -> None:
 
 
 def _show_choice(outcome: object) -> None:
-    from acatool.budgeted.outcome import BudgetedOutcome
+    from acatool.budget.outcome import BudgetedOutcome
 
     if not isinstance(outcome, BudgetedOutcome):
         return
@@ -197,8 +197,8 @@ def train(
 
 def methods(as_json: AsJson = False) -> None:
     """List the search methods, each with the settings in which it differs from DARTS."""
+    from acatool.config.values import as_text
     from acatool.search.methods import DARTS, METHODS
-    from acatool.settings.values import as_text
 
     if as_json:
         print_json(

@@ -74,7 +74,7 @@ def render(
     as_json: AsJson = False,
 ) -> None:
     """Draw an architecture stage by stage, or several side by side."""
-    from acatool.stochastic.render import find_wirings, write_wirings
+    from acatool.draw.wirings import find_wirings, write_wirings
 
     wirings = find_wirings(architectures or (), nodes)
     path = write_wirings(wirings, out)

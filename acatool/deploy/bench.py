@@ -11,16 +11,16 @@ from typing import NamedTuple, Unpack
 import numpy as np
 import torch
 
+from acatool.config.budget import MAX_THREADS
 from acatool.console import progress, warn
 from acatool.deploy.runtime import ProviderError, Session, is_onnx, listed_providers
+from acatool.devices import choose_device, synchronise
 from acatool.errors import UserError, brief, require_whole, unknown
 from acatool.genotype.sources import Source
 from acatool.kernels.precision import full_precision
 from acatool.kernels.tuning import tuned_kernels
-from acatool.models.opening import ModelOptions, open_model
-from acatool.plan.budget import MAX_THREADS
 from acatool.plan.shape import ShapeOptions
-from acatool.training.devices import choose_device, synchronise
+from acatool.store.opening import ModelOptions, open_model
 
 BATCH_SIZES, MAX_BATCH_SIZE, MAX_SECONDS = (1, 8, 32), 65_536, 3600
 WARM_UP_SHARE, LEAST_WARM_UPS, LEAST_RUNS = 0.2, 2, 5

@@ -11,12 +11,12 @@ from acatool.deploy.quantise import INT8
 from acatool.deploy.runtime import usable_device
 from acatool.draw.render import render
 from acatool.errors import UserError
+from acatool.evaluation.scoring import require_finite, score
 from acatool.genotype.model import Genotype
-from acatool.models.opening import ModelOptions
-from acatool.models.scoring import require_finite, score
 from acatool.plan.layers import Cost
 from acatool.plan.shape import Shape
-from acatool.runs.files import DIAGRAM_FILE, ONNX_FILE, RIGHT_IN_FILE, write_answers
+from acatool.store.files import DIAGRAM_FILE, ONNX_FILE, RIGHT_IN_FILE, write_answers
+from acatool.store.opening import ModelOptions
 from acatool.training.setup import Setup
 from acatool.training.testing import Trained, beside_teacher, report_test
 

@@ -9,9 +9,9 @@ import torch
 from acatool.deploy.emit_cells import emit_cells
 from acatool.deploy.emit_stochastic import emit_ensemble
 from acatool.deploy.graph import Graph
-from acatool.models.model import Model
-from acatool.nets.ensemble import Ensemble
-from acatool.nets.target import TargetNet
+from acatool.nets.cells.target import TargetNet
+from acatool.nets.nsa.ensemble import Ensemble
+from acatool.store.model import Model
 
 # Each adds a net's nodes to a graph, and returns the name of the logits.
 EMITTERS: dict[type, Callable[[Any, Graph], str]] = {TargetNet: emit_cells, Ensemble: emit_ensemble}

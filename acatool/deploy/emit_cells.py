@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from acatool.deploy.emit_custom import example_inputs, graph_of
 from acatool.deploy.graph import Affine, Graph, folded
-from acatool.nets.custom import CustomOp
-from acatool.nets.layers import (
+from acatool.nets.cells.custom import CustomOp
+from acatool.nets.cells.layers import (
     MAXIMUM_SCALE,
     Branches,
     DepthwiseConv,
@@ -27,7 +27,7 @@ from acatool.nets.layers import (
     LinearHead,
     OffsetConvs,
 )
-from acatool.nets.target import TargetCell, TargetEdge, TargetNet
+from acatool.nets.cells.target import TargetCell, TargetEdge, TargetNet
 from acatool.plan.shape import COMPACT
 
 BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2

@@ -6,8 +6,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from acatool.nets.custom import CustomOp, traced
-from acatool.nets.target import TargetNet
+from acatool.nets.cells.custom import CustomOp, traced
+from acatool.nets.cells.target import TargetNet
 
 
 def example_inputs(net: TargetNet) -> dict[nn.Module, Tensor]:

@@ -8,8 +8,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from acatool.deploy.graph import Graph, folded
-from acatool.nets.ensemble import Ensemble
-from acatool.nets.stochastic import Choice, ConvBN, StochasticNet
+from acatool.nets.nsa.ensemble import Ensemble
+from acatool.nets.nsa.network import Choice, ConvBN, StochasticNet
 
 
 class _Emitter:

@@ -18,19 +18,19 @@ from acatool.deploy.novelty import REFERENCE_IMAGES, novelty_against
 from acatool.deploy.predict import picture_batches, readable
 from acatool.deploy.predictors import ModelAndDataOptions, Predictor, open_predictor
 from acatool.draw.plots import Plot, plot_kind, reliability
+from acatool.evaluation.by_class import ClassResult, by_class
+from acatool.evaluation.calibration import Coverage, coverage
+from acatool.evaluation.mistakes import DetailFiles
+from acatool.evaluation.scoring import Scores, require_finite, score
+from acatool.evaluation.trust import accuracy_interval
+from acatool.evaluation.uncertainty import Bin, calibration_error, mutual_information, separation
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
-from acatool.models.by_class import ClassResult, by_class
-from acatool.models.calibration import Coverage, coverage
-from acatool.models.mistakes import DetailFiles
-from acatool.models.opening import ModelOptions
-from acatool.models.scoring import Scores, require_finite, score
-from acatool.models.trust import accuracy_interval
-from acatool.models.uncertainty import Bin, calibration_error, mutual_information, separation
 from acatool.nets.classifier import Passes, pooled
-from acatool.nets.ensemble import ArchitectureName
-from acatool.runs.reopen import AskedData, Reopened, reopen
+from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.seeds import forked_random, seeded
+from acatool.store.opening import ModelOptions
+from acatool.store.reopen import AskedData, Reopened, reopen
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import onnx
 import torch
 from torch import nn
 
+from acatool.config.budget import PRECISIONS
 from acatool.console import warn
 from acatool.data.hints import take_hints
 from acatool.data.sources import DataSource
@@ -20,13 +21,12 @@ from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
-from acatool.models.model import Model
-from acatool.models.opening import ModelOptions, Weights, open_model
-from acatool.nets.ensemble import ArchitectureName
-from acatool.nets.layers import Filler
-from acatool.plan.budget import PRECISIONS
+from acatool.nets.cells.layers import Filler
+from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.plan.layers import Size
-from acatool.runs.reopen import AskedData
+from acatool.store.model import Model
+from acatool.store.opening import ModelOptions, Weights, open_model
+from acatool.store.reopen import AskedData
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)

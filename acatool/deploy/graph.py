@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from acatool import __version__
 from acatool.data.images import Statistics
 from acatool.genotype.stored import pack
-from acatool.nets.custom import OPSET
+from acatool.nets.cells.custom import OPSET
 from acatool.plan.layers import Size
 
 INPUT, OUTPUT = "images", "logits"

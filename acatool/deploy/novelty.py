@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from acatool.deploy.graph import INPUT
 from acatool.deploy.runtime import Session
-from acatool.models.scoring import in_torch
+from acatool.evaluation.scoring import in_torch
 from acatool.nets.classifier import Classifier
 
 LAYERS = 12  # that are read, evenly over the depth

@@ -15,16 +15,16 @@ from acatool.data.listings import infos_or_faults
 from acatool.data.pictures import ImageInfo, range_of, read_picture
 from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.errors import UserError, brief, require_whole
+from acatool.evaluation.calibration import threshold_for
+from acatool.evaluation.scoring import require_finite
+from acatool.evaluation.uncertainty import mutual_information
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
-from acatool.models.calibration import threshold_for
-from acatool.models.opening import ModelOptions
-from acatool.models.scoring import require_finite
-from acatool.models.uncertainty import mutual_information
 from acatool.nets.classifier import pooled
-from acatool.nets.ensemble import ArchitectureName
+from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.plan.shape import MAX_CLASSES
 from acatool.seeds import seeded
+from acatool.store.opening import ModelOptions
 
 BATCH_SIZE, MOST_NAMED = 32, 20  # the second of files that cannot be read
 HEADER = ("image", "label", "probability")

@@ -11,16 +11,16 @@ from acatool.data.hints import HintOptions
 from acatool.deploy.graph import statistics_of
 from acatool.deploy.novelty import Features, features_in_file, features_in_torch
 from acatool.deploy.runtime import Session, is_onnx
+from acatool.devices import choose_device
 from acatool.errors import within
+from acatool.evaluation.scoring import Members, in_torch
 from acatool.genotype.sources import Source
 from acatool.genotype.stored import read_description
-from acatool.models.model import read_card
-from acatool.models.opening import ModelOptions, open_model
-from acatool.models.scoring import Members, in_torch
 from acatool.nets.classifier import Passes
 from acatool.plan.shape import Shape, ShapeOptions, make_shape
-from acatool.runs.reopen import ModelHistory
-from acatool.training.devices import choose_device
+from acatool.store.model import read_card
+from acatool.store.opening import ModelOptions, open_model
+from acatool.store.reopen import ModelHistory
 
 
 class ModelAndDataOptions(ShapeOptions, HintOptions, total=False):

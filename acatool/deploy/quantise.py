@@ -20,9 +20,9 @@ from acatool.deploy.bench import bench
 from acatool.deploy.graph import INPUT
 from acatool.deploy.runtime import Session
 from acatool.errors import UserError
-from acatool.models.model import Model
-from acatool.models.scoring import score
-from acatool.runs.reopen import AskedData, ModelHistory, reopen
+from acatool.evaluation.scoring import score
+from acatool.store.model import Model
+from acatool.store.reopen import AskedData, ModelHistory, reopen
 
 INT8 = "int8"  # made from a checked float32 file, and judged on real images
 FLOAT32, ALL, DENSE, NONE = "float32", "all", "dense", "none"  # the last three are sets of layers

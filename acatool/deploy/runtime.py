@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from acatool.console import warn
+from acatool.devices import parse_device
 from acatool.errors import NO_MEMORY, UserError
-from acatool.training.devices import parse_device
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 ON_GPU = (CUDA, TENSORRT)

@@ -3,12 +3,34 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from acatool.plan.layers import Cost
+from acatool.plan.layers import Cost, Size
 from acatool.plan.shape import Shape
+
+
+class Architecture(Protocol):
+    """A network before it has weights. Training, storing, exporting and timing know only this."""
+
+    @property
+    def kind(self) -> str:
+        """`genotype` or `nsa`."""
+
+    @property
+    def input(self) -> Size:
+        """The size of the images that it takes."""
+
+    @property
+    def cost(self) -> Cost:
+        """What one image costs, without the auxiliary head."""
+
+    def build(self, *, auxiliary: bool = False) -> "Classifier":
+        """Make the network with fresh weights, and for training with an auxiliary head."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the entries of a model file from which it can be made again."""
 
 
 class Passes(NamedTuple):

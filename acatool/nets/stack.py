@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from acatool.errors import UserError
 from acatool.kernels.eager import channels_last
-from acatool.nets.relu_conv_bn import make_block
+from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.plan.frame import Frame
 
 MAX_PARAMETERS = 500_000_000

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from acatool.budgeted.race import SEARCHED
+from acatool.budget.race import SEARCHED
 from acatool.console import plural
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
 from acatool.reports.budget import search_gain
-from acatool.runs.description import Description
-from acatool.runs.files import CHOSEN_FILE, ONNX_FILE, Record
+from acatool.store.description import Description
+from acatool.store.files import CHOSEN_FILE, ONNX_FILE, Record
 
 NETS = {SEARCHED: "a searched net", RESIDUAL: "a plain residual net"}
 

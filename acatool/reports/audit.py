@@ -7,7 +7,7 @@ import torch
 from acatool.data.images import Images
 from acatool.draw.page import Page, Section, Table, Thumbnail
 from acatool.reports.classes import as_png
-from acatool.runs.files import Record
+from acatool.store.files import Record
 
 SHOWN = 96  # images in a section. The table has all.
 

@@ -8,7 +8,7 @@ from acatool.genotype.benchmark import DATA_SETS, LANDMARKS, OPTIMUM, landmarks,
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
 from acatool.reports.parts import plotted
-from acatool.runs.files import Record
+from acatool.store.files import Record
 
 CREDIT = "Test accuracies from NAS-Bench-201 (Dong and Yang, 2020)"
 RANKS = "A rank is the median among the 15,625 cells."

@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from acatool.budgeted.deliver import LADDER
-from acatool.budgeted.race import SEARCHED, Candidate, read_candidates
+from acatool.budget.deliver import LADDER
+from acatool.budget.race import SEARCHED, Candidate, read_candidates
 from acatool.console import clock, percent, plural
 from acatool.draw.page import Picture, Section, Table
 from acatool.draw.plots import Panel, differences, trade_off
+from acatool.evaluation.comparison import Comparison, compare_on_images
 from acatool.genotype.sources import RESIDUAL
-from acatool.models.comparison import Comparison, compare_on_images
 from acatool.reports.parts import plotted
-from acatool.runs.files import CANDIDATES_FILE, ONNX_FILE, Record, read_result, read_test
-from acatool.runs.migration import read_run
-from acatool.runs.timetable import read_plan
+from acatool.store.files import CANDIDATES_FILE, ONNX_FILE, Record, read_result, read_test
+from acatool.store.migration import read_run
+from acatool.store.timetable import read_plan
 
 GROUPS = (SEARCHED, RESIDUAL, "random")
 

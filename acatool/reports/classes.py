@@ -12,10 +12,10 @@ from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
 from acatool.draw.page import Picture, Section, Table, Thumbnail
 from acatool.draw.plots import confusion_plot
-from acatool.models.mistakes import mistakes
-from acatool.models.opening import ModelOptions
-from acatool.runs.files import Record
-from acatool.runs.reopen import AskedData
+from acatool.evaluation.mistakes import mistakes
+from acatool.store.files import Record
+from acatool.store.opening import ModelOptions
+from acatool.store.reopen import AskedData
 
 THUMBNAILS, THUMBNAIL_SIDE = 24, 128
 

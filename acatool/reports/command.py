@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Iterator
 
+from acatool.config.time_limit import spelled_time
+from acatool.config.values import as_text
 from acatool.genotype.sources import GENOTYPE_FILE
-from acatool.runs.description import Description
-from acatool.runs.files import DESIGN_FILE
-from acatool.settings.time_limit import spelled_time
-from acatool.settings.values import as_text
+from acatool.store.description import Description
+from acatool.store.files import DESIGN_FILE
 
 COMMANDS = {
     "search": ["search"],

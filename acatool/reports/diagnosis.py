@@ -5,8 +5,8 @@ from statistics import fmean
 
 from acatool.draw.page import Picture, Section
 from acatool.draw.plots import Plot
-from acatool.runs.files import Record
-from acatool.stochastic.diagnose import diagnosis_panels
+from acatool.evaluation.diagnosis import diagnosis_panels
+from acatool.store.files import Record
 
 
 def _captions(found: Record) -> Iterator[str]:

@@ -9,7 +9,7 @@ from acatool.genotype.model import Genotype
 from acatool.plan.inspection import InspectedCell, Inspection, inspect
 from acatool.plan.shape import COMPACT, Shape
 from acatool.reports.parts import diagrams, explain_cells
-from acatool.runs.files import Record
+from acatool.store.files import Record
 
 
 def _allocation(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from acatool.config.recipe import Recipe, SupervisedRecipe
 from acatool.console import warn
 from acatool.draw.cells import cells_graph
 from acatool.draw.dot import picture
@@ -11,8 +12,7 @@ from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.plan.inspection import inspect
 from acatool.plan.shape import Shape
-from acatool.runs.files import Record
-from acatool.settings.recipe import Recipe, SupervisedRecipe
+from acatool.store.files import Record
 
 
 def explain_cells(genotype: Genotype) -> str:

@@ -32,8 +32,8 @@ from acatool.reports.parts import diagrams, explain_cells
 from acatool.reports.search import search_sections
 from acatool.reports.study import finding, next_step, study_sections
 from acatool.reports.training import training_sections
-from acatool.runs.description import Description
-from acatool.runs.files import (
+from acatool.store.description import Description
+from acatool.store.files import (
     CANDIDATES_FILE,
     DESIGN_FILE,
     ONNX_FILE,
@@ -44,8 +44,8 @@ from acatool.runs.files import (
     read_history,
     read_result,
 )
-from acatool.runs.migration import CURRENT, read_run, read_study, release_of
-from acatool.runs.reopen import AskedData
+from acatool.store.migration import CURRENT, read_run, read_study, release_of
+from acatool.store.reopen import AskedData
 
 HEADLINES = {
     "test_accuracy": ("Accuracy", "{:.2%}"),

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
+from acatool.config.search import SearchRecipe
 from acatool.draw.cells import colours_for, title_of
 from acatool.draw.page import Heat, Section, Table
 from acatool.draw.plots import Panel, lines
@@ -12,9 +13,8 @@ from acatool.genotype.native import from_dict
 from acatool.genotype.spaces import links
 from acatool.reports.benchmark import truth_sections
 from acatool.reports.parts import diagrams, learning, plotted
-from acatool.runs.files import Record
 from acatool.search.progressive import RETURNED_TO
-from acatool.settings.search import SearchRecipe
+from acatool.store.files import Record
 
 MAX_FRAMES = 60
 Place = tuple[int, int, str]  # source, state and operation

@@ -9,8 +9,8 @@ from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.stored import require_expendable
 from acatool.reports.search import strength_curves, strengths_in
-from acatool.runs.files import Record, read_history
 from acatool.search.opening import search_folder
+from acatool.store.files import Record, read_history
 
 
 def _as_csv(history: list[Record]) -> str:

@@ -13,7 +13,7 @@ from acatool.reports.benchmark import (
     truth_panel,
 )
 from acatool.reports.parts import plotted
-from acatool.runs.files import LATEX_FILE, Record
+from acatool.store.files import LATEX_FILE, Record
 
 AXES = {
     "space": "space {}",

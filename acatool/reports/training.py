@@ -4,16 +4,16 @@ from pathlib import Path
 
 from acatool.draw.page import Picture, Section
 from acatool.draw.plots import reliability
+from acatool.draw.wirings import wirings_of_run, wirings_plot
+from acatool.evaluation.diagnosis import DIAGNOSIS_FILE
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE
 from acatool.genotype.wiring import WIRINGS_FILE
 from acatool.reports.diagnosis import diagnosis_section
 from acatool.reports.network import network_section
 from acatool.reports.parts import learning, plotted
-from acatool.runs.files import Record, read_history, read_result
-from acatool.runs.migration import read_run
-from acatool.stochastic.diagnose import DIAGNOSIS_FILE
-from acatool.stochastic.render import wirings_of_run, wirings_plot
+from acatool.store.files import Record, read_history, read_result
+from acatool.store.migration import read_run
 
 
 def _wirings_section(folder: Path) -> Section:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batch
 from acatool.errors import UserError
 from acatool.kernels.precision import autocast, full_precision
-from acatool.nets.casting import call_with_cast_weights
-from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.nets.cells.casting import call_with_cast_weights
+from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.search.architecture import ArchitectureParameters
 from acatool.search.method import Method, progress_of
 from acatool.search.unrolled import unrolled_gradient
 from acatool.search.weight_step import WeightStep
 from acatool.seeds import forked_random
-from acatool.settings.search import SearchRecipe
 from acatool.training.balance import cross_entropy
 from acatool.training.optimiser import (
     Metrics,

@@ -10,8 +10,8 @@ from scipy.sparse.linalg import LinearOperator, eigsh
 
 from acatool.data.batches import Batch
 from acatool.kernels.precision import full_precision
-from acatool.runs.files import Record
 from acatool.search.bilevel import VALIDATION, BilevelStep, learning_only
+from acatool.store.files import Record
 from acatool.training.balance import cross_entropy
 
 IMAGES = 64  # at most. A second derivative takes several times a step's memory.

@@ -1,9 +1,9 @@
 """What a search will cost, from timing a few steps."""
 
+from acatool.config.search import SearchRecipe
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch, divided
 from acatool.search.run import method_of
-from acatool.settings.search import SearchRecipe
 from acatool.training.loop import epoch_seconds
 from acatool.training.setup import Job
 

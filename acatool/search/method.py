@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from acatool.config.changes import customised, typed_changes
+from acatool.config.presets import IMAGENET_AUGMENTATION, MUON, NB201_QUICK_SEARCH, NB201_SEARCH
+from acatool.config.search import SearchRecipe
 from acatool.errors import UserError, brief
 from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.spaces import NB201_NODES
@@ -19,9 +22,6 @@ from acatool.nets.behaviour import Behaviour, digest_of_code, sketch, waves
 from acatool.search.searched import Searched
 from acatool.search.weight_step import WeightStep
 from acatool.seeds import forked_random, seeded
-from acatool.settings.changes import customised, typed_changes
-from acatool.settings.presets import IMAGENET_AUGMENTATION, MUON, NB201_QUICK_SEARCH, NB201_SEARCH
-from acatool.settings.search import SearchRecipe
 
 
 class _Epochs(NamedTuple):

@@ -5,22 +5,22 @@ from pathlib import Path
 
 import torch
 
+from acatool.config.search import SearchRecipe
 from acatool.console import warn
 from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.nets.behaviour import require_unchanged
-from acatool.nets.supernet import SuperNet
+from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.supernet import plan_supernet
-from acatool.runs.description import Description
-from acatool.runs.files import read_checkpoint
-from acatool.runs.migration import read_run, stored_description
 from acatool.search.bilevel import BilevelStep
 from acatool.search.method import Method
 from acatool.search.methods import METHODS, own_methods
 from acatool.search.methods.table import behaviours_in
 from acatool.search.searched import Searched
 from acatool.seeds import seeded
-from acatool.settings.search import SearchRecipe
+from acatool.store.description import Description
+from acatool.store.files import read_checkpoint
+from acatool.store.migration import read_run, stored_description
 
 
 def search_folder(run: PathLike) -> Path:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from itertools import product
 
+from acatool.config.search import SearchRecipe
 from acatool.errors import UserError
 from acatool.genotype.model import BY_STRENGTH, INPUTS
-from acatool.nets.custom import OWN_OPERATIONS, require_saved_whole, why_not_exportable
+from acatool.nets.cells.custom import OWN_OPERATIONS, require_saved_whole, why_not_exportable
 from acatool.plan.allocation import fixed_refill
 from acatool.plan.layers import block
 from acatool.plan.network import make_plan
 from acatool.plan.operations import operation
 from acatool.plan.shape import Shape
-from acatool.settings.search import SearchRecipe
 
 
 def try_own_operations(recipe: SearchRecipe, shape: Shape, allocation: str) -> None:

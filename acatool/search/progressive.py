@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from acatool import ranks
+from acatool.config.search import SearchRecipe
 from acatool.console import say
 from acatool.data.batches import Batch
 from acatool.data.images import Images, hold_out, share_of
@@ -18,16 +19,15 @@ from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
 from acatool.genotype.structure import skip_share
 from acatool.kernels.tuning import recycled_memory
-from acatool.nets.supernet import SuperNet
+from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.supernet import SuperNetPlan, plan_supernet
-from acatool.runs.files import Record
 from acatool.search.architecture import by_kind
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
 from acatool.search.method import Method
 from acatool.search.searched import Searched
 from acatool.seeds import seeded
-from acatool.settings.search import SearchRecipe
+from acatool.store.files import Record
 from acatool.training.initialisation import initialise
 from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from acatool import __version__, ranks
+from acatool.config.budget import BudgetOptions
+from acatool.config.merge import RunKind, recipe_flags
+from acatool.config.presets import TIMED
+from acatool.config.recipe import TrainingRecipe
+from acatool.config.search import SearchRecipe
+from acatool.config.values import as_text
 from acatool.console import say, warn
+from acatool.devices import device_name
 from acatool.errors import UserError
 from acatool.files import write_atomically, write_json
 from acatool.genotype.derive import Table
@@ -17,21 +24,14 @@ from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.spaces import Space, names_nb201
 from acatool.genotype.structure import collapse_warning
 from acatool.nets.stack import require_buildable
-from acatool.plan.budget import BudgetOptions
 from acatool.plan.supernet import plan_supernet
-from acatool.runs.description import Description
-from acatool.runs.files import RESULT_FILE, RESULT_HEADER, SEEN_FILE, Record, read_result
-from acatool.runs.folder import RunFolder
 from acatool.search.eigenvalue import FIRST_TESTED
 from acatool.search.methods import DEFAULT_METHOD, METHODS, method_named
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.progressive import ProgressiveSearch, divided
-from acatool.settings.merge import RunKind, recipe_flags
-from acatool.settings.presets import TIMED
-from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.search import SearchRecipe
-from acatool.settings.values import as_text
-from acatool.training.devices import device_name
+from acatool.store.description import Description
+from acatool.store.files import RESULT_FILE, RESULT_HEADER, SEEN_FILE, Record, read_result
+from acatool.store.folder import RunFolder
 from acatool.training.loop import run_epochs
 from acatool.training.setup import Job, Setup, make_job
 from acatool.training.train import training_job

@@ -1,1 +1,1 @@
-"""The one loop, with the recipes, devices and run folders that it works with."""
+"""The one epoch loop, with its steps, optimisers and ways to start and finish."""

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
+from acatool.config.options import SIZES, Options
+from acatool.config.recipe import TrainingRecipe
+from acatool.config.values import as_text, typed
 from acatool.console import say, warn
 from acatool.data.names import matched
 from acatool.data.reading import Reading
 from acatool.errors import UserError, brief
 from acatool.genotype.sources import Source
-from acatool.models.model import Model
-from acatool.models.opening import ModelOptions, open_model
-from acatool.nets.target import TargetNet
-from acatool.runs.reopen import ModelHistory
-from acatool.settings.options import SIZES, Options
-from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.values import as_text, typed
+from acatool.nets.cells.target import TargetNet
+from acatool.store.model import Model
+from acatool.store.opening import ModelOptions, open_model
+from acatool.store.reopen import ModelHistory
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
 CLASSIFIER = "head.0.linear."

@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from acatool.config.recipe import Recipe
 from acatool.data.splits import Data
-from acatool.nets.custom import CustomOp
-from acatool.nets.layers import DenseConv
-from acatool.settings.recipe import Recipe
+from acatool.nets.cells.custom import CustomOp
+from acatool.nets.cells.layers import DenseConv
 
 WHITENING_IMAGES = 128  # at most
 LEAST_VARIANCE = 5e-4

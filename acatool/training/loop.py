@@ -13,14 +13,14 @@ from torch import Tensor
 from acatool import ranks
 from acatool.console import clock, progress, say
 from acatool.data.batches import Batch, Batches
+from acatool.devices import synchronise
 from acatool.errors import UserError, explaining_memory
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
-from acatool.runs.files import CHECKPOINT_FILE, Record
-from acatool.runs.folder import RunFolder
-from acatool.runs.timetable import ClockSchedule
 from acatool.seeds import seeded
+from acatool.store.files import CHECKPOINT_FILE, Record
+from acatool.store.folder import RunFolder
+from acatool.store.timetable import ClockSchedule
 from acatool.training.capture import Capturable, launcher
-from acatool.training.devices import synchronise
 from acatool.training.optimiser import Metrics
 from acatool.training.pace import Pace, warn_if_long
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
-from acatool.settings.recipe import Recipe
+from acatool.config.recipe import Recipe
 from acatool.training.muon import Muon, matrix_convolutions
 from acatool.training.schedules import learning_rate_at
 

@@ -4,10 +4,10 @@ import time
 
 import torch
 
+from acatool.config.presets import SHORT_RECIPES
 from acatool.console import warn
-from acatool.settings.presets import SHORT_RECIPES
+from acatool.devices import device_name, synchronise
 from acatool.training.capture import WARM_UP_STEPS
-from acatool.training.devices import device_name, synchronise
 
 MANY_HOURS = 2
 TIMED_STEPS = 2

@@ -2,7 +2,7 @@
 
 import math
 
-from acatool.settings.recipe import Recipe
+from acatool.config.recipe import Recipe
 
 PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
 LINEAR_TAIL = 5  # of those, the last ones fall more gently

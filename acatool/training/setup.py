@@ -10,6 +10,12 @@ from typing import Any, Generic
 import torch
 
 from acatool import __version__, ranks
+from acatool.config.changes import customised, rescaled, typed_changes
+from acatool.config.idle import warn_of_idle_settings
+from acatool.config.merge import RunKind, Shortcuts, as_arguments, by_phase, recipe_flags
+from acatool.config.options import FRAME_OPTIONS, Changes, Options
+from acatool.config.presets import TIMED
+from acatool.config.recipe import R, TrainingRecipe
 from acatool.console import say
 from acatool.data.augmentation import Augmentation
 from acatool.data.batches import Batches
@@ -21,30 +27,24 @@ from acatool.data.seen import SeenImages, TestSplit
 from acatool.data.sources import DIGITS, open_collection, read_again
 from acatool.data.splits import Data, divide, limited
 from acatool.data.unlabelled import open_unlabelled, with_few_labels, with_unlabelled
+from acatool.devices import choose_device, device_name
 from acatool.errors import UserError, choose, require_seed
+from acatool.evaluation.mistakes import DetailFiles
 from acatool.files import PathLike
-from acatool.models.mistakes import DetailFiles
 from acatool.plan.shape import COMPACT, LAYOUTS, Shape, layout_for, make_shape, stems_for
 from acatool.plugins import PLUGIN_FILES
-from acatool.runs.description import Circumstances, Description
-from acatool.runs.folder import RunFolder, check_free
-from acatool.runs.migration import (
+from acatool.store.description import Circumstances, Description
+from acatool.store.folder import RunFolder, check_free
+from acatool.store.migration import (
     Release,
     fingerprint_for,
     known_to,
     release_of,
     stored_description,
 )
-from acatool.settings.changes import customised, rescaled, typed_changes
-from acatool.settings.idle import warn_of_idle_settings
-from acatool.settings.merge import RunKind, Shortcuts, as_arguments, by_phase, recipe_flags
-from acatool.settings.options import FRAME_OPTIONS, Changes, Options
-from acatool.settings.presets import TIMED
-from acatool.settings.recipe import R, TrainingRecipe
-from acatool.teachers.backbone import RECOMMENDED, open_backbone
-from acatool.teachers.teacher import Teacher, for_teacher
 from acatool.training.balance import log_shares_of, name_skew
-from acatool.training.devices import choose_device, device_name
+from acatool.training.teacher.backbone import RECOMMENDED, open_backbone
+from acatool.training.teacher.teacher import Teacher, for_teacher
 
 
 @dataclass(frozen=True)

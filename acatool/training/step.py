@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from acatool.config.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.console import clock, say
 from acatool.data.batches import Batch
+from acatool.devices import synchronise
 from acatool.kernels.precision import autocast
-from acatool.nets.target import TargetNet
-from acatool.runs.files import Record
-from acatool.settings.recipe import SupervisedRecipe, TrainingRecipe
+from acatool.nets.cells.target import TargetNet
+from acatool.store.files import Record
 from acatool.training.averaging import WeightAverage
 from acatool.training.balance import cross_entropy
-from acatool.training.devices import synchronise
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 
 

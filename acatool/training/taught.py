@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from acatool.config.recipe import TrainingRecipe
 from acatool.data.batches import Batch
 from acatool.data.unlabelled import NO_LABEL
-from acatool.nets.target import TargetNet
-from acatool.settings.recipe import TrainingRecipe
-from acatool.teachers.head import Head
-from acatool.teachers.teacher import Lesson
+from acatool.nets.cells.target import TargetNet
 from acatool.training.optimiser import Metrics, accuracy
 from acatool.training.step import TargetStep
+from acatool.training.teacher.head import Head
+from acatool.training.teacher.teacher import Lesson
 
 TEMPERATURE = 2
 HINTED = 128  # of the teacher's components, which the net's last features must predict

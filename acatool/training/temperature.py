@@ -6,9 +6,9 @@ from acatool import ranks
 from acatool.data.images import Images, held_one_in
 from acatool.data.seen import SeenImages, apart_from
 from acatool.data.splits import Data
-from acatool.models.calibration import Calibration, calibrate
-from acatool.models.scoring import in_torch, require_finite
-from acatool.nets.target import TargetNet
+from acatool.evaluation.calibration import Calibration, calibrate
+from acatool.evaluation.scoring import in_torch, require_finite
+from acatool.nets.cells.target import TargetNet
 
 EVERY, LEAST_IMAGES, MOST_IMAGES = 12, 16, 500  # one number is fitted, so a few hundred do
 MOST_OF_VALIDATION = 5000

@@ -7,22 +7,22 @@ from typing import Any
 from acatool import ranks
 from acatool.console import warn
 from acatool.data.seen import TRAINING
+from acatool.evaluation.by_class import ClassResult, by_class
+from acatool.evaluation.calibration import Calibration
+from acatool.evaluation.mistakes import DetailFiles
+from acatool.evaluation.scoring import Scores, in_torch, require_finite, score
+from acatool.evaluation.trust import accuracy_interval, flip_warnings, near_copy_warnings
+from acatool.evaluation.uncertainty import Bin, calibration_error
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
-from acatool.models.by_class import ClassResult, by_class
-from acatool.models.calibration import Calibration
-from acatool.models.mistakes import DetailFiles
-from acatool.models.model import Model, ModelCard
-from acatool.models.scoring import Scores, in_torch, require_finite, score
-from acatool.models.storage import write_model
-from acatool.models.trust import accuracy_interval, flip_warnings, near_copy_warnings
-from acatool.models.uncertainty import Bin, calibration_error
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost, Size
-from acatool.runs.files import RESULT_FILE, RESULT_HEADER, write_answers
 from acatool.seeds import seeded
-from acatool.teachers.teacher import teacher_warnings
+from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
+from acatool.store.model import Model, ModelCard
+from acatool.store.storage import write_model
 from acatool.training.setup import Setup, asked_of_training
+from acatool.training.teacher.teacher import teacher_warnings
 
 DETAILS = ("errors", "confusion")  # the options that ask for more of a test
 

@@ -8,17 +8,17 @@ from statistics import median
 import torch
 
 from acatool import ranks
+from acatool.config.recipe import TrainingRecipe
+from acatool.config.time_limit import TimeLimit, spelled_time
+from acatool.devices import synchronise
 from acatool.errors import UserError
 from acatool.kernels.eager import channels_last
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
-from acatool.nets.target import TargetNet
+from acatool.nets.cells.target import TargetNet
 from acatool.plan.network import Plan
-from acatool.runs.timetable import MOST_EPOCHS, PlannedNet, TimePlan
 from acatool.seeds import seeded
-from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.time_limit import TimeLimit, spelled_time
+from acatool.store.timetable import MOST_EPOCHS, PlannedNet, TimePlan
 from acatool.training.capture import launcher
-from acatool.training.devices import synchronise
 from acatool.training.pace import warm_up_steps
 from acatool.training.setup import Job
 from acatool.training.step import TargetStep

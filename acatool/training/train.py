@@ -6,6 +6,11 @@ from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 from acatool import ranks
+from acatool.config.merge import RunKind, merge, recipe_flags
+from acatool.config.options import SIZES, TEACHING, Options, TrainingOptions
+from acatool.config.presets import TIMED, TRAINING_RECIPES, for_length
+from acatool.config.recipe import TrainingRecipe
+from acatool.config.time_limit import TimeLimit
 from acatool.console import say, warn
 from acatool.data.images import Images
 from acatool.data.seen import SeenImages
@@ -14,24 +19,18 @@ from acatool.files import PathLike, write_atomically
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE, Source, open_source
-from acatool.nets.custom import (
+from acatool.nets.cells.custom import (
     behaviours_of,
     require_saved_whole,
     why_not_exportable,
 )
-from acatool.nets.target import TargetNet
+from acatool.nets.cells.target import TargetNet
 from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape
-from acatool.runs.description import Description
-from acatool.runs.reopen import UNKNOWN_PAST, seen_by_search
-from acatool.runs.timetable import ClockSchedule, Timetable, read_plan
 from acatool.seeds import seeded
-from acatool.settings.merge import RunKind, merge, recipe_flags
-from acatool.settings.options import SIZES, TEACHING, Options, TrainingOptions
-from acatool.settings.presets import TIMED, TRAINING_RECIPES, for_length
-from acatool.settings.recipe import TrainingRecipe
-from acatool.settings.time_limit import TimeLimit
-from acatool.teachers.teacher import Lesson
+from acatool.store.description import Description
+from acatool.store.reopen import UNKNOWN_PAST, seen_by_search
+from acatool.store.timetable import ClockSchedule, Timetable, read_plan
 from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
 from acatool.training.initialisation import initialise
 from acatool.training.loop import run_epochs
@@ -39,6 +38,7 @@ from acatool.training.precise_norm import IMAGES, recompute_statistics
 from acatool.training.setup import Job, Setup, asked_of_training, make_job, make_setup
 from acatool.training.step import TargetStep
 from acatool.training.taught import TaughtStep
+from acatool.training.teacher.teacher import Lesson
 from acatool.training.temperature import fold_temperature, set_aside
 from acatool.training.testing import DETAILS, Trained, beside_teacher, save_and_test, write_result
 from acatool.training.timing import (

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import acatool
-from acatool.budgeted import profiler
-from acatool.budgeted.race import Rung
-from acatool.budgeted.trainer import ShortTrainer
+from acatool.budget import profiler
+from acatool.budget.race import Rung
+from acatool.budget.trainer import ShortTrainer
 from acatool.deploy.counting import cost_of_file
 from acatool.reports.command import command
-from acatool.runs.migration import read_run
+from acatool.store.migration import read_run
 from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, start
 
 SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "limit": 30}
@@ -84,7 +84,7 @@ def test_a_better_baseline_is_delivered(options, monkeypatch):
 def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
     whole = acatool.run(**options, max_latency=0.9)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.budgeted.deliver.train_job", lambda *_: 1 / 0)
+        patch.setattr("acatool.budget.deliver.train_job", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             acatool.run(**options, max_latency=0.9, out="cut")
     file = Path("cut/search/candidates.json")

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 import acatool
-from acatool.budgeted import stages
-from acatool.budgeted.race import Race, Rung
-from acatool.plan.budget import read_budget
-from acatool.plan.fitting import counted
+from acatool.budget import stages
+from acatool.budget.fitting import counted
+from acatool.budget.race import Race, Rung
+from acatool.config.budget import read_budget
+from acatool.config.options import Options
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
-from acatool.settings.options import Options
 
 SHAPE = make_shape({"layout": "compact", "align": 8})
 FREE = Options(changes={"train": {}})

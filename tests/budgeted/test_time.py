@@ -11,19 +11,19 @@ import pytest
 import torch
 
 import acatool
-from acatool.budgeted import profiler
-from acatool.budgeted.frames import Framed, all_frames, best_at_each_cost, image_sizes, shortage
-from acatool.budgeted.planning import SearchCost, choose_frame
-from acatool.budgeted.stages import Rungs
-from acatool.budgeted.stopwatch import latency_of, time_by_command
-from acatool.plan.budget import NO_BUDGET, Footprint, read_budget, read_ladder
+from acatool.budget import profiler
+from acatool.budget.frames import Framed, all_frames, best_at_each_cost, image_sizes, shortage
+from acatool.budget.planning import SearchCost, choose_frame
+from acatool.budget.stages import Rungs
+from acatool.budget.stopwatch import latency_of, time_by_command
+from acatool.config.budget import NO_BUDGET, Footprint, read_budget, read_ladder
+from acatool.config.presets import TRAINING_RECIPES, for_length
+from acatool.config.time_limit import TimeLimit, start_clock
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.reports.command import command
-from acatool.runs.migration import read_run
-from acatool.settings.presets import TRAINING_RECIPES, for_length
-from acatool.settings.time_limit import TimeLimit, start_clock
+from acatool.store.migration import read_run
 from acatool.training.averaging import WeightAverage
 from acatool.training.step import TargetStep
 from tests.helpers import ROOT, fill, history
@@ -136,7 +136,7 @@ def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     machine, monkeypatch, cli
 ):
     fill("photos", 48, size=(48, 72, 3))
-    monkeypatch.setattr("acatool.budgeted.timed.slowest_pace", lambda *_: 1)
+    monkeypatch.setattr("acatool.budget.timed.slowest_pace", lambda *_: 1)
     options = SMALL | {"data": "photos", "max_latency": "6ms,1.2ms", "out": "run"}
     outcome = acatool.run(**options, max_time=machine.limit(120))
     assert (outcome.chosen, outcome.searched, outcome.within_budget) == ("resnet", None, True)
@@ -277,7 +277,7 @@ def test_a_command_that_fails_is_named_with_its_output(given, cause):
 
 
 def test_a_command_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr("acatool.budgeted.stopwatch.COMMAND_SECONDS", 0.1)
+    monkeypatch.setattr("acatool.budget.stopwatch.COMMAND_SECONDS", 0.1)
     with pytest.raises(acatool.UserError, match="did not end"):
         time_by_command(python("import time; time.sleep(60)"), b"")
 

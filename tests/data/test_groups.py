@@ -9,14 +9,14 @@ from PIL import Image
 from scipy.stats import binomtest
 
 import acatool
-from acatool.budgeted.trainer import ShortTrainer
+from acatool.budget.trainer import ShortTrainer
 from acatool.data.near_copies import near_copies
 from acatool.data.seen import SeenImages
 from acatool.data.sources import open_data
 from acatool.data.stores import resident
-from acatool.experiments.pipeline import RUN
-from acatool.models import comparison
-from acatool.models.trust import accuracy_interval
+from acatool.evaluation import comparison
+from acatool.evaluation.trust import accuracy_interval
+from acatool.jobs.pipeline import RUN
 from acatool.search.progressive import divided
 from acatool.search.run import make_jobs
 from acatool.training.temperature import set_aside

@@ -17,8 +17,8 @@ from acatool.data.seen import SeenImages, read_seen
 from acatool.data.sources import open_data
 from acatool.deploy.evaluate import score_unseen
 from acatool.deploy.predictors import open_predictor
-from acatool.models.opening import ModelOptions
-from acatool.runs.reopen import AskedData
+from acatool.store.opening import ModelOptions
+from acatool.store.reopen import AskedData
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 import acatool
 from acatool.data.reading import Reading
 from acatool.data.sources import open_collection, open_data
-from acatool.runs.migration import RELEASES
+from acatool.store.migration import RELEASES
 from acatool.training.train import TRAIN
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, setup_of
 

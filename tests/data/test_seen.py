@@ -13,7 +13,7 @@ from torchvision.transforms import ToTensor
 import acatool
 from acatool.data.identity import digests_of_image
 from acatool.data.sources import open_data
-from acatool.runs import migration
+from acatool.store import migration
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill
 
 ONE_NODE = {"settings": {"nodes": 1}}

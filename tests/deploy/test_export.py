@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import acatool
 from acatool.deploy.emit import to_onnx
-from acatool.models.opening import random_model
 from acatool.plan.network import plan_source
+from acatool.store.opening import random_model
 from tests.helpers import cell, finish, genotypes, logits_of, start
 
 SMALL = {"channels": 6, "cells": 3, "input": "3x9x9"}

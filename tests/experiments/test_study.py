@@ -6,13 +6,13 @@ from statistics import fmean, stdev
 import pytest
 
 import acatool
-from acatool.experiments import trials
-from acatool.experiments.design import read_design
+from acatool.config.design import RANDOM
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
+from acatool.jobs import trials
+from acatool.jobs.design import read_design
 from acatool.reports.study import finding
-from acatool.runs.files import read_history, read_result, read_test
-from acatool.settings.design import RANDOM
+from acatool.store.files import read_history, read_result, read_test
 from tests.helpers import SMALL_CELL, setup_of, start
 
 SMALL = """
@@ -82,7 +82,7 @@ def test_a_study_follows_skips_and_eigenvalues_over_the_epochs(design):
 # Says when the first training has its result, and then waits to be killed.
 HALTS_AFTER_A_TRIAL = """
 import threading
-from acatool.experiments import study
+from acatool.jobs import study
 finished = study.finished
 def halting(*arguments):
     yield next(finished(*arguments))

@@ -15,8 +15,8 @@ from sklearn.preprocessing import StandardScaler
 import acatool
 from acatool.data.seen import SeenImages
 from acatool.deploy import novelty
-from acatool.models.calibration import calibrate, coverage, fit_temperature, threshold_for
-from acatool.models.storage import read_model
+from acatool.evaluation.calibration import calibrate, coverage, fit_temperature, threshold_for
+from acatool.store.storage import read_model
 from acatool.training.temperature import set_aside
 from acatool.training.train import TRAIN
 from tests.helpers import blobs, fill, setup_of, state_of

@@ -9,8 +9,8 @@ import torch
 from sklearn import metrics
 
 import acatool
-from acatool.models.by_class import by_class
-from acatool.models.scoring import Scores
+from acatool.evaluation.by_class import by_class
+from acatool.evaluation.scoring import Scores
 from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill, history
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from acatool.models import comparison
-from acatool.models.comparison import compare
+from acatool.evaluation import comparison
+from acatool.evaluation.comparison import compare
 
 
 def with_accuracies(accuracies, images):

@@ -10,7 +10,7 @@ import torch
 import acatool
 from acatool.genotype import benchmark
 from acatool.genotype.spaces import make_space
-from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS

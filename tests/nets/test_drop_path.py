@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import acatool
-from acatool.nets.target import drop_path_scales
+from acatool.nets.cells.target import drop_path_scales
 from tests.helpers import cell
 from tests.twins import target_gap
 

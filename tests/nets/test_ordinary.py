@@ -191,6 +191,8 @@ def test_one_value_in_a_channel_is_refused_as_torch_refuses_it(twins):
 @pytest.mark.skipif(not compiler.kernels_for(torch.float64), reason="needs a C++ compiler")
 def test_an_untouched_net_runs_on_the_kernel(twins, images, monkeypatch):
     calls = []  # only the operator leaves a batch norm's statistics to be updated
-    monkeypatch.setattr("acatool.nets.fusing._update_statistics", lambda *_, **__: calls.append(1))
+    monkeypatch.setattr(
+        "acatool.nets.cells.fusing._update_statistics", lambda *_, **__: calls.append(1)
+    )
     twins[0](images)
     assert len(calls) == len(all_of(twins[0], nn.BatchNorm2d))

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import acatool
 from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
-from acatool.nets.layers import DepthwiseConv
-from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.nets.cells.layers import DepthwiseConv
+from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet

@@ -4,11 +4,11 @@ from dataclasses import replace
 import pytest
 
 import acatool
-from acatool.budgeted.proposals import proposals
+from acatool.budget.fitting import Fitter, counted
+from acatool.budget.proposals import proposals
+from acatool.config.budget import read_budget
 from acatool.genotype.derive import derive
 from acatool.genotype.spaces import make_space
-from acatool.plan.budget import read_budget
-from acatool.plan.fitting import Fitter, counted
 from acatool.plan.network import make_plan, resolve
 from tests.helpers import cell
 

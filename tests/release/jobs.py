@@ -141,7 +141,7 @@ def copy_here(stored):
 def direct_convolutions():
     """Winograd's convolutions round otherwise, and so part a max pool's ties in other ways. Their
     own twins hold them to the direct ones."""
-    return patch("acatool.nets.fusing._dense_3x3", lambda *_, **__: None)
+    return patch("acatool.nets.cells.fusing._dense_3x3", lambda *_, **__: None)
 
 
 @contextmanager

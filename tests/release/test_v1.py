@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import acatool
-from acatool.stochastic.recipe import recipes_for
+from acatool.config.nsa_recipes import recipes_for
 from tests.helpers import fill, history, logits_of
 from tests.release import jobs
 
@@ -26,7 +26,7 @@ def test_seeded_losses(name, monkeypatch):
     def released_recipes(*names, few_labels, quick_by_sgd):  # NSA's `quick` has since changed
         return recipes_for(*names, few_labels=few_labels, quick_by_sgd=True)
 
-    monkeypatch.setattr("acatool.stochastic.train.recipes_for", released_recipes)
+    monkeypatch.setattr("acatool.jobs.nsa.recipes_for", released_recipes)
     found = jobs.losses(jobs.SEEDED[name]().folder)
     assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 

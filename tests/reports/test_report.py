@@ -9,7 +9,7 @@ import pytest
 
 import acatool
 from acatool.reports import search
-from acatool.runs.migration import read_run
+from acatool.store.migration import read_run
 from tests.helpers import TINY_FLAGS, history, same, state_of
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import acatool
-from acatool.runs.description import FREE_SETTINGS, description_from, require_same
-from acatool.runs.migration import read_run
+from acatool.store.description import FREE_SETTINGS, description_from, require_same
+from acatool.store.migration import read_run
 from tests.helpers import BRIEF, ROOT, SMALL_CELL
 
 STORED = sorted((ROOT / "tests/release").glob("v*/**/settings.json"))

@@ -4,14 +4,14 @@ import torch
 import torch.nn.functional as F
 
 import acatool
-from acatool.nets.supernet import MixWeights, SuperNet
+from acatool.config.search import SearchRecipe
+from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.method import Method
 from acatool.search.methods import METHODS
 from acatool.search.unrolled import unrolled_gradient
-from acatool.settings.search import SearchRecipe
 from tests.helpers import history
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import acatool
-from acatool.nets.supernet import SuperNet
+from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
@@ -109,7 +109,7 @@ def test_it_resumes_bit_for_bit_in_darts_space(method, tiny, monkeypatch):
     options = tiny | {"limit": 16, "settings": {"nodes": 1, "space": "s4"}}
     whole = acatool.run_search(method, **options)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.runs.folder.RunFolder.log", lambda *_: 1 / 0)
+        patch.setattr("acatool.store.folder.RunFolder.log", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             acatool.run_search(method, **options, out="cut")
     assert acatool.run_search(method, **options, out="cut", resume=True).genotype == whole.genotype

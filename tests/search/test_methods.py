@@ -5,14 +5,14 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import acatool
+from acatool.config.search import SearchRecipe
 from acatool.genotype.spaces import make_space
-from acatool.nets.supernet import SuperNet
+from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from acatool.search.methods.family import FAMILY
-from acatool.settings.search import SearchRecipe
 from tests import plain
 from tests.helpers import DEVICES, history
 

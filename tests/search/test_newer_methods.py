@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import acatool
-from acatool.nets.mixed_op import StackedOp
+from acatool.nets.cells.mixed_op import StackedOp
 from acatool.search.method import Progress
 from acatool.search.methods import METHODS, darts_pt, drnas, gdas, projection, sdarts, zero_cost_pt
 from tests import plain
@@ -38,7 +38,7 @@ def test_it_resumes_bit_for_bit_and_its_strengths_allocate(method, tiny, monkeyp
     options = tiny | {"limit": 16, "settings": SMALL | {"allocation": "adaptive"}}
     whole = acatool.run_search(method, **options)
     with monkeypatch.context() as patch:  # it is cut after every epoch, and in the selection
-        patch.setattr("acatool.runs.folder.RunFolder.log", lambda *_: 1 / 0)
+        patch.setattr("acatool.store.folder.RunFolder.log", lambda *_: 1 / 0)
         patch.setattr("acatool.search.run.store_search", lambda *_: 1 / 0)
         for _ in range(len(history(whole.folder)) + 1):
             with pytest.raises(ZeroDivisionError):

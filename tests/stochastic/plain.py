@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from acatool.nets.stochastic import Family, StochasticNet
+from acatool.config.nsa_recipes import recipes_for
+from acatool.nets.nsa.network import Family, StochasticNet
 from acatool.plan.layers import Size
 from acatool.plan.shape import Shape
-from acatool.stochastic.recipe import recipes_for
 
 
 def build(variant, *, channels=4, nodes=4, size=(3, 7, 10), auxiliary=False, **changes):

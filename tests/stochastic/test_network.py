@@ -6,7 +6,7 @@ import torch
 
 from acatool.errors import UserError
 from acatool.genotype.wiring import from_dict, named_wiring, read_wiring
-from acatool.nets.ensemble import ensemble_of
+from acatool.nets.nsa.ensemble import ensemble_of
 from tests.helpers import DEVICES
 from tests.stochastic.plain import build, plain_logits, scrambled
 

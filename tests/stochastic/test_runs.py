@@ -10,14 +10,14 @@ from PIL import Image
 from scipy.stats import entropy, mannwhitneyu
 
 import acatool
-from acatool.models.uncertainty import (
+from acatool.config.nsa_recipes import NEED_LABELS, VARIANTS
+from acatool.evaluation.diagnosis import mean_variance
+from acatool.evaluation.uncertainty import (
     calibration_error,
     mutual_information,
     reliability_bins,
     separation,
 )
-from acatool.stochastic.diagnose import mean_variance
-from acatool.stochastic.recipe import NEED_LABELS, VARIANTS
 from tests.helpers import TINY, blobs, history, logits_of, same, state_of
 from tests.stochastic.plain import build
 

@@ -6,12 +6,12 @@ import torch
 
 import acatool
 from acatool import ranks
-from acatool.nets.supernet import SuperNet
+from acatool.config.search import SearchRecipe
+from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS
-from acatool.settings.search import SearchRecipe
 from tests.helpers import TINY
 
 

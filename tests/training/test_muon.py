@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import acatool
+from acatool.config.changes import customised
+from acatool.config.recipe import Recipe
 from acatool.data.augmentation import Augmentation, shift_and_flip
 from acatool.data.batches import Batches
-from acatool.settings.changes import customised
-from acatool.settings.recipe import Recipe
 from acatool.training.initialisation import start_as_identity, start_whitening
 from acatool.training.muon import orthogonalised
 from acatool.training.optimiser import WeightOptimiser
@@ -132,7 +132,7 @@ def test_it_learns_and_resumes_bit_for_bit(start, tiny, monkeypatch):
     options = tiny | {"epochs": 6, "recipe": "modern"}
     whole = start(**options)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.runs.folder.RunFolder.log", lambda *_: 1 / 0)
+        patch.setattr("acatool.store.folder.RunFolder.log", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             start(**options, out="cut")
     assert start(**options, out="cut", resume=True).test_loss == whole.test_loss

@@ -69,7 +69,7 @@ def test_a_whole_run_resumes_in_its_training(tiny, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.runs.folder.RunFolder.log", interrupt)
+        patch.setattr("acatool.store.folder.RunFolder.log", interrupt)
         with pytest.raises(KeyboardInterrupt):
             acatool.run(**options, out="cut")
     searched = history("cut/search")

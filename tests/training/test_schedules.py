@@ -8,19 +8,19 @@ import torch
 import torch.nn.functional as F
 
 import acatool
-from acatool.nets.mixed_op import StackedOp
-from acatool.nets.relu_conv_bn import Stacked
-from acatool.nets.supernet import SuperNet
-from acatool.nets.target import TargetNet
+from acatool.config.changes import customised
+from acatool.config.nsa_recipes import recipes_for
+from acatool.config.presets import TRAINING_RECIPES
+from acatool.config.recipe import Recipe, TrainingRecipe
+from acatool.nets.cells.mixed_op import StackedOp
+from acatool.nets.cells.relu_conv_bn import Stacked
+from acatool.nets.cells.supernet import SuperNet
+from acatool.nets.cells.target import TargetNet
 from acatool.plan.layers import Cost, Size, block
 from acatool.plan.network import plan_source
 from acatool.plan.supernet import CandidateOp
 from acatool.search.methods import METHODS
-from acatool.settings.changes import customised
-from acatool.settings.presets import TRAINING_RECIPES
-from acatool.settings.recipe import Recipe, TrainingRecipe
-from acatool.stochastic.recipe import recipes_for
-from acatool.stochastic.steps import ramp
+from acatool.training.nsa_steps import ramp
 from acatool.training.schedules import learning_rate_at
 from acatool.training.step import TargetStep
 from tests.helpers import history

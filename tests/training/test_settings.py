@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import acatool
-from acatool.experiments.pipeline import RUN
-from acatool.settings.merge import as_arguments, merge
+from acatool.config.merge import as_arguments, merge
+from acatool.jobs.pipeline import RUN
 from tests.helpers import TINY_FLAGS
 
 # Every way to set the search's epochs, from the weakest to the strongest.

@@ -17,10 +17,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 import acatool
-from acatool.budgeted.trainer import ShortTrainer
+from acatool.budget.trainer import ShortTrainer
 from acatool.plan.network import make_plan
-from acatool.teachers import head
-from acatool.teachers.backbone import Backbone, open_backbone
+from acatool.training.teacher import head
+from acatool.training.teacher.backbone import Backbone, open_backbone
 from acatool.training.train import TRAIN, training_job, training_step
 from tests import standin
 from tests.helpers import LAUNCH, fill, finish, history, same, setup_of, start, state_of
@@ -43,7 +43,7 @@ def teacher(tmp_path_factory):
 
 @pytest.fixture
 def taught(teacher, small_data, monkeypatch):
-    monkeypatch.setattr("acatool.teachers.features.cache_folder", Path.cwd)
+    monkeypatch.setattr("acatool.training.teacher.features.cache_folder", Path.cwd)
     return NET | {
         "data": small_data,
         "teacher": teacher,
@@ -193,7 +193,7 @@ def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
 
 
 def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
-    monkeypatch.setattr("acatool.teachers.features.BATCH_SIZE", 4)
+    monkeypatch.setattr("acatool.training.teacher.features.BATCH_SIZE", 4)
     now, costs, call = [0], chain([400], repeat(4)), Backbone.__call__
 
     def timed(*given):
@@ -202,7 +202,7 @@ def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
 
     teacher = setup_of(TRAIN, taught).teacher
     monkeypatch.setattr(Backbone, "__call__", timed)
-    monkeypatch.setattr("acatool.teachers.features.time", Mock(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("acatool.training.teacher.features.time", Mock(perf_counter=lambda: now[0]))
     assert teacher.seconds() == 48 + 21
 
 
@@ -224,7 +224,7 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
     ]:
         with pytest.raises(acatool.UserError, match=cause):
             setup_of(TRAIN, taught | change)
-    monkeypatch.setattr("acatool.teachers.backbone.find_spec", lambda _: None)
+    monkeypatch.setattr("acatool.training.teacher.backbone.find_spec", lambda _: None)
     with pytest.raises(acatool.UserError, match="pip install timm"):
         setup_of(TRAIN, taught)
 

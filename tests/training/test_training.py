@@ -8,10 +8,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import acatool
-from acatool.models.scoring import in_torch
-from acatool.settings.presets import TRAINING_RECIPES
-from acatool.settings.recipe import Recipe
-from acatool.stochastic.recipe import recipes_for
+from acatool.config.nsa_recipes import recipes_for
+from acatool.config.presets import TRAINING_RECIPES
+from acatool.config.recipe import Recipe
+from acatool.evaluation.scoring import in_torch
 from acatool.training.optimiser import WeightOptimiser
 from tests.helpers import DEVICES, SMALL_CELL, history, state_of
 
@@ -86,7 +86,7 @@ def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, ca
 
 def test_a_whole_run_speaks_of_its_training_before_it_searches(tiny, monkeypatch, capsys):
     monkeypatch.setattr("acatool.training.pace.MANY_HOURS", 0)
-    monkeypatch.setattr("acatool.experiments.pipeline.run_search_job", lambda _: 1 / 0)
+    monkeypatch.setattr("acatool.jobs.pipeline.run_search_job", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         acatool.run(**tiny | {"recipe": "paper"})
     assert "the train epochs will take" in capsys.readouterr().err

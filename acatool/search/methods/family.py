@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from acatool.config.search import SearchRecipe
 from acatool.genotype.spaces import AVG_POOL, NONE, SKIP
 from acatool.search.method import Method
-from acatool.settings.search import SearchRecipe
 
 DARTS = SearchRecipe()
 PC_DARTS = replace(

@@ -7,18 +7,18 @@ from typing import Any
 
 from torch import Tensor
 
+from acatool.config.merge import SYNONYMS
+from acatool.config.presets import TRAINING_RECIPES
+from acatool.config.search import SearchRecipe
+from acatool.config.values import as_text
 from acatool.errors import UserError, brief, choose, how_to_supply, unknown
 from acatool.genotype.model import Genotype
 from acatool.nets.behaviour import Behaviour
-from acatool.nets.custom import behaviours_of
+from acatool.nets.cells.custom import behaviours_of
 from acatool.search.method import Method, OnTables, changed
 from acatool.search.methods.family import FAMILY
 from acatool.search.searched import Searched
 from acatool.search.weight_step import WeightStep
-from acatool.settings.merge import SYNONYMS
-from acatool.settings.presets import TRAINING_RECIPES
-from acatool.settings.search import SearchRecipe
-from acatool.settings.values import as_text
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
 

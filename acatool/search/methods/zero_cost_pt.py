@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acatool.genotype.model import Genotype
-from acatool.nets.target import build
+from acatool.nets.cells.target import build
 from acatool.search.methods.projection import Score, projected
 from acatool.search.methods.table import register_method
 from acatool.search.searched import Searched

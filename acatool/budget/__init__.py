@@ -1,0 +1,1 @@
+"""Fitting networks to limits on cost, and planning how a time limit is spent."""

@@ -1,0 +1,178 @@
+"""The settings that make up a search method, and their schedules."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from acatool.config.recipe import MAX_EPOCHS, Recipe, number, one_of
+from acatool.errors import UserError
+from acatool.genotype.derive import derive
+from acatool.genotype.model import Genotype
+from acatool.genotype.spaces import (
+    BUILT_IN_OPERATIONS,
+    MAX_SPACE_NODES,
+    NB201_NODES,
+    NOISE,
+    OPERATIONS,
+    Space,
+    make_space,
+    unknown_operation,
+)
+from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
+from acatool.plan.supernet import MixedOpSettings
+
+DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchRecipe(Recipe):
+    """The defaults are first-order DARTS. `epochs` and all schedules are for one stage."""
+
+    cells: int = number(8, 1, MAX_CELLS)
+    final_learning_rate: float = number(0.001, follows="batch_size")
+    space: str = "s"
+    nodes: int = number(4, 1, MAX_SPACE_NODES)
+    chain: bool = False  # see `Space`
+    left_out: tuple[str, ...] = ()  # of the space's operations
+    allocation: str = "none"
+
+    partial: int = number(1, 1, MAX_CHANNELS)
+    shuffle: bool = False
+    edge_normalisation: bool = False
+    auxiliary_skip: str = one_of("off", "linear", "cosine", "constant")
+    sparse: bool = False  # skip the operations whose weight is 0, which no CUDA graph can
+
+    order: int = number(1, 1, 2)
+    alpha_learning_rate: float = number(3e-4)
+    alpha_weight_decay: float = number(1e-3)
+    alpha_gradient_clip: float = number(0)
+    weights_only_epochs: float = number(0, follows="epochs")
+    alpha_every: int = number(2, 2, 1000)  # without a val split, one image in this many is α's
+    data_share: float = number(1, 1e-6, 1)  # of the training images
+
+    prune_to: tuple[int, ...] = number((), 2, 100)  # the operations an edge in each later stage
+    added_cells: int = number(0, 0, MAX_CELLS)  # by each later stage
+    skip_dropout: tuple[float, ...] = number((), 0, 0.99)  # each stage's rate
+    skip_limit: int | None = number(None, 0, 100)  # in the normal cell
+
+    # For methods that choose by asking the super-net.
+    trains: bool = True  # else the search has no epochs
+    tuning_epochs: int = number(0, 0, MAX_EPOCHS, follows="epochs")  # more, after the last stage
+    scoring_batches: int = number(0, 0, 1_000_000)  # 0 is all of α's images
+    projections: int = number(1, 1, 1000)
+
+    eigenvalue_every: int = number(0, 0, MAX_EPOCHS)  # epochs; 0 never measures it
+    eigenvalue_stop: bool = False
+
+    # These count only within a budget.
+    candidates: int = number(8, 1, 1000)  # the genotypes that are drawn from the strengths
+    random_baselines: int = number(0, 0, 100)
+
+    own_settings: Mapping[str, Any] = field(default_factory=dict)  # that the method declares
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, value in self.own_settings.items():
+            if isinstance(value, float) and not math.isfinite(value):
+                raise UserError(f"{name} must be a finite number, not {value}.")
+
+    def _check_nb201(self) -> None:
+        if self.prune_to or self.skip_limit is not None:
+            raise UserError(
+                "P-DARTS's stages deepen a shallow super-net, and its limit counts the skips among "
+                "chosen edges. NAS-Bench-201's super-net has its full depth and keeps every edge, "
+                "so choose another method."
+            )
+        if self.nodes != NB201_NODES:
+            raise UserError(f"a NAS-Bench-201 cell has {NB201_NODES} nodes. Leave --nodes out.")
+
+    def check(self) -> None:
+        """Refuse settings that make no sense together, before any work starts."""
+        if self.search_space.is_nb201:
+            self._check_nb201()
+        if strangers := set(self.left_out) - set(OPERATIONS):
+            raise unknown_operation(strangers.pop())
+        if self.cells < 3 or self.cells_in(self.stages - 1) > MAX_CELLS:
+            raise UserError(
+                f"a super-net has 3 to {MAX_CELLS} cells; with fewer, the normal cell is unused."
+            )
+        if self.channels % self.partial:
+            raise UserError(
+                f"partial={self.partial} does not divide the super-net's {self.channels} channels. "
+                f"Use a multiple of {self.partial} for --channels."
+            )
+        if self.order == 2 and (self.optimiser != "sgd" or self.shift_rate != 1):
+            raise UserError(
+                "order=2 unrolls a step of SGD, so it takes no other optimiser or rate."
+            )
+        if self.chain and self.skip_limit is not None:
+            raise UserError("a chain has no limit on its skips. Add --set skip_limit=off.")
+        if self.weights_only_epochs >= self.epochs:
+            raise UserError("weights_only_epochs leaves α no epoch to learn in. Lower it.")
+        if len(self.skip_dropout) not in (0, 1, self.stages):
+            raise UserError(
+                f"skip_dropout takes one rate, one for each of {self.stages} stages, or off."
+            )
+        if list(self.prune_to) != sorted(self.prune_to, reverse=True):
+            raise UserError("prune_to must not rise: a pruned operation never comes back.")
+        self.stand_in()
+
+    def stand_in(self) -> Genotype:
+        """A genotype that this search could find, to try later stages on before it has run."""
+        space = self.search_space
+        even = {
+            kind: [[1 / len(ops)] * len(ops) for ops in candidates]
+            for kind, candidates in space.cells.items()
+        }
+        return derive(even, space, self.allocation)
+
+    @property
+    def search_space(self) -> Space:
+        return make_space(self.space, self.nodes, chain=self.chain).without(self.left_out)
+
+    @property
+    def operations(self) -> set[str]:
+        return {op for rows in self.search_space.cells.values() for row in rows for op in row}
+
+    @property
+    def draws_in_a_pass(self) -> bool:
+        """Whether the super-net may take random numbers. A user's own operation might."""
+        return bool(self.skip_dropout) or not self.operations <= set(BUILT_IN_OPERATIONS) - {NOISE}
+
+    @property
+    def mixed_op(self) -> MixedOpSettings:
+        return MixedOpSettings(
+            self.partial, self.shuffle, self.auxiliary_skip != "off", self.sparse
+        )
+
+    @property
+    def stages(self) -> int:
+        return 1 + len(self.prune_to)
+
+    @property
+    def all_epochs(self) -> int:
+        return self.stages * self.epochs + self.tuning_epochs if self.trains else 0
+
+    @property
+    def eigenvalue_interval(self) -> int:
+        return self.eigenvalue_every or (2 if self.eigenvalue_stop else 0)
+
+    def cells_in(self, stage: int) -> int:
+        return self.cells + stage * self.added_cells
+
+    def learns_alpha_in(self, epoch: int) -> bool:
+        return epoch >= math.floor(self.weights_only_epochs)
+
+    def auxiliary_skip_in(self, epoch: int) -> float:
+        done = min(epoch / self.epochs, 1)
+        curves = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
+        return curves.get(self.auxiliary_skip, 0.0)
+
+    def skip_dropout_in(self, stage: int, epoch: int) -> float:
+        """It falls while only the weights learn, jumps back when α starts, and decays."""
+        rate = self.skip_dropout[stage % len(self.skip_dropout)]
+        if not self.learns_alpha_in(epoch):
+            return rate * (self.epochs - 1 - epoch) / self.epochs
+        since = epoch - math.floor(self.weights_only_epochs)
+        return rate * math.exp(-DROPOUT_DECAY * since / self.epochs)

@@ -1,0 +1,1 @@
+"""How well a net does: accuracy, results by class, calibration and comparisons."""

@@ -1,1 +1,0 @@
-"""Whole experiments, made of the other parts."""

@@ -1,1 +1,0 @@
-"""A trained net with its classes and preprocessing: saving, opening, others' weights, scoring."""

@@ -1,0 +1,1 @@
+"""The networks that are built from cells: the target net and the super-net."""

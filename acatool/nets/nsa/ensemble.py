@@ -1,0 +1,115 @@
+"""A trained net's prediction: the mean softmax of its architectures, or that of a chosen one."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from acatool.console import warn
+from acatool.errors import UserError, require_whole
+from acatool.files import PathLike
+from acatool.genotype.stored import STOCHASTIC
+from acatool.genotype.wiring import MAX_ARCHITECTURES, as_index, named_wiring, require_index
+from acatool.nets.classifier import Classifier, Passes, pooled
+from acatool.nets.nsa.network import Choice, StochasticNet
+from acatool.plan.layers import Cost
+from acatool.plan.shape import Shape
+
+PASSES, MAX_EXPORTED_PASSES = 100, 500
+ArchitectureName = int | PathLike  # an index from 0, seed:N, residual, or a wiring's JSON file
+
+
+class Ensemble(Classifier):
+    """Takes pixels in [0, 1]. Its logits are the logarithms of the mean probabilities."""
+
+    def __init__(self, net: StochasticNet, choices: Sequence[Choice], drops: bool = False) -> None:
+        super().__init__()
+        self.net, self.choices, self.drops = net, choices, drops
+
+    @property
+    def exact(self) -> bool:
+        """Whether this is the mean over all that the net was trained as, and not over a sample."""
+        known = all(choice.index is not None for choice in self.choices)
+        return known and len(self.choices) == len(self.net.links) and not self.net.family.dropout
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(len(self.choices), self.exact)
+
+    @property
+    def shape(self) -> Shape:
+        return self.net.shape
+
+    def cost(self) -> Cost:
+        image = torch.zeros(1, *self.shape.input, device=self.net.links.device)
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            self.net(image, self.choices[0].to(image.device))
+        counts = counter.get_flop_counts()["Global"]
+        # The batched products are the weighted sums, which no convention counts.
+        flops = sum(count for op, count in counts.items() if op != torch.ops.aten.bmm)
+        return Cost(self.net.parameter_count(), flops // 2 * len(self.choices))
+
+    def description(self) -> dict[str, Any]:
+        return {STOCHASTIC: asdict(self.net.family)}
+
+    def stored_part(self) -> StochasticNet:
+        return self.net
+
+    def exportable(self) -> "Ensemble":
+        choices = self.choices
+        if self.drops:
+            warn(
+                "a file cannot hold dropout's random passes, so it holds the net with dropout off."
+            )
+            choices = choices[: len(self.net.links)]
+        require_whole("--passes, for a file,", len(choices), 1, MAX_EXPORTED_PASSES)
+        return Ensemble(self.net, choices).eval()
+
+    def members(self, images: Tensor) -> Tensor:
+        """N×T×K logits."""
+        choices = (choice.to(images.device) for choice in self.choices)
+        return torch.stack([self.net(images, choice, drops=self.drops) for choice in choices], 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return pooled(self.members(images))
+
+
+def choice_of(net: StochasticNet, architecture: ArchitectureName) -> Choice:
+    if (index := as_index(architecture)) is None:
+        wiring = named_wiring(architecture, net.shape.cells)
+        if wiring.nodes != net.shape.cells:
+            raise UserError(
+                f"that wiring has {wiring.nodes} nodes, and the net {net.shape.cells}. "
+                f"For this wiring, train with --nodes {wiring.nodes}."
+            )
+        links = torch.from_numpy(wiring.links)[None].to(net.links.device)
+        same = (net.links == links).flatten(1).all(1).nonzero()
+        if not len(same):
+            if not net.family.runs_unseen:
+                raise UserError(
+                    f"this net was not trained with {wiring.name}, and it has learned edge weights "
+                    f"or batch norms only for its own {len(net.links):,} architectures. "
+                    "Choose one of them, or train --variant nsa-i."
+                )
+            return Choice(links)
+        index = int(same[0])
+    require_index(index, len(net.links))
+    return net.choose(torch.tensor([index], device=net.links.device))
+
+
+def ensemble_of(
+    net: StochasticNet, architecture: ArchitectureName | None = None, passes: int | None = None
+) -> Ensemble:
+    """The set is itself a random sample, so its first architectures are as good as any."""
+    if architecture is not None:
+        if passes is not None:
+            raise UserError("--passes sizes the ensemble, so it does not go with --architecture.")
+        return Ensemble(net, [choice_of(net, architecture)])
+    passes = PASSES if passes is None else passes
+    require_whole("--passes", passes, 1, MAX_ARCHITECTURES)
+    count, drops = len(net.links), net.family.dropout > 0
+    indices = range(passes if drops else min(passes, count))
+    return Ensemble(net, [choice_of(net, index % count) for index in indices], drops)

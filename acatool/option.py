@@ -1,0 +1,33 @@
+"""How an option is declared: once, as a key of a TypedDict that is annotated with an `Option`.
+
+    limit: Annotated[int, Option("Use at most this many training images.", within=(1, 10**12))]
+
+The keyword argument, the flag, the key in a TOML file and the entry in settings.json all follow.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, get_args, get_type_hints
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    default: Any = None
+    within: tuple[int, int] | None = None  # the least and the most of a whole number
+    parse: Callable[[Any], Any] | None = None  # gives the one form in which a value is stored
+    flag: str | None = None  # where that does not follow from the name
+    sets: tuple[str, ...] = ()  # the settings of a recipe that it is short for
+    free: bool = False  # it changes no result, so a resumed run may change it
+    stored: bool = True  # else it only concerns one call, as the folder to write into does
+
+
+def declared(group: Any) -> dict[str, tuple[Any, Option]]:
+    """Return the type and the declaration of each option in a TypedDict, by name."""
+    hints = get_type_hints(group, include_extras=True)
+    return {name: get_args(hint)[:2] for name, hint in hints.items()}
+
+
+def flag_of(name: str) -> str:
+    """Spell an option's name as on the command line."""
+    return f"--{name.replace('_', '-')}"

@@ -1,1 +1,0 @@
-"""What a user asks for, as typed values: options, recipes and their one merge."""

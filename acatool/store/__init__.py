@@ -1,0 +1,1 @@
+"""Model files and run folders, and reading those of older releases."""
