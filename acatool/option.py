@@ -17,7 +17,7 @@ class Option:
     within: tuple[int, int] | None = None  # the least and the most of a whole number
     parse: Callable[[Any], Any] | None = None  # gives the one form in which a value is stored
     flag: str | None = None  # where that does not follow from the name
-    sets: tuple[str, ...] = ()  # the settings of a recipe that it is short for
+    sets: str | None = None  # the setting of a recipe that it is short for
     free: bool = False  # it changes no result, so a resumed run may change it
     stored: bool = True  # else it only concerns one call, as the folder to write into does
 

@@ -1,10 +1,12 @@
 """The widest network of a genotype within a budget."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
-from acatool.budget.fitting import LATENCY_MARGIN, Fitter, counted
-from acatool.config.budget import Budget, Footprint, read_budget
+from acatool.budget.fitting import Fitter, counted, measuring_fitter
+from acatool.config.budget import BudgetOptions, Footprint, single_budget
+from acatool.config.merge import parse_options
+from acatool.option import declared
 from acatool.console import warn
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
@@ -15,6 +17,8 @@ from acatool.plan.shape import COMPACT, MAX_CHANNELS, Shape, ShapeOptions
 
 @dataclass(frozen=True)
 class Fit:
+    """The widest network that fits, and what it costs."""
+
     channels: int
     parameters: int
     macs: int
@@ -23,28 +27,29 @@ class Fit:
     file_bytes: int | None
 
 
-def _fitter(budget: Budget) -> Fitter:
-    if not budget.needs_file:
-        return Fitter(budget)
-    from acatool.budget.profiler import FileProfiler  # only a file needs torch
-
-    return Fitter(budget, FileProfiler(budget), LATENCY_MARGIN)
+class FitOptions(BudgetOptions, ShapeOptions):
+    """The keyword arguments of `fit`."""
 
 
 def _widest_padded(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan | None:
-    """The widest whose usual, padded file keeps within the counts."""
-    from acatool.budget.profiler import counted_in_file
+    """Return the widest network whose usual, padded file keeps within the counts."""
+    from acatool.deploy.latency import counted_in_file
+    from acatool.nets.cells.target import CellArchitecture
 
     def count(plan: Plan) -> Footprint:
-        is_too_dear = fitter.budget.load(counted(plan)) > 1  # then it need not be built
-        return counted(plan) if is_too_dear else counted_in_file(plan)
+        if fitter.budget.share(counted(plan)) > 1:  # then it need not be built
+            return counted(plan)
+        return counted_in_file(CellArchitecture(plan))
 
     return replace(fitter, count=count).widest(genotype, shape)
 
 
 def _widest(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan:
-    """Padding adds to the counts. A compact net takes widths that allow for it, if any do. Others
-    would lose too much, and are exported unpadded."""
+    """Return the widest network that fits, or refuse.
+
+    Padding adds to the counts. A compact net takes widths that allow for it, if any do. Others
+    would lose too much, and are exported unpadded.
+    """
     if fitter.budget.limits_counts and shape.padded:
         if shape.layout == COMPACT and (plan := _widest_padded(fitter, genotype, shape)):
             return plan
@@ -55,31 +60,18 @@ def _widest(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan:
     raise fitter.refusal(least, "Raise the budget, or use fewer --cells.")
 
 
-def fit(
-    genotype: Source,
-    *,
-    max_params: str | float | None = None,
-    max_macs: str | float | None = None,
-    max_latency: str | float | None = None,
-    max_size: str | float | None = None,
-    provider: str | None = None,
-    threads: int | None = None,
-    export_precision: str | None = None,
-    measure_with: str | None = None,
-    **shape: Unpack[ShapeOptions],
-) -> Fit:
-    """The most channels at which a genotype's network keeps within every budget given."""
-    counts = {"max_params": max_params, "max_macs": max_macs}
-    of_file = {"max_latency": max_latency, "max_size": max_size}
-    runtime = {"provider": provider, "threads": threads, "export_precision": export_precision}
-    budget = read_budget(counts | of_file | runtime | {"measure_with": measure_with})
+def fit(genotype: Source, **options: Unpack[FitOptions]) -> Fit:
+    """Find the most channels at which a genotype's network keeps within every budget given."""
+    given = parse_options(FitOptions, options)
+    budget = single_budget(given)
     if budget is None:
         raise UserError(
             "give a budget: --max-latency 0.6ms, --max-macs 600M, --max-params 3.3M or "
             "--max-size 500kB."
         )
-    resolved, base = resolve(genotype, shape)
-    fitter = _fitter(budget)
+    shape = {name: given[name] for name in declared(ShapeOptions) if name in given}
+    resolved, base = resolve(genotype, cast(ShapeOptions, shape))
+    fitter = measuring_fitter(budget) if budget.needs_file else Fitter(budget)
     plan = _widest(fitter, resolved, base)
     if not plan.shape.padded:
         warn("export it with --unpadded. The usual zero channels would add to these counts.")

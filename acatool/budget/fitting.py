@@ -16,13 +16,14 @@ from acatool.plan.shape import MAX_CHANNELS, Shape
 
 LATENCY_MARGIN = 0.04  # the share of a budget that is left unused, since timings vary
 LEAST_PRICE = 0.01  # of the budget. A timing cannot tell smaller ones from nothing.
+WIDENING = 1.1  # of a network's width, which allocation then has to pay for
 LEVELS = 64  # of the shares, which are tried from the top
 
 Profiler = Callable[[Plan], Footprint]
 
 
 class Place(NamedTuple):
-    """Of an edge."""
+    """Where an edge is in a genotype."""
 
     kind: str  # of its cell
     state: int  # that it feeds
@@ -30,6 +31,7 @@ class Place(NamedTuple):
 
 
 def counted(plan: Plan) -> Footprint:
+    """Return the part of a network's footprint that needs no measuring."""
     return Footprint(plan.cost.parameters, plan.cost.macs)
 
 
@@ -53,6 +55,8 @@ def _with_edges(genotype: Genotype, changed: Mapping[Place, Edge], allocation: s
 
 @dataclass(frozen=True)
 class Fitter:
+    """Finds the widths at which a genotype's network keeps within a budget."""
+
     budget: Budget
     profiler: Profiler = counted
     margin: float = 0  # of a latency
@@ -62,7 +66,7 @@ class Fitter:
     _known: dict[object, Footprint] = field(default_factory=dict)
 
     def footprint(self, plan: Plan) -> Footprint:
-        """Each network is measured once, so that a noisy timing cannot contradict itself."""
+        """Measure a network, just once, so that a noisy timing cannot contradict itself."""
         edges = (edge for cell in plan.cells for node in cell.nodes for edge in node)
         network = (plan.frame, *((each.edge.source, each.op) for each in edges))
         key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
@@ -78,19 +82,23 @@ class Fitter:
             file_bytes=found.file_bytes and found.file_bytes + margins * self.spare_bytes,
         )
 
-    def load(self, plan: Plan) -> float:
-        return self.budget.load(self._with_room(plan))
+    def share(self, plan: Plan) -> float:
+        """Return the share of the budget that a network takes, with the margins."""
+        return self.budget.share(self._with_room(plan))
 
     def fits(self, plan: Plan) -> bool:
-        if self.budget.load(self.count(plan)) > 1:
+        """Say whether a network keeps within the budget. It is measured only if need be."""
+        if self.budget.share(self.count(plan)) > 1:
             return False
-        return not self.budget.needs_file or self.load(plan) <= 1
+        return not self.budget.needs_file or self.share(plan) <= 1
 
     def narrowest(self, genotype: Genotype, shape: Shape) -> Plan:
+        """Return the network with the fewest channels that its allocation allows."""
         least = min(fixed_refill(genotype.allocation) + 1, MAX_CHANNELS)
         return make_plan(genotype, replace(shape, channels=least))
 
     def refusal(self, least: Plan, cure: str) -> UserError:
+        """Return the error for a budget that even the network `least` misses."""
         footprint = self._with_room(least, margins=3)  # so that it holds when it is measured again
         return UserError(
             f"nothing fits into {self.budget}. The least that can be met is "
@@ -99,42 +107,44 @@ class Fitter:
         )
 
     def widest(self, genotype: Genotype, shape: Shape) -> Plan | None:
-        """None if even the narrowest is too dear."""
+        """Return the network with the most channels that fits, or None if not even one does."""
 
         def at(channels: int) -> Plan:
             return make_plan(genotype, replace(shape, channels=channels))
 
-        def too_dear(channels: int) -> bool:
+        def too_expensive(channels: int) -> bool:
             return not self.fits(at(channels))
 
+        if shape.channels == self.most_channels and not too_expensive(shape.channels):
+            return at(shape.channels)
         least = self.narrowest(genotype, shape).shape.channels
-        if too_dear(least):
+        if too_expensive(least):
             return None
         # Doubling first, so that no network is built that is far beyond the budget.
         fitting, beyond = least, min(2 * max(least, 8), self.most_channels)
-        while fitting < beyond and not too_dear(beyond):
+        while fitting < beyond and not too_expensive(beyond):
             fitting, beyond = beyond, min(2 * beyond, self.most_channels)
         between = range(fitting + 1, beyond)
-        fitting += bisect_left(between, True, key=too_dear)
+        fitting += bisect_left(between, True, key=too_expensive)
         if "latency_ms" in self.budget.limits:
             return at(fitting)
         # Where an aligned width jumps, its refill shrinks, so a little further on the cost may dip.
         further = range(min(fitting + shape.align, self.most_channels), fitting - 1, -1)
-        return at(next(channels for channels in further if not too_dear(channels)))
+        return at(next(channels for channels in further if not too_expensive(channels)))
 
     def _prices(self, plan: Plan) -> dict[Place, float]:
-        """The share of the budget that each operation takes, beyond a skip in its place."""
+        """Return the share of the budget that each operation takes, beyond a skip's."""
         prices = {}
         for place in _places(plan.genotype):
             edge = place.edge
             if edge.op not in PARAMETER_FREE:
                 without = _with_edges(plan.genotype, {place: replace(edge, op=SKIP)}, "none")
-                saved = self.load(plan) - self.load(make_plan(without, plan.shape))
+                saved = self.share(plan) - self.share(make_plan(without, plan.shape))
                 prices[place] = max(saved, LEAST_PRICE)
         return prices
 
     def allocated(self, genotype: Genotype, shape: Shape) -> Plan | None:
-        """Fit a shape that is too dear, by giving its operations only part of their channels.
+        """Fit a shape that is too expensive, by giving its operations only part of their channels.
 
         An operation with a share s of them costs price · s². The shares that maximise
         Σ strength · log s within the budget are s ∝ √(strength / price), up to 1.
@@ -156,3 +166,25 @@ class Fitter:
 
         level = bisect_left(range(1, LEVELS + 1), True, key=lambda each: not self.fits(at(each)))
         return at(level) if level else None
+
+    def widest_allocated(self, genotype: Genotype, shape: Shape) -> Plan | None:
+        """Return the widest network, made one step wider still at the cost of its weak and its
+        expensive operations."""
+        widest = self.widest(genotype, shape)
+        if widest is None:
+            return None
+        for channels in range(widest.shape.channels + 1, self.most_channels + 1):
+            wider = replace(widest.shape, channels=channels)
+            if wider.width(2) >= WIDENING * widest.shape.width(2):
+                return self.allocated(widest.genotype, wider) or widest
+        return widest
+
+
+def measuring_fitter(budget: Budget, device: str = "auto") -> Fitter:
+    """Return a fitter that exports and times each network that it tries."""
+    # Imported here, so that fitting to a count never waits for torch.
+    from acatool.deploy.latency import Profiler as FileProfiler
+    from acatool.nets.cells.target import CellArchitecture
+
+    profiler = FileProfiler(budget, device=device)
+    return Fitter(budget, lambda plan: profiler(CellArchitecture(plan)), LATENCY_MARGIN)

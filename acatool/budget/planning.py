@@ -1,156 +1,125 @@
-"""How a run spends a time limit, from top to bottom.
+"""How a run spends its time: on a search if that pays, and the rest equally on its trainings.
 
-1. Each budget gets the best frame that fits it, and that can be trained for long enough.
-2. The cell is searched only with time that the training can spare.
-3. The trainings share the rest.
-
-Nothing here measures: the paces and latencies are handed in.
+Nothing here measures or stores. The speeds are handed in.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from acatool.budget.frames import Framed, largest_that_fits
-from acatool.budget.stages import SURVIVORS, Rungs
-from acatool.config.time_limit import TimeLimit
-from acatool.console import clock
+from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, spelled_time
+from acatool.errors import UserError
 from acatool.plan.network import Plan
-from acatool.plan.shape import Shape
-from acatool.store.timetable import MOST_EPOCHS, TimePlan
-from acatool.training.timing import (
-    FORWARD_SHARE,
-    Amounts,
-    least_seconds,
-    planned_net,
-    testing_seconds,
-    too_short,
-)
+from acatool.training.train import TIMED_NORM_IMAGES
 
 # A smaller net that is trained for so long beats a larger one that is not.
 ENOUGH_EPOCHS, LEAST_IMAGES, MOST_IMAGES = 20, 60_000, 400_000
-FIRST_MACS, PACE_ROUNDS = 5e6, 3  # the first net whose pace is measured, and the most
 # A search has gained a quarter of a point at most, which more epochs give until there are so many.
 SATURATED_EPOCHS, SEARCH_SHARE = 100, 1 / 4
 ASKED_SEARCH_SHARE = 1 / 3  # where the user wants one
-FITTING_SECONDS = 2.0  # to find a candidate's width, by timing its files
-EXPORT_SECONDS, REPORT_SECONDS = 3.0, 2.5  # the first with the timing of the file
+# The shapes are chosen before the images are read, so these shares are set aside by guess.
+FINISHING_SHARE, TEACHER_SHARE = 0.1, 0.3
 
-# 1. The frames
+TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by luck
+LEAST_STEPS = 30  # a shorter training is not worth the wait
+FORWARD_SHARE = 0.4  # of a step. In evaluation no kernel is fused, so a pass takes a whole one.
+SAVING_SECONDS, FITTING_SECONDS, EXPORT_SECONDS, REPORT_SECONDS = 0.5, 2.0, 3.0, 2.5
+SPARE = 1.3  # times the least time, so that it still does when it is measured again
+
+NOT_SEARCHED = (
+    f"The cell is not searched, since that pays only in a run of {SATURATED_EPOCHS} epochs or "
+    "more. The shipped residual cell is trained. --compare searches all the same."
+)
 
 
-def slowest_pace(seconds: float, images: int, most_epochs: int | None) -> float:
-    """In seconds an image, for a net that is to be trained on so many."""
+@dataclass(frozen=True)
+class Workload:
+    """The images that each training of a run works through."""
+
+    train: int  # in an epoch
+    test: int
+    batch: int
+    most_epochs: int
+    teacher_seconds: float = 0  # that a teacher still needs to look at them
+
+
+class Training(NamedTuple):
+    """A net that is to be trained, and how fast that goes."""
+
+    name: str
+    plan: Plan
+    seconds_per_image: float
+    exported: bool = True
+
+
+def seconds_for_a_net(seconds: float, nets: int, *, searches: bool, teaches: bool) -> float:
+    """Guess the time that each training will get, before anything has been measured."""
+    seconds *= 1 - FINISHING_SHARE
+    if searches:
+        seconds *= 1 - ASKED_SEARCH_SHARE
+    if teaches:
+        seconds *= 1 - TEACHER_SHARE
+    return seconds / nets
+
+
+def slowest_training(seconds: float, images: int, most_epochs: int | None) -> float:
+    """Return the seconds an image that a net may take, and still be trained for long enough."""
     enough = min(max(ENOUGH_EPOCHS * images, LEAST_IMAGES), MOST_IMAGES)
     return seconds / min(enough, (most_epochs or MOST_EPOCHS) * images)
 
 
-def choose_frame(
-    nets: Sequence[Framed],
-    fits: Callable[[Shape], bool],
-    pace: Callable[[Shape], float],
-    slowest: float,
-) -> Shape | None:
-    """From `nets` of rising cost. Each round predicts paces from that of the last one's choice,
-    so that no net is timed that is far too large. None if nothing fits."""
-
-    def up_to(macs: float) -> Sequence[Framed]:
-        return [each for each in nets if each.macs <= macs] or nets[:1]
-
-    if not nets:
-        return None
-    best = up_to(FIRST_MACS)[-1]
-    for _ in range(PACE_ROUNDS):
-        affordable = up_to(best.macs * slowest / pace(best.shape))
-        if (fitting := largest_that_fits(affordable, fits)) is None:
-            return None
-        if fitting != affordable[-1]:  # the budget bars all larger ones
-            nets = up_to(fitting.macs)
-        best = fitting
-    return best.shape
+def trial_epochs(images: int, batch: int, epochs: int) -> int:
+    """Return the length of a candidate's short training, in a run of so many `epochs`."""
+    steps = max(images // batch, 1)
+    return min(max(TRIAL_EPOCHS, math.ceil(LEAST_TRIAL_STEPS / steps)), epochs)
 
 
-# 2. The search
+def choosing_seconds(candidates: int, training: Training, work: Workload) -> float:
+    """Estimate the time to fit so many candidates, and to train each of them briefly."""
+    images = trial_epochs(work.train, work.batch, work.most_epochs) * work.train
+    return candidates * (FITTING_SECONDS + images * training.seconds_per_image)
 
 
-@dataclass(frozen=True)
-class SearchCost:
-    supernet_seconds: float
-    epoch_seconds: float  # of one candidate
-    rungs: Rungs
-
-    def seconds(self, candidates: int) -> float:
-        """Besides the proposals, the residual net runs both rungs, and a wider winner the last."""
-        survivors = max(round(SURVIVORS * candidates), 1)
-        epochs = (candidates + 1) * self.rungs.first + (survivors + 2) * self.rungs.last
-        return (
-            self.supernet_seconds + epochs * self.epoch_seconds + (candidates + 3) * FITTING_SECONDS
-        )
-
-    def pays(self, candidates: int, seconds: float, trainings: int) -> bool:
-        """Within so many `seconds` for it and for all trainings."""
-        own = self.seconds(candidates)
-        epochs = (seconds - own) / trainings / self.epoch_seconds
-        return own <= SEARCH_SHARE * seconds and epochs >= SATURATED_EPOCHS
-
-    def affordable(self, most: int, seconds: float) -> int:
-        """The candidates of a search that the user has asked for."""
-        counts = range(1, most + 1)
-        return max(
-            (n for n in counts if self.seconds(n) <= ASKED_SEARCH_SHARE * seconds), default=1
-        )
+def search_pays(plan: TimePlan) -> bool:
+    """Say whether a plan's training is so long that more epochs would gain less than a search."""
+    return plan.nets[0].epochs >= SATURATED_EPOCHS
 
 
-def why_skipped(search_seconds: float) -> str:
-    return (
-        f"The cell is not searched, which would take over {clock(search_seconds)}. The time is "
-        f"better spent on training the shipped residual cell. --compare searches all the same."
-    )
-
-
-# 3. The trainings
-
-
-class Trainee(NamedTuple):
-    name: str
-    plan: Plan
-    pace: float
-
-
-def finishing_seconds(trainee: Trainee, amounts: Amounts) -> float:
-    """Its file is tested too, at about the pace of a forward pass."""
-    in_file = FORWARD_SHARE * trainee.pace * amounts.test
-    return testing_seconds(trainee.pace, amounts) + EXPORT_SECONDS + in_file
-
-
-def seconds_to_share(limit: TimeLimit, trainees: Sequence[Trainee], amounts: Amounts) -> float:
-    """What is left for searching and training."""
-    finishing = sum(finishing_seconds(each, amounts) for each in trainees)
-    return limit.seconds - limit.elapsed() - amounts.teacher_seconds - finishing - REPORT_SECONDS
+def _finishing_seconds(training: Training, work: Workload) -> float:
+    """Estimate the time after the last epoch: for batch norm, the test, and any ONNX file."""
+    images = FORWARD_SHARE * min(TIMED_NORM_IMAGES, work.train) + work.test
+    if not training.exported:
+        return SAVING_SECONDS + images * training.seconds_per_image
+    images += FORWARD_SHARE * work.test
+    return SAVING_SECONDS + EXPORT_SECONDS + images * training.seconds_per_image
 
 
 def share_out(
-    limit: TimeLimit,
-    trainees: Sequence[Trainee],
-    amounts: Amounts,
-    search_seconds: float,
-    most_epochs: int | None,
+    limit: TimeLimit, trainings: Sequence[Training], work: Workload, search_seconds: float = 0
 ) -> TimePlan:
-    """Equally. A time that does not give each a few steps is refused."""
-    seconds = (seconds_to_share(limit, trainees, amounts) - search_seconds) / len(trainees)
-    least = max(least_seconds(each.pace, amounts) for each in trainees)
-    if seconds < least:
-        raise too_short(limit, limit.seconds + (least - seconds) * len(trainees))
-    nets, most = [], most_epochs or MOST_EPOCHS
-    for each in trainees:
-        finishing = finishing_seconds(each, amounts) + (
-            REPORT_SECONDS if each is trainees[-1] else 0
+    """Divide what is left of a limit equally among the trainings.
+
+    A limit that does not give each of them a few steps is refused, with one that would.
+    """
+    elapsed = limit.elapsed()
+    finishing = [_finishing_seconds(each, work) for each in trainings]
+    if trainings[-1].exported:
+        finishing[-1] += REPORT_SECONDS
+    fixed = elapsed + work.teacher_seconds + search_seconds + sum(finishing)
+    slowest = max(each.seconds_per_image for each in trainings)
+    least = fixed + len(trainings) * LEAST_STEPS * work.batch * slowest
+    if limit.seconds < least:
+        enough = math.ceil(SPARE * least / 5) * 5
+        raise UserError(
+            f"--max-time {spelled_time(limit.seconds)} is too short for these images on this "
+            f"machine. The least that would do is {spelled_time(enough)}."
         )
-        nets.append(planned_net(*each, amounts.train, seconds, finishing, most))
-    return TimePlan(
-        limit.seconds,
-        limit.elapsed(),
-        nets,
-        search_seconds,
-        teacher_seconds=amounts.teacher_seconds,
-    )
+    nets = []
+    for (name, plan, seconds_per_image, _), last_seconds in zip(trainings, finishing, strict=True):
+        epoch = seconds_per_image * work.train
+        seconds = min((limit.seconds - fixed) / len(trainings), work.most_epochs * epoch)
+        epochs = max(round(seconds / epoch), 1)
+        shape = plan.shape.to_dict()
+        nets.append(PlannedNet(name, shape, plan.cost.macs, epochs, seconds, last_seconds))
+    return TimePlan(limit.seconds, elapsed, nets, search_seconds, 0, work.teacher_seconds)

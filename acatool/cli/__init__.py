@@ -11,7 +11,7 @@ import typer
 from acatool import __version__, ranks
 from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
 from acatool.cli.neighbours import share_busy_cores
-from acatool.cli.plugins import with_plugins
+from acatool.cli.flags import with_plugins
 from acatool.console import say
 from acatool.errors import UserError, explaining_memory
 

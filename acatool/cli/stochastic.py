@@ -7,25 +7,18 @@ from typing import Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.config import run_arguments
-from acatool.cli.flags import DATA, RESULTS, RUN, SHAPE, STOCHASTIC, AsJson, Device, only, taking
-from acatool.cli.output import print_json, show, show_classes, suggest
-from acatool.cli.plugins import with_plugins
+from acatool.cli.flags import DATA, AsJson, Device, flags_of, taking, with_plugins, without
+from acatool.cli.output import print_json, show, suggest
+from acatool.cli.runs import run_arguments, show_outcome
+from acatool.config.options import NsaOptions
 from acatool.genotype.counts import NSA_NODES
 
 
-@taking(STOCHASTIC, RUN, only(SHAPE, "layout", "channels"), RESULTS)
+@taking(without(flags_of(NsaOptions), "cells", "align", "se", "stem"))
 def train(as_json: AsJson = False, **flags: Any) -> None:
     """Train one set of weights under many random wirings, and test their ensemble."""
     trained = acatool.nsa_train(**run_arguments(flags))
-    if as_json:
-        print_json(trained)
-    else:
-        show_classes(trained.classes, trained.balanced_accuracy)
-        images = f"{trained.test_images:,} {trained.test_split} images"
-        show(f"Accuracy on {images}: {trained.test_accuracy:.2%} (passes: {trained.passes})")
-        show(f"Calibration error: {trained.calibration_error:.4f}")
-        show(f"Wrote {trained.folder / 'model.safetensors'}, from epoch {trained.epoch}")
+    show_outcome(trained, as_json)
     suggest("nsa", "diagnose", trained.folder)
 
 

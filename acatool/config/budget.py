@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
 
-from acatool.errors import UserError, brief, require_whole, unknown
+from acatool.errors import UserError, brief, unknown
+from acatool.option import Option, declared, flag_of
 
 NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,9}|\d{1,30}|(?=\.\d))(?:\.\d{0,30})?(?:e[+-]?\d\d?)?"
 MAX_THREADS, MAX_LADDER = 1024, 10
@@ -27,28 +28,69 @@ class Limit(NamedTuple):
     example: str
     form: str
 
+    def parse(self, value: object) -> float:
+        """Return the amount that a number with its unit stands for."""
+        text = str(value).strip().lower().replace("_", "")
+        found = re.fullmatch(f"({NUMBER}) ?(\\D{{0,3}})", text)
+        flag, cure = flag_of(self.option), f"a number such as {self.example}"
+        if not found or found[2] not in self.units or text.startswith("0,"):
+            raise UserError(f"{flag} takes {cure}, not {brief(value)}.")
+        exact = Fraction(found[1].replace(",", "")) * self.units[found[2]]
+        amount = float(exact) if self.units is _MILLISECONDS else int(exact)
+        if not amount:
+            raise UserError(f"{flag} {value} leaves nothing. Give {cure}.")
+        return amount
 
-LIMITS = {
-    "latency_ms": Limit(
-        "max_latency", _MILLISECONDS, "0.6ms or 600us, or in `run` 0.3ms,1ms,3ms", "{:.3g} ms"
-    ),
-    "macs": Limit("max_macs", _COUNTS, "600M or 250k", "{:,.0f} multiply-adds"),
-    "parameters": Limit("max_params", _COUNTS, "3.3M or 250k", "{:,.0f} parameters"),
-    "file_bytes": Limit("max_size", _BYTES, "500kB or 2MiB", "{:,.0f} bytes"),
-}
+
+LATENCY = Limit("max_latency", _MILLISECONDS, "0.6ms or 600us, or in `run` 0.3ms,1ms", "{:.3g} ms")
+MACS = Limit("max_macs", _COUNTS, "600M or 250k", "{:,.0f} multiply-adds")
+PARAMETERS = Limit("max_params", _COUNTS, "3.3M or 250k", "{:,.0f} parameters")
+SIZE = Limit("max_size", _BYTES, "500kB or 2MiB", "{:,.0f} bytes")
+LIMITS = {"latency_ms": LATENCY, "macs": MACS, "parameters": PARAMETERS, "file_bytes": SIZE}
 
 
-class BudgetOptions(TypedDict, total=False):
-    """The keyword arguments that set a budget. See docs/budgets.md."""
+def _parse_latencies(value: Any) -> list[float]:
+    """Return one latency or a ladder's, rising. Only a comma after a unit parts two."""
+    if isinstance(value, str):
+        value = re.split(r"(?<=[sS]) ?, ?(?=[\d.])", value)
+    latencies = value if isinstance(value, Sequence) else [value]
+    if len(latencies) > MAX_LADDER:
+        raise UserError(f"--max-latency takes at most {MAX_LADDER} latencies.")
+    return sorted(set(map(LATENCY.parse, latencies)))
 
-    max_latency: str | float | Sequence[str | float] | None
-    max_macs: str | float | None
-    max_params: str | float | None
-    max_size: str | float | None
-    provider: str | None
-    threads: int | None
-    export_precision: str | None
-    measure_with: str | None
+
+def _parse_provider(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")
+
+
+def _parse_precision(name: str) -> str:
+    if name.lower() not in PRECISIONS:
+        raise unknown("precision", name, PRECISIONS)
+    return name.lower()
+
+
+class CountOptions(TypedDict, total=False):
+    """The limits that can be counted, with no file to measure."""
+
+    max_macs: Annotated[str | float, Option("Multiply-adds, as in 600M.", parse=MACS.parse)]
+    max_params: Annotated[str | float, Option("Parameters, as in 3.3M.", parse=PARAMETERS.parse)]
+
+
+class BudgetOptions(CountOptions, total=False):
+    """All limits on a network, and how its ONNX file is measured."""
+
+    max_latency: Annotated[
+        str | float | Sequence[str | float],
+        Option("For one image, as in 0.6ms. `run` takes several: 0.3ms,1ms.", parse=_parse_latencies),
+    ]
+    max_size: Annotated[str | float, Option("Of the ONNX file, as in 500kB.", parse=SIZE.parse)]
+    provider: Annotated[str, Option("onnxruntime's, for the latency.", "cpu", parse=_parse_provider)]
+    threads: Annotated[int, Option("The threads for the latency.", 1, within=(1, MAX_THREADS))]
+    measure_with: Annotated[str, Option("A command that prints an ONNX file's milliseconds.")]
+    export_precision: Annotated[
+        str,
+        Option("The file's: fp32, fp16 or int8.", "fp32", parse=_parse_precision, flag="--precision"),
+    ]
 
 
 @dataclass(frozen=True)
@@ -63,6 +105,8 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Budget:
+    """Limits on a network's footprint, and the runtime in which it is measured."""
+
     limits: Mapping[str, float]  # by the names in a footprint
     provider: str  # onnxruntime's, by its short name
     threads: int
@@ -77,18 +121,23 @@ class Budget:
     def limits_counts(self) -> bool:
         return "macs" in self.limits or "parameters" in self.limits
 
-    def load(self, footprint: Footprint) -> float:
-        """The share that it takes of the tightest limit, among those measured. Up to 1 it fits."""
+    @property
+    def name(self) -> str:
+        """The name of its rung of a ladder, and of that net's folder."""
+        return f"{self.limits.get('latency_ms', 0):.10g}ms"
+
+    def share(self, footprint: Footprint) -> float:
+        """Return the share of the tightest measured limit that a net takes. Up to 1 it fits."""
         costs = vars(footprint)
         taken = [costs[name] / most for name, most in self.limits.items() if costs[name]]
         return float(max(taken, default=0))
 
     def describe(self, costs: Mapping[str, Any]) -> str:
-        """Those costs that it limits."""
+        """Put into words those of the costs that it limits."""
         return " and ".join(LIMITS[name].form.format(costs[name]) for name in self.limits)
 
     def options(self) -> dict[str, Any]:
-        """Those that would give it again."""
+        """Return the options that would give it again."""
         limits = {LIMITS[name].option: most for name, most in self.limits.items()}
         runtime = {"provider": self.provider, "threads": self.threads}
         own = {"measure_with": self.command} if self.command else {}
@@ -101,66 +150,34 @@ class Budget:
         return self.describe(self.limits) + (runtime if self.needs_file else "") or "no budget"
 
 
-def _amount(limit: Limit, value: object) -> float:
-    text = str(value).strip().lower().replace("_", "")
-    found = re.fullmatch(f"({NUMBER}) ?(\\D{{0,3}})", text)
-    flag = f"--{limit.option.replace('_', '-')}"
-    if not found or found[2] not in limit.units or text.startswith("0,"):
-        raise UserError(f"{flag} takes a number such as {limit.example}, not {brief(value)}.")
-    exact = Fraction(found[1].replace(",", "")) * limit.units[found[2]]
-    amount = float(exact) if limit.units is _MILLISECONDS else int(exact)
-    if not amount:
-        raise UserError(f"{flag} {value} leaves nothing. Give a number such as {limit.example}.")
-    return amount
+_DEFAULTS = {name: option.default for name, (_, option) in declared(BudgetOptions).items()}
+_RUNTIME = ("provider", "threads", "export_precision", "measure_with")
+NO_BUDGET = Budget({}, *(_DEFAULTS[name] for name in _RUNTIME))
 
 
-def _latencies(value: Any) -> list[Any]:
-    """A comma after a unit parts two. One between digits may be a thousand's, or a decimal."""
-    if isinstance(value, str):
-        return re.split(r"(?<=[sS]) ?, ?(?=[\d.])", value)
-    if value is None:
-        return []
-    return list(value) if isinstance(value, Sequence) else [value]
-
-
-def read_budget(options: Mapping[str, Any]) -> Budget | None:
-    """None if the options limit nothing."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if len(latencies := _latencies(given.get("max_latency"))) > 1:
-        raise UserError("only `run` takes several latencies. Give one.")
-    if latencies:
-        (given["max_latency"],) = latencies
-    elif "measure_with" in given:
+def budgets_in(options: Mapping[str, Any]) -> list[Budget]:
+    """Return the budget that parsed options set, or a ladder's in rising order, or none."""
+    given = _DEFAULTS | dict(options)
+    if given["measure_with"] and not given["max_latency"]:
         raise UserError("--measure-with times a file for --max-latency. Give that too.")
-    limits = {
-        name: _amount(limit, given[limit.option])
-        for name, limit in LIMITS.items()
-        if limit.option in given
-    }
-    if not limits:
-        if given.keys() & BudgetOptions.__annotations__:
-            raise UserError(
-                "--provider, --threads and --precision say how a budget is measured. "
-                "Give one too, as in --max-latency 0.6ms."
-            )
-        return None
-    threads, precision = given.get("threads", 1), str(given.get("export_precision", "fp32")).lower()
-    require_whole("--threads", threads, 1, MAX_THREADS)
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
-    provider = str(given.get("provider", "cpu")).lower().removesuffix("executionprovider")
-    return Budget(limits, provider, threads, precision, given.get("measure_with"))
+    budgets = []
+    for latency in given["max_latency"] or [None]:
+        amounts = given | {"max_latency": latency}
+        limits = {name: amounts[each.option] for name, each in LIMITS.items() if amounts[each.option]}
+        budgets.append(Budget(limits, *(given[name] for name in _RUNTIME)))
+    if budgets == [NO_BUDGET]:
+        return []
+    if not budgets[0].limits:
+        raise UserError(
+            "--provider, --threads and --precision say how a budget is measured. "
+            "Give one too, as in --max-latency 0.6ms."
+        )
+    return budgets
 
 
-NO_BUDGET = Budget({}, "cpu", 1, "fp32")
-
-
-def read_ladder(options: Mapping[str, Any]) -> list[Budget | None]:
-    """A budget for each of the latencies, rising."""
-    latencies = _latencies(options.get("max_latency"))
-    if len(latencies) < 2:
-        return [read_budget(options)]
-    if len(latencies) > MAX_LADDER:
-        raise UserError(f"--max-latency takes at most {MAX_LADDER} latencies.")
-    amounts = {_amount(LIMITS["latency_ms"], each) for each in latencies}
-    return [read_budget({**options, "max_latency": each}) for each in sorted(amounts)]
+def single_budget(options: Mapping[str, Any]) -> Budget | None:
+    """Return the budget of a command that takes no ladder, if the options set one."""
+    budgets = budgets_in(options)
+    if len(budgets) > 1:
+        raise UserError("only `run` takes several latencies. Give one.")
+    return budgets[0] if budgets else None

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from acatool.config.budget import Budget, read_budget
 from acatool.errors import UserError, brief
 from acatool.genotype.spaces import space_name
 
@@ -15,21 +14,10 @@ RANDOM, MAX_NAME = "random", 40
 
 @dataclass(frozen=True)
 class Design:
-    """A list that is left empty stands for each method's own choice."""
+    """What a study compares. A list that is left empty stands for each method's own choice."""
 
     title: str = ""
     note: str = ""
-    data: str = "digits"
-    data_dir: str | None = None
-    images: str | None = None
-    file_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
-    group_by: str | None = None
-    image_size: int | str | None = None
-    limit: int | None = None
-    recipe: str | None = None
-    layout: str | None = None
     methods: list[str] = field(default_factory=lambda: ["aca"])
     spaces: list[str | list[str]] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
@@ -40,15 +28,9 @@ class Design:
     train: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # a method, and its changes
     genotypes: list[str] = field(default_factory=list)  # trained as they are
-    max_params: int | float | str | None = None
-    max_macs: int | float | str | None = None
-
-    @property
-    def budget(self) -> Budget | None:
-        return read_budget({"max_params": self.max_params, "max_macs": self.max_macs})
 
     def fixed(self) -> dict[str, str]:
-        """The fixed genotypes, by the names of their rows."""
+        """Return the fixed genotypes, by the names of their rows."""
         named: dict[str, str] = {}
         for source in self.genotypes:
             words = re.findall("[a-z0-9_]+", source.lower().removesuffix(".json"))
@@ -62,7 +44,7 @@ class Design:
         return named
 
     def searches(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Each combination's name, its method, and its changes to that method's recipe."""
+        """Yield each combination's name, its method, and its changes to that recipe."""
         spaces = list(map(space_name, self.spaces))
         axes = (axis or [None] for axis in (spaces, self.depths, self.search_epochs))
         for name, values in product(self.methods, product(*axes)):

@@ -7,161 +7,145 @@
 Among one layer's settings, `search.x` and `train.x` win over a bare `x`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, cast, get_args
 
-from acatool.config.budget import BudgetOptions, read_budget, read_ladder
-from acatool.config.options import Changes, Options, RunOptions
+from acatool.config.options import SIZES, Options, RunKind, is_limited
 from acatool.config.recipe import Recipe
-from acatool.config.time_limit import start_clock
-from acatool.config.values import as_text, typed
+from acatool.config.values import typed
 from acatool.console import warn
-from acatool.data.hints import Hints, take_hints
-from acatool.errors import UserError, unknown
+from acatool.errors import UserError, require_whole, unknown
 from acatool.files import PathLike, read_toml
+from acatool.option import Option, declared, flag_of
 
 PHASES = ("search", "train")
-RECIPE_FLAGS = ("epochs", "batch_size", "accumulate", "channels", "cells")
-SYNONYMS = {
-    "lr": "learning_rate",
-    "alpha_lr": "alpha_learning_rate",
-    "k": "partial",
-    "edge_normalization": "edge_normalisation",
+Changes = dict[str, dict[str, object]]
+
+# Settings that do nothing unless something else is on, with what that is and a test for it.
+NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Any, Options], object]]] = {
+    ("milestones",): ("schedule=steps", lambda recipe, _: recipe.schedule == "steps"),
+    ("muon_rate", "muon_momentum", "muon_weight_decay"): (
+        "optimiser=muon",
+        lambda recipe, _: recipe.optimiser == "muon",
+    ),
+    ("nesterov",): ("momentum", lambda recipe, _: recipe.momentum),
+    ("crop_fill",): ("crop_padding", lambda recipe, _: recipe.crop_padding),
+    ("alternating_flip",): ("flip=on", lambda recipe, _: recipe.flip),
+    ("shuffle",): ("partial above 1", lambda recipe, _: recipe.partial > 1),
+    ("added_cells",): ("prune_to", lambda recipe, _: recipe.prune_to),
+    ("epochs", "learning_rate", "alpha_learning_rate", "alpha_weight_decay", "tuning_epochs"): (
+        "trains=on",
+        lambda recipe, _: getattr(recipe, "trains", True),
+    ),
+    ("candidates", "random_baselines"): (
+        "a budget or a time limit",
+        lambda _, options: is_limited(options),
+    ),
+    ("teacher_size",): ("--teacher", lambda _, options: "teacher" in options),
+    ("consistency", "ramp", "patience"): ("--labels", lambda _, options: "labels" in options),
 }
-
-
-Shortcuts = Mapping[str, tuple[str, ...]]  # each flag, and the `phase.setting` keys that it sets
-
-
-def recipe_flags(phase: str) -> dict[str, tuple[str, ...]]:
-    return {flag: (f"{phase}.{flag}",) for flag in RECIPE_FLAGS}
-
-
-@dataclass(frozen=True)
-class RunKind:
-    """What one kind of run takes."""
-
-    phases: Mapping[str, type[Recipe]]
-    shortcuts: Shortcuts
-    options: tuple[str, ...] = ()  # of its own, besides those of every run
-    chooses_on_validation: bool = False  # then a val split counts as seen
-    declared: Callable[[], Iterable[str]] = tuple  # the settings that search methods have added
-
-    def takes(self) -> list[str]:
-        return list(dict.fromkeys([*RunOptions.__annotations__, *self.options, *self.shortcuts]))
-
-    def phases_with(self, name: str) -> list[str]:
-        names = {phase: [each.name for each in fields(kind)] for phase, kind in self.phases.items()}
-        if "search" in names:
-            names["search"] += self.declared()
-        if phases := [phase for phase in names if name in names[phase]]:
-            return phases
-        raise unknown("setting", name, sorted(set().union(*names.values())))
 
 
 def _tidy(key: str) -> str:
     return key.strip().lower().replace("-", "_")
 
 
-def by_phase(kind: RunKind, settings: Mapping[str, object]) -> Changes:
-    """One layer's settings. Those for a phase that the run lacks are left out."""
-    changes: dict[str, dict[str, object]] = {phase: {} for phase in kind.phases}
+def _parsed(name: str, kind: Any, option: Option, value: Any) -> Any:
+    """Check one option. A file may quote a switch, or leave a name such as 2024 bare."""
+    is_text = kind is str or (str in get_args(kind) and type(value) is int and not option.parse)
+    if option.sets:  # the recipe checks it
+        return value
+    if kind is bool:
+        return typed(name, bool, value)
+    if is_text:
+        value = str(value)
+    if option.within:
+        require_whole(option.flag or flag_of(name), value, *option.within)
+    return option.parse(value) if option.parse else value
+
+
+def parse_options(group: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Check options against their declarations in a TypedDict. Those that are None are dropped."""
+    known = declared(group)
+    for name in given.keys() - known.keys():
+        raise unknown("option", name, known)
+    return {name: _parsed(name, *known[name], v) for name, v in given.items() if v is not None}
+
+
+def shortcuts_of(kind: RunKind) -> dict[str, str]:
+    """Return each option that is short for a setting, with that setting's key."""
+    options = declared(kind.options)
+    keys = {name: option.sets for name, (_, option) in options.items() if option.sets}
+    for name in SIZES:  # last, since NSA calls its cells nodes
+        keys[name] = f"{kind.sized}.{keys.pop(name)}"
+    return keys
+
+
+def by_phase(kind: RunKind, settings: Mapping[str, object], own: Sequence[str] = ()) -> Changes:
+    """Sort one layer's settings by phase. `own` are those that search methods have declared."""
+    names = {phase: [each.name for each in fields(kind.phases[phase])] for phase in kind.phases}
+    names.get("search", []).extend(own)
+    changes: Changes = {phase: {} for phase in kind.phases}
     for key in sorted(settings, key=lambda key: "." in key):
         prefix, dot, name = map(_tidy, key.rpartition("."))
-        name = SYNONYMS.get(name, name)
         if dot and prefix not in PHASES:
             raise unknown("stage", prefix, PHASES)
-        if settings[key] is None:
-            continue
-        for phase in [prefix] if dot else kind.phases_with(name):
-            if phase in changes:
+        phases = [prefix] if dot else [phase for phase in names if name in names[phase]]
+        if not phases:
+            raise unknown("setting", name, sorted(set().union(*names.values())))
+        for phase in phases:
+            if phase in changes and settings[key] is not None:
                 changes[phase][name] = settings[key]
     return changes
 
 
-def _flattened(table: Mapping[str, Any]) -> dict[str, Any]:
-    """`[search]` and `[train]` tables become prefixes, and `[settings]` none."""
+def _read_config(kind: RunKind, path: PathLike) -> dict[str, Any]:
+    """Read a TOML file into the keyword arguments that would say the same."""
     flat: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in read_toml(Path(path)).items():
         if isinstance(value, dict):
-            prefix = "" if _tidy(key) == "settings" else f"{key}."
-            flat |= {_tidy(prefix + name): item for name, item in value.items()}
+            flat |= {_tidy(f"{key}.{name}"): item for name, item in value.items()}
         else:
             flat[_tidy(key)] = value
-    return flat
+    names = declared(kind.options).keys() - {"config", "settings"}
+    if "search.method" in flat and "method" in names:
+        flat["method"] = flat.pop("search.method")
+    if any(key.rpartition(".")[2] in ("plugin", "plugins") for key in flat):
+        raise UserError(f"{path} names a plugin, but a file never runs one. Give --plugin.")
+    if "measure_with" in flat:
+        raise UserError(f"{path} names a command, but a file never runs one. Give --measure-with.")
+    settings = {key: flat.pop(key) for key in list(flat) if key not in names}
+    return flat | {"settings": settings}
 
 
-def _option(name: str, value: object) -> object:
-    """From a file, which may quote a switch, or leave a name such as 2024 bare."""
-    kind = (get_type_hints(Options) | get_type_hints(BudgetOptions) | get_type_hints(Hints))[name]
-    if kind is bool or bool in get_args(kind):
-        return typed(name, bool, value)
-    is_text = kind is str or str in get_args(kind)
-    return str(value) if is_text and not isinstance(value, list) else value
+def merge(kind: RunKind, call: Mapping[str, Any], own: Sequence[str] = ()) -> Options:
+    """Merge the defaults, any `config` file and a call's keyword arguments into a run's options.
 
-
-def _read_config(kind: RunKind, path: PathLike) -> dict[str, Any]:
-    """A file, as the keyword arguments that would say the same."""
-    arguments: dict[str, Any] = {"settings": {}}
-    for key, value in _flattened(read_toml(Path(path))).items():
-        if key.rpartition(".")[2] in ("plugin", "plugins"):
-            raise UserError(f"{path} names a plugin, but a file never runs one. Give --plugin.")
-        if key == "measure_with":
-            raise UserError(
-                f"{path} names a command, but a file never runs one. Give --measure-with."
-            )
-        if key == "search.method" and "method" in kind.options:
-            key = "method"
-        if key not in kind.takes() or key in ("config", "settings"):
-            arguments["settings"][key] = value
-        else:
-            arguments[key] = value if key in kind.shortcuts else _option(key, value)
-    return arguments
-
-
-def merge(kind: RunKind, call: Mapping[str, Any]) -> Options:
-    for key in call:
-        if key not in kind.takes():
-            raise unknown("option", key, kind.takes())
+    `own` names the settings that search methods have declared.
+    """
     for key in call.get("settings") or ():  # a file may serve several commands, but not a call
-        if (phase := _tidy(key.rpartition(".")[0])) in set(PHASES) - set(kind.phases):
+        phase = _tidy(key.rpartition(".")[0])
+        if phase in PHASES and phase not in kind.phases:
             warn(f"the setting {key} has no effect, since this run does not {phase}.")
+    defaults = {name: option.default for name, (_, option) in declared(kind.options).items()}
     file = _read_config(kind, call["config"]) if call.get("config") else {}
     options: dict[str, Any] = {}
-    changes: dict[str, dict[str, object]] = {phase: {} for phase in kind.phases}
-    for layer in (file, call):
-        given = {name: value for name, value in layer.items() if value is not None}
-        settings = given.pop("settings", {})
-        flagged: dict[str, object] = {}
-        for flag, keys in kind.shortcuts.items():
-            if flag in given:
-                flagged |= dict.fromkeys(keys, given.pop(flag))
-        for each in (flagged, settings):
-            for phase, own in by_phase(kind, each).items():
-                changes[phase] |= own
+    changes: Changes = {phase: {} for phase in kind.phases}
+    for layer in (defaults, file, call):
+        given = parse_options(kind.options, layer)
+        flagged = {key: given.pop(name) for name, key in shortcuts_of(kind).items() if name in given}
+        for settings in (flagged, given.pop("settings", {})):
+            for phase, changed in by_phase(kind, settings, own).items():
+                changes[phase] |= changed
         options |= given
-    options.pop("config", None)
-    limits = {name: options.pop(name, None) for name in BudgetOptions.__annotations__}
-    *lower, budget = read_ladder(limits) if "compare" in kind.options else [read_budget(limits)]
-    options["hints"] = take_hints(options)
-    if "max_time" in options:
-        options["max_time"] = start_clock(options["max_time"])
-    return Options(
-        **options, budget=budget, lower_budgets=tuple(filter(None, lower)), changes=changes
-    )
+    return cast(Options, options | {"changes": changes})
 
 
-def as_arguments(changes: Changes, shortcuts: Shortcuts) -> dict[str, Any]:
-    """Flags and `settings` that merge into these changes, from which a page gives the command."""
-    left = {f"{phase}.{name}": own[name] for phase, own in changes.items() for name in own}
-    arguments = {}
-    for flag, keys in shortcuts.items():
-        values = {as_text(left[key]) if key in left else None for key in keys}
-        if len(values) == 1 and None not in values:
-            arguments[flag] = left[keys[0]]
-            left = {key: value for key, value in left.items() if key not in keys}
-    if len(changes) == 1:
-        left = {key.partition(".")[2]: value for key, value in left.items()}
-    return arguments | {"settings": {key: as_text(value) for key, value in left.items()}}
+def warn_of_idle_settings(recipe: Recipe, changed: Iterable[str], options: Options) -> None:
+    """Warn of each setting that the user has turned on, and that does nothing in this run."""
+    for name in changed:
+        for names, (need, is_met) in NEEDS.items():
+            if name in names and getattr(recipe, name) and not is_met(recipe, options):
+                warn(f"the setting {name} has no effect without {need}.")

@@ -1,116 +1,224 @@
-"""What a run is asked for: as keyword arguments, and once they are merged, as one value."""
+"""The options of every kind of run. To add one, declare it in one of these groups."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypedDict, cast
 
-from acatool.config.budget import Budget, BudgetOptions
-from acatool.config.time_limit import TimeLimit
-from acatool.data.hints import HintOptions, Hints
-from acatool.data.sources import DataSource
+from acatool.config.budget import BudgetOptions, CountOptions, budgets_in
+from acatool.config.presets import MODERN
+from acatool.config.recipe import Recipe, StochasticRecipe, TrainingRecipe, typed_changes
+from acatool.config.search import SearchRecipe
+from acatool.config.time_limit import TimeLimit, start_clock
 from acatool.files import PathLike
+from acatool.option import Option
+from acatool.plan.shape import NetOptions, StackOptions, spelled_size
 
-FRAME_OPTIONS = ("layout", "align", "se", "stem")  # the rest of a shape is the recipe's or data's
-TEACHING = ("teacher", "unlabelled", "labels")
-SIZES = ("channels", "cells")  # the recipe's
-Changes = Mapping[str, Mapping[str, object]]  # by phase, the settings that differ from its recipe
-
-
-class RunOptions(HintOptions, total=False):
-    """The keyword arguments of every run; `None` leaves the default. See docs/commands.md."""
-
-    data: DataSource | None
-    data_dir: PathLike | None
-    image_size: int | str | None
-    limit: int | None
-    recipe: str | None
-    epochs: int | None
-    batch_size: int | None
-    accumulate: int | None
-    settings: Mapping[str, object] | None
-    config: PathLike | None
-    layout: str | None
-    channels: int | None
-    cells: int | None
-    align: int | None
-    se: bool | None
-    stem: int | None
-    seed: int | None
-    device: str | None
-    out: PathLike | None
-    resume: bool | None
-    tensorboard: bool | None
+SPACE_HELP = "s, s1 to s7, no-none, dense, nb201, or operations with commas between."
+SIZES = ("channels", "cells")  # the parts of a shape that are settings of a recipe
+LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # the others that data leaves open
 
 
-class TrainingOptions(RunOptions, total=False):
-    """Those of a run that trains a genotype's net."""
-
-    max_time: str | float | TimeLimit | None
-    teacher: PathLike | None
-    unlabelled: PathLike | None
-    labels: int | None
+def _absolute(path: PathLike) -> str:
+    return str(Path(path).expanduser().resolve())
 
 
-class BudgetedRunOptions(RunOptions, BudgetOptions, total=False):
-    """Those of a run that searches."""
+def _recipe_name(name: str) -> str:
+    return MODERN if name.lower() == "timed" else name.lower()
 
 
-class WholeRunOptions(BudgetedRunOptions, TrainingOptions, total=False):
-    compare: bool | None
+Location = partial(Option, parse=_absolute, free=True)  # files may move; their content is compared
+PerCall = partial(Option, stored=False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """`None` leaves the choice to the data or the recipe."""
+class DataOptions(TypedDict, total=False):
+    """Where the images are, and how their labels and groups are found."""
 
-    data: DataSource | None = None
-    data_dir: PathLike | None = None
-    hints: Hints = field(default_factory=Hints)
-    image_size: int | str | None = None
-    limit: int | None = None
-    recipe: str | None = None
-    changes: Changes = field(default_factory=dict)
-    layout: str | None = None
-    align: int | None = None
-    se: bool | None = None
-    stem: int | None = None
-    padded: bool | None = None
-    seed: int = 0
-    device: str = "auto"
-    out: PathLike | None = None
-    resume: bool = False
-    tensorboard: bool = False
-    # Only some kinds of run take these.
-    method: str | None = None
-    allocation: str | None = None
-    budget: Budget | None = None
-    lower_budgets: tuple[Budget, ...] = ()  # of a ladder, rising to `budget`
-    max_time: TimeLimit | None = None
-    compare: bool = False
-    teacher: PathLike | None = None
-    unlabelled: PathLike | None = None
-    weights: PathLike | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
-    variant: str | None = None
-    labels: int | None = None
-    errors: PathLike | None = None
-    confusion: PathLike | None = None
-    thumbnails: bool = False
+    data: Annotated[
+        Any,  # in Python also a Dataset, or a dictionary of them
+        Option("A folder, table or .npz; digits, cifar10, cifar100, svhn, fashion-mnist.", free=True),
+    ]
+    data_dir: Annotated[PathLike, Location("Where named data sets are kept. By default ./data.")]
+    images: Annotated[PathLike, Location("The folder of the files that a table lists.")]
+    file_column: Annotated[str, Option("The table's column of files, by name or number.", free=True)]
+    label_column: Annotated[str, Option("The table's column of labels, likewise.", free=True)]
+    group_column: Annotated[str, Option("The table's column of patients, specimens or bursts.")]
+    group_by: Annotated[str, Option("A regular expression whose first capture is a path's group.")]
 
-    def frame(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*FRAME_OPTIONS, "padded")}
 
-    def shape(self) -> dict[str, Any]:
-        """What they say of the trained network's shape."""
-        asked = self.frame() | {name: self.changes["train"].get(name) for name in SIZES}
-        return {name: value for name, value in asked.items() if value is not None}
+class ImageOptions(DataOptions, total=False):
+    """Which of those images a run learns from, and at what size."""
 
-    def with_changes(self, phase: str, changes: Mapping[str, object]) -> "Options":
-        return replace(self, changes={**self.changes, phase: {**self.changes[phase], **changes}})
+    image_size: Annotated[int | str, Option("A side, or height×width.", parse=spelled_size)]
+    limit: Annotated[int, Option("Use at most this many training images, evenly over the classes.")]
 
-    def with_shape(self, shape: Mapping[str, Any]) -> "Options":
-        """As if the user had asked to train a network of this shape."""
-        frame = {name: shape[name] for name in self.frame() if name in shape}
-        sizes = {name: shape[name] for name in SIZES if name in shape}
-        return replace(self, **frame).with_changes("train", sizes)
+
+class ProcessOptions(TypedDict, total=False):
+    """Where and how a run is carried out."""
+
+    seed: Annotated[int, Option("For all that is random.", 0, within=(0, 2**63 - 1))]
+    device: Annotated[str, PerCall("auto, cpu, cuda or cuda:N.", "auto")]
+    out: Annotated[PathLike, PerCall("The run's folder. By default a fresh one under ./runs.")]
+    resume: Annotated[bool, PerCall("Go on with the run in --out.", False)]
+    tensorboard: Annotated[bool, PerCall("Also write TensorBoard logs.", False)]
+
+
+class RecipeOptions(TypedDict, total=False):
+    """The named recipe, and changes to it."""
+
+    recipe: Annotated[str, Option("Such as paper, quick or modern.", parse=_recipe_name)]
+    epochs: Annotated[int, Option("For each stage. The schedules follow.", sets="epochs")]
+    batch_size: Annotated[int, Option("Over all ranks. The rate follows.", sets="batch_size")]
+    accumulate: Annotated[int, Option("Pass a batch in this many pieces.", sets="accumulate")]
+    settings: Annotated[
+        Mapping[str, object], PerCall("key=value, for any setting; help lists them.", flag="--set")
+    ]
+    config: Annotated[PathLike, PerCall("A TOML file of flags and settings.")]
+
+
+class MethodOptions(TypedDict, total=False):
+    """How to search."""
+
+    method: Annotated[
+        str, Option("By default aca, or in a budget chain. See `acatool methods`.", parse=str.lower)
+    ]
+    space: Annotated[str, Option(f"{SPACE_HELP} By default the method's own.", sets="search.space")]
+
+
+class TimeOptions(TypedDict, total=False):
+    """The time that a run may take."""
+
+    max_time: Annotated[
+        str | float | TimeLimit, Option("For the whole run, as in 10min.", parse=start_clock)
+    ]
+
+
+class LabelOptions(TypedDict, total=False):
+    """Learning from few labels."""
+
+    labels: Annotated[int, Option("Keep this many labels, and treat the other images as without.")]
+
+
+class TeacherOptions(LabelOptions, total=False):
+    """Learning from a pretrained model."""
+
+    teacher: Annotated[PathLike, Option("A timm model, by name or as a folder.", free=True)]
+    unlabelled: Annotated[PathLike, Location("A folder of more images for it to teach on.")]
+
+
+class WeightOptions(TypedDict, total=False):
+    """Trained weights."""
+
+    weights: Annotated[
+        PathLike, Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", free=True)
+    ]
+    mean: Annotated[Sequence[float], Option("Each channel's mean, for another program's weights.")]
+    std: Annotated[Sequence[float], Option("Each channel's deviation, likewise.")]
+
+
+class ResultOptions(TypedDict, total=False):
+    """Files that show a test in detail."""
+
+    errors: Annotated[PathLike, PerCall("List the mistakes in this .csv, the worst first.")]
+    confusion: Annotated[PathLike, PerCall("Draw the confusion matrix into this .svg, .png or .pdf.")]
+
+
+class CommonOptions(ImageOptions, RecipeOptions, ProcessOptions, StackOptions, total=False):
+    """The options that every kind of run takes."""
+
+
+class SearchOptions(CommonOptions, MethodOptions, BudgetOptions, total=False):
+    """The keyword arguments of `run_search`."""
+
+
+class _Training(CommonOptions, NetOptions, TimeOptions, TeacherOptions, ResultOptions):
+    """The options that `train` and `run` share."""
+
+
+class TrainOptions(_Training, WeightOptions, total=False):
+    """The keyword arguments of `train`."""
+
+    freeze: Annotated[
+        str | int, Option("Keep the stem, all cells, or the stem and N cells.", sets="freeze")
+    ]
+
+
+class RunOptions(SearchOptions, _Training, total=False):
+    """The keyword arguments of `run`."""
+
+    search_epochs: Annotated[int, Option("--epochs for the search alone.", sets="search.epochs")]
+    compare: Annotated[bool, Option("Search in any case, and train every candidate in full.")]
+    thumbnails: Annotated[bool, PerCall("Show the worst mistakes, your own images, in the page.")]
+
+
+class NsaOptions(CommonOptions, LabelOptions, ResultOptions, total=False):
+    """The keyword arguments of `nsa_train`."""
+
+    variant: Annotated[
+        str,
+        Option("nsa, nsa-i, nsa-id, residual, mc-dropout, labels-only or pi.", "nsa-i", parse=str.lower),
+    ]
+    architectures: Annotated[int, Option("S: how many to train under.", sets="architectures")]
+    nodes: Annotated[int, Option("The nodes in a stage: 8, or 4 in `quick`.", sets="cells")]
+
+
+class _Study(CommonOptions, CountOptions):
+    """The options that a study hands to each of its trials."""
+
+
+class Options(RunOptions, TrainOptions, NsaOptions, total=False):
+    """The options of any run once they are merged. One that has no value is absent."""
+
+    changes: Mapping[str, Mapping[str, object]]  # by phase, the settings that the user changed
+    padded: bool  # of the shape. It comes from a genotype or a budget, and never from the user.
+
+
+@dataclass(frozen=True)
+class RunKind:
+    """A kind of run: the options that it takes, and the recipe of each of its phases."""
+
+    name: str
+    options: Any  # one of the TypedDicts above
+    phases: Mapping[str, type[Recipe]]
+    sized: str  # the phase whose net --channels and --cells size
+
+
+SEARCH = RunKind("search", SearchOptions, {"search": SearchRecipe}, "search")
+TRAIN = RunKind("train", TrainOptions, {"train": TrainingRecipe}, "train")
+NSA = RunKind("nsa", NsaOptions, {"train": StochasticRecipe}, "train")
+RUN = RunKind("run", RunOptions, {**SEARCH.phases, **TRAIN.phases}, "train")
+STUDY = replace(RUN, name="study", options=_Study)
+KINDS = {kind.name: kind for kind in (SEARCH, TRAIN, NSA, RUN, STUDY)}
+
+
+def is_limited(options: Options) -> bool:
+    """Say whether a run has a budget or a time limit."""
+    return "max_time" in options or bool(budgets_in(options))
+
+
+def with_settings(options: Options, phase: str, settings: Mapping[str, object]) -> Options:
+    """Add changes to one phase's recipe, as if the user had asked for them."""
+    changes = {**options["changes"], phase: {**options["changes"].get(phase, {}), **settings}}
+    return options | {"changes": changes}
+
+
+def with_shape(options: Options, shape: Mapping[str, Any]) -> Options:
+    """Return the options as if the user had asked to train a network of this shape."""
+    layout = {name: shape[name] for name in LAYOUT_OPTIONS if name in shape}
+    sizes = {name: shape[name] for name in SIZES if name in shape}
+    return with_settings(options | cast(Options, layout), "train", sizes)
+
+
+def asked_of_training(options: Options, *names: str) -> dict[str, Any]:
+    """Return those of the named training settings that the user has changed, in their types."""
+    changes = options["changes"].get("train", {})
+    asked = typed_changes(TrainingRecipe(), {name: changes[name] for name in names if name in changes})
+    TrainingRecipe(**asked)  # which checks their ranges
+    return asked
+
+
+def asked_shape(options: Options) -> dict[str, Any]:
+    """Return what the options say of the trained network's shape."""
+    layout = {name: value for name, value in options.items() if name in LAYOUT_OPTIONS}
+    return layout | asked_of_training(options, *SIZES)

@@ -1,18 +1,17 @@
-"""The training recipes that have names."""
+"""The recipes that have names, for training, for NAS-Bench-201's searches and for NSA."""
 
 from dataclasses import replace
 from math import sqrt
 from typing import Any
 
-from acatool.config.changes import customised, rescaled
-from acatool.config.recipe import TrainingRecipe
+from acatool.config.recipe import StochasticRecipe, TrainingRecipe, customised, rescaled
 from acatool.genotype.model import NB201
 
-TIMED = "timed"  # the default under a time limit
-AVERAGED_SHARE = 0.05  # of its run
-WARPED_SHARE = 0.5  # of its images, in a long run
-LONG_RUN_STEPS, LEAST_CALMING = 3000, 0.2
-SHORT_RECIPES = ("quick", "modern", TIMED)
+MODERN = "modern"  # the default in the compact layout, and under a budget or a time limit
+SHORT_RECIPES = ("quick", MODERN)
+WARPED_SHARE = 0.5  # of the images, in a long run
+LONG_RUN_STEPS, LEAST_RATE_SHARE = 3000, 0.2
+
 IMAGENET_AUGMENTATION: dict[str, Any] = {"crop_padding": 0, "resized_crop": True}
 _CIFAR = TrainingRecipe(channels=36, cells=20, epochs=600, batch_size=96)
 _IMAGENET = TrainingRecipe(
@@ -55,7 +54,7 @@ MUON: dict[str, Any] = {
     "whitening": True,
     "shift_rate": 4,
 }
-_MODERN = replace(_QUICK, **MUON, warmup_epochs=0.5, label_smoothing=0.2)
+_MODERN = replace(_QUICK, **MUON, warmup_epochs=0.5, label_smoothing=0.2, average_over=0.05)
 
 _NB201 = TrainingRecipe(
     channels=16,
@@ -77,8 +76,7 @@ TRAINING_RECIPES = {
     "cifar": {
         "paper": _CIFAR,
         "quick": _QUICK,
-        "modern": _MODERN,
-        TIMED: _MODERN,
+        MODERN: _MODERN,
         "darts": _CIFAR,
         "darts-minus": _CIFAR,
         "pc-darts": replace(_CIFAR, drop_path=0.3),
@@ -88,8 +86,7 @@ TRAINING_RECIPES = {
     "imagenet": {
         "paper": _IMAGENET_LARGE_BATCH,
         "quick": replace(_QUICK, **IMAGENET_AUGMENTATION),
-        "modern": replace(_MODERN, **IMAGENET_AUGMENTATION),
-        TIMED: rescaled(_MODERN, "side", 224 / 32),
+        MODERN: rescaled(_MODERN, "side", 224 / 32),
         "darts": replace(_IMAGENET, batch_size=128, schedule="exponential"),
         "darts-minus": _IMAGENET,
         "pc-darts": _IMAGENET_LARGE_BATCH,
@@ -99,28 +96,26 @@ TRAINING_RECIPES = {
     NB201: {
         "paper": _NB201,
         "quick": replace(_QUICK, cells=8),
-        "modern": replace(_MODERN, cells=8),
-        TIMED: replace(_MODERN, cells=8),
+        MODERN: replace(_MODERN, cells=8),
     },
 }
 
 
 def for_length(recipe: TrainingRecipe, epochs: int, images: int) -> TrainingRecipe:
-    """The `timed` recipe, for so many epochs of so many images."""
+    """Adapt the `modern` recipe to a run of so many epochs of so many images."""
     # The more often an image is seen, the further it is shifted and the more often it is warped.
     reach = min(max(sqrt(epochs / recipe.epochs), 1), 2)
     # Weights forget in 1 / (rate · decay) steps, which should stay the same share of a long run.
     steps = epochs * images / recipe.batch_size
-    calming = round(min(max(sqrt(LONG_RUN_STEPS / steps), LEAST_CALMING), 1), 2)
-    recipe = customised(recipe, {"weight_decay": recipe.weight_decay * calming})
+    rate_share = round(min(max(sqrt(LONG_RUN_STEPS / steps), LEAST_RATE_SHARE), 1), 2)
+    recipe = customised(recipe, {"weight_decay": recipe.weight_decay * rate_share})
     return replace(
         recipe,
         epochs=epochs,
-        learning_rate=round(recipe.learning_rate * calming, 6),
+        learning_rate=round(recipe.learning_rate * rate_share, 6),
         warmup_epochs=min(recipe.warmup_epochs * reach, epochs / 20),
         crop_padding=round(recipe.crop_padding * reach),
         warp=round(WARPED_SHARE * (reach - 1), 2),
-        average_over=AVERAGED_SHARE,
     )
 
 
@@ -149,3 +144,58 @@ NB201_QUICK_SEARCH: dict[str, Any] = {
     "alpha_learning_rate": 0.01,
     "alpha_weight_decay": 0,
 }
+
+
+_RESIDUAL = {"residual": True, "architectures": 1, "learned_edges": True}
+_NO_CONSISTENCY = {"consistency": 0}
+NSA_VARIANTS: dict[str, dict[str, Any]] = {
+    "nsa": {},
+    "nsa-i": {"per_example": True},
+    "nsa-id": {"per_example": True, "learned_edges": True, "conditional_norm": True},
+    "residual": _RESIDUAL | _NO_CONSISTENCY,
+    "mc-dropout": _RESIDUAL | _NO_CONSISTENCY | {"dropout": 0.2},
+    "labels-only": _RESIDUAL | _NO_CONSISTENCY,
+    "pi": _RESIDUAL | {"dropout": 0.2},
+}
+
+_NSA = StochasticRecipe(
+    channels=160,
+    epochs=300,
+    batch_size=128,
+    learning_rate=0.1,
+    schedule="steps",
+    milestones=(0.3, 0.6, 0.8),
+    nesterov=True,
+    weight_decay=5e-4,
+    gradient_clip=0,
+)
+_NSA_FEW_LABELS = replace(
+    _NSA, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40
+)
+# Changing wirings slow the learning, and the more so with more nodes and a higher rate.
+_NSA_QUICK = replace(
+    replace(_NSA, **MUON),
+    channels=16,
+    cells=4,
+    epochs=16,
+    batch_size=64,
+    learning_rate=0.03,
+    warmup_epochs=0.5,
+    milestones=(),
+    cutout=0,
+    auxiliary_weight=0,
+    precise_norm=True,
+)
+# An epoch of the unlabelled images is many of the labelled ones. In so short a run the paper's
+# consistency keeps the net from fitting even its labels.
+_NSA_QUICK_FEW_LABELS = replace(
+    _NSA_QUICK, learning_rate=0.04, epochs=5, warmup_epochs=0.25, consistency=1
+)
+
+
+def nsa_recipes(variant: str, layout: str, *, few_labels: bool) -> dict[str, StochasticRecipe]:
+    """Return the named recipes of one of NSA's variants."""
+    paper, quick = (_NSA_FEW_LABELS, _NSA_QUICK_FEW_LABELS) if few_labels else (_NSA, _NSA_QUICK)
+    changes = NSA_VARIANTS[variant] | (IMAGENET_AUGMENTATION if layout == "imagenet" else {})
+    recipes = {"paper": paper, "quick": quick, MODERN: quick}
+    return {name: replace(recipe, **changes) for name, recipe in recipes.items()}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from acatool.config.recipe import MAX_EPOCHS, Recipe, number, one_of
+from acatool.config.recipe import MAX_EPOCHS, Recipe, one_of, setting
 from acatool.errors import UserError
 from acatool.genotype.derive import derive
 from acatool.genotype.model import Genotype
@@ -29,45 +29,46 @@ DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
 class SearchRecipe(Recipe):
     """The defaults are first-order DARTS. `epochs` and all schedules are for one stage."""
 
-    cells: int = number(8, 1, MAX_CELLS)
-    final_learning_rate: float = number(0.001, follows="batch_size")
-    space: str = "s"
-    nodes: int = number(4, 1, MAX_SPACE_NODES)
-    chain: bool = False  # see `Space`
-    left_out: tuple[str, ...] = ()  # of the space's operations
-    allocation: str = "none"
+    cells: int = setting(8, "How many cells the super-net stacks.", 1, MAX_CELLS)
+    final_learning_rate: float = setting(0.001, "The weights' last rate.", follows="batch_size")
 
-    partial: int = number(1, 1, MAX_CHANNELS)
-    shuffle: bool = False
-    edge_normalisation: bool = False
-    auxiliary_skip: str = one_of("off", "linear", "cosine", "constant")
-    sparse: bool = False  # skip the operations whose weight is 0, which no CUDA graph can
+    space: str = setting("s", "The candidate operations, by a space's name or as a list.")
+    nodes: int = setting(4, "The nodes in a cell.", 1, MAX_SPACE_NODES)
+    chain: bool = setting(False, "Each node reads the state before it, and the last is the output.")
+    left_out: tuple[str, ...] = setting((), "Operations of the space that are not candidates.")
+    allocation: str = setting("none", "The channel allocation of the genotype that is found.")
 
-    order: int = number(1, 1, 2)
-    alpha_learning_rate: float = number(3e-4)
-    alpha_weight_decay: float = number(1e-3)
-    alpha_gradient_clip: float = number(0)
-    weights_only_epochs: float = number(0, follows="epochs")
-    alpha_every: int = number(2, 2, 1000)  # without a val split, one image in this many is α's
-    data_share: float = number(1, 1e-6, 1)  # of the training images
+    partial: int = setting(1, "K: search 1/K of each edge's channels.", 1, MAX_CHANNELS)
+    shuffle: bool = setting(False, "Shuffle the searched and the bypassed channels.")
+    edge_normalisation: bool = setting(False, "Learn a weight for each edge.")
+    auxiliary_skip: str = one_of("How an extra skip fades.", "off", "linear", "cosine", "constant")
+    sparse: bool = setting(False, "Skip operations whose weight is 0. No CUDA graph can.")
 
-    prune_to: tuple[int, ...] = number((), 2, 100)  # the operations an edge in each later stage
-    added_cells: int = number(0, 0, MAX_CELLS)  # by each later stage
-    skip_dropout: tuple[float, ...] = number((), 0, 0.99)  # each stage's rate
-    skip_limit: int | None = number(None, 0, 100)  # in the normal cell
+    order: int = setting(1, "The order of α's gradient, 1 or 2.", 1, 2)
+    alpha_learning_rate: float = setting(3e-4, "Adam's rate for α.")
+    alpha_weight_decay: float = setting(1e-3, "The weight decay of α.")
+    alpha_gradient_clip: float = setting(0, "The largest norm of α's gradient; 0 is any.")
+    weights_only_epochs: float = setting(0, "Epochs before α starts to learn.", follows="epochs")
+    alpha_every: int = setting(2, "Without a val split, one image in so many is α's.", 2, 1000)
+    data_share: float = setting(1, "The share of the training images that is used.", 1e-6, 1)
+
+    prune_to: tuple[int, ...] = setting((), "The operations an edge in each later stage.", 2, 100)
+    added_cells: int = setting(0, "The cells that each later stage adds.", 0, MAX_CELLS)
+    skip_dropout: tuple[float, ...] = setting((), "Each stage's dropout on skips.", 0, 0.99)
+    skip_limit: int | None = setting(None, "The most skips in the normal cell.", 0, 100)
 
     # For methods that choose by asking the super-net.
-    trains: bool = True  # else the search has no epochs
-    tuning_epochs: int = number(0, 0, MAX_EPOCHS, follows="epochs")  # more, after the last stage
-    scoring_batches: int = number(0, 0, 1_000_000)  # 0 is all of α's images
-    projections: int = number(1, 1, 1000)
+    trains: bool = setting(True, "Whether the super-net is trained at all.")
+    tuning_epochs: int = setting(0, "Epochs after the last stage.", 0, MAX_EPOCHS, follows="epochs")
+    scoring_batches: int = setting(0, "The batches that score a choice; 0 is all.", 0, 1_000_000)
+    projections: int = setting(1, "How many orders of the edges are tried.", 1, 1000)
 
-    eigenvalue_every: int = number(0, 0, MAX_EPOCHS)  # epochs; 0 never measures it
-    eigenvalue_stop: bool = False
+    eigenvalue_every: int = setting(0, "Epochs between eigenvalues; 0 is never.", 0, MAX_EPOCHS)
+    eigenvalue_stop: bool = setting(False, "Stop when the eigenvalue grows fast.")
 
-    # These count only within a budget.
-    candidates: int = number(8, 1, 1000)  # the genotypes that are drawn from the strengths
-    random_baselines: int = number(0, 0, 100)
+    # For a run within a budget or a time limit.
+    candidates: int = setting(1, "How many of the search's latest cells are tried.", 1, 1000)
+    random_baselines: int = setting(0, "How many random cells are trained too.", 0, 100)
 
     own_settings: Mapping[str, Any] = field(default_factory=dict)  # that the method declares
 
@@ -119,7 +120,7 @@ class SearchRecipe(Recipe):
         self.stand_in()
 
     def stand_in(self) -> Genotype:
-        """A genotype that this search could find, to try later stages on before it has run."""
+        """Return a genotype that this search could find, to try later stages on beforehand."""
         space = self.search_space
         even = {
             kind: [[1 / len(ops)] * len(ops) for ops in candidates]
@@ -159,18 +160,21 @@ class SearchRecipe(Recipe):
         return self.eigenvalue_every or (2 if self.eigenvalue_stop else 0)
 
     def cells_in(self, stage: int) -> int:
+        """Return the super-net's depth in a stage."""
         return self.cells + stage * self.added_cells
 
     def learns_alpha_in(self, epoch: int) -> bool:
+        """Say whether α learns in this epoch of a stage."""
         return epoch >= math.floor(self.weights_only_epochs)
 
     def auxiliary_skip_in(self, epoch: int) -> float:
+        """Return the weight of the auxiliary skip in this epoch."""
         done = min(epoch / self.epochs, 1)
         curves = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
         return curves.get(self.auxiliary_skip, 0.0)
 
     def skip_dropout_in(self, stage: int, epoch: int) -> float:
-        """It falls while only the weights learn, jumps back when α starts, and decays."""
+        """Return the dropout on skips. It falls until α starts, jumps back, and decays."""
         rate = self.skip_dropout[stage % len(self.skip_dropout)]
         if not self.learns_alpha_in(epoch):
             return rate * (self.epochs - 1 - epoch) / self.epochs

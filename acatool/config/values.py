@@ -19,18 +19,18 @@ WANTED = {
 
 
 def as_text(value: object) -> str:
-    """A setting's value as `--set` takes it."""
+    """Spell a setting's value as `--set` takes it."""
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
     return text.strip().lower() if text and value is not None else "off"
 
 
 def _alternative(kinds: tuple[Any, ...], value: object) -> Any:
-    """The one that the value has already, or else the first."""
+    """Pick the type that the value has already, or else the first."""
     return next((kind for kind in kinds if type(value) is (get_origin(kind) or kind)), kinds[0])
 
 
 def typed(name: str, kind: Any, value: Any) -> Any:
-    """Text is read as a number, a switch or a tuple where `kind` is one. Else types must agree."""
+    """Convert a value to the type `kind`. Text is parsed; any other value must have that type."""
     outer, inner = get_origin(kind) or kind, get_args(kind)
     if outer in (UnionType, Union):
         if NoneType in inner and str not in inner and as_text(value) in OFF:

@@ -10,7 +10,7 @@ from acatool.errors import UserError, within
 from acatool.files import PathLike, check_format
 
 FORMAT, VERSION = "acatool.model", 1
-RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 2, "settings.json"
+RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 3, "settings.json"
 RECORDS = (
     *(SETTINGS_FILE, "genotype.json", "history.jsonl", "result.json", "result.csv", "splits.json"),
     *(

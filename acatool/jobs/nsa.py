@@ -2,46 +2,41 @@
 
 import json
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Unpack
 
 import torch
 
 from acatool import ranks
-from acatool.config.merge import RunKind, merge, recipe_flags
-from acatool.config.nsa_recipes import DEFAULT_VARIANT, NEED_LABELS, VARIANTS, recipes_for
-from acatool.config.options import RunOptions
-from acatool.config.stochastic import StochasticRecipe
+from acatool.config.merge import merge
+from acatool.config.options import NSA, NsaOptions, Options
+from acatool.config.presets import NSA_VARIANTS, nsa_recipes
+from acatool.config.recipe import StochasticRecipe
 from acatool.console import say
 from acatool.data.batches import Batches
-from acatool.data.images import Images, hold_out
-from acatool.data.splits import Data
+from acatool.data.images import Images
 from acatool.errors import UserError, choose, require_whole
-from acatool.files import PathLike, write_atomically
+from acatool.files import write_atomically
 from acatool.genotype.model import NB201
 from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
+from acatool.jobs.inputs import Inputs, details_of, open_folder, open_inputs, record_of
+from acatool.jobs.stages import as_stored, comment_on, make_job, recipe_layout
 from acatool.nets.nsa.ensemble import ensemble_of
 from acatool.nets.nsa.network import Family, StochasticNet
 from acatool.plan.shape import COMPACT
 from acatool.seeds import seeded
+from acatool.training.finishing import recompute_statistics
 from acatool.training.initialisation import initialise
+from acatool.training.job import Job
 from acatool.training.loop import run_epochs
 from acatool.training.nsa_steps import FewLabelsStep, StochasticStep, TwoViews
-from acatool.training.precise_norm import recompute_statistics
-from acatool.training.setup import Job, Setup, make_job, make_setup
-from acatool.training.testing import DETAILS, Trained, save_and_test, write_result
+from acatool.training.testing import Trained, save_and_test, write_result
 
-NSA = RunKind(
-    {"train": StochasticRecipe},
-    recipe_flags("train") | {"nodes": ("train.cells",), "architectures": ("train.architectures",)},
-    options=("variant", "labels", *DETAILS),
-)
 VALIDATION_EVERY = 10
 
 
 @dataclass(frozen=True)
 class TrainedStochastic(Trained):
-    """The test figures and the multiply-adds are the ensemble's."""
+    """The result of an NSA training. Its test and its multiply-adds are the ensemble's."""
 
     variant: str
     architectures: int
@@ -50,8 +45,9 @@ class TrainedStochastic(Trained):
     mutual_information: float
 
 
-def _with_few_labels(data: Data, labels: int, seed: int) -> dict[str, Images]:
-    """The labelled images are drawn without regard to class."""
+def _with_few_labels(job: Job[StochasticRecipe], labels: int) -> dict[str, Images]:
+    """Split the images into labelled ones, drawn without regard to class, the rest, and val."""
+    data = job.data
     require_whole("--labels", labels, 2, 10**12)
     if labels > len(data.train):
         raise UserError(
@@ -59,25 +55,26 @@ def _with_few_labels(data: Data, labels: int, seed: int) -> dict[str, Images]:
         )
     pool, validation = data.train, data.validation
     if validation is None:
-        pool, validation = hold_out(pool, VALIDATION_EVERY, seed)
+        pool, validation = job.hold_out("validation", pool, VALIDATION_EVERY)
     most = len(pool) - 2 * ranks.count()
     if labels > most:
         raise UserError(
             f"--labels {labels:,} leaves no batch of unlabelled images beside the validation "
             f"split. Give at most {most:,}, or leave it out to use every label."
         )
-    order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(job.seed))
     labelled = pool.select(order[:labels].sort().values)
     unlabelled = pool.select(order[labels:].sort().values)
     return {"labelled": labelled, "unlabelled": unlabelled, "validation": validation}
 
 
 def stochastic_net(job: Job[StochasticRecipe]) -> StochasticNet:
+    """Build a job's network with its first weights."""
     family = Family(**{each.name: getattr(job.recipe, each.name) for each in fields(Family)})
-    with seeded(job.setup.device, job.setup.seed):
+    with seeded(job.device, job.seed):
         net = StochasticNet(job.shape, family, auxiliary=job.recipe.auxiliary_weight > 0)
-    initialise(net, job.recipe, job.setup.data)
-    net.set_normalisation(*job.setup.data.statistics)
+    initialise(net, job.recipe, job.data)
+    net.set_normalisation(*job.data.statistics)
     return net
 
 
@@ -95,93 +92,69 @@ def _wirings(net: StochasticNet) -> str:
     return "".join(f"{json.dumps(each.to_dict(), separators=(',', ':'))}\n" for each in wirings)
 
 
-def _variant_of(setup: Setup) -> str:
-    variant = str(setup.options.variant or DEFAULT_VARIANT).strip().lower()
-    choose("variant", variant, VARIANTS)
-    if variant in NEED_LABELS and setup.options.labels is None:
+def nsa_job(options: Options, inputs: Inputs) -> Job[StochasticRecipe]:
+    """Make and check the job of the variant that the options ask for."""
+    variant, layout = options["variant"], options.get("layout")
+    choose("variant", variant, NSA_VARIANTS)
+    if variant in ("labels-only", "pi") and "labels" not in options:
         raise UserError(f"--variant {variant} is a baseline for few labels. Add --labels N.")
-    if setup.options.align or setup.options.se:
+    if options.get("align") or options.get("se"):
         raise UserError("align and se belong to a genotype's network, not to NSA.")
-    return variant
+    if layout in (COMPACT, NB201):
+        raise UserError(f"the {layout} layout is for cells. NSA takes cifar or imagenet.")
+    recipes = nsa_recipes(variant, recipe_layout(options, inputs), few_labels="labels" in options)
+    return make_job(options, inputs, "train", recipes, lambda job: len(job.data.train))
 
 
 def _step_and_streams(
     job: Job[StochasticRecipe], splits: dict[str, Images]
 ) -> tuple[StochasticStep, list[Batches]]:
-    net, recipe, device = stochastic_net(job), job.recipe, job.setup.device
-    if not splits:
-        return StochasticStep(net, recipe, device), [
-            job.batches(job.setup.data.train, recipe.cutout)
-        ]
-    streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
-    return FewLabelsStep(net, recipe, device, splits["validation"]), streams
-
-
-def _describe(job: Job[StochasticRecipe], net: StochasticNet, splits: dict[str, Images]) -> None:
-    recipe = job.recipe
-    say(
-        f"  architectures: {recipe.architectures:,}; 3 stages of {recipe.cells} nodes from "
-        f"{recipe.channels} channels; {net.parameter_count():,} parameters\n  {job}"
-    )
+    net, recipe = stochastic_net(job), job.recipe
     if splits:
-        say(f"  images: {', '.join(f'{len(split):,} {name}' for name, split in splits.items())}")
+        streams = [_half_batches(job, splits[name]) for name in ("unlabelled", "labelled")]
+        return FewLabelsStep(net, recipe, job.device, splits["validation"]), streams
+    return StochasticStep(net, recipe, job.device), [job.batches(job.data.train, recipe.cutout)]
 
 
-def _finish(
-    job: Job[StochasticRecipe], net: StochasticNet, folder: Path, epoch: int
-) -> TrainedStochastic:
-    ensemble = ensemble_of(net)
-    trained, scores = save_and_test(job.setup, ensemble, folder)
-    result = TrainedStochastic(
-        **vars(trained),
-        variant=_variant_of(job.setup),
-        architectures=job.recipe.architectures,
-        epoch=epoch,
-        passes=ensemble.passes.number,
-        mutual_information=float(scores.information.mean()),
-    )
-    ranks.on_leader(lambda: write_result(result))
-    return result
-
-
-def nsa_train(
-    *,
-    variant: str | None = None,
-    architectures: int | None = None,
-    labels: int | None = None,
-    nodes: int | None = None,
-    errors: PathLike | None = None,
-    confusion: PathLike | None = None,
-    **options: Unpack[RunOptions],
-) -> TrainedStochastic:
+def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
     """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
-    own = {"variant": variant, "architectures": architectures, "labels": labels, "nodes": nodes}
-    merged = merge(NSA, {**options, **own, "errors": errors, "confusion": confusion})
-    setup = make_setup(replace(NSA, chooses_on_validation=merged.labels is not None), merged)
-    if setup.layout in (COMPACT, NB201):
-        raise UserError(f"the {setup.layout} layout is for cells. NSA takes cifar or imagenet.")
-    data, variant, labels = setup.data, _variant_of(setup), merged.labels
-    splits = {} if labels is None else _with_few_labels(data, labels, setup.seed)
-    by_sgd = setup.release.nsa_quick_is_sgd
-    recipes = recipes_for(variant, setup.layout, few_labels=bool(splits), quick_by_sgd=by_sgd)
-    job = make_job(setup, "train", recipes, lambda _: len(data.train))
-    setup.open_test()  # a fault in it should show now, and not after the training
+    asked = merge(NSA, options)
+    inputs = open_inputs(NSA, asked, chooses_on_validation="labels" in asked)
+    job = as_stored(nsa_job(asked, inputs), asked, "train")
+    splits = _with_few_labels(job, asked["labels"]) if "labels" in asked else {}
+    inputs.open_test()
     step, streams = _step_and_streams(job, splits)
-    labelled = splits.get("labelled", data.train)
+    net, recipe, labelled = step.net, job.recipe, splits.get("labelled", job.data.train)
     step.log_shares = job.log_shares(labelled)
-    recorded = {name: split for name, split in splits.items() if name != "unlabelled"}
-    description = replace(job.describe("nsa"), variant=variant, labels=labels)
-    with job.open_folder(description, recorded) as run:
-        ranks.on_leader(lambda: write_atomically(run.path / WIRINGS_FILE, _wirings(step.net)))
-        say(f"Training {variant} on {data} into {run.path}", style="bold")
-        _describe(job, step.net, splits)
 
-        epoch = len(run_epochs("train", step, streams, job.recipe.epochs, setup.seed, run))
-
+    record = replace(record_of(NSA, asked, inputs), train=recipe, shape=job.shape)
+    held_out = {name: images for name, images in splits.items() if name != "unlabelled"}
+    comment_on(job, asked, "train")
+    with open_folder(record, asked, inputs, held_out) as folder:
+        ranks.on_leader(lambda: write_atomically(folder.path / WIRINGS_FILE, _wirings(net)))
+        say(f"Training {asked['variant']} on {job.data} into {folder.path}", style="bold")
+        say(
+            f"  architectures: {recipe.architectures:,}; 3 stages of {recipe.cells} nodes from "
+            f"{recipe.channels} channels; {net.parameter_count():,} parameters\n  {job}"
+        )
+        if splits:
+            say(f"  images: {', '.join(f'{len(splits[name]):,} {name}' for name in splits)}")
+        epoch = len(run_epochs("train", step, streams, recipe.epochs, job.seed, folder))
         if isinstance(step, FewLabelsStep):
-            step.net.load_state_dict(step.best["net"])
+            net.load_state_dict(step.best["net"])
             epoch = step.best["epoch"]
-        if job.recipe.precise_norm:
-            batches = job.batches(labelled, job.recipe.cutout)
-            recompute_statistics(step, batches, setup.seed)
-        return _finish(job, step.net, run.path, epoch)
+        if recipe.precise_norm:
+            recompute_statistics(step, job.batches(labelled, recipe.cutout), job.seed)
+
+        ensemble = ensemble_of(net)
+        trained, scores = save_and_test(job, ensemble, folder.path, details_of(asked))
+        result = TrainedStochastic(
+            **vars(trained),
+            variant=asked["variant"],
+            architectures=recipe.architectures,
+            epoch=epoch,
+            passes=ensemble.passes.number,
+            mutual_information=float(scores.information.mean()),
+        )
+        ranks.on_leader(lambda: write_result(result))
+    return result

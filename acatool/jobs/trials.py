@@ -1,15 +1,16 @@
 """A trial: one genotype, searched, given or drawn at random, and trained under each allocation."""
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from acatool.budget.fitting import Fitter
 from acatool.config.design import RANDOM, Design
-from acatool.config.merge import RunKind, merge
-from acatool.config.options import RunOptions
+from acatool.config.budget import single_budget
+from acatool.config.merge import by_phase
+from acatool.config.options import STUDY, Options, with_settings, with_shape
 from acatool.config.recipe import TrainingRecipe
 from acatool.config.search import SearchRecipe
 from acatool.console import warn
@@ -23,22 +24,23 @@ from acatool.nets.cells.custom import behaviours_of, require_saved_whole
 from acatool.plan.network import Plan, make_plan
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import try_own_operations
-from acatool.search.run import run_search_job, search_job
 from acatool.store.files import RESULT_FILE
-from acatool.training.setup import Job, Setup, make_setup
-from acatool.training.train import train_job, training_job
+from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.stages import search_job, search_stage, training_job, training_stage
+from acatool.nets.cells.target import CellArchitecture
+from acatool.search.run import first_stage_epochs, seconds_per_epoch
+from acatool.training.job import Job
+from acatool.training.timing import seconds_per_image
+from functools import cache
+import torch
 
 ERROR_FILE = "error.txt"
-STUDY = RunKind(
-    {"search": SearchRecipe, "train": TrainingRecipe},
-    {},
-    chooses_on_validation=True,
-    declared=declared_settings,
-)
 
 
-def _search(setup: Setup, method: str, settings: Mapping[str, Any]) -> Job[SearchRecipe]:
-    return search_job(setup.with_options(method=method).with_settings("search", settings))
+def _with_settings(options: Options, phase: str, settings: Mapping[str, Any]) -> Options:
+    """Add a table of a study's file to the options."""
+    alone = replace(STUDY, phases={phase: STUDY.phases[phase]})
+    return with_settings(options, phase, by_phase(alone, settings, declared_settings())[phase])
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,12 @@ class Arm:
         drawn = f"{self.nodes}-nodes" + ("_chain" if self.chain else "")
         return "_".join([self.name, self.space, searched if self.method else drawn])
 
-    def search(self, setup: Setup) -> Job[SearchRecipe]:
-        return _search(setup, str(self.method), self.settings)
+    def searching(self, options: Options) -> Options:
+        """Return the options of its search."""
+        return _with_settings(options | {"method": str(self.method)}, "search", self.settings)
 
     def unsearched(self, seed: int, allocation: str) -> Genotype:
-        """The fixed genotype, or one that is drawn from the space."""
+        """Return the fixed genotype, or one that is drawn from the space."""
         if self.genotype:
             return replace(self.genotype, allocation=allocation)
         return sample(
@@ -75,51 +78,53 @@ class Arm:
         )
 
 
-UNCALIBRATED = {"calibrate": False}  # a study compares accuracies, and all images may train
-
-
-def training(design: Design, setup: Setup, genotype: Genotype) -> Job[TrainingRecipe]:
-    """One recipe serves every arm, or their accuracies could not be compared."""
-    if genotype.shape and (genotype.is_nb201 or not design.layout):
-        setup = setup.with_shape(genotype.shape)
-    with within("train"):
-        job = training_job(setup.with_settings("train", UNCALIBRATED | design.train))
-    if design.budget is None:
-        return job
-    fitter = Fitter(design.budget)
-    plan = fitter.widest(genotype, job.shape)
+def _training(design: Design, options: Options, inputs: Inputs, genotype: Genotype) -> Options:
+    """Return the options that train a genotype. One recipe serves all, so that they compare."""
+    budget = single_budget(options)
+    if genotype.shape and (genotype.is_nb201 or "layout" not in options):
+        options = with_shape(options, genotype.shape)
+    with within("train"):  # a study compares accuracies, so all images may train
+        options = _with_settings(options, "train", {"calibrate": False} | design.train)
+        shape = training_job(options, inputs).shape
+    if budget is None:
+        return options
+    fitter = Fitter(budget)
+    plan = fitter.widest(genotype, shape)
     if plan is None:
-        least = fitter.narrowest(genotype, job.shape)
+        least = fitter.narrowest(genotype, shape)
         raise fitter.refusal(least, "Raise the budget, or train fewer cells.")
-    fitted = {"channels": plan.shape.channels, "padded": setup.release.pads_within_counts}
-    return training_job(job.setup.with_shape(fitted))
+    return with_shape(options, {"channels": plan.shape.channels, "padded": False})
 
 
-def _planned(design: Design, setup: Setup, genotype: Genotype) -> list[Plan]:
-    """Under each of the study's allocations, or else under its own."""
-    wanted = design.allocations or [genotype.allocation]
-    allocated = (replace(genotype, allocation=allocation) for allocation in wanted)
-    return [make_plan(each, training(design, setup, each).shape) for each in allocated]
+def _planned(design: Design, options: Options, inputs: Inputs, genotype: Genotype) -> list[Plan]:
+    """Plan a genotype's net under each of the study's allocations, or else under its own."""
+    plans = []
+    for allocation in design.allocations or [genotype.allocation]:
+        allocated = replace(genotype, allocation=allocation)
+        job = training_job(_training(design, options, inputs, allocated), inputs)
+        plans.append(make_plan(allocated, job.shape))
+    return plans
 
 
-def _fixed_arms(design: Design, setup: Setup) -> Iterator[Arm]:
+def _fixed_arms(design: Design, options: Options, inputs: Inputs) -> Iterator[Arm]:
     for name, source in design.fixed().items():
         genotype = load(source)
         with within(source):
-            plans = _planned(design, setup, genotype)
+            plans = _planned(design, options, inputs, genotype)
         require_saved_whole(genotype.operations)
         allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
         yield Arm(name, "", len(genotype.normal.nodes), tuple(allocations), genotype=genotype)
 
 
-def arms_of(design: Design, setup: Setup) -> list[Arm]:
-    """The searches, the fixed genotypes and the random baselines. A fault is refused here."""
+def arms_of(design: Design, options: Options, inputs: Inputs) -> list[Arm]:
+    """Return the searches, the fixed genotypes and the random baselines, and refuse any fault."""
     arms: list[Arm] = []
     baselines: dict[tuple[str, int, bool], dict[str, None]] = {}
     for name, method, settings in design.searches():
         with within(name):
-            recipe = _search(setup, method, settings).recipe
-        plans = _planned(design, setup, recipe.stand_in())
+            searching = _with_settings(options | {"method": method}, "search", settings)
+            recipe = search_job(searching, inputs).recipe
+        plans = _planned(design, options, inputs, recipe.stand_in())
         with within(name):
             for plan in plans:
                 try_own_operations(recipe, plan.shape, plan.genotype.allocation)
@@ -143,40 +148,26 @@ def arms_of(design: Design, setup: Setup) -> list[Arm]:
         Arm(RANDOM, space, nodes, tuple(each), chain=chain)
         for (space, nodes, chain), each in baselines.items()
     )
-    return [*dict.fromkeys(arms), *_fixed_arms(design, setup), *random]
+    return [*dict.fromkeys(arms), *_fixed_arms(design, options, inputs), *random]
 
 
-def behaviours_of_arms(arms: Iterable[Arm], setup: Setup) -> dict[str, Behaviour]:
+def behaviours_of_arms(arms: Iterable[Arm], options: Options, inputs: Inputs) -> dict[str, Behaviour]:
+    """Return what the user's own operations and methods among the arms do."""
     behaviours: dict[str, Behaviour] = {}
     for arm in arms:
         if arm.method:
-            behaviours |= behaviours_in(arm.search(setup).recipe, arm.method)
+            behaviours |= behaviours_in(search_job(arm.searching(options), inputs).recipe, arm.method)
         elif arm.genotype:
             behaviours |= behaviours_of(arm.genotype.operations)
     return behaviours
 
 
-def run_options(design: Design, seed: int, device: str) -> RunOptions:
-    return {
-        "data": design.data,
-        "data_dir": design.data_dir,
-        "images": design.images,
-        "file_column": design.file_column,
-        "label_column": design.label_column,
-        "group_column": design.group_column,
-        "group_by": design.group_by,
-        "image_size": design.image_size,
-        "limit": design.limit,
-        "recipe": design.recipe,
-        "layout": design.layout,
-        "seed": seed,
-        "device": device,
-    }
-
-
 @dataclass(frozen=True)
 class Trial:
+    """One arm with one seed."""
+
     design: Design
+    options: Options  # the study's
     arm: Arm
     seed: int
     study: Path
@@ -190,6 +181,7 @@ class Trial:
         return self.folder / "search"
 
     def training_folder(self, allocation: str) -> Path:
+        """Return the folder of the training under one allocation."""
         return self.folder / f"train-{allocation.replace(':', '-')}"
 
     @property
@@ -206,7 +198,7 @@ class Trial:
         return self.needs_search or bool(self.untrained)
 
     def fail(self, error: BaseException) -> None:
-        """The file's first line is the cause."""
+        """Note a failure in the trial's folder, with its cause on the first line."""
         expected = isinstance(error, UserError)
         cause = str(error) if expected else repr(error)
         details = [] if expected else traceback.format_exception(error)
@@ -216,17 +208,48 @@ class Trial:
     def run(self, device: str) -> None:
         """Do what is left of the trial."""
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
-        options = run_options(self.design, self.seed, device)
-        setup = make_setup(STUDY, merge(STUDY, {**options, "out": self.study, "resume": True}))
+        options = self.options | {"seed": self.seed, "device": device, "resume": True}
+        inputs = open_inputs(STUDY, options | {"out": self.study}, chooses_on_validation=True)
         if self.needs_search:
-            run_search_job(self.arm.search(setup).into(self.search_folder))
+            searching = self.arm.searching(options) | {"out": self.search_folder}
+            search_stage(searching, inputs, search_job(searching, inputs), nested=True)
         for allocation in self.untrained:
             if self.arm.method:
                 genotype = replace(load(self.search_folder), allocation=allocation)
             else:
                 genotype = self.arm.unsearched(self.seed, allocation)
             try:
-                job = training(self.design, setup, genotype)
-                train_job(job.into(self.training_folder(allocation)), genotype)
+                training = _training(self.design, options, inputs, genotype)
+                training["out"] = self.training_folder(allocation)
+                job = training_job(training, inputs)
+                training_stage(training, inputs, job, genotype, nested=True)
             except UserError as error:  # one allocation may diverge where the others do not
                 self.fail(error)
+
+
+def estimate(trials: Sequence[Trial], inputs: Inputs) -> float:
+    """Return the seconds that the rest of the trials would take on one device, from a few steps."""
+    epoch_seconds: dict[Arm, float] = {}
+
+    def searching(trial: Trial) -> float:
+        job = search_job(trial.arm.searching(trial.options), inputs)
+        any_length = replace(trial.arm, search_epochs=None)
+        if any_length not in epoch_seconds:
+            epoch_seconds[any_length] = seconds_per_epoch(job, str(trial.arm.method))
+        return epoch_seconds[any_length] * first_stage_epochs(job.recipe)
+
+    @cache
+    def training(arm: Arm, allocation: str) -> float:
+        genotype, first = arm.unsearched(0, allocation), trials[0]
+        job = training_job(_training(first.design, first.options, inputs, genotype), inputs)
+        architecture = CellArchitecture(make_plan(genotype, job.shape))
+        images = job.recipe.epochs * len(job.data.train)
+        return images * seconds_per_image(architecture, job.recipe, job.device)
+
+    seconds = sum(searching(trial) for trial in trials if trial.needs_search)
+    for trial in trials:
+        arm = trial.arm
+        alike = arm if arm.genotype else Arm("", arm.space, arm.nodes, (), chain=arm.chain)
+        seconds += sum(training(alike, allocation) for allocation in trial.untrained)
+    torch.cuda.empty_cache()
+    return seconds

@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from math import floor, log2
-from typing import Any, TypedDict
+from typing import Annotated, Any, TypedDict
 
 from acatool.errors import UserError, brief, choose, require_whole, unknown
 from acatool.genotype.model import NB201
+from acatool.option import Option
 from acatool.plan.layers import Size
 
 MAX_CHANNELS, MAX_CELLS, MAX_CLASSES, MAX_SIDE = 4096, 500, 1_000_000, 16_384
@@ -16,22 +17,36 @@ COMPACT = "compact"
 STEM_STRIDES = (1, 2, 4, 8, 16, 32)
 
 
-class ShapeOptions(TypedDict, total=False):
-    """The keyword arguments that shape a network. `None` leaves the default."""
+class StackOptions(TypedDict, total=False):
+    """How cells are stacked into a network."""
 
-    layout: str | None
-    channels: int | None
-    cells: int | None
-    classes: int | None
-    input: str | Sequence[int] | None
-    allocation: str | None
-    align: int | None
-    se: bool | None
-    stem: int | None
+    layout: Annotated[str, Option("cifar, imagenet, compact or nb201.", parse=str.lower)]
+    channels: Annotated[int, Option("The width of the first cells.", sets="channels")]
+    cells: Annotated[int, Option("How many cells are stacked.", sets="cells")]
+    align: Annotated[int, Option("Round allocated widths up to a multiple of this.")]
+    se: Annotated[bool, Option("Add squeeze and excitation after every cell.")]
+    stem: Annotated[int, Option("The stride of the compact layout's stem: 1, 2, 4 and so on.")]
+
+
+class NetOptions(StackOptions, total=False):
+    """What the data leaves open about a genotype's network."""
+
+    allocation: Annotated[
+        str, Option("adaptive, direct, none or fixed:N. By default the genotype's own.")
+    ]
+
+
+class ShapeOptions(NetOptions, total=False):
+    """Everything that shapes a genotype's network."""
+
+    classes: Annotated[int, Option("How many logits come out.")]
+    input: Annotated[str | Sequence[int], Option("The image size, as in 3x32x32.")]
 
 
 @dataclass(frozen=True)
 class Shape:
+    """The layout, width, depth, input and classes of a network of cells."""
+
     layout: str
     channels: int
     cells: int
@@ -40,7 +55,6 @@ class Shape:
     align: int = 1  # allocated widths are rounded up to a multiple of this
     se: bool = False  # squeeze and excitation on every cell's output
     stem: int | None = None  # by how much the compact layout's stem shrinks an image's side
-
     padded: bool = True  # whether its ONNX file may get zero channels, which a count forbids
 
     def __post_init__(self) -> None:
@@ -59,20 +73,19 @@ class Shape:
             raise UserError(f"--stem is 1, 2, 4, 8, 16 or 32, not {brief(self.stem)}.")
 
     def width(self, reductions: int) -> int:
-        """The cells' width after so many reductions. The compact layout takes whole blocks."""
+        """Return the cells' width after so many reductions, in whole blocks if it is compact."""
         doubled = self.channels * 2.0**reductions
         block = self.align if self.layout == COMPACT else 1
         return max(floor(doubled / block + 0.5), 1) * block
 
     @property
     def first_widths(self) -> dict[str, int]:
-        """Of each kind of cell."""
+        """The width of the first cell of each kind."""
         return {"normal": self.width(0), "reduce": self.width(1)}
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the entries from which `make_shape` gives this shape again."""
         entries = {**asdict(self), "input": list(self.input)}
-        if self.padded:  # so that older releases still read it
-            del entries["padded"]
         return {name: value for name, value in entries.items() if value is not None}
 
     def __str__(self) -> str:
@@ -86,6 +99,7 @@ class Shape:
 
 
 def parse_size(value: str | Sequence[int]) -> Size:
+    """Return the size that `3x32x32` or three numbers stand for."""
     parts: Sequence[Any] = value
     if isinstance(value, str):
         texts = re.split(r"\s*[xX×,]\s*", value.strip())
@@ -105,21 +119,38 @@ LAYOUTS = {
 }
 
 
+def parse_image_size(value: int | str) -> tuple[int, int]:
+    """Return the height and the width that `32` or `32x48` stands for."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:\s*[x×,]\s*([0-9]{1,9}))?", str(value).strip().lower())
+    if not found:
+        raise UserError(f"--image-size is a side or height×width, as in 32x48, not {brief(value)}.")
+    sides = int(found[1]), int(found[2] or found[1])
+    for side in sides:
+        require_whole("--image-size", side, 1, MAX_SIDE)
+    return sides
+
+
+def spelled_size(value: int | str) -> str:
+    """Return the one spelling of an --image-size."""
+    height, width = parse_image_size(value)
+    return str(height) if height == width else f"{height}x{width}"
+
+
 def layout_for(size: Size) -> str:
-    """The ImageNet stem shrinks an image eightfold, which small ones cannot spare."""
+    """Name the layout for such images. The ImageNet stem shrinks small ones too much."""
     return "imagenet" if min(size.height, size.width) >= 128 else "cifar"
 
 
-def stems_for(size: Size) -> list[int]:
-    """The compact layout's strides that are worth trying on such images, the likeliest first."""
+def stem_for(size: Size) -> int:
+    """Return the compact layout's usual stem for such images."""
     side = min(size.height, size.width)
     wanted = 16 if layout_for(size) == "cifar" else 28  # pixels a side, in the first cells
-    nearest = sorted(STEM_STRIDES, key=lambda stride: abs(log2(side / stride / wanted)))[:3]
-    return [stride for stride in nearest if stride == 1 or side / stride >= 7]
+    possible = (stride for stride in STEM_STRIDES if stride == 1 or side / stride >= 7)
+    return min(possible, key=lambda stride: abs(log2(side / stride / wanted)))
 
 
 def make_shape(*choices: Mapping[str, Any]) -> Shape:
-    """A layout's defaults, overridden by each mapping in turn."""
+    """Return a layout's default shape, overridden by each mapping in turn."""
     given = {key: value for each in choices for key, value in each.items() if value is not None}
     names = [field.name for field in fields(Shape)]
     for key in given:

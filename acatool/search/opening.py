@@ -18,22 +18,22 @@ from acatool.search.methods import METHODS, own_methods
 from acatool.search.methods.table import behaviours_in
 from acatool.search.searched import Searched
 from acatool.seeds import seeded
-from acatool.store.description import Description
+from acatool.store.record import RunRecord
 from acatool.store.files import read_checkpoint
-from acatool.store.migration import read_run, stored_description
+from acatool.store.migration import read_run, stored_record
 
 
 def search_folder(run: PathLike) -> Path:
-    """A search's own, or the one within a whole run's."""
+    """Return the folder of a search, which may lie within that of a whole run."""
     for folder in (Path(run).expanduser(), Path(run, "search").expanduser()):
-        if (stored := stored_description(folder)) and stored.kind == "search":
+        if (stored := stored_record(folder)) and stored.kind == "search":
             return folder
     raise UserError(f"{run} holds no search. Name the folder of `acatool search` or `acatool run`.")
 
 
-def _method_of(stored: Description, recipe: SearchRecipe) -> Method:
-    """Its operations must be those that it ran with, and so must its method if it is there."""
-    name = str(stored.method)
+def _method_of(stored: RunRecord, recipe: SearchRecipe) -> Method:
+    """Return a stored search's method, and refuse code that has changed since it ran."""
+    name = stored.options["method"]
     is_missing = name in stored.behaviours and name not in own_methods()
     now = behaviours_in(recipe, None if is_missing else name)
     for own in now.keys() & stored.behaviours.keys():
@@ -44,8 +44,10 @@ def _method_of(stored: Description, recipe: SearchRecipe) -> Method:
 
 
 def load_search(run: PathLike) -> Searched:
-    """The super-net and α as the last whole epoch left them, on the CPU. The method need not be
-    registered, but its operations must be."""
+    """Open the super-net and α as the last whole epoch left them, on the CPU.
+
+    The method need not be registered, but its operations must be.
+    """
     folder, cpu = search_folder(run), torch.device("cpu")
     stored, checkpoint = read_run(folder), read_checkpoint(folder)
     if checkpoint is None:

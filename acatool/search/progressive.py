@@ -11,9 +11,9 @@ from acatool import ranks
 from acatool.config.search import SearchRecipe
 from acatool.console import say
 from acatool.data.batches import Batch
-from acatool.data.images import Images, hold_out, share_of
+from acatool.data.images import Images, share_of
 from acatool.errors import UserError, brief
-from acatool.genotype.derive import Table, derive, pruned
+from acatool.genotype.derive import derive, pruned
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
@@ -31,25 +31,26 @@ from acatool.store.files import Record
 from acatool.training.initialisation import initialise
 from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics
-from acatool.training.setup import Job, Setup
+from acatool.training.job import Job
 
 RETURNED_TO = "returned_to_epoch"
 T = TypeVar("T")
-Strengths = tuple[Space, Mapping[str, Table]]  # of the last stage
 
 
-def divided(setup: Setup, recipe: SearchRecipe) -> tuple[Images, Images]:
-    """The images for the weights, and those for α."""
-    train = share_of(setup.data.train, recipe.data_share, setup.seed)
-    if setup.data.validation is not None:
-        return train, setup.data.validation
-    return hold_out(train, recipe.alpha_every, setup.seed)
+def divided(job: Job[SearchRecipe]) -> tuple[Images, Images]:
+    """Return the images for the weights, and those for α."""
+    train = share_of(job.data.train, job.recipe.data_share, job.seed)
+    if job.data.validation is not None:
+        return train, job.data.validation
+    return job.hold_out("alpha", train, job.recipe.alpha_every)
 
 
 class ProgressiveSearch:
+    """The step that a search hands the loop. It builds a new super-net for each stage."""
+
     def __init__(self, job: Job[SearchRecipe], method: Method) -> None:
         self.job, self.recipe, self.method = job, job.recipe, method
-        for_weights, for_alpha = divided(job.setup, job.recipe)
+        for_weights, for_alpha = divided(job)
         self.log_shares = {
             TRAIN: job.log_shares(for_weights),
             VALIDATION: job.log_shares(for_alpha),
@@ -59,13 +60,13 @@ class ProgressiveSearch:
 
     def _begin(self, stage: int, space: Space) -> None:
         self.stage, self.space = stage, space
-        setup = self.job.setup
+        job = self.job
         keys = (stage, 0, 0) if stage else ()  # longer than any epoch's, so they never meet
-        with seeded(torch.device("cpu"), setup.seed, *keys):
+        with seeded(torch.device("cpu"), job.seed, *keys):
             net = SuperNet(self._plan(stage, space))
-            initialise(net, self.recipe, setup.data)
-            net.set_normalisation(*setup.data.statistics)
-            self.step = BilevelStep(net, self.method, self.recipe, setup.device)
+            initialise(net, self.recipe, job.data)
+            net.set_normalisation(*job.data.statistics)
+            self.step = BilevelStep(net, self.method, self.recipe, job.device)
         self.step.log_shares = self.log_shares
 
     def _plan(self, stage: int, space: Space) -> SuperNetPlan:
@@ -92,15 +93,16 @@ class ProgressiveSearch:
         return self.step(*batches)
 
     def _on_leader(self, work: Callable[[Searched], T], epoch: int) -> T:
-        """A method's own work, which so needs to know nothing of ranks."""
-        setup = self.job.setup
-        with seeded(setup.device, setup.seed, epoch, 0, 0, 0), recycled_memory():
+        """Do a method's own work on one rank, so that it needs to know nothing of the others."""
+        job = self.job
+        with seeded(job.device, job.seed, epoch, 0, 0, 0), recycled_memory():
             result = ranks.on_leader(lambda: work(Searched(self.step, epoch, self.alpha_images)))
         for table in self.step.architecture.buffers():
             ranks.follow_leader(table)
         return result
 
     def genotype(self, history: list[Record]) -> Genotype:
+        """Return the genotype that the method chooses at the end of the search."""
         if history and RETURNED_TO in history[-1]:
             return from_dict(history[history[-1][RETURNED_TO] - 1]["genotype"])
         if history:  # a search that is resumed at its end has not set its schedules yet
@@ -109,12 +111,6 @@ class ProgressiveSearch:
         if not isinstance(genotype, Genotype):
             raise UserError(f"the method's select must give a Genotype, not {brief(genotype)}.")
         return genotype
-
-    def strengths(self, history: list[Record]) -> Strengths:
-        """Those that the genotype comes from."""
-        if history and RETURNED_TO in history[-1]:
-            return self.space, history[history[-1][RETURNED_TO] - 1]["strengths"]
-        return self.space, by_kind(self.step.strengths())
 
     def summary(self) -> Record:
         strengths, recipe = by_kind(self.step.strengths()), self.recipe
@@ -134,7 +130,7 @@ class ProgressiveSearch:
         return dominant_eigenvalue(self.step, next(searched.batches()))
 
     def after_epoch(self, history: list[Record]) -> Record:
-        """The warning sign, the user's callback, and the method's pruning."""
+        """Measure the eigenvalue, call the user's `on_epoch`, and let the method prune."""
         epoch, recipe, method = len(history), self.recipe, self.method
         added: Record = {}
         if recipe.eigenvalue_interval and (epoch - 1) % recipe.eigenvalue_interval == 0:

@@ -32,10 +32,13 @@ RUN_FILES = (
     *(CHOSEN_FILE, SEEN_FILE, PDF_FILE, PLAN_FILE),
 )
 RIGHT_IN_FILE = "right_in_file"
+OTHERS, LADDER = "others", "ladder"  # the folders of the other candidates, and of lower budgets
+SEARCHED = "searched"  # the family of the candidates that a search has found
 Record = dict[str, Any]
 
 
 def read_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Record]] | None:
+    """Return the state and the history in a folder's checkpoint, if it has one."""
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
@@ -46,7 +49,7 @@ def read_checkpoint(folder: Path) -> tuple[dict[str, Any], list[Record]] | None:
 
 
 def read_history(folder: Path) -> list[Record]:
-    """A damaged one is taken from the checkpoint, which holds it too."""
+    """Return a record for each epoch. A damaged history is taken from the checkpoint."""
     path = folder / HISTORY_FILE
     if not path.exists():
         return []
@@ -62,7 +65,7 @@ def read_history(folder: Path) -> list[Record]:
 
 
 def read_result(folder: Path, name: str = RESULT_FILE) -> Record:
-    """Empty until the run has finished."""
+    """Return a folder's result, or another of its JSON files. One that is missing is empty."""
     path = folder / name
     if not path.exists():
         return {}
@@ -78,7 +81,7 @@ def read_result(folder: Path, name: str = RESULT_FILE) -> Record:
 
 
 def write_answers(folder: Path, right: Tensor, groups: Tensor | None, key: str = "right") -> None:
-    """Which test images were right, so that two trainings can be compared image by image."""
+    """Store which test images were right, so that trainings can be compared image by image."""
     answers: Record = {key: "".join(map(str, right.int().tolist()))}
     if groups is not None:
         answers["groups"] = groups.unique(return_inverse=True)[1].tolist()
@@ -87,7 +90,7 @@ def write_answers(folder: Path, right: Tensor, groups: Tensor | None, key: str =
 
 
 def read_test(folder: Path, accuracy: float, images: int) -> Tested:
-    """With the answers of its ONNX file, where that computes with fewer bits."""
+    """Return a training's test, with its ONNX file's answers if that has fewer bits."""
     stored = read_result(folder, ANSWERS_FILE)
     marks, groups = stored.get(RIGHT_IN_FILE, stored.get("right")), stored.get("groups")
     right = np.array([mark == "1" for mark in marks]) if marks else None

@@ -14,12 +14,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from acatool import ranks
-from acatool.config.options import Options
 from acatool.errors import UserError, within
-from acatool.files import PathLike, as_json, write_atomically, write_json
+from acatool.files import PathLike, as_json, check_format, write_atomically, write_json
 from acatool.genotype.sources import HISTORY_FILE
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
-from acatool.store.description import Description, require_same
+from acatool.store.record import RunRecord
 from acatool.store.files import (
     CHECKPOINT_FILE,
     CHECKPOINT_FORMAT,
@@ -30,10 +29,14 @@ from acatool.store.files import (
     Record,
     read_checkpoint,
 )
-from acatool.store.migration import stored_description
+from acatool.store.migration import stored_record
+
+
+SPLITS_FORMAT = "acatool.splits"
 
 
 def fresh_folder(kind: str) -> Path:
+    """Make the first free folder of this kind under ./runs."""
     for number in count(1):
         folder = Path("runs", f"{kind}-{number}")
         try:
@@ -60,22 +63,42 @@ def check_free(out: PathLike | None, *, resume: bool) -> None:
         raise UserError(f"{folder} already holds a run ({taken[0]}). Choose another --out{cure}.")
 
 
-class RunFolder:
-    """Under torchrun every rank holds one, and only the leader touches the disk.
+def read_splits(folder: PathLike | None) -> dict[str, list[Any]]:
+    """Return the members of each split that the run in a folder made, by the split's name."""
+    if folder is None or not Path(folder, SPLITS_FILE).exists():
+        return {}
+    file = Path(folder, SPLITS_FILE)
+    with within(file):
+        try:
+            stored = dict(json.loads(file.read_bytes()))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise UserError("it is damaged, so the run's own split is not known.") from error
+        check_format(stored, SPLITS_FORMAT, VERSION)
+    return {name: members for name, members in stored.items() if isinstance(members, list)}
 
-    It is locked against other processes until the end of its `with` block.
+
+class RunFolder:
+    """The folder of a run, locked against other processes until the end of its `with` block.
+
+    Under torchrun every rank holds one, and only the leader touches the disk.
     """
 
     def __init__(
-        self, description: Description, held_out: Mapping[str, list[Any]], options: Options
+        self,
+        record: RunRecord,
+        splits: Mapping[str, list[Any]],
+        out: PathLike | None,
+        *,
+        resume: bool,
+        tensorboard: bool,
     ) -> None:
-        """Start a run in `options.out`, or with `resume` take up the one that is there."""
-        if options.tensorboard and not find_spec("tensorboard"):
+        """Start a run in `out`, or with `resume` take up the one that is there."""
+        if tensorboard and not find_spec("tensorboard"):
             raise UserError("--tensorboard needs its package. Run `pip install tensorboard`.")
-        self.description, self.tensorboard = description, options.tensorboard
+        self.record, self.tensorboard = record, tensorboard
         self.lock: FileLock | None = None
         try:
-            self.path = ranks.on_leader(lambda: self._open(held_out, options))
+            self.path = ranks.on_leader(lambda: self._open(splits, out, resume))
         except BaseException:
             self.__exit__()
             raise
@@ -97,34 +120,31 @@ class RunFolder:
                 f"another process is running in {self.path}. Wait for it, or choose another --out."
             ) from None
 
-    def _places(self) -> dict[str, Any]:
-        """Where the data is; also as seen from the run, since the two may be moved together."""
-        now = self.description.circumstances
-        places = {"data": now.data, "data_dir": now.data_dir}
-        if Path(now.data).is_absolute():
+    def _data_places(self) -> dict[str, Any]:
+        """Say where the data is, also as seen from the run, since the two may move together."""
+        options = self.record.options
+        places = {name: options.get(name) for name in ("data", "data_dir", "images")}
+        if Path(options["data"]).is_absolute():
             with suppress(ValueError):  # on another drive
-                places["data_from_run"] = os.path.relpath(now.data, self.path.resolve())
+                places["data_from_run"] = os.path.relpath(options["data"], self.path.resolve())
         return places
 
-    def _open(self, held_out: Mapping[str, list[Any]], options: Options) -> Path:
-        out = options.out
-        self.path = fresh_folder(self.description.kind) if out is None else Path(out)
+    def _open(self, splits: Mapping[str, list[Any]], out: PathLike | None, resume: bool) -> Path:
+        self.path = fresh_folder(self.record.kind) if out is None else Path(out)
         self._take_lock()
-        check_free(out, resume=options.resume)
-        if stored := stored_description(self.path):
-            with within(f"cannot resume {self.path}"):
-                require_same(stored, self.description)
-            if stored.circumstances.data != self.description.circumstances.data:
-                write_json(self.path / SETTINGS_FILE, read_settings(self.path) | self._places())
-        else:
-            write_json(self.path / SETTINGS_FILE, self.description.to_dict() | self._places())
-        if held_out:
-            header = {"format": "acatool.splits", "version": VERSION}
-            write_atomically(self.path / SPLITS_FILE, json.dumps({**header, **held_out}) + "\n")
+        check_free(out, resume=resume)
+        stored = stored_record(self.path)
+        if stored is None:
+            write_json(self.path / SETTINGS_FILE, self.record.to_dict() | self._data_places())
+        elif stored.options["data"] != self.record.options["data"]:
+            write_json(self.path / SETTINGS_FILE, read_settings(self.path) | self._data_places())
+        if splits and not (self.path / SPLITS_FILE).exists():
+            header = {"format": SPLITS_FORMAT, "version": VERSION}
+            write_atomically(self.path / SPLITS_FILE, json.dumps({**header, **splits}) + "\n")
         return self.path
 
     def save(self, state: Mapping[str, Any], history: list[Record]) -> None:
-        """The checkpoint holds the history too, so that the two cannot disagree after a crash."""
+        """Write the checkpoint. It holds the history too, so a crash cannot part the two."""
         if not ranks.leads():
             return
         header = {"format": CHECKPOINT_FORMAT, "version": VERSION}
@@ -135,6 +155,7 @@ class RunFolder:
         write_atomically(self.path / HISTORY_FILE, lines)
 
     def log(self, record: Record) -> None:
+        """Write an epoch's figures for TensorBoard, if that was asked for."""
         if self.tensorboard and ranks.leads():
             from torch.utils.tensorboard import SummaryWriter
 
@@ -144,4 +165,5 @@ class RunFolder:
                         board.add_scalar(name, value, record["epoch"])
 
     def restore(self) -> tuple[dict[str, Any], list[Record]] | None:
+        """Return the checkpoint's state and history on every rank, if there is one."""
         return ranks.on_leader(lambda: read_checkpoint(self.path))

@@ -1,189 +1,153 @@
-"""What older releases stored, and the rules that their runs go on with. Only this file knows."""
+"""Reading run folders, and migrating what older releases stored. No other code knows of those."""
 
-import hashlib
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from acatool.config.budget import CountOptions
 from acatool.config.design import Design
-from acatool.config.recipe import R
-from acatool.data.collection import Collection
-from acatool.data.images import Statistics, measure
-from acatool.data.pictures import spelled_size
-from acatool.data.reading import DataRules, Reading
-from acatool.data.seen import UNKNOWN, SeenImages, even_split
-from acatool.data.splits import Data, divide
+from acatool.config.merge import by_phase, parse_options, shortcuts_of
+from acatool.config.options import KINDS, LAYOUT_OPTIONS
+from acatool.config.presets import MODERN
+from acatool.config.time_limit import PlannedNet, TimePlan
+from acatool.config.values import as_text
 from acatool.errors import UserError, within
 from acatool.files import PathLike
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
-from acatool.nets.behaviour import Behaviour
 from acatool.nets.cells.custom import OWN_OPERATIONS
-from acatool.store.description import Description, description_from
-from acatool.store.files import SPLITS_FILE, Record, read_result
+from acatool.plan.shape import spelled_size
+from acatool.store.files import CANDIDATES_FILE, Record, read_result
+from acatool.store.record import DATA_RULES, RunRecord, record_from
+from acatool.store.timetable import read_plan
 
-
-@dataclass(frozen=True, kw_only=True)
-class Release:
-    """A run names its own as `data_rules`, and hands it on to the folders within it."""
-
-    number: int
-    data_rules: DataRules = field(default_factory=DataRules)
-    later_settings: tuple[str, ...] = ()  # its runs keep the defaults of these
-    pads_within_counts: bool = False  # its shapes ignore what padding adds to a count
-    nsa_quick_is_sgd: bool = False
-
-    def pinned(self, recipe: R, changes: Mapping[str, Any]) -> R:
-        """A run goes on as it began, without the settings that have come since."""
-        later = (each for each in fields(recipe) if each.name in self.later_settings)
-        defaults: dict[str, Any] = {each.name: each.default for each in later}
-        for name, default in defaults.items():
-            if changes.get(name, default) != default:
-                raise UserError(
-                    f"this run began without {name}. Leave it out, or choose another --out."
-                )
-        return replace(recipe, **defaults)
-
-
-CURRENT = Release(number=3)
-_SECOND = Release(
-    number=2,
-    data_rules=DataRules(held_out_by="storage", labels_from_zero=True, infers_tables=False),
-    later_settings=("muon_weight_decay", "calibrate", "average_over", "warp"),
-    pads_within_counts=True,
-)
-_FIRST = Release(
-    number=1,
-    data_rules=DataRules(
-        held_out_by="place",
-        usual_names_only=True,
-        eight_bits=True,
-        labels_from_zero=True,
-        infers_tables=False,
-    ),
-    later_settings=(
-        *_SECOND.later_settings,
-        *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
-        *("optimiser", "muon_rate", "muon_momentum", "chain", "candidates", "random_baselines"),
-        *("sparse", "trains", "tuning_epochs", "scoring_batches", "projections"),
-        *("eigenvalue_every", "eigenvalue_stop", "whitening", "shift_rate", "alternating_flip"),
-    ),
-    nsa_quick_is_sgd=True,
-)
-RELEASES = {release.number: release for release in (_FIRST, _SECOND, CURRENT)}
-SECOND_METHODS = (
+METHODS_OF_VERSION_1 = (
     *("aca", "darts", "darts-v2", "darts-s", "darts-minus", "pc-darts", "p-darts", "p-aca"),
     *("pc-aca", "chain", "drnas", "gdas", "sdarts", "darts-pt", "zero-cost-pt"),
 )
 
 
-def _registered_in_study(stored: Record) -> list[str]:
-    """A study did not note its user's own methods, but they are those that were not shipped."""
-    methods = (method for _, method, _ in Design(**stored["design"]).searches())
-    return [method for method in methods if method not in SECOND_METHODS]
+def _design_from(stored: Mapping[str, Any]) -> Design:
+    return Design(**{each.name: stored[each.name] for each in fields(Design) if each.name in stored})
 
 
-def _from_version_1(stored: Record) -> Record:
-    """It knew the names of a user's own code at most, so there is no behaviour to compare."""
-    is_study = stored.get("kind") == "study"
-    names = _registered_in_study(stored) if is_study else stored.get("registered", ())
-    return {
-        "data_rules": 1,
-        **stored,
-        "image_size": spelled_size(stored.get("image_size")),
-        "behaviours": {name: {} for name in names},
-    }
+def _version_2_from_1(stored: Record) -> Record:
+    """Version 1 knew the names of a user's own code at most, and a study not even those."""
+    names = stored.get("registered", ())
+    if stored["kind"] == "study":
+        methods = (method for _, method, _ in _design_from(stored["design"]).searches())
+        names = [method for method in methods if method not in METHODS_OF_VERSION_1]
+    size = stored.get("image_size")
+    own = {"image_size": spelled_size(size) if size else None, "behaviours": {n: {} for n in names}}
+    return {"data_rules": 1, "plugins": [], **stored, **own}
 
 
-def read_run(folder: Path) -> Description:
+def _changes_by_phase(stored: Record) -> Record:
+    """Version 2 kept the changed settings as the flags that would repeat them."""
+    kind, flags = KINDS[stored["kind"]], stored["changes"]
+    settings = {key: flags[name] for name, key in shortcuts_of(kind).items() if name in flags}
+    settings |= {key: value for key, value in flags["settings"].items() if "triton" not in key}
+    changes = by_phase(kind, settings, own=list(settings))
+    return {phase: {name: as_text(own[name]) for name in own} for phase, own in changes.items()}
+
+
+def _version_3_from_2(stored: Record, folder: Path) -> Record:
+    """Version 3 has every option at the top, under its own name."""
+    layout = {name: value for name, value in stored["changes"].items() if name in LAYOUT_OPTIONS}
+    new = stored | stored.get("hints", {}) | layout | (stored.get("budget") or {})
+    new["changes"] = _changes_by_phase(stored)
+    if "max_latency" in new:
+        new["max_latency"] = [*(stored.get("lower_latencies") or ()), new["max_latency"]]
+    if stored["recipe"] == "timed":
+        new["recipe"] = MODERN
+    if genotype := stored.get("genotype"):
+        new["genotype"] = {key: genotype[key] for key in genotype.keys() - {"shape", "provenance"}}
+    if design := stored.get("design"):
+        counts = {name: design.get(name) for name in ("max_macs", "max_params")}
+        new |= parse_options(CountOptions, counts) | {"design": vars(_design_from(design))}
+        new["layout"] = design.get("layout")
+    if stored["kind"] != "train" and (stored.get("budget") or stored.get("max_time")):
+        new["method"] = stored.get("method") or "chain"
+        if new.get("align") == 16:  # which a limit chose, unless the user did
+            del new["align"]
+    if stored["kind"] == "run" and stored.get("max_time"):
+        new["train"] = None  # it was stored before the plan had given the training its length
+        plan, _ = read_plan(folder)
+        if plan and not plan.candidates:
+            new["search"] = None
+    return new
+
+
+def read_run(folder: Path) -> RunRecord:
+    """Read the settings.json in a folder, of any version."""
     stored = read_settings(folder)
     with within(folder / SETTINGS_FILE):
         try:
-            found = description_from(_from_version_1(stored) if stored["version"] == 1 else stored)
+            if stored["version"] == 1:
+                stored = _version_2_from_1(stored)
+            if stored["version"] <= 2:
+                stored = _version_3_from_2(stored, folder)
+            record = record_from(stored)
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"this is not a run's settings ({error!r}).") from error
-        if found.data_rules not in RELEASES:
+        if record.data_rules > DATA_RULES:
             raise UserError("a later release has begun this run. Upgrade acatool.")
-    return found
+    return record
 
 
-def stored_description(folder: PathLike | None) -> Description | None:
-    is_run = folder is not None and Path(folder, SETTINGS_FILE).is_file()
-    return read_run(Path(str(folder))) if is_run else None
+def stored_record(folder: PathLike | None) -> RunRecord | None:
+    """Read the run in a folder, if it holds one."""
+    if folder is None or not Path(folder, SETTINGS_FILE).is_file():
+        return None
+    return read_run(Path(folder))
 
 
-def release_of(description: Description | None) -> Release:
-    return RELEASES[description.data_rules] if description else CURRENT
+def comparable(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Leave out of a new record what a stored one cannot have noted.
+
+    A study before `data_rules` 3 noted a user's own operations only in its trials.
+    """
+    if not stored.design or stored.data_rules >= 3:
+        return now
+    methods = {name: each for name, each in now.behaviours.items() if name not in OWN_OPERATIONS}
+    return replace(now, behaviours=methods)
 
 
-def _first_fingerprints(source: Collection) -> list[str]:
-    """The class names came as a list from some sources, and as a tuple from others."""
-    pool = source.open_train()
-    ends = next(pool.fetch([torch.tensor([0, len(pool) - 1])])).numpy().tobytes()
-    contents = (
-        repr((kind(source.classes), pool.labels.tolist(), pool.members())) for kind in (list, tuple)
-    )
-    return [hashlib.sha256(each.encode() + ends).hexdigest()[:16] for each in contents]
+def stored_plan(folder: PathLike | None) -> TimePlan | None:
+    """Return the plan of the run in a folder, if it has one.
+
+    Before version 3, a run within a budget but no time limit stored none. It always searched, and
+    trained every finalist of its race.
+    """
+    plan, _ = read_plan(folder)
+    run = stored_record(folder)
+    if plan or not (run and run.budget and run.search and run.shape):
+        return plan
+    if read_settings(Path(str(folder)))["version"] >= 3:
+        return None
+    fixed = run.changes.get("train", {})
+    sizes = {"cells": int(fixed.get("cells", 2)), "channels": int(fixed.get("channels", 96))}
+    net = PlannedNet("the net", run.shape.to_dict() | sizes, macs=0, epochs=0)
+    finalists = 2 + run.search.random_baselines
+    lower_budgets = len(run.options.get("max_latency", [0])) - 1
+    return TimePlan(None, 0, [net] * (finalists + lower_budgets), candidates=1)
 
 
-def fingerprint_for(stored: Description | None, source: Collection, data: Data) -> str:
-    """The data's, in the form that the stored run has for the same data."""
-    if stored is None or release_of(stored) is not _FIRST:
-        return data.fingerprint
-    forms = {data.fingerprint, *_first_fingerprints(source)}
-    is_same = not forms.isdisjoint(stored.data_fingerprint.split())
-    return stored.data_fingerprint if is_same else data.fingerprint
-
-
-def known_to(stored: Description | None, now: Mapping[str, Behaviour]) -> Mapping[str, Behaviour]:
-    """Of the user's own code, what the stored run can be held against. An old study's operations
-    are noted only in its trials."""
-    if stored and stored.design and release_of(stored) is not CURRENT:
-        return {name: now[name] for name in now if name not in OWN_OPERATIONS}
-    return now
-
-
-def seen_without_record(
-    source: Collection, statistics: Statistics, folder: Path | None
-) -> SeenImages:
-    """A model of the first release held an even fifth out. Its normalisation was measured on the
-    rest, and so shows whether this is still that data."""
-    if source.own_test():
-        return UNKNOWN
-    pool = source.open_train()
-    if pool.labels.bincount().max() > 1:
-        train, test = even_split(pool)
-        ours, theirs = torch.tensor(statistics), torch.tensor(measure(train))
-        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-6, atol=0):
-            return SeenImages().with_trained(train).with_held_out(test)
-    if folder is None or not (folder / SPLITS_FILE).exists():
-        return UNKNOWN
-    members = json.loads((folder / SPLITS_FILE).read_bytes()).get("test", ())
-    names = {name for name in members if isinstance(name, str)}  # a row's number tells nothing
-    held = torch.tensor([name in names for name in pool.members()])
-    if not held.any():
-        return UNKNOWN
-    return UNKNOWN.with_trained(pool.select(~held)).with_held_out(pool.select(held))
-
-
-def seen_by_older_search(search: Description, source: Collection) -> SeenImages:
-    """It kept no record. If this is still its data, it split that by its own rules."""
-    reading = Reading(rules=release_of(search).data_rules)
-    data = divide(source, reading, SeenImages(), chooses_on_validation=True)
-    if fingerprint_for(search, source, data) != search.data_fingerprint:
-        return SeenImages()
-    return data.seen.with_held_out(*data.held_out.values())
+def read_candidates(folder: Path) -> Record:
+    """Read a search's candidates.json. Of an old race, only those in its last round are left."""
+    stored = {"candidates": [], "too_dear": [], **read_result(folder, CANDIDATES_FILE)}
+    raced = [each for each in stored["candidates"] if each["rounds"]]
+    longest = max((each["rounds"][-1]["epochs"] for each in raced), default=0)
+    beaten = [each for each in raced if each["rounds"][-1]["epochs"] < longest]
+    return stored | {"candidates": [each for each in stored["candidates"] if each not in beaten]}
 
 
 def read_study(folder: Path) -> Record:
-    """The first release did not count the finished trials: they are those with any training."""
+    """Read a study's result. The first release did not count the trials that had finished."""
     result = read_result(folder)
     trials = {
         (row["method"], row["space"], row["nodes"], row["depth"], row["search_epochs"], seed)
         for row in result.get("rows", ())
         for seed in row["seeds"]
     }
-    return result and {"finished": len(trials), **result}
+    return {"finished": len(trials), **result} if result else {}

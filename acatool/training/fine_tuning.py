@@ -6,6 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from acatool.files import PathLike
+from acatool.nets.classifier import Classifier
+
 from acatool.config.options import SIZES, Options
 from acatool.config.recipe import TrainingRecipe
 from acatool.config.values import as_text, typed
@@ -30,17 +33,8 @@ class Pretrained:
     model: Model
     net: TargetNet
 
-    def history(self) -> ModelHistory:
-        return ModelHistory(
-            card=self.model.card, statistics=self.model.statistics(), file=self.model.file
-        )
-
-    def reading(self) -> Reading:
-        size, card = self.net.shape.input, self.model.card
-        sides = size.height, size.width
-        return Reading(sides=sides, channels=size.channels, pixel_range=card.pixel_range)
-
     def fitted(self, recipe: TrainingRecipe) -> TrainingRecipe:
+        """Return the recipe with the net's own size, and a rate that suits trained weights."""
         return replace(
             recipe,
             channels=self.net.shape.channels,
@@ -49,13 +43,19 @@ class Pretrained:
         )
 
     def digest(self) -> str:
+        """Compute a digest of the weights, which a resumed run compares."""
         content = hashlib.sha256()
         for tensor in self.net.state_dict().values():
             content.update(tensor.contiguous().numpy().tobytes())
         return content.hexdigest()[:16]
 
-    def load_into(self, net: TargetNet, classes: tuple[str, ...]) -> None:
-        """A class keeps its name's row. A new one stays fresh, as does an auxiliary head."""
+    def load_into(self, net: Classifier, classes: tuple[str, ...], frozen: str) -> None:
+        """Copy the weights into a net, and freeze a part of it.
+
+        A class keeps the classifier's row that its name had. A new class and an auxiliary head
+        keep their fresh weights.
+        """
+        _freeze(net, frozen)
         known = self.model.card.classes
         rows = matched(classes, known)
         state, trained = net.state_dict(), self.net.state_dict()
@@ -74,26 +74,21 @@ class Pretrained:
             warn(f"the data lacks these classes, so the new model will too: {brief(lost, 200)}.")
 
 
-def open_pretrained(genotype: Source | None, options: Options) -> Pretrained:
-    """Shape options that differ from the weights' are refused."""
-    shape: Any = options.shape() | {"allocation": options.allocation}
-    shape |= {name: typed(name, int, as_text(shape[name])) for name in SIZES if name in shape}
-    weights = options.weights
-    assert weights is not None
-    asked = ModelOptions(
-        shape=shape,
-        weights=None if genotype is None else weights,
-        mean=options.mean,
-        std=options.std,
-    )
-    model = open_model(weights if genotype is None else genotype, asked)
+def open_pretrained(
+    genotype: Source | None, weights: PathLike, options: ModelOptions
+) -> Pretrained:
+    """Open the weights to go on from. Shape options that differ from theirs are refused."""
+    if genotype is None:
+        model = open_model(weights, options)
+    else:
+        model = open_model(genotype, replace(options, weights=weights))
     if not isinstance(model.net, TargetNet):
         raise UserError("--weights takes a genotype's network, and this is an NSA run.")
     return Pretrained(model, model.net)
 
 
-def freeze(net: TargetNet, part: str) -> None:
-    """`stem`; a number N for the stem and the first N cells; or `cells` for all but the head."""
+def _freeze(net: Any, part: str) -> None:
+    """Freeze the `stem`, it and the first N cells, or all `cells`, of a net that has those."""
     if part == "off":
         return
     count = len(net.cells)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from acatool import ranks
 from acatool.console import clock, progress, say
-from acatool.data.batches import Batch, Batches
+from acatool.data.batches import Batches
 from acatool.devices import synchronise
 from acatool.errors import UserError, explaining_memory
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
@@ -22,7 +22,7 @@ from acatool.store.folder import RunFolder
 from acatool.store.timetable import ClockSchedule
 from acatool.training.capture import Capturable, launcher
 from acatool.training.optimiser import Metrics
-from acatool.training.pace import Pace, warn_if_long
+from acatool.training.timing import StepTimer, endless, warn_if_long
 
 PROGRESS = "progress"  # of a schedule that follows the clock, from 0 to 1
 MOST_LINES = 40  # that such a schedule prints
@@ -30,11 +30,13 @@ STOP = "stopped_early"  # a step ends its run by setting this in its summary
 
 
 class Step(Capturable, Protocol):
+    """What the loop needs of a search or a training."""
+
     def schedule(self, position: float) -> None:
         """Set whatever changes over the run, `position` epochs in. This is the host's part."""
 
     def summary(self) -> Record:
-        """What the history keeps of the epoch just ended, besides the metrics."""
+        """Return what the history keeps of the epoch just ended, besides the metrics."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
@@ -48,6 +50,7 @@ def run_epoch(
     advance: Callable[[], None],
     by_clock: ClockSchedule | None = None,
 ) -> Record:
+    """Take a step for each batch of the first stream, and return the epoch's mean metrics."""
     steps, started = len(streams[0]), time.perf_counter()
     # Summed in place: a tensor kept from each step would split the heap, which would then grow.
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=streams[0].device))
@@ -76,11 +79,6 @@ def run_epoch(
     return record | means | ({PROGRESS: by_clock.done} if by_clock else {})
 
 
-def endless(stream: Batches) -> Iterator[Batch]:
-    while True:
-        yield from stream
-
-
 def _all_finite(value: object) -> bool:
     if isinstance(value, Mapping):
         return all(map(_all_finite, value.values()))
@@ -90,7 +88,7 @@ def _all_finite(value: object) -> bool:
 
 
 def _is_worth_a_line(history: Sequence[Record]) -> bool:
-    """A time limit may hold hundreds of short epochs."""
+    """Say whether to print the last epoch. A time limit may hold hundreds of short ones."""
     lines = {int(MOST_LINES * record[PROGRESS]) for record in history[-2:]}
     return len(history) == 1 or len(lines) > 1
 
@@ -124,20 +122,8 @@ def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
         raise
 
 
-def epoch_seconds(step: Step, streams: Sequence[Batches]) -> float:
-    """From the pace of a few steps."""
-    device = streams[0].device
-    take, pace = launcher(step, device), Pace(device)
-    draws = zip(*map(endless, streams), strict=True)
-    with seeded(device, 0), tuned_kernels(), recycled_memory():
-        while True:
-            take(*next(draws))
-            if (seconds := pace.step_ended()) is not None:
-                return seconds * len(streams[0])
-
-
 def run_briefly(title: str, step: Step, stream: Batches, epochs: int, seed: int) -> None:
-    """The same epochs without a folder, for a training of which only the score is kept."""
+    """Run epochs without a folder, for a training of which only the score is kept."""
     take = launcher(step, stream.device)
     with progress(title, epochs * len(stream)) as advance, tuned_kernels(), recycled_memory():
         for epoch in range(epochs):
@@ -156,8 +142,8 @@ def run_epochs(
 ) -> list[Record]:
     """Run the epochs that the folder's checkpoint lacks. An epoch is a pass over `streams[0]`.
 
-    `after_epoch` is given the history, and adds to its last record. `by_clock`, the `epochs` are
-    only an estimate.
+    `after_epoch` is given the history, and adds to its last record. With `by_clock`, the
+    `epochs` are only an estimate.
     """
     history: list[Record] = []
     if restored := run.restore():
@@ -169,7 +155,7 @@ def run_epochs(
     take = launcher(step, device)
     if by_clock:
         by_clock.start(history[-1][PROGRESS] if history else 0)
-    pace, steps_left = Pace(device), (epochs - len(history)) * steps
+    timer, steps_left = StepTimer(device), (epochs - len(history)) * steps
     with (
         progress(title, epochs * steps, len(history) * steps) as advance,
         tuned_kernels(),
@@ -179,8 +165,12 @@ def run_epochs(
 
         def step_ended() -> None:
             advance()
-            if not by_clock and (seconds := pace.step_ended()):
-                warn_if_long(title, seconds * steps_left, device, run.description.recipe)
+            if by_clock or timer.seconds is not None:
+                return
+            timer.step_ended()
+            if timer.seconds is not None:
+                recipe = run.record.options["recipe"]
+                warn_if_long(title, timer.seconds * steps_left, device, recipe)
 
         while not (by_clock.is_over if by_clock else len(history) >= epochs):
             epoch = len(history)

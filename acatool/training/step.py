@@ -1,4 +1,4 @@
-"""The step of every training with labels. A kind of net says only how its heads are computed."""
+"""The step of a training: with labels alone, or with a teacher too."""
 
 import math
 import time
@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from acatool.data.images import NO_LABEL
+from acatool.training.teacher.distillation import DistillationTargets, Head
 from torch import Tensor, nn
 
 from acatool.config.recipe import SupervisedRecipe, TrainingRecipe
@@ -14,14 +17,20 @@ from acatool.console import clock, say
 from acatool.data.batches import Batch
 from acatool.devices import synchronise
 from acatool.kernels.precision import autocast
-from acatool.nets.cells.target import TargetNet
+from acatool.nets.classifier import Classifier
 from acatool.store.files import Record
 from acatool.training.averaging import WeightAverage
 from acatool.training.balance import cross_entropy
 from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
 
 
+HINTED = 128  # of the teacher's components, which the net's last features must predict
+TEMPERATURE, LABEL_WEIGHT, TEACHER_WEIGHT, HINT_WEIGHT = 2, 0.5, 0.5, 4
+
+
 class TrainingStep(ABC):
+    """One step of the optimiser on a batch. A subclass says how the logits are computed."""
+
     def __init__(self, net: nn.Module, recipe: SupervisedRecipe, device: torch.device) -> None:
         self.device = device
         net.to(device)
@@ -33,13 +42,14 @@ class TrainingStep(ABC):
 
     @abstractmethod
     def heads(self, images: Tensor) -> list[Tensor]:
-        """The logits, and then any auxiliary head's."""
+        """Return the logits, and then any auxiliary head's."""
 
     @abstractmethod
     def show(self, images: Tensor) -> None:
         """Pass images through the net, for its batch norms to see, with no path dropped."""
 
     def loss(self, heads: Sequence[Tensor], labels: Tensor) -> tuple[Tensor, Metrics]:
+        """Return the loss of all heads, and the metrics of the first."""
         main, *auxiliary = (
             cross_entropy(logits.float(), labels, self.log_shares, self.label_smoothing)
             for logits in heads
@@ -67,18 +77,18 @@ class TrainingStep(ABC):
         self.optimiser.load_state_dict(state)
 
 
-class TargetStep(TrainingStep):
-    def __init__(self, net: TargetNet, recipe: TrainingRecipe, device: torch.device) -> None:
+class ClassifierStep(TrainingStep):
+    """The step of `train`, with drop-path, an average of the weights, and torch.compile."""
+
+    def __init__(self, net: Classifier, recipe: TrainingRecipe, device: torch.device) -> None:
         super().__init__(net, recipe, device)
         self.net, self.recipe = net, recipe
         self.drop_path = torch.zeros((), device=device) if recipe.drop_path else None
         self.run_heads = torch.compile(net.heads, dynamic=False) if recipe.compile else net.heads
         self.compile_seconds: float | None = None
-        self.average = (
-            WeightAverage(self.optimiser.weights, recipe.average_over)
-            if recipe.average_over
-            else None
-        )
+        self.average: WeightAverage | None = None
+        if recipe.average_over:
+            self.average = WeightAverage(self.optimiser.weights, recipe.average_over)
 
     def __call__(self, *batches: Batch) -> Metrics:
         if not self.recipe.compile or self.compile_seconds is not None:
@@ -105,7 +115,7 @@ class TargetStep(TrainingStep):
             self.drop_path.fill_(self.recipe.drop_path * done)
 
     def finish(self) -> None:
-        """After the last epoch: the average replaces the last weights, if the recipe has one."""
+        """Replace the last weights by their average, if the recipe keeps one."""
         if self.average:
             self.average.take()
 
@@ -125,3 +135,55 @@ class TargetStep(TrainingStep):
     def show(self, images: Tensor) -> None:
         with autocast(self.device, self.recipe.precision):
             self.net(images)
+
+
+class DistillationStep(ClassifierStep):
+    """Learns from a teacher's logits and features too (Hinton et al., 2015; Romero et al., 2015).
+
+    A batch has its images' positions in the targets, in place of their labels.
+    """
+
+    def __init__(
+        self, net: Classifier, recipe: TrainingRecipe, device: torch.device, targets: DistillationTargets
+    ) -> None:
+        self.labels, self.components = targets.labels.to(device), targets.components.to(device)
+        self.head = Head(*(each.to(device) for each in targets.head))
+        self.hint = nn.Linear(net.classifier().in_features, min(HINTED, self.components.shape[1]))
+        for parameter in self.hint.parameters():
+            nn.init.zeros_(parameter)
+        net.add_module("hint", self.hint)  # so that it learns, is shared and resumes with the net
+        self.features = torch.empty(0)
+        self.hook = net.classifier().register_forward_pre_hook(self._keep_features)
+        super().__init__(net, recipe, device)
+
+    def _keep_features(self, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        (self.features,) = inputs
+
+    def measure(self, batch: Batch) -> tuple[Tensor, Metrics]:
+        images, positions = batch
+        labels, components = self.labels[positions], self.components[positions].float()
+        theirs = self.head(components)
+        softened = (theirs / TEMPERATURE).log_softmax(1)
+
+        def loss(logits: Tensor) -> Tensor:
+            shifted = logits if self.log_shares is None else logits + self.log_shares
+            by_labels = F.cross_entropy(shifted, labels, ignore_index=NO_LABEL, reduction="sum")
+            ours = (shifted / TEMPERATURE).log_softmax(1)
+            by_teacher = TEMPERATURE**2 * F.kl_div(ours, softened, reduction="sum", log_target=True)
+            return (LABEL_WEIGHT * by_labels + TEACHER_WEIGHT * by_teacher) / len(labels)
+
+        heads = self.heads(images)
+        main, *auxiliary = (loss(logits.float()) for logits in heads)
+        # Normalised, so that the hint does not depend on how a layout scales its features.
+        features = F.layer_norm(self.features.float(), self.features.shape[1:])
+        hinted = self.hint(features) / features.shape[1] ** 0.5
+        by_hint = (hinted - components[:, :HINTED]).square().sum(1).mean()
+        best = torch.where(labels == NO_LABEL, theirs.argmax(1), labels)
+        metrics = {"train_loss": main.detach(), "train_accuracy": accuracy(heads[0], best)}
+        return main + self.auxiliary_weight * sum(auxiliary) + HINT_WEIGHT * by_hint, metrics
+
+    def finish(self) -> None:
+        """Also remove the layer that predicted the teacher's features."""
+        super().finish()
+        self.hook.remove()
+        del self.net.hint

@@ -21,14 +21,14 @@ from acatool.seeds import seeded
 from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
 from acatool.store.model import Model, ModelCard
 from acatool.store.storage import write_model
-from acatool.training.setup import Setup, asked_of_training
+from acatool.training.job import Job
+from acatool.training.finishing import score_on
 from acatool.training.teacher.teacher import teacher_warnings
-
-DETAILS = ("errors", "confusion")  # the options that ask for more of a test
-
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of a training: its test, and what its network costs."""
+
     folder: Path
     test_accuracy: float
     test_loss: float
@@ -47,34 +47,23 @@ class Trained:
     teacher_accuracy: float | None = field(default=None, kw_only=True)
 
 
-def card_of(setup: Setup) -> ModelCard:
-    """Without the test images, which a search never reads."""
-    data = setup.data
-    return ModelCard(
-        classes=data.classes,
-        crop_fraction=data.crop_fraction,
-        pixel_range=data.pixel_range,
-        eight_bits=setup.release.data_rules.eight_bits,
-        seen=data.seen,
-    )
+def _caveats(job: Job[Any], scores: Scores) -> list[str]:
+    test, caveats = job.data.open_test(), []
+    if not job.data.published and test.name != TRAINING:  # a published test stays as it is
+        caveats += near_copy_warnings(scores, test.images, job.data.train)
+    if job.recipe.flip:
+        caveats += flip_warnings(scores)
+    return caveats
 
 
-def _doubts(setup: Setup, scores: Scores) -> list[str]:
-    """A published test set stays as it is, so its near copies are no news."""
-    test, doubts = setup.data.open_test(), []
-    if not setup.source.published and test.name != TRAINING:
-        doubts += near_copy_warnings(scores, test.images, setup.data.train)
-    if asked_of_training(setup.options, "flip").get("flip", setup.data.flip):
-        doubts += flip_warnings(scores)
-    return doubts
-
-
-def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Trained:
-    """A test's figures, with its warnings and with the files that the user asked for."""
-    test, classes = setup.data.open_test(), setup.data.classes
-    DetailFiles(setup.options.errors, setup.options.confusion).write(scores, test.images, classes)
+def report_test(
+    job: Job[Any], scores: Scores, folder: Path, cost: Cost, details: DetailFiles
+) -> Trained:
+    """Return a test's figures, give its warnings, and write the files that the user asked for."""
+    test, classes = job.data.open_test(), job.data.classes
+    details.write(scores, test.images, classes)
     results, groups = by_class(scores, classes), test.images.groups()
-    results.warnings.extend(_doubts(setup, scores))
+    results.warnings.extend(_caveats(job, scores))
     for warning in results.warnings:
         warn(warning)
     return Trained(
@@ -93,34 +82,38 @@ def report_test(setup: Setup, scores: Scores, folder: Path, cost: Cost) -> Train
     )
 
 
-def beside_teacher(trained: Trained, accuracy: float | None, size: Size) -> Trained:
-    if accuracy is None:
-        return trained
-    doubts = teacher_warnings(accuracy, trained.test_accuracy, size)
-    for doubt in doubts:
-        warn(doubt)
-    return replace(trained, teacher_accuracy=accuracy, warnings=trained.warnings + doubts)
+def beside_teacher(trained: Trained, accuracy: float, size: Size) -> Trained:
+    """Add a teacher's accuracy to its student's result, with a warning if it is no better."""
+    warnings = teacher_warnings(accuracy, trained.test_accuracy, size)
+    for warning in warnings:
+        warn(warning)
+    return replace(trained, teacher_accuracy=accuracy, warnings=trained.warnings + warnings)
 
 
 def save_and_test(
-    setup: Setup, net: Classifier, folder: Path, calibration: Calibration | None = None
+    job: Job[Any],
+    net: Classifier,
+    folder: Path,
+    details: DetailFiles,
+    calibration: Calibration | None = None,
 ) -> tuple[Trained, Scores]:
-    test = setup.open_test()
-    for statistic in net.buffers():  # all ranks test the net that is saved
-        ranks.follow_leader(statistic)
-    with seeded(setup.device, setup.seed):
-        scores = score(in_torch(net, setup.device), test.images, shared=True)
+    """Test a trained net, and write its model file and its answers into the folder."""
+    test = job.data.open_test().images
+    scores = score_on(job, net, test)
     require_finite(scores.losses)
-    card = replace(
-        card_of(setup), seen=setup.data.seen.with_held_out(test.images), calibration=calibration
-    )
-    ranks.on_leader(lambda: write_model(Model(net, card), folder / MODEL_FILE))
-    ranks.on_leader(lambda: write_answers(folder, scores.right, test.images.groups()))
-    return ranks.on_leader(lambda: report_test(setup, scores, folder, net.cost())), scores
+    seen = job.data.seen.with_held_out(test)
+    card = ModelCard(preprocessing=job.data.preprocessing, calibration=calibration, seen=seen)
+
+    def write() -> Trained:
+        write_model(Model(net, card), folder / MODEL_FILE)
+        write_answers(folder, scores.right, test.groups())
+        return report_test(job, scores, folder, net.cost(), details)
+
+    return ranks.on_leader(write), scores
 
 
 def write_result(result: Trained) -> None:
-    """Without what the folder holds in other files."""
+    """Write result.json, without what the folder holds in other files."""
     stored: dict[str, Any] = asdict(result)
     for name in ("folder", "genotype"):
         stored.pop(name, None)

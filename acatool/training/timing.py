@@ -1,111 +1,89 @@
-"""What a training takes on this machine, and how many epochs a time allows."""
+"""How long a step takes on this machine."""
 
-import math
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise, repeat
 from statistics import median
 
 import torch
 
 from acatool import ranks
+from acatool.config.presets import SHORT_RECIPES
 from acatool.config.recipe import TrainingRecipe
-from acatool.config.time_limit import TimeLimit, spelled_time
-from acatool.devices import synchronise
-from acatool.errors import UserError
+from acatool.console import warn
+from acatool.data.batches import Batch, Batches
+from acatool.devices import device_name, synchronise
 from acatool.kernels.eager import channels_last
 from acatool.kernels.tuning import recycled_memory, tuned_kernels
-from acatool.nets.cells.target import TargetNet
-from acatool.plan.network import Plan
+from acatool.nets.classifier import Architecture
 from acatool.seeds import seeded
-from acatool.store.timetable import MOST_EPOCHS, PlannedNet, TimePlan
-from acatool.training.capture import launcher
-from acatool.training.pace import warm_up_steps
-from acatool.training.setup import Job
-from acatool.training.step import TargetStep
+from acatool.training.capture import WARM_UP_STEPS, Capturable, launcher
+from acatool.training.step import ClassifierStep
 
 TIMED_SECONDS, LEAST_TIMED_STEPS = 0.3, 2
-FORWARD_SHARE = 0.4  # of a step; and in evaluation, where no kernel is fused, about a whole one
-TIMED_NORM_IMAGES = 2048  # for precise batch norm, when time counts
-SAVING_SECONDS = 0.5
-LEAST_STEPS = 30  # fewer are not worth the wait
-SPARE = 1.3  # times the least time, so that it still does when it is measured again
+MANY_HOURS = 2
 
 
-@dataclass(frozen=True)
-class Amounts:
-    """Of images, and the seconds that a teacher needs for them."""
-
-    train: int
-    test: int
-    batch: int
-    teacher_seconds: float
+def endless(stream: Batches) -> Iterator[Batch]:
+    """Yield a stream's batches, epoch after epoch."""
+    while True:
+        yield from stream
 
 
-def amounts_of(job: Job[TrainingRecipe]) -> Amounts:
-    setup, teacher = job.setup, job.setup.teacher
-    test, seconds = (
-        len(setup.open_test().images),
-        ranks.on_leader(teacher.seconds) if teacher else 0,
-    )
-    return Amounts(setup.images_in_an_epoch(), test, job.recipe.batch_size, seconds)
+class StepTimer:
+    """Is told of each step's end, and times the first few that are past the warm-up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.warm_up = WARM_UP_STEPS + 2 if device.type == "cuda" else 1
+        self.ends: list[float] = []
+        self.seconds: float | None = None  # the median step's, once enough have been timed
+
+    def step_ended(self) -> None:
+        """Note the time."""
+        synchronise(self.device)
+        self.ends.append(time.perf_counter())
+        times = [end - start for start, end in pairwise(self.ends[self.warm_up - 1 :])]
+        if len(times) >= LEAST_TIMED_STEPS and sum(times) >= TIMED_SECONDS:
+            self.seconds = median(times)
 
 
-def seconds_an_image(plan: Plan, recipe: TrainingRecipe, device: torch.device) -> float:
-    """In training, from a few steps on noise. With several ranks each takes its part of a batch."""
-    recipe = replace(recipe, compile=False)
+def seconds_per_step(
+    step: Capturable, draws: Iterator[Sequence[Batch]], device: torch.device
+) -> float:
+    """Take a few steps on these batches, and return the leader's time for one."""
+    take, timer = launcher(step, device), StepTimer(device)
     with seeded(device, 0), tuned_kernels(), recycled_memory():
-        step = TargetStep(TargetNet(plan, auxiliary=recipe.auxiliary_weight > 0), recipe, device)
-        count = max(recipe.batch_size // ranks.count(), 2)
-        images = channels_last(torch.rand(count, *plan.shape.input, device=device))
-        labels = torch.zeros(count, dtype=torch.long, device=device)
-        take, times = launcher(step, device), list[float]()
-        step.schedule(recipe.epochs * 0.99)
-        warm_up = warm_up_steps(device)
-        while ranks.on_leader(
-            lambda: len(times) < warm_up + LEAST_TIMED_STEPS or sum(times[warm_up:]) < TIMED_SECONDS
-        ):
-            started = time.perf_counter()
-            take((images, labels))
-            synchronise(device)
-            times.append(time.perf_counter() - started)
-    return ranks.on_leader(lambda: median(times[warm_up:]) / recipe.batch_size)
+        while (seconds := ranks.on_leader(lambda: timer.seconds)) is None:
+            take(*next(draws))
+            timer.step_ended()
+    return seconds
 
 
-def testing_seconds(pace: float, amounts: Amounts) -> float:
-    """After the last epoch, at a `pace` in seconds an image."""
-    norms = FORWARD_SHARE * min(TIMED_NORM_IMAGES, amounts.train)
-    return SAVING_SECONDS + pace * (norms + amounts.test)
+def seconds_per_image(
+    architecture: Architecture, recipe: TrainingRecipe, device: torch.device
+) -> float:
+    """Return the time that training takes for each image, from a few steps on noise."""
+    count = max(recipe.batch_size // ranks.count(), 2)
+    with seeded(device, 0):
+        net = architecture.build(auxiliary=recipe.auxiliary_weight > 0)
+        images = channels_last(torch.rand(count, *architecture.input, device=device))
+    labels = torch.zeros(count, dtype=torch.long, device=device)
+    step = ClassifierStep(net, replace(recipe, compile=False), device)
+    step.schedule(recipe.epochs * 0.99)  # where drop-path is on, and the rate does no harm
+    return seconds_per_step(step, repeat([(images, labels)]), device) / recipe.batch_size
 
 
-def least_seconds(pace: float, amounts: Amounts) -> float:
-    return LEAST_STEPS * amounts.batch * pace
-
-
-def too_short(limit: TimeLimit, least: float) -> UserError:
-    enough = math.ceil(SPARE * least / 5) * 5
-    return UserError(
-        f"--max-time {spelled_time(limit.seconds)} is too short for these images on this machine. "
-        f"The least that would do is {spelled_time(enough)}."
+def warn_if_long(title: str, seconds: float, device: torch.device, recipe: str) -> None:
+    """Warn of a search or a training that will take many hours, and name cheaper ways."""
+    hours = seconds / 3600
+    if hours < MANY_HOURS:
+        return
+    cheaper = "--limit, --image-size or --epochs"
+    if recipe not in SHORT_RECIPES:
+        cheaper = f"--recipe quick, or with {cheaper}"
+    warn(
+        f"the {title} epochs will take about {hours:,.0f} hours on {device_name(device)}. "
+        f"For a cheaper run, stop this one and start anew with {cheaper}."
     )
-
-
-def planned_net(
-    name: str, plan: Plan, pace: float, images: int, seconds: float, finishing: float, most: int
-) -> PlannedNet:
-    """A training of so many `seconds`, but of at `most` so many epochs."""
-    epochs = min(max(round(seconds / (pace * images)), 1), most)
-    seconds = min(seconds, most * pace * images)
-    return PlannedNet(name, plan.shape.to_dict(), plan.cost.macs, epochs, seconds, finishing)
-
-
-def plan_training(
-    limit: TimeLimit, plan: Plan, pace: float, amounts: Amounts, most_epochs: int | None
-) -> TimePlan:
-    """For one net that is given."""
-    preparing, finishing = limit.elapsed(), testing_seconds(pace, amounts)
-    spent = preparing + amounts.teacher_seconds
-    if limit.seconds < (least := spent + least_seconds(pace, amounts) + finishing):
-        raise too_short(limit, least)
-    seconds, most = limit.seconds - spent - finishing, most_epochs or MOST_EPOCHS
-    net = planned_net("the net", plan, pace, amounts.train, seconds, finishing, most)
-    return TimePlan(limit.seconds, preparing, [net], teacher_seconds=amounts.teacher_seconds)

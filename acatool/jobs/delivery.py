@@ -1,0 +1,272 @@
+"""The end of a whole run: training the chosen nets, and exporting, testing and timing them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from acatool import ranks
+from acatool.budget.fitting import Fitter
+from acatool.config.budget import NO_BUDGET
+from acatool.config.options import RUN, Options, with_shape
+from acatool.config.time_limit import TimePlan
+from acatool.console import warn
+from acatool.deploy.export import export
+from acatool.deploy.latency import Timing, bench, measure_file
+from acatool.deploy.predictors import open_predictor
+from acatool.deploy.quantise import INT8
+from acatool.deploy.runtime import usable_device
+from acatool.draw.render import render
+from acatool.errors import UserError
+from acatool.evaluation.scoring import require_finite, score
+from acatool.genotype.model import Genotype
+from acatool.genotype.sources import RESIDUAL, load_shipped
+from acatool.jobs.candidates import Candidate, fit_residual, fit_within
+from acatool.jobs.inputs import details_of, open_inputs
+from acatool.jobs.planning import Planned, in_shape
+from acatool.jobs.stages import most_epochs, training_job, training_stage
+from acatool.nets.cells.target import CellArchitecture
+from acatool.plan.layers import Cost
+from acatool.plan.network import Plan
+from acatool.plan.shape import make_shape
+from acatool.store.files import (
+    DIAGRAM_FILE,
+    LADDER,
+    ONNX_FILE,
+    OTHERS,
+    RIGHT_IN_FILE,
+    SEARCHED,
+    write_answers,
+)
+from acatool.store.opening import ModelOptions
+from acatool.store.timetable import ClockSchedule, Timetable
+from acatool.training.testing import Trained, beside_teacher, report_test
+
+SECONDS, HURRIED_SECONDS = 1.0, 0.1  # to time each batch size; the second under a time limit
+OVERTIME = 0.05  # of a time limit, for timing a file again while the machine may just be busy
+
+
+@dataclass(frozen=True)
+class Outcome(Trained):
+    """The result of a whole run."""
+
+    genotype: Genotype
+    onnx_accuracy: float
+    latency: list[Timing]
+    torch_accuracy: float
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """The best candidate of one family. It has a test only if it was trained in full."""
+
+    name: str
+    validation_accuracy: float | None  # after its short training
+    test_accuracy: float | None
+    latency_ms: float | None
+    parameters: int
+    macs: int
+    file_bytes: int | None
+    folder: str | None  # within the run's
+
+
+@dataclass(frozen=True)
+class DeliveredFile:
+    """An ONNX file, measured against its budget."""
+
+    budget: float | None  # of latency, in milliseconds
+    path: str
+    latency_ms: float
+    latency_range_ms: tuple[float, float]  # of nine in ten timings
+    test_accuracy: float
+    within_budget: bool
+    file_bytes: int
+
+
+@dataclass(frozen=True)
+class BudgetedOutcome(Outcome):
+    """The result of a run within a budget or a time limit."""
+
+    budget: dict[str, Any]  # the options that set it
+    within_budget: bool
+    latency_ms: float  # this and the size are of the final file
+    file_bytes: int
+    chosen: str  # `searched`, or a baseline's name
+    searched: Finalist | None  # None if no cell was searched
+    baselines: list[Finalist]
+    latency_range_ms: tuple[float, float]
+    ladder: list[DeliveredFile] | None  # in rising order of budget
+    plan: TimePlan | None  # this and the seconds are there under a time limit
+    seconds: float | None
+
+
+def draw_cells(plan: Plan, folder: Path) -> None:
+    """Draw the cells of the chosen net into the run's folder."""
+    shaped = replace(plan.genotype, shape=plan.shape.to_dict())
+    try:
+        render(shaped, folder / DIAGRAM_FILE, strengths=shaped.has_strengths)
+    except UserError as error:  # a bare GPU node has no graphviz, and should still train
+        warn(f"no diagram was drawn: {error}")
+
+
+def train_net(
+    planned: Planned, plan: Plan, out: Path, timetable: Timetable | None, number: int = 0
+) -> Trained:
+    """Train one of a run's nets in full. It has that `number` in the run's plan."""
+    options, job, shape = planned.options | {"out": out}, planned.training, plan.shape
+    if planned.plan:
+        options = in_shape(options, shape)
+    options["recipe"] = job.recipe_name
+    recipe = replace(job.recipe, channels=shape.channels, cells=shape.cells)
+    job = replace(job, recipe=recipe, shape=shape)
+    clock = ClockSchedule(timetable, number, most_epochs(options)) if timetable else None
+    schedule = (lambda _: clock) if clock else None
+    return training_stage(options, planned.inputs, job, plan.genotype, schedule=schedule, nested=True)
+
+
+def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Trained, float]:
+    """Return the figures to report, which with fewer bits are the file's, and its accuracy."""
+    budget, job = planned.budget or NO_BUDGET, planned.training
+    is_int8 = budget.precision == INT8
+    data: Any = {"data": planned.options.get("data")} if is_int8 else {}
+    padded = False if budget.limits_counts else None
+    # In int8 all layers compute so, as they did when the net was timed within the budget.
+    export(trained.folder, file, precision=budget.precision, padded=padded, all_layers=is_int8, **data)
+    predictor = open_predictor(file, usable_device(file, str(job.device)), ModelOptions())
+    scores = score(predictor.members, job.data.open_test().images)
+    require_finite(scores.losses)
+    if budget.precision == "fp32":
+        return trained, scores.accuracy
+    write_answers(trained.folder, scores.right, None, RIGHT_IN_FILE)
+    cost = Cost(trained.parameters, trained.macs)
+    of_file = report_test(job, scores, trained.folder, cost, details_of(planned.options))
+    if trained.teacher_accuracy is not None:
+        of_file = beside_teacher(of_file, trained.teacher_accuracy, job.data.train.size)
+    return of_file, scores.accuracy
+
+
+def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> Outcome:
+    """Write the run's ONNX file, test it in onnxruntime, and benchmark it."""
+    file, budget = folder / ONNX_FILE, planned.budget
+    tested, accuracy = _export_and_test(planned, trained, file)
+    timed = bench(
+        file,
+        device=usable_device(file, str(planned.training.device)),
+        providers=[budget.provider] if budget else [],
+        threads=budget.threads if budget else None,
+        seconds=HURRIED_SECONDS if "max_time" in planned.options else SECONDS,
+    )
+    return Outcome(
+        **vars(replace(tested, folder=folder)),
+        genotype=plan.genotype,
+        onnx_accuracy=accuracy,
+        latency=timed.results,
+        torch_accuracy=trained.test_accuracy,
+    )
+
+
+def _measure(
+    planned: Planned, plan: Plan, file: Path, accuracy: float, timetable: Timetable | None
+) -> DeliveredFile:
+    def has_time() -> bool:
+        return timetable is None or timetable.left() > -OVERTIME * timetable.limit.seconds
+
+    budget, device = planned.fitters[-1].budget, str(planned.training.device)
+    final, latency = measure_file(file, CellArchitecture(plan), budget, device, has_time)
+    if budget.share(final) > 1:
+        warn(
+            f"{file} misses the budget of {budget}: it takes {budget.describe(vars(final))}, "
+            "though it fitted when it was chosen. If the machine is busy now, repeat the command "
+            "with --resume later to time it again."
+        )
+    return DeliveredFile(
+        budget=budget.limits.get("latency_ms"),
+        path=str(file.resolve()),
+        latency_ms=latency.quiet,
+        latency_range_ms=(latency.least, latency.most),
+        test_accuracy=accuracy,
+        within_budget=budget.share(final) <= 1,
+        file_bytes=file.stat().st_size,
+    )
+
+
+def _train_other(
+    planned: Planned, candidate: Candidate, out: Path, timetable: Timetable | None, number: int
+) -> float:
+    """Train a candidate that was not chosen, and return its accuracy in the chosen one's bits."""
+    trained = train_net(planned, candidate.plan, out, timetable, number)
+    if planned.fitters[-1].budget.precision == "fp32":
+        return trained.test_accuracy
+    return ranks.on_leader(lambda: _export_and_test(planned, trained, out / ONNX_FILE))[1]
+
+
+def _lower_net(
+    planned: Planned, fitter: Fitter, cell: Genotype, folder: Path, timetable: Timetable | None, number: int
+) -> DeliveredFile:
+    """Deliver the chosen cell within a lower budget of a ladder, or else the residual cell."""
+    assert planned.plan is not None
+    net, out = planned.plan.nets[number], folder / LADDER / fitter.budget.name
+    shape, inputs = make_shape(net.shape), planned.inputs
+    options = in_shape(planned.options, shape)
+    if shape.input != inputs.data.train.size:
+        inputs = open_inputs(RUN, options | {"resume": True, "out": folder}, chooses_on_validation=True, opened=inputs.source)
+    job = training_job(options, inputs, epochs=net.epochs if timetable else None)
+    lower = replace(planned, inputs=inputs, training=job, fitters=[fitter])
+    plan = ranks.on_leader(lambda: fit_within(fitter, cell, shape, out) or fit_residual(lower, out).plan)
+    trained = train_net(lower, plan, out, timetable, number)
+    tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, out / ONNX_FILE))
+    return ranks.on_leader(
+        lambda: _measure(lower, plan, out / ONNX_FILE, tested.test_accuracy, timetable)
+    )
+
+
+def complete_within_limits(
+    planned: Planned,
+    outcome: Outcome,
+    chosen: Candidate,
+    finalists: Sequence[Candidate],
+    timetable: Timetable | None,
+) -> BudgetedOutcome:
+    """Hold the file against its budget, and train the plan's other candidates and its ladder."""
+    assert planned.plan is not None
+    folder, (*lower_fitters, fitter) = outcome.folder, planned.fitters
+    main = ranks.on_leader(
+        lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, outcome.test_accuracy, timetable)
+    )
+    # The files about the test are the chosen net's alone.
+    options = {k: v for k, v in planned.options.items() if k not in ("errors", "confusion")}
+    planned = replace(planned, options=cast(Options, options))
+
+    first_lower = len(planned.plan.nets) - len(lower_fitters)
+    others = [each for each in finalists if each.family != chosen.family]
+    tests = {chosen.family: ("train", outcome.test_accuracy)}
+    for number, each in zip(range(1, first_lower), others, strict=False):
+        place = f"{OTHERS}/{each.family}"
+        tests[each.family] = place, _train_other(planned, each, folder / place, timetable, number)
+    ladder = [
+        _lower_net(planned, each, outcome.genotype, folder, timetable, number)
+        for number, each in enumerate(lower_fitters, first_lower)
+    ]
+
+    results = {}
+    for each in finalists:
+        costs = vars(each.footprint)
+        if each.footprint.latency_ms is None:  # a lone candidate has not been timed
+            costs = costs | {"latency_ms": main.latency_ms, "file_bytes": main.file_bytes}
+        place, accuracy = tests.get(each.family, (None, None))
+        validated = each.trial.accuracy if each.trial else None
+        results[each.family] = Finalist(each.family, validated, accuracy, folder=place, **costs)
+    return BudgetedOutcome(
+        **vars(outcome),
+        budget=fitter.budget.options() if fitter.budget.limits else {},
+        within_budget=all(each.within_budget for each in (*ladder, main)),
+        latency_ms=main.latency_ms,
+        file_bytes=main.file_bytes,
+        chosen=chosen.family,
+        searched=results.pop(SEARCHED, None),
+        baselines=list(results.values()),
+        latency_range_ms=main.latency_range_ms,
+        ladder=[*ladder, main] if ladder else None,
+        plan=planned.plan if timetable else None,
+        seconds=timetable.spent() if timetable else None,
+    )

@@ -1,0 +1,298 @@
+"""Planning a run before it writes anything: its data, its shapes, any search, and its time.
+
+This measures the machine and keeps the ranks in step. The decisions are in `acatool.budget`.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from acatool import ranks
+from acatool.budget import planning, shapes
+from acatool.budget.fitting import Fitter, measuring_fitter
+from acatool.budget.planning import Training, Workload
+from acatool.config.budget import NO_BUDGET, Budget, budgets_in
+from acatool.config.options import (
+    RUN,
+    Options,
+    RunKind,
+    asked_shape,
+    is_limited,
+    with_shape,
+)
+from acatool.config.presets import MODERN, SHORT_RECIPES, TRAINING_RECIPES
+from acatool.config.recipe import TrainingRecipe, customised, typed_changes
+from acatool.config.search import SearchRecipe
+from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, start_clock
+from acatool.config.values import as_text
+from acatool.data.images import ImageSource
+from acatool.errors import UserError
+from acatool.genotype.model import NB201
+from acatool.genotype.sources import RESIDUAL, load_shipped
+from acatool.genotype.spaces import names_nb201
+from acatool.jobs.inputs import Inputs, open_inputs, open_source, recipe_name, start_on_device
+from acatool.jobs.stages import (
+    as_stored,
+    most_epochs,
+    search_job,
+    training_job,
+    with_search_layout,
+)
+from acatool.nets.cells.target import CellArchitecture
+from acatool.nets.classifier import require_buildable
+from acatool.plan.layers import Size
+from acatool.plan.network import Plan, make_plan, resolve
+from acatool.plan.shape import COMPACT, Shape, make_shape, parse_image_size
+from acatool.search.methods import BUDGET_METHOD, DEFAULT_METHOD, method_named
+from acatool.search.preflight import require_exportable, try_own_operations
+from acatool.search.run import first_stage_epochs, seconds_per_epoch
+from acatool.store.folder import check_free
+from acatool.store.migration import stored_plan
+from acatool.store.model import ModelCard
+from acatool.training.job import Job
+from acatool.training.timing import seconds_per_image, warn_if_long
+
+SPARE_BYTES = 2048  # a trained file has its calibration, and may need a few more nodes
+
+
+@dataclass(frozen=True)
+class Planned:
+    """All that is settled before a run starts."""
+
+    options: Options
+    inputs: Inputs
+    search: Job[SearchRecipe] | None  # None if the residual cell is trained without a search
+    training: Job[TrainingRecipe]  # of the chosen net, in the planned shape
+    plan: TimePlan | None = None  # this and the fitters are there within limits
+    fitters: Sequence[Fitter] = ()  # one for each budget, rising
+
+    @property
+    def budget(self) -> Budget | None:
+        """The budget of the main net. Under a time limit alone, it limits nothing."""
+        return self.fitters[-1].budget if self.fitters else None
+
+
+def limit_of(options: Options) -> TimeLimit | None:
+    """Return a run's time limit, whose clock has been running since the options were merged."""
+    return start_clock(options["max_time"]) if "max_time" in options else None
+
+
+def workload_of(options: Options, inputs: Inputs, recipe: TrainingRecipe) -> Workload:
+    """Count what each training of a run works through."""
+    teacher_seconds = ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0
+    images = inputs.images_in_an_epoch, len(inputs.open_test())
+    return Workload(*images, recipe.batch_size, most_epochs(options) or MOST_EPOCHS, teacher_seconds)
+
+
+def in_shape(options: Options, shape: Shape) -> Options:
+    """Return the options as if the user had asked for this shape, on images of its size."""
+    sides = f"{shape.input.height}x{shape.input.width}"
+    return with_shape(options, shape.to_dict()) | {"image_size": sides}
+
+
+def _residual(shape: Shape) -> Plan:
+    return make_plan(load_shipped(RESIDUAL), shape)
+
+
+def _without_limits(options: Options) -> Planned:
+    """Plan a search, and the training of its genotype as the method's paper does it."""
+    if options.get("compare"):
+        raise UserError("--compare trains a second candidate, so it needs --max-time or a budget.")
+    inputs = open_inputs(RUN, options, chooses_on_validation=True)
+    search, trained_as = search_job(options, inputs), with_search_layout(options).copy()
+    if recipe_name(options) == "paper" and search.shape.layout != NB201:
+        trained_as["recipe"] = method_named(options["method"]).evaluation
+    training = as_stored(training_job(trained_as, inputs), options, "train")
+    return Planned(options, inputs, search, training)
+
+
+def _with_defaults_of_limits(options: Options) -> Options:
+    space = as_text(options["changes"]["search"].get("space"))
+    if names_nb201(space) or options.get("layout") == NB201:
+        raise UserError("a budget or a time limit shapes the net, and NAS-Bench-201's is fixed.")
+    if "allocation" in options:
+        raise UserError(
+            "a budget or a time limit allocates the channels itself. Leave --allocation out."
+        )
+    defaults: Options = {"layout": COMPACT, "method": BUDGET_METHOD, "recipe": MODERN}
+    return defaults | options
+
+
+def _asks_for_a_search(kind: RunKind, options: Options) -> bool:
+    changes = options["changes"]
+    own_settings = changes["search"].keys() - changes["train"].keys()
+    return kind is not RUN or bool(options.get("compare") or "method" in options or own_settings)
+
+
+def _other_candidates(options: Options) -> int:
+    """Count the candidates that are trained in full although another is chosen."""
+    recipe = method_named(options["method"]).recipe
+    asked = {k: v for k, v in options["changes"]["search"].items() if k == "random_baselines"}
+    random = replace(recipe, **typed_changes(recipe, asked)).random_baselines
+    return random + 1 if random or options.get("compare") else 0
+
+
+def _image_sizes(kind: RunKind, options: Options, source: ImageSource) -> list[Size]:
+    """A search alone keeps the images' size, since whoever trains its genotype will have that."""
+    native = source.outline().size
+    if "image_size" in options:
+        return [Size(native.channels, *parse_image_size(options["image_size"]))]
+    return shapes.image_sizes(native) if kind is RUN else [source.open().size]
+
+
+def _labelled_images(options: Options, source: ImageSource) -> int:
+    labels = None if "teacher" in options else options.get("labels")
+    return min(filter(None, (source.outline().images, options.get("limit"), labels)))
+
+
+def _training_timer(options: Options, images: int, device: torch.device) -> Callable[[Shape], float]:
+    """Return a function that times the residual net's training in a shape, once for each."""
+    recipe = TRAINING_RECIPES["cifar"][MODERN]
+    recipe = customised(recipe, typed_changes(recipe, options["changes"]["train"]))
+    recipe = replace(recipe, batch_size=min(recipe.batch_size, images))
+    return cache(lambda shape: seconds_per_image(CellArchitecture(_residual(shape)), recipe, device))
+
+
+def _best_shape(
+    fitter: Fitter,
+    choices: Sequence[Shape],
+    fallback: Shape,
+    timer: Callable[[Shape], float],
+    slowest: float | None,
+) -> Shape:
+    """Find the residual net's best shape that fits, and that is no slower to train than given."""
+
+    def fits(shape: Shape) -> bool:
+        return ranks.on_leader(lambda: fitter.fits(_residual(shape)))
+
+    nets = shapes.best_at_each_cost(load_shipped(RESIDUAL), choices, fitter.budget)
+    if slowest is None:
+        best = shapes.largest_that_fits(nets, fits)
+    else:
+        best = shapes.largest_that_trains_in_time(nets, fits, timer, slowest)
+    return best.shape if best else fallback
+
+
+def _planned_nets(
+    kind: RunKind, options: Options, source: ImageSource, fitters: Sequence[Fitter], searches: bool
+) -> list[Training]:
+    """Shape each net that the run will train: the chosen one, the others, and a ladder's."""
+    limit, others = limit_of(options), _other_candidates(options)
+    images, fixed = _labelled_images(options, source), asked_shape(options)
+    sizes = _image_sizes(kind, options, source)
+    timer, slowest = _training_timer(options, images, start_on_device(options)), None
+    if limit:
+        left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
+        count, teaches = len(fitters) + others, "teacher" in options
+        seconds = planning.seconds_for_a_net(left, count, searches=searches, teaches=teaches)
+        slowest = planning.slowest_training(seconds, images, most_epochs(options))
+    nets = []
+    for fitter in fitters:
+        choices = shapes.shapes_within(fitter.budget, sizes, len(source.classes), fixed)
+        least = replace(shapes.smallest(choices, fixed), channels=1)
+        shape = _best_shape(fitter, choices, least, timer, slowest)
+        name = f"the net for {fitter.budget.name}"
+        nets.append(Training(name, _residual(shape), timer(shape) if limit else 0))
+    *lower, main = nets
+    other = main._replace(name="another candidate")
+    return [main._replace(name="the net"), *[other] * others, *lower]
+
+
+def _with_room_for_card(fitter: Fitter, inputs: Inputs) -> Fitter:
+    """A trained file also names its classes, and records the images that it was trained on."""
+    card = ModelCard(preprocessing=inputs.data.preprocessing, seen=inputs.data.seen)
+    card_bytes = len(json.dumps(card.for_deployment().to_dict()))
+    return replace(fitter, spare_bytes=SPARE_BYTES + card_bytes)
+
+
+def _require_feasible(fitter: Fitter, options: Options, shape: Shape) -> None:
+    residual = load_shipped(RESIDUAL)
+    if fitter.fits(make_plan(residual, shape)):
+        return
+    least = fitter.narrowest(residual, shape)
+    if not fitter.fits(least):
+        cure = "Raise the budget" + (", or lower --image-size." if "image_size" in options else ".")
+        raise fitter.refusal(least, cure)
+
+
+def _share_time(
+    options: Options, inputs: Inputs, nets: Sequence[Training], must_search: bool
+) -> TimePlan:
+    """Give the trainings their epochs or their time, and decide whether the cell is searched."""
+    shaped, limit = in_shape(options, nets[0].plan.shape), limit_of(options)
+    recipe = training_job(shaped, inputs).recipe
+    if limit is None:
+        sized = [(net.name, net.plan.shape.to_dict(), net.plan.cost.macs) for net in nets]
+        plan = TimePlan(None, 0, [PlannedNet(*each, recipe.epochs) for each in sized])
+    else:
+        work = workload_of(options, inputs, recipe)
+        plan = ranks.on_leader(lambda: planning.share_out(limit, nets, work))
+    unsearched = replace(plan, reasons=[planning.NOT_SEARCHED])
+    if not (must_search or planning.search_pays(plan)):
+        return unsearched
+
+    search = search_job(shaped, inputs)
+    if limit:
+        candidates = search.recipe.candidates + 1 + search.recipe.random_baselines
+        seconds = seconds_per_epoch(search, options["method"]) * first_stage_epochs(search.recipe)
+        seconds += planning.choosing_seconds(candidates, nets[0], work)
+        if not must_search and seconds > planning.SEARCH_SHARE * limit.seconds:
+            return unsearched
+        plan = ranks.on_leader(lambda: planning.share_out(limit, nets, work, seconds))
+    if not (must_search or planning.search_pays(plan)):
+        return unsearched
+    return replace(plan, candidates=search.recipe.candidates)
+
+
+def _within_limits(kind: RunKind, asked: Options) -> Planned:
+    """Choose the image size and the shapes, and share the time out. A resumed run has its plan."""
+    options, must_search = _with_defaults_of_limits(asked), _asks_for_a_search(kind, asked)
+    device = start_on_device(options)
+    fitters = [measuring_fitter(each, str(device)) for each in budgets_in(options) or [NO_BUDGET]]
+    plan, source = ranks.on_leader(lambda: stored_plan(options.get("out"))), None
+    if plan is None:
+        source = open_source(kind, options)
+        nets = _planned_nets(kind, options, source, fitters, must_search)
+    shape = make_shape(plan.nets[0].shape) if plan else nets[0].plan.shape
+    shaped = in_shape(options, shape)
+    inputs = open_inputs(kind, shaped, chooses_on_validation=True, opened=source)
+    fitters = [_with_room_for_card(each, inputs) for each in fitters]
+    if plan is None:
+        lowest = min(nets, key=lambda net: net.plan.cost.macs).plan.shape
+        ranks.on_leader(lambda: _require_feasible(fitters[0], options, lowest))
+        plan = _share_time(options, inputs, nets, must_search)
+    search = search_job(shaped, inputs) if plan.candidates else None
+    epochs = plan.nets[0].epochs if plan.seconds else None
+    training = as_stored(training_job(shaped, inputs, epochs=epochs), options, "train")
+    return Planned(options, inputs, search, replace(training, shape=shape), plan, fitters)
+
+
+def _check_later_stages(planned: Planned, search: Job[SearchRecipe]) -> None:
+    """Whatever would stop the training should do so now, and not after the search."""
+    options, training = planned.options, planned.training
+    stand_in, _ = resolve(search.recipe.stand_in(), {"allocation": options.get("allocation", "")})
+    plan = make_plan(stand_in, training.shape)
+    require_buildable(plan.cost.parameters)
+    try_own_operations(search.recipe, plan.shape, "direct" if planned.plan else stand_in.allocation)
+    require_exportable(search.recipe)
+    has_begun = "out" in options and Path(options["out"], "train").exists()
+    if not (planned.plan or has_begun or search.recipe_name in SHORT_RECIPES):
+        # A published training outlasts its search by far, and would only say so after it.
+        seconds = seconds_per_image(CellArchitecture(plan), training.recipe, training.device)
+        seconds *= training.recipe.epochs * planned.inputs.images_in_an_epoch
+        warn_if_long("train", seconds, training.device, search.recipe_name)
+
+
+def plan_run(kind: RunKind, options: Options) -> Planned:
+    """Open the data and plan a whole run, or a search within a budget. Nothing is written."""
+    if is_limited(options):
+        planned = _within_limits(kind, options)
+    else:
+        planned = _without_limits(options | {"method": options.get("method", DEFAULT_METHOD)})
+    if planned.search:
+        _check_later_stages(planned, planned.search)
+    return planned

@@ -1,0 +1,101 @@
+"""The whole job in one folder. A budget or a time limit narrows this one path."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from acatool import ranks
+from acatool.config.merge import merge
+from acatool.config.options import RUN, RunOptions
+from acatool.config.time_limit import TimePlan
+from acatool.console import say
+from acatool.errors import UserError
+from acatool.genotype.sources import Source
+from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
+from acatool.jobs.delivery import Outcome, complete_within_limits, draw_cells, export_net, train_net
+from acatool.jobs.inputs import open_folder, record_of
+from acatool.jobs.planning import Planned, limit_of, plan_run
+from acatool.jobs.stages import search_stage
+from acatool.jobs.train import plan_training
+from acatool.reports.report import report
+from acatool.search.methods.table import behaviours_in, declared_settings
+from acatool.store.folder import RunFolder, check_free
+from acatool.store.timetable import Timetable, start_timetable, write_plan
+from acatool.training.testing import write_result
+
+
+def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
+    """Search for a genotype, by default with `aca`, then draw, train, export and benchmark it.
+
+    A budget or a time limit also chooses the image size and the shape. The residual cell is then
+    a candidate too, and the only one unless a search is asked for or the run is long.
+    """
+    asked = merge(RUN, {"method": method, **options}, declared_settings())
+    planned = plan_run(RUN, asked)
+
+    with _open(planned) as opened:
+        folder = opened.path
+        timetable = _announce(planned, folder)
+
+        found = None
+        if planned.search:
+            searching = planned.options | {"out": folder / "search"}
+            found = search_stage(searching, planned.inputs, planned.search, nested=True)
+        cells = proposed_cells(planned, found, with_residual=True)
+        candidates = fit_candidates(planned, cells, found, folder / "train")
+        chosen, finalists = choose(planned, candidates, found)
+
+        ranks.on_leader(lambda: draw_cells(chosen.plan, folder))
+        trained = train_net(planned, chosen.plan, folder / "train", timetable)
+        outcome = ranks.on_leader(lambda: export_net(planned, chosen.plan, trained, folder))
+        if planned.budget:
+            outcome = complete_within_limits(planned, outcome, chosen, finalists, timetable)
+
+        thumbnails, data = asked.get("thumbnails", False), asked.get("data")
+        ranks.on_leader(lambda: write_result(outcome))
+        ranks.on_leader(lambda: report(folder, thumbnails=thumbnails, data=data))
+    return outcome
+
+
+def _open(planned: Planned) -> RunFolder:
+    """Start or resume the run's folder, once the test images and the stages' folders are sound."""
+    options, inputs, search = planned.options, planned.inputs, planned.search
+    inputs.open_test()
+    for stage in RUN.phases if "out" in options else ():
+        ranks.on_leader(partial(check_free, Path(options["out"], stage), resume=options["resume"]))
+    record = record_of(RUN, options, inputs)
+    record = replace(record, train=planned.training.recipe, shape=planned.training.shape)
+    if search:
+        behaviours = behaviours_in(search.recipe, options["method"])
+        record = replace(record, search=search.recipe, behaviours=behaviours)
+    return open_folder(record, options, inputs)
+
+
+def _announce(planned: Planned, folder: Path) -> Timetable | None:
+    """Store and print the plan of a run within limits, and start its timetable if it has one."""
+    say(f"Running into {folder}", style="bold")
+    plan, limit = planned.plan, limit_of(planned.options)
+    if plan is None:
+        return None
+    if str(plan):
+        say(str(plan))
+    if limit is None:
+        write_plan(folder, plan)
+        return None
+    return start_timetable(folder, plan, limit)
+
+
+def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
+    """Say how `run` would spend its `max_time`, or with a genotype or `weights`, how `train` would.
+
+    It takes their keyword arguments, measures this machine for a few seconds, and writes nothing.
+    """
+    if genotype is not None or options.get("weights") is not None:
+        plan = plan_training(genotype, options).plan
+    else:
+        asked = merge(RUN, options, declared_settings())
+        plan = plan_run(RUN, asked).plan if "max_time" in asked else None
+    if plan is None:
+        raise UserError("--estimate shows how a time is spent. Give one, as in --max-time 10min.")
+    return plan

@@ -1,0 +1,60 @@
+"""A search on its own: for a genotype, and within a budget for its shape too."""
+
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+from acatool.config.budget import single_budget
+from acatool.config.merge import merge
+from acatool.config.options import RUN, SEARCH, SearchOptions
+from acatool.genotype.benchmark import BenchmarkScore, score_of
+from acatool.genotype.model import Genotype
+from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
+from acatool.jobs.inputs import open_inputs
+from acatool.jobs.planning import plan_run
+from acatool.jobs.stages import search_job, search_stage
+from acatool.search.methods import DEFAULT_METHOD
+from acatool.search.methods.table import declared_settings
+from acatool.search.run import Found
+from acatool.store.timetable import write_plan
+
+# The net that is fitted to a budget takes its size from the `train.` settings.
+FITTED_SEARCH = replace(SEARCH, phases=RUN.phases)
+
+
+@dataclass(frozen=True)
+class Scored(Found):
+    """The result of a search, with NAS-Bench-201's figures for a cell of that space."""
+
+    benchmark: BenchmarkScore | None
+
+
+@dataclass(frozen=True)
+class Fitted(Scored):
+    """The result of a search within a budget. Its genotypes have their shapes."""
+
+    chosen: str  # `searched`, or the name of a random baseline that has beaten it
+    chosen_genotype: Genotype
+
+
+def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -> Scored:
+    """Search for a genotype, by default with `aca`. Within a budget it comes with its shape."""
+    call = {"method": method, **options}
+    asked = merge(FITTED_SEARCH, call, declared_settings())
+    if single_budget(asked) is None:
+        asked = merge(SEARCH, call, declared_settings())
+        asked.setdefault("method", DEFAULT_METHOD)
+        inputs = open_inputs(SEARCH, asked, chooses_on_validation=True)
+        found = search_stage(asked, inputs, search_job(asked, inputs))
+        return Scored(**vars(found), benchmark=score_of(found.genotype))
+
+    planned = plan_run(FITTED_SEARCH, asked)
+    assert planned.search is not None
+    assert planned.plan is not None
+    found = search_stage(planned.options, planned.inputs, planned.search)
+    write_plan(found.folder, planned.plan)
+    cells = proposed_cells(planned, found, with_residual=False)
+    chosen, finalists = choose(planned, fit_candidates(planned, cells, found, found.folder), found)
+    searched, best = (
+        replace(each.plan.genotype, origin=found.genotype.origin) for each in (finalists[0], chosen)
+    )
+    return Fitted(found.folder, searched, found.seconds, None, chosen.family, best)

@@ -1,0 +1,145 @@
+"""Training a genotype that is given, from scratch or on from trained weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack, cast
+
+from acatool import ranks
+from acatool.budget.planning import Training, share_out
+from acatool.config.merge import merge
+from acatool.config.options import (
+    LAYOUT_OPTIONS,
+    SIZES,
+    TRAIN,
+    Options,
+    TrainOptions,
+    asked_shape,
+    with_shape,
+)
+from acatool.config.presets import MODERN
+from acatool.config.time_limit import TimePlan
+from acatool.console import say, warn
+from acatool.errors import UserError
+from acatool.genotype.model import Genotype
+from acatool.genotype.sources import Source, open_source
+from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.planning import limit_of, workload_of
+from acatool.jobs.stages import most_epochs, training_job, training_stage
+from acatool.nets.cells.target import CellArchitecture
+from acatool.plan.layers import Size
+from acatool.plan.network import make_plan, resolve
+from acatool.plan.shape import COMPACT, Shape, ShapeOptions
+from acatool.store.opening import ModelOptions
+from acatool.store.reopen import seen_by_model, seen_by_search
+from acatool.store.timetable import ClockSchedule, read_plan, start_timetable
+from acatool.training.fine_tuning import Pretrained, open_pretrained
+from acatool.training.testing import Trained
+from acatool.training.timing import seconds_per_image
+
+
+@dataclass(frozen=True)
+class PlannedTraining:
+    """All that is settled before a training starts."""
+
+    options: Options
+    inputs: Inputs
+    genotype: Genotype
+    start: Pretrained | None = None
+    plan: TimePlan | None = None  # under a time limit
+
+
+def _warn_of_other_images(genotype: Genotype, own: Shape, size: Size) -> None:
+    """A budget that chose the net was for its own images."""
+    if "input" not in genotype.shape or own.input == size:
+        return
+    before, after = (make_plan(genotype, replace(own, input=each)).cost for each in (own.input, size))
+    warn(
+        f"this net was shaped for images of {own.input}, and these are {size}. It takes "
+        f"{after.macs:,} multiply-adds for {before.macs:,}, so its budget no longer holds. "
+        f"--image-size {own.input.height}x{own.input.width} keeps their size."
+    )
+
+
+def _from_scratch(source: Source, options: Options) -> PlannedTraining:
+    if "mean" in options or "std" in options:
+        raise UserError("--mean and --std are for another program's --weights.")
+    opened = open_source(source)
+    asked = {name: options.get(name) for name in ("allocation", "layout")}
+    genotype, shape = resolve(opened, cast(ShapeOptions, asked))
+    if opened.weights:
+        say(
+            f"This starts afresh, with only the genotype of {opened.weights}. "
+            "To go on from its weights, give it as --weights."
+        )
+    if genotype.shape.get("layout") == shape.layout:  # its own shape comes before the recipe's
+        own = {name: value for name, value in shape.to_dict().items() if name in (*opened.shape, *SIZES)}
+        options = with_shape(options, own | asked_shape(options))
+    # Its search's folder may be gone, and then any val split may be the one that chose it.
+    was_searched = isinstance(genotype.provenance, Mapping) and "data" in genotype.provenance
+    seen_in = partial(seen_by_search, genotype)
+    inputs = open_inputs(TRAIN, options, chooses_on_validation=was_searched, seen_in=seen_in)
+    _warn_of_other_images(genotype, shape, inputs.data.train.size)
+    return PlannedTraining(options, inputs, genotype)
+
+
+def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
+    asked = cast(ShapeOptions, asked_shape(options) | {"allocation": options.get("allocation")})
+    opening = ModelOptions(shape=asked, mean=options.get("mean"), std=options.get("std"))
+    start = open_pretrained(source, options["weights"], opening)
+    shape = start.net.plan.shape.to_dict()
+    options = with_shape(options, {name: shape[name] for name in LAYOUT_OPTIONS if name in shape})
+    options.setdefault("recipe", MODERN if shape["layout"] == COMPACT else "quick")
+    options["weights"] = str(start.model.file)
+    inputs = open_inputs(
+        TRAIN,
+        options,
+        chooses_on_validation=False,
+        preprocessing=replace(start.model.preprocessing(), crop_fraction=None, eight_bits=False),
+        seen_in=partial(seen_by_model, start.model),
+    )
+    return PlannedTraining(options, inputs, start.net.plan.genotype, start)
+
+
+def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTraining:
+    """Open a training's inputs, and under a time limit find its epochs. Nothing is written."""
+    options = merge(TRAIN, call)
+    if "weights" in options:
+        planned = _from_weights(genotype, options)
+    elif genotype is not None:
+        planned = _from_scratch(genotype, options)
+    else:
+        raise UserError("name a genotype to train, or --weights to go on from.")
+    limit = limit_of(options)
+    if limit is None:
+        return planned
+    plan, _ = ranks.on_leader(lambda: read_plan(options.get("out")))
+    if plan is None:
+        job = training_job(planned.options, planned.inputs, planned.start)
+        net, work = make_plan(planned.genotype, job.shape), workload_of(options, planned.inputs, job.recipe)
+        speed = seconds_per_image(CellArchitecture(net), job.recipe, job.device)
+        training = Training("the net", net, speed, exported=False)
+        plan = ranks.on_leader(lambda: share_out(limit, [training], work))
+    return replace(planned, plan=plan)
+
+
+def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Trained:
+    """Train a genotype's network, and test its last epoch.
+
+    With `weights` it goes on from those. They bring their genotype, unless another program's.
+    With `max_time` it trains for as long as that allows.
+    """
+    planned = plan_training(genotype, options)
+    asked, inputs, start, plan = planned.options, planned.inputs, planned.start, planned.plan
+    limit = limit_of(asked)
+    if plan is None or limit is None:
+        job = training_job(asked, inputs, start)
+        return training_stage(asked, inputs, job, planned.genotype, start=start)
+
+    def schedule(folder: Path) -> ClockSchedule:
+        say(str(plan))
+        return ClockSchedule(start_timetable(folder, plan, limit), 0, most_epochs(asked))
+
+    job = training_job(asked, inputs, start, epochs=plan.nets[0].epochs)
+    return training_stage(asked, inputs, job, planned.genotype, start=start, schedule=schedule)
