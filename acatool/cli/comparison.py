@@ -7,19 +7,17 @@ import typer
 
 import acatool
 from acatool.cli.flags import PICK, SPACE_HELP, AsJson, GenotypeArgument, Nodes, only, taking
+from acatool.cli.genotypes import OutFile
 from acatool.cli.output import edge_text, print_json, show, show_genotype, show_table
 from acatool.errors import UserError, require_whole
-from acatool.genotype.counts import NSA_NODES, NSA_STAGES, count_wirings
 from acatool.genotype.model import NB201, Edge, Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import load_all
-from acatool.genotype.spaces import names_nb201
+from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
 
 if TYPE_CHECKING:
-    from acatool.genotype.diversity import Diversity
-    from acatool.genotype.population import Population
+    from acatool.genotype.diversity import Diversity, Population
 
-Space = Annotated[str, typer.Option(help=SPACE_HELP)]
 MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
 
 
@@ -43,15 +41,14 @@ def diff(
     **options: Any,
 ) -> None:
     """Show what changed between two genotypes, and whether they are the same graph."""
-    picks = [*(pick or ()), None, None]
-    if len(picks) > 4:
+    picks = dict(enumerate(pick or ()))
+    if len(picks) > 2:
         raise UserError("give --pick at most twice: once for each genotype.")
-    old, new = (
-        acatool.load(n, pick=p, **options) for n, p in zip((first, second), picks, strict=False)
-    )
+    old = acatool.load(first, pick=picks.get(0), **options)
+    new = acatool.load(second, pick=picks.get(1), **options)
     found = acatool.diff(old, new)
     if out:
-        from acatool.draw.changes import changes_graph
+        from acatool.draw.cells import changes_graph
         from acatool.draw.dot import write_picture
 
         write_picture(changes_graph(old, new, (first, second)), out)
@@ -59,16 +56,11 @@ def diff(
         print_json(found)
         return
     if found.changes:
-        rows = (
-            (
-                c.cell,
-                c.state and old.shown(c.state),
-                c.kind,
-                _side(c.before, old),
-                _side(c.after, old),
-            )
-            for c in found.changes
-        )
+        rows = []
+        for change in found.changes:
+            state = None if change.state is None else old.shown(change.state)
+            before, after = _side(change.before, old), _side(change.after, old)
+            rows.append((change.cell, state, change.kind, before, after))
         show_table(("cell", ">state", "change", "first", "second"), rows)
         show()
     if found.isomorphic:
@@ -81,15 +73,11 @@ def diff(
 
 
 def _show_space(counts: "Diversity") -> None:
-    ways, ratios, classes = (
-        counts.allocations,
-        counts.ratio_to_darts,
-        counts.cells_up_to_isomorphism,
-    )
+    ways, ratios = counts.allocations, counts.ratio_to_darts
+    classes, reductions = counts.cells_up_to_isomorphism, counts.reduce_cells_up_to_isomorphism
     rows = [
         ("cells", counts.cells, "two sources for each node, and an operation on each"),
         ("up to isomorphism", classes, "cells that differ only by numbering count once"),
-        ("reduction cells", counts.reduce_cells_up_to_isomorphism, "likewise"),
         ("architectures", counts.architectures, "a normal and a reduction cell"),
         (
             "allocations: lower bound",
@@ -99,11 +87,10 @@ def _show_space(counts: "Diversity") -> None:
         ("allocations: one width", ways.one_width, "either edge may be the weaker"),
         ("allocations: network", ways.network, "as the last stage, at 4C, tells them apart"),
     ]
-    if classes == counts.reduce_cells_up_to_isomorphism:
-        del rows[2]
-    show(
-        f"Space {counts.space}, {counts.nodes} nodes, C = {counts.channels} channels", style="bold"
-    )
+    if reductions != classes:
+        rows.insert(2, ("reduction cells", reductions, "likewise"))
+    title = f"Space {counts.space}, {counts.nodes} nodes, C = {counts.channels} channels"
+    show(title, style="bold")
     for name, count, meaning in rows:
         show(f"  {name:<25}{count:,}  ({meaning})")
     show(
@@ -121,10 +108,12 @@ def _show_nb201(counts: "Diversity") -> None:
 
 
 def _show_wirings(nodes: int, as_json: bool) -> None:
+    from acatool.genotype.diversity import count_wirings
     from acatool.genotype.wiring import MAX_NODES
 
     require_whole("nodes", nodes, 1, MAX_NODES)
-    skips = (count := count_wirings(nodes)).bit_length() - 1
+    count = count_wirings(nodes)
+    skips = count.bit_length() - 1
     if as_json:
         print_json({"space": "nsa", "nodes": nodes, "skips": skips, "architectures": count})
     else:
@@ -153,18 +142,11 @@ def _show_population(found: "Population") -> None:
         show_table((f"{kind} operation", ">edges", ">share"), shares)
         topologies = found.topologies[kind]
         show(f"\n{kind} topologies: {len(topologies):,}")
-        show_table(
-            ("each node's sources", ">depth", ">width", ">cells"),
-            (
-                (
-                    "  ".join("+".join(map(str, n)) for n in t.sources),
-                    t.depth,
-                    f"{t.width:.3g}",
-                    t.count,
-                )
-                for t in topologies[:MAX_TOPOLOGIES_SHOWN]
-            ),
-        )
+        wirings = []
+        for each in topologies[:MAX_TOPOLOGIES_SHOWN]:
+            sources = "  ".join("+".join(map(str, node)) for node in each.sources)
+            wirings.append((sources, each.depth, f"{each.width:.3g}", each.count))
+        show_table(("each node's sources", ">depth", ">width", ">cells"), wirings)
 
 
 @taking(PICK)
@@ -173,8 +155,7 @@ def diversity(
         list[str] | None, typer.Argument(help="Genotypes, or files with many, to compare.")
     ] = None,
     space: Annotated[
-        str | None,
-        typer.Option(help=f"{SPACE_HELP} Or nsa, for NSA's wirings."),
+        str | None, typer.Option(help=f"{SPACE_HELP} Or nsa, for NSA's wirings.")
     ] = None,
     nodes: Annotated[
         int | None, typer.Option(help="The nodes in a cell: by default 4, and 8 for nsa.")
@@ -187,24 +168,26 @@ def diversity(
     if space and space.strip().lower() == "nsa" and not genotypes:
         _show_wirings(NSA_NODES if nodes is None else nodes, as_json)
         return
-    nodes, population = 4 if nodes is None else nodes, []
+    nodes = 4 if nodes is None else nodes
+    population = []
     for name in genotypes or ():
-        picked = options["pick"] is not None
-        population += (
-            [acatool.load(name, **options)] if picked else load_all(name, ops=options["ops"])
-        )
+        if options["pick"] is None:
+            population += load_all(name, ops=options["ops"])
+        else:
+            population.append(acatool.load(name, **options))
     space = space or (NB201 if population and all(g.is_nb201 for g in population) else "s6")
     counts = acatool.diversity(*population, space=space, nodes=nodes, channels=channels)
     if as_json:
         print_json(counts)
         return
-    (_show_nb201 if names_nb201(space) else _show_space)(counts)
+    show_counts = _show_nb201 if names_nb201(space) else _show_space
+    show_counts(counts)
     if counts.population:
         _show_population(counts.population)
 
 
 def sample(
-    space: Space = "s6",
+    space: Annotated[str, typer.Option(help=SPACE_HELP)] = "s6",
     seed: Annotated[int, typer.Option(help="The same seed gives the same genotype.")] = 0,
     nodes: Nodes = 4,
     allocation: Annotated[
@@ -213,9 +196,7 @@ def sample(
     chain: Annotated[
         bool, typer.Option("--chain", help="Cells as a search within a budget makes them.")
     ] = False,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="By default standard output.")
-    ] = None,
+    out: OutFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Draw a random genotype: the baseline that a search has to beat."""
@@ -229,4 +210,5 @@ def sample(
         show(f"Wrote {out}")
 
 
-PANEL, COMMANDS = "Compare genotypes", {"diff": diff, "diversity": diversity, "sample": sample}
+PANEL = "Compare genotypes"
+COMMANDS = {"diff": diff, "diversity": diversity, "sample": sample}

@@ -28,7 +28,9 @@ from acatool.genotype.stored import require_expendable
 from acatool.plan.shape import make_shape
 
 if TYPE_CHECKING:
-    from acatool.plan.inspection import InspectedCell, Inspection
+    from acatool.plan.inspection import InspectedCell, Inspection, StageCost
+
+OutFile = Annotated[Path | None, typer.Option("--out", "-o", help="By default standard output.")]
 
 
 def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) -> None:
@@ -38,31 +40,24 @@ def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) ->
         f"output joins states {', '.join(str(shown(state)) for state in cell.concat)}",
         style="bold",
     )
+    rows = []
+    for edge in cell.edges:
+        strength = f"{edge.strength:.4g}" if edge.strength else None
+        splits = map("{} + {}".format, edge.op_channels, edge.skip_channels)
+        rows.append((shown(edge.state), shown(edge.source), edge.op, strength, *splits))
     widths = (f">op + skip of {width}" for width in cell.channels)
-    show_table(
-        (">state", ">from", "operation", ">strength", *widths),
-        (
-            (
-                *(shown(edge.state), shown(edge.source), edge.op),
-                edge.strength and f"{edge.strength:.4g}",
-                *map("{} + {}".format, edge.op_channels, edge.skip_channels),
-            )
-            for edge in cell.edges
-        ),
-    )
+    show_table((">state", ">from", "operation", ">strength", *widths), rows)
 
 
 def _show_costs(found: "Inspection", activation_bytes: int) -> None:
-    def megabytes(count: int) -> str:
-        return f"{count / 1e6:,.2f} MB"
+    def figures(cost: "Inspection | StageCost", memory: int) -> tuple[object, ...]:
+        return cost.parameters, cost.macs, f"{memory / 1e6:,.2f} MB"
 
     rows: list[tuple[object, ...]] = []
     for stage in found.stages:
         place = stage.kind, stage.cells or None, stage.channels, stage.output
-        rows.append((*place, stage.parameters, stage.macs, megabytes(stage.activation_bytes)))
-    rows.append(
-        ("total", None, None, None, found.parameters, found.macs, megabytes(activation_bytes))
-    )
+        rows.append(place + figures(stage, stage.activation_bytes))
+    rows.append(("total", None, None, None, *figures(found, activation_bytes)))
     costs = (">parameters", ">multiply-adds", ">activations")
     show()
     show_table(("stage", ">cells", ">width", "output", *costs), rows)
@@ -119,9 +114,7 @@ def render(
 @taking(PICK)
 def convert(
     genotype: GenotypeArgument,
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="By default standard output.")
-    ] = None,
+    out: OutFile = None,
     to: Annotated[
         str | None,
         typer.Option(help="json, darts, nni or nb201. By default darts for .py and .txt."),

@@ -16,6 +16,7 @@ MISSING = "drawing needs the graphviz and pygraphviz packages. Run `pip install 
 
 
 def new_graph(direction: str = "LR", **attributes: str) -> Any:
+    """Start a directed graph in the common look."""
     try:
         import graphviz
     except ImportError as error:
@@ -31,22 +32,23 @@ def new_graph(direction: str = "LR", **attributes: str) -> Any:
 
 
 def escaped(text: str) -> str:
-    """For an HTML-like label, in which Graphviz also expands backslash codes."""
+    """Escape text for an HTML-like label, in which Graphviz also expands backslash codes."""
     return html.escape(text).replace("\\", "\\\\")
 
 
 def small(markup: str) -> str:
+    """Set a part of a label in small, grey type."""
     return f'<font point-size="{LEAST_POINTS}" color="{MUTED}">{markup}</font>'
 
 
 def rows(*markup: str) -> str:
-    """An HTML-like label with one centred row for each item."""
+    """Make an HTML-like label with one centred row for each item."""
     body = "".join(f"<tr><td>{row}</td></tr>" for row in markup)
     return f'<<table border="0" cellspacing="0" cellpadding="1">{body}</table>>'
 
 
 def legend(colours: Mapping[str, str], columns: int = 4) -> str:
-    """A label that names each colour."""
+    """Make a label that names each colour."""
     swatch = '<td bgcolor="{}" width="16" height="9" fixedsize="true"></td>'
     keys = [
         f'{swatch.format(colour)}<td align="left">{escaped(name)}</td>'
@@ -58,6 +60,7 @@ def legend(colours: Mapping[str, str], columns: int = 4) -> str:
 
 
 def picture(graph: Any, kind: str) -> bytes:
+    """Lay a graph out as `svg`, `png` or `pdf`, or return its source for `dot`."""
     if kind == "dot":
         return str(graph.source).encode()
     try:
@@ -71,7 +74,7 @@ def picture(graph: Any, kind: str) -> bytes:
 
 
 def write_picture(graph: Any, out: PathLike) -> Path:
-    """The suffix picks the format."""
+    """Draw a graph into a file, whose suffix picks the format."""
     suffix = Path(out).suffix.lower()
     if suffix not in FORMATS:
         raise UserError(f"cannot draw into {out}. End its name in {', '.join(FORMATS)}.")

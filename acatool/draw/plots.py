@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import cycle, product
 from math import sqrt
 from pathlib import Path
+from statistics import fmean, stdev
 from textwrap import fill
 from typing import Any
 
@@ -22,6 +23,7 @@ LONGEST_LINE = 26  # characters of a row's name
 LONGEST_IN_TWO_COLUMNS = 24  # characters of a name in a legend
 STRETCHED_POINTS = 0.3  # of accuracy: below the best by more, an axis turns logarithmic
 Z_95 = 1.96
+MARKERS = "osD^v"
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": LEAST_POINTS,
@@ -48,12 +50,15 @@ Series = Mapping[str, tuple[Sequence[float], Sequence[float]]]  # each line's x 
 
 @dataclass(frozen=True)
 class Plot:
+    """Panels in a grid. Nothing is drawn until a picture is asked for."""
+
     panels: Sequence[Panel]
     columns: int = 1
     inches: tuple[float, float] = (4.2, 3)  # of one panel
     key: Mapping[str, str] | None = None  # what each colour of line means, in all panels
 
     def picture(self, kind: str = "svg") -> bytes:
+        """Draw the plot as `svg`, `png` or `pdf`."""
         from matplotlib import rc_context
         from matplotlib.figure import Figure
         from matplotlib.lines import Line2D
@@ -72,16 +77,20 @@ class Plot:
         return file.getvalue()
 
     def write(self, out: PathLike) -> Path:
+        """Draw the plot into a file, whose suffix picks the format."""
         return write_atomically(out, self.picture(plot_kind(out)))
 
 
 def plot_kind(out: PathLike) -> str:
-    if (kind := Path(out).suffix.lower().removeprefix(".")) not in KINDS:
+    """Return the format that a file's suffix picks, and refuse any other suffix."""
+    kind = Path(out).suffix.lower().removeprefix(".")
+    if kind not in KINDS:
         raise UserError(f"cannot draw into {out}. End its name in .{', .'.join(KINDS)}.")
     return kind
 
 
 def colour(number: int) -> str:
+    """Return the palette's colour for the line of this number."""
     return PALETTE[number % len(PALETTE)]
 
 
@@ -99,7 +108,7 @@ def lines(
     limits: tuple[float, float] | None = None,
     log: bool = False,
 ) -> Panel:
-    """Over whole numbers, such as epochs."""
+    """Plot lines over whole numbers, such as epochs."""
 
     def draw(axes: Any) -> None:
         for number, (name, (x, y)) in enumerate(series.items()):
@@ -121,6 +130,7 @@ def lines(
 
 
 def learning_curves(history: Iterable[Mapping[str, Any]]) -> list[Panel]:
+    """Plot every loss of a run's history in one panel, and every accuracy in another."""
     records, panels = list(history), []
     for measure in ("loss", "accuracy"):
         names = dict.fromkeys(key for each in records for key in each if key.endswith(measure))
@@ -137,6 +147,8 @@ def learning_curves(history: Iterable[Mapping[str, Any]]) -> list[Panel]:
 
 
 def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
+    """Plot samples over each other, each in per cent of its size."""
+
     def draw(axes: Any) -> None:
         values = [value for sample in samples.values() for value in sample]
         margin = max(0.02 * (max(values) - min(values)), 1e-3)
@@ -153,7 +165,7 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
 
 
 def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
-    """Each bar has the number of its images on top, since the low bins hold few."""
+    """Plot accuracy by confidence, with each bin's count, since the low bins hold few."""
 
     def draw(axes: Any) -> None:
         lows, heights = [each["low"] for each in bins], [each["accuracy"] for each in bins]
@@ -171,7 +183,7 @@ def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
 
 
 def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plot:
-    """Shaded by the share of each row, so that a rare class shows as clearly as a common one."""
+    """Plot a confusion matrix, shaded by shares of each row so that rare classes show."""
     shares = [[count / max(sum(row), 1) for count in row] for row in counts]
     names = list(map(printable, names))
     labels = [name if len(name) <= MAX_LABEL else f"{name[: MAX_LABEL - 1]}…" for name in names]
@@ -185,17 +197,16 @@ def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plo
         axes.set_xticks(range(len(names)), labels, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(names)), labels)
         for row, column in product(range(len(names)), repeat=2):
-            if count := counts[row][column]:
+            if counts[row][column]:
                 ink = "white" if shares[row][column] > 0.55 else INK
-                axes.text(column, row, count, ha="center", va="center", color=ink)
+                axes.text(column, row, counts[row][column], ha="center", va="center", color=ink)
 
     side = 2.4 + 0.3 * min(len(names), MAX_LABELLED_CLASSES)
     return Plot([draw], inches=(side, side))
 
 
 def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
-    """A row for each name: its values as dots, over their mean ± deviation."""
-    from statistics import fmean, stdev
+    """Plot a row for each name: its values as dots, over their mean ± deviation."""
 
     def draw(axes: Any) -> None:
         for row, sample in enumerate(samples.values()):
@@ -212,22 +223,19 @@ def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) ->
 
 
 def _below_best(axes: Any, axis: str, best: float, worst: float) -> None:
-    """An axis of accuracy that stretches the last point below the best, where good cells differ."""
-    getattr(axes, f"set_{axis}scale")(
-        "function",
-        functions=(
-            lambda accuracy: -np.arcsinh((best - accuracy) / STRETCHED_POINTS),
-            lambda place: best - STRETCHED_POINTS * np.sinh(-place),
-        ),
+    """Stretch an axis of accuracy just below the best, where good cells differ."""
+    functions = (
+        lambda accuracy: -np.arcsinh((best - accuracy) / STRETCHED_POINTS),
+        lambda place: best - STRETCHED_POINTS * np.sinh(-place),
     )
-    gaps = (0, 0.5, 2, 8, 30)
-    ticks = [best, *(round(best - gap, 0 if gap > 1 else 1) for gap in gaps[1:])]
+    getattr(axes, f"set_{axis}scale")("function", functions=functions)
+    ticks = [best, round(best - 0.5, 1), round(best - 2), round(best - 8), round(best - 30)]
     getattr(axes, f"set_{axis}ticks")(ticks, [f"{tick:g}" for tick in ticks])
     getattr(axes, f"set_{axis}lim")(best - 1.3 * max(best - worst, 1), best + 0.1)
 
 
 def true_accuracies(title: str, series: Series, marks: Mapping[str, float]) -> Panel:
-    """Lines over the epochs, with a level for each of the `marks`. The highest is the best."""
+    """Plot accuracies over the epochs, with a level for each mark. The highest is the best."""
 
     def draw(axes: Any) -> None:
         for number, (name, (x, y)) in enumerate(series.items()):
@@ -246,8 +254,7 @@ def true_accuracies(title: str, series: Series, marks: Mapping[str, float]) -> P
 def standings(
     title: str, groups: Sequence[Mapping[str, Sequence[float]]], best: float, *, named: bool
 ) -> Panel:
-    """A row for each name, with a dot for each accuracy and a bar at the mean of several.
-    Each group has its own marker."""
+    """Plot a row of accuracies for each name, with their mean. Each group has its own marker."""
 
     def draw(axes: Any) -> None:
         rows = [(number, each) for number, group in enumerate(groups) for each in group.values()]
@@ -274,23 +281,17 @@ def trade_off(
     *,
     joined: bool = False,
 ) -> Panel:
-    """Each group's networks as dots of latency and accuracy, with the noise of so many images."""
+    """Plot each group's networks by latency and accuracy, with the noise of so many images."""
 
     def draw(axes: Any) -> None:
-        for number, ((name, points), marker) in enumerate(
-            zip(groups.items(), cycle("osD^v"), strict=False)
-        ):
+        for number, (name, points) in enumerate(groups.items()):
             if points:
                 latencies, accuracies = zip(*points, strict=True)
                 percents = [100 * accuracy for accuracy in accuracies]
                 errors = [Z_95 * sqrt(each * (100 - each) / images) for each in percents]
-                look = {
-                    "fmt": f"{marker}-" if joined else marker,
-                    "color": colour(number),
-                    "alpha": 0.8,
-                    "elinewidth": 0.8,
-                }
-                axes.errorbar(latencies, percents, errors, label=name, **look)
+                style = MARKERS[number % len(MARKERS)] + ("-" if joined else "")
+                look = {"color": colour(number), "alpha": 0.8, "elinewidth": 0.8}
+                axes.errorbar(latencies, percents, errors, fmt=style, label=name, **look)
         if most_ms:
             axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")
         axes.set(title=title, xlabel="latency, ms", ylabel="accuracy, %, with its 95% interval")
@@ -302,7 +303,7 @@ def trade_off(
 
 
 def differences(title: str, gaps: Mapping[str, tuple[float, tuple[float, float]]]) -> Plot:
-    """A row for each name: a difference of accuracies, with the interval that its verdict uses."""
+    """Plot a row for each name: a difference of accuracies, with its interval."""
 
     def draw(axes: Any) -> None:
         for row, (gap, (low, high)) in enumerate(gaps.values()):

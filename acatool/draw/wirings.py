@@ -12,7 +12,7 @@ from acatool.draw.dot import INK, MUTED
 from acatool.draw.plots import Panel, Plot, colour
 from acatool.errors import UserError, require_whole, within
 from acatool.files import PathLike, write_json
-from acatool.genotype.counts import NSA_NODES, NSA_STAGES
+from acatool.genotype.spaces import NSA_NODES, NSA_STAGES
 from acatool.genotype.stored import require_expendable
 from acatool.genotype.wiring import (
     MAX_ARCHITECTURES,
@@ -29,11 +29,12 @@ ARROWS = {"always there": MUTED, "this architecture's skips": colour(0)}
 
 
 def _stage(wiring: Wiring, stage: int) -> Panel:
-    """Sum i enters the node that makes tensor i + 1, so a skip [i, j] is an arc from j to i + 1."""
+    """Draw a stage. Sum i makes tensor i + 1, so a skip [i, j] is an arc from j to i + 1."""
 
     def draw(axes: Any) -> None:
         skips, end = wiring.skips[stage], wiring.nodes + 1
-        for source, target in [*((n, n + 1) for n in range(end)), *((j, i + 1) for i, j in skips)]:
+        arcs = [(n, n + 1) for n in range(end)] + [(j, i + 1) for i, j in skips]
+        for source, target in arcs:
             chain, bend = target == source + 1, 0.3 if source % 2 else -0.3
             arrow = {"arrowstyle": "-|>", "color": MUTED if chain else colour(0)}
             arrow |= {"connectionstyle": f"arc3,rad={0 if chain else bend}"}
@@ -44,9 +45,8 @@ def _stage(wiring: Wiring, stage: int) -> Panel:
         for place, name in enumerate(["in", *range(1, end), "out"]):
             axes.text(place, 0, name, ha="center", va="center_baseline", color=INK)
         axes.set(xlim=(-0.5, end + 0.5), ylim=(-1, 1))
-        axes.set_title(
-            f"{wiring.title}, stage {stage + 1}: {plural(len(skips), 'skip')}", size="medium"
-        )
+        title = f"{wiring.title}, stage {stage + 1}: {plural(len(skips), 'skip')}"
+        axes.set_title(title, size="medium")
         axes.set_axis_off()
 
     return draw
@@ -57,6 +57,7 @@ def _blank(axes: Any) -> None:
 
 
 def wirings_plot(wirings: Sequence[Wiring]) -> Plot:
+    """Draw wirings side by side, with a row for each stage."""
     columns, panels = min(len(wirings), SIDE_BY_SIDE), []
     for start in range(0, len(wirings), columns):
         band = wirings[start : start + columns]
@@ -68,7 +69,9 @@ def wirings_plot(wirings: Sequence[Wiring]) -> Plot:
 
 
 def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
-    if not (path := folder / WIRINGS_FILE).is_file():
+    """Read the wirings of an NSA run at these indices, by default its first few."""
+    path = folder / WIRINGS_FILE
+    if not path.is_file():
         raise UserError(f"{folder} is no NSA run: it holds no {WIRINGS_FILE}.")
     with within(path), path.open("rb") as file:
         lines = list(islice(file, MAX_ARCHITECTURES))
@@ -82,7 +85,7 @@ def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:
 
 
 def find_wirings(names: Sequence[int | PathLike], nodes: int = NSA_NODES) -> list[Wiring]:
-    """Indices count in the run folder among the names, or else in the seeded set."""
+    """Find named wirings. Indices count in a run among the names, or else in the seeded set."""
     indices = [index for index in map(as_index, names) if index is not None]
     runs = [name for name in names if as_index(name) is None and Path(str(name)).is_dir()]
     wirings = []
@@ -99,6 +102,7 @@ def find_wirings(names: Sequence[int | PathLike], nodes: int = NSA_NODES) -> lis
 
 
 def write_wirings(wirings: Sequence[Wiring], out: PathLike) -> Path:
+    """Draw wirings into a picture, or write one as JSON."""
     if Path(out).suffix.lower() != ".json":
         require_whole("the number of architectures in a picture", len(wirings), 1, MAX_DRAWN)
         return wirings_plot(wirings).write(out)

@@ -5,6 +5,7 @@ Musial and Bogdan Gabrys, NATS-Bench, TPAMI 2021), under the MIT licence: test a
 200 epochs.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -22,7 +23,6 @@ ALL_CELLS = len(NB201_OPERATIONS) ** len(LINKS)
 BY_OPERATIONS = (
     "It is scored by its operations alone: the table knows nothing of channel shares and refills."
 )
-
 
 # Cells to hold any result against. A method that merely prefers parameters finds the first.
 LANDMARKS = {
@@ -42,7 +42,7 @@ PUBLISHED = {
 
 @dataclass(frozen=True)
 class BenchmarkScore:
-    """Test accuracies in per cent."""
+    """A cell's test accuracies in per cent, and its ranks among all cells."""
 
     cell: str
     cifar10: float
@@ -63,22 +63,26 @@ class BenchmarkScore:
 
 @cache
 def accuracies(data_set: str) -> NDArray[np.float64]:
-    """It has an axis for each edge, along which the operations lie."""
+    """Return a data set's table. It has an axis for each edge, along which the operations lie."""
     with np.load(ACCURACIES_FILE) as table:
         return np.asarray(table[data_set] / 100)  # stored in hundredths
 
 
 def rank_of(accuracy: float, data_set: str) -> int:
+    """Return 1 more than the number of cells that are better."""
     return 1 + int((accuracies(data_set) > accuracy).sum())
 
 
+def _accuracy(ops: Sequence[str], data_set: str) -> float:
+    return float(accuracies(data_set)[tuple(map(NB201_OPERATIONS.index, ops))])
+
+
 def score_of(genotype: Genotype) -> BenchmarkScore | None:
-    """None for a genotype of another layout, or a cell that the table lacks."""
+    """Look a genotype up. Return None for another layout, or for a cell that the table lacks."""
     ops = operations_on_links(genotype) if genotype.is_nb201 else None
     if ops is None:
         return None
-    place = tuple(map(NB201_OPERATIONS.index, ops))
-    found = {name: float(accuracies(name)[place]) for name in DATA_SETS}
+    found = {name: _accuracy(ops, name) for name in DATA_SETS}
     ranks = {name: rank_of(accuracy, name) for name, accuracy in found.items()}
     note = None if genotype.allocation == "none" else BY_OPERATIONS
     return BenchmarkScore(
@@ -87,10 +91,7 @@ def score_of(genotype: Genotype) -> BenchmarkScore | None:
 
 
 def landmarks(data_set: str) -> dict[str, float]:
-    """A random cell's is the mean over all cells."""
+    """Return the accuracies of the `LANDMARKS`, between the mean of all cells and the best."""
     table = accuracies(data_set)
-    cells = {
-        name: float(table[tuple(map(NB201_OPERATIONS.index, ops))])
-        for name, ops in LANDMARKS.items()
-    }
+    cells = {name: _accuracy(ops, data_set) for name, ops in LANDMARKS.items()}
     return {RANDOM_CELL: float(table.mean()), **cells, OPTIMUM: float(table.max())}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from acatool.errors import choose
-from acatool.genotype.model import NB201, Cell, Genotype
+from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.nb201 import to_string
 from acatool.genotype.sources import Source, load
@@ -13,38 +13,37 @@ from acatool.genotype.sources import Source, load
 
 @dataclass(frozen=True)
 class Converted:
+    """A genotype's text in some form, and what the genotype has that the text does not."""
+
     text: str
-    losses: list[str]  # what the genotype has and the text does not
+    losses: list[str]
 
 
 def _losses(genotype: Genotype) -> list[str]:
-    edges = [edge for cell in genotype.cells.values() for _, edge in cell.edges()]
-    lost = {
-        "the strengths": any(edge.strength for edge in edges),
-        f"the allocation {genotype.allocation}, so every operation gets all channels": (
-            genotype.allocation != "none"
-        ),
-        "the shape, so its layout, width and depth must be given again": bool(genotype.shape),
-        "the provenance": bool(genotype.provenance),
-    }
-    return [what for what, present in lost.items() if present]
+    """List what is lost in a form that has only operations and wiring."""
+    losses = []
+    if any(edge.strength for cell in genotype.cells.values() for _, edge in cell.edges()):
+        losses.append("the strengths")
+    if genotype.allocation != "none":
+        losses.append(f"the allocation {genotype.allocation}, so every operation gets all channels")
+    if genotype.shape:
+        losses.append("the shape, so its layout, width and depth must be given again")
+    if genotype.provenance:
+        losses.append("the provenance")
+    return losses
 
 
 def _to_darts(genotype: Genotype) -> Converted:
     flat = all(len(node) == 2 for cell in genotype.cells.values() for node in cell.nodes)
-
-    def listed(cell: Cell) -> object:
+    fields = []
+    for kind, cell in genotype.cells.items():
         nodes = [[(edge.op, edge.source) for edge in node] for node in cell.nodes]
-        return [edge for node in nodes for edge in node] if flat else nodes
-
-    fields = (
-        f"{kind}={listed(cell)}, {kind}_concat={list(cell.concat)}"
-        for kind, cell in genotype.cells.items()
-    )
-    nested = (
-        [] if flat else ["the flat list, which needs two edges a node: this is pt.darts's form"]
-    )
-    return Converted(f"Genotype({', '.join(fields)})\n", _losses(genotype) + nested)
+        listed = [edge for node in nodes for edge in node] if flat else nodes
+        fields.append(f"{kind}={listed}, {kind}_concat={list(cell.concat)}")
+    losses = _losses(genotype)
+    if not flat:
+        losses.append("the flat list, which needs two edges a node: this is pt.darts's form")
+    return Converted(f"Genotype({', '.join(fields)})\n", losses)
 
 
 def _to_nni(genotype: Genotype) -> Converted:
@@ -75,5 +74,5 @@ WRITERS: dict[str, Callable[[Genotype], Converted]] = {
 
 
 def convert(genotype: Source, to: str = "json") -> Converted:
-    """A genotype as `json`, `darts`, `nni` or `nb201`, and what that form loses."""
+    """Write a genotype as `json`, `darts`, `nni` or `nb201`, and say what that form loses."""
     return choose("format", to, WRITERS)(load(genotype))

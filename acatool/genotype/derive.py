@@ -1,11 +1,16 @@
-"""From the strengths of every candidate operation to a genotype."""
+"""Choosing a genotype from a space: by the strengths that a search found, or at random."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from random import Random
 from typing import NamedTuple
 
+from acatool import __version__
+from acatool.errors import require_seed
 from acatool.genotype.model import (
+    BY_STRENGTH,
     INPUTS,
     Cell,
     Edge,
@@ -15,13 +20,14 @@ from acatool.genotype.model import (
     joining_all,
     of_nb201,
 )
-from acatool.genotype.spaces import NONE, SKIP, Candidates, Space, links
+from acatool.genotype.nb201 import from_operations
+from acatool.genotype.spaces import NONE, PARAMETER_FREE, SKIP, Space, make_space, space_name
 
 EDGES_PER_NODE = 2
 Table = Sequence[Sequence[float]]  # edges × operations
 
 
-class Offer(NamedTuple):
+class _Candidate(NamedTuple):
     strength: float
     op: str
     source: int
@@ -29,87 +35,80 @@ class Offer(NamedTuple):
 
 
 def rounded(strength: float) -> float:
-    """Six digits: about all that float32 α holds. A softmax that underflowed stays above 0."""
+    """Round to the six digits that float32 α holds. A softmax that underflowed stays above 0."""
     return max(float(f"{strength:.6g}"), 1e-45)
 
 
-def derive_cell(
-    strengths: Table, candidates: Candidates, nodes: int, skip_limit: int | None = None
-) -> Cell:
+def _by_node(strengths: Mapping[str, Table], space: Space, kind: str) -> list[list[_Candidate]]:
+    nodes = defaultdict(list)
+    edges = zip(space.links, strengths[kind], space.cells[kind], strict=True)
+    for (source, state), row, ops in edges:
+        for strength, op in zip(row, ops, strict=True):
+            nodes[state].append(_Candidate(strength, op, source, state))
+    return list(nodes.values())
+
+
+def _ranked(node: Iterable[_Candidate], demoted: Collection[_Candidate] = ()) -> list[_Candidate]:
+    """Rank each source's strongest candidate. Ties go to the lower source, then the earlier op."""
+    by_source: dict[int, _Candidate] = {}
+    for candidate in sorted(node, key=lambda each: (each in demoted, -each.strength)):
+        by_source.setdefault(candidate.source, candidate)
+    return list(by_source.values())
+
+
+def _as_node(kept: Iterable[_Candidate]) -> Node:
+    return tuple(Edge(each.op, each.source, rounded(each.strength)) for each in kept)
+
+
+def _darts_cell(nodes: list[list[_Candidate]], skip_limit: int | None = None) -> Cell:
     """Keep each node's two strongest operations from different sources (ACA eq. 3 and 4).
 
-    `none` is never kept. Ties go to the lower source, then to the earlier operation. While there
-    are more skips than the limit, the weakest gives way to whatever else its node has.
+    `none` is never kept. While there are more skips than the limit, the weakest gives way to
+    whatever else its node has.
     """
-    offers: dict[int, list[Offer]] = {state: [] for state in range(INPUTS, INPUTS + nodes)}
-    for (source, state), row, ops in zip(links(nodes), strengths, candidates, strict=True):
-        offers[state] += [
-            Offer(p, op, source, state) for p, op in zip(row, ops, strict=True) if op != NONE
-        ]
-    demoted: set[Offer] = set()
-
-    def strongest(node: list[Offer]) -> list[Offer]:
-        by_source: dict[int, Offer] = {}
-        for offer in sorted(node, key=lambda offer: (offer in demoted, -offer.strength)):
-            by_source.setdefault(offer.source, offer)
-        return list(by_source.values())[:EDGES_PER_NODE]
-
+    nodes = [[each for each in node if each.op != NONE] for node in nodes]
+    demoted: set[_Candidate] = set()
     while True:
-        kept = list(map(strongest, offers.values()))
-        skips = {offer for node in kept for offer in node if offer.op == SKIP}
+        kept = [_ranked(node, demoted)[:EDGES_PER_NODE] for node in nodes]
+        skips = {each for node in kept for each in node if each.op == SKIP}
         if skip_limit is None or len(skips) <= skip_limit or skips <= demoted:
-            return joining_all(
-                tuple(Edge(o.op, o.source, rounded(o.strength)) for o in node) for node in kept
-            )
+            return joining_all(map(_as_node, kept))
         demoted.add(min(skips - demoted))
 
 
-def derive_chain(strengths: Table, candidates: Candidates, nodes: int) -> Cell:
-    """Each node keeps the strongest operation on the state before it, and the strongest on any
-    earlier state, if that beats its edge's `none`."""
-    along: dict[int, Offer] = {}
-    across: dict[int, list[Offer]] = {state: [] for state in range(INPUTS, INPUTS + nodes)}
-    for (source, state), row, ops in zip(links(nodes), strengths, candidates, strict=True):
-        by_op = dict(zip(ops, row, strict=True))
-        of_none = by_op.pop(NONE, 0)
-        op = max(by_op, key=by_op.__getitem__)
-        offer = Offer(by_op[op], op, source, state)
-        if source == state - 1:
-            along[state] = offer
-        elif offer.strength > of_none:
-            across[state].append(offer)
+def _chain_cell(nodes: list[list[_Candidate]]) -> Cell:
+    """Keep each edge from the state before, and the strongest other one that beats its `none`."""
     kept = []
-    for state, offer in along.items():
-        others = sorted(across[state], key=lambda other: -other.strength)
-        offers = (offer, *others[: EDGES_PER_NODE - 1])
-        kept.append(tuple(Edge(each.op, each.source, rounded(each.strength)) for each in offers))
-    return ending_in_last(kept)
+    for node in nodes:
+        of_none = {each.source: each.strength for each in node if each.op == NONE}
+        ranked = _ranked(each for each in node if each.op != NONE)
+        along = next(each for each in ranked if each.source == each.state - 1)
+        ranked.remove(along)
+        across = [each for each in ranked if each.strength > of_none.get(each.source, 0)]
+        kept.append([along, *across][:EDGES_PER_NODE])
+    return ending_in_last(map(_as_node, kept))
 
 
-def derive_every_edge(strengths: Table, space: Space) -> list[Node]:
-    """Each edge keeps its strongest operation, `none` included."""
-    nodes: dict[int, list[Edge]] = defaultdict(list)
-    for (source, state), row, ops in zip(space.links, strengths, space.normal, strict=True):
-        strength = max(row)
-        nodes[state].append(Edge(ops[list(row).index(strength)], source, rounded(strength)))
-    return [tuple(node) for node in nodes.values()]
+def _nb201_node(node: list[_Candidate]) -> Node:
+    """Keep every edge with its strongest operation, `none` included."""
+    return _as_node(sorted(_ranked(node), key=lambda each: each.source))
 
 
 def derive(
     strengths: Mapping[str, Table], space: Space, allocation: str, skip_limit: int | None = None
 ) -> Genotype:
+    """Keep the strongest operations by the rule of the space. Each kind of cell has a table."""
+    normal = _by_node(strengths, space, "normal")
     if space.is_nb201:
-        return of_nb201(derive_every_edge(strengths["normal"], space), allocation)
+        return of_nb201(map(_nb201_node, normal), allocation)
+    reduce = _by_node(strengths, space, "reduce")
     if space.chain:
-        normal = derive_chain(strengths["normal"], space.normal, space.nodes)
-        reduce = derive_chain(strengths["reduce"], space.reduce, space.nodes)
-        return Genotype(normal, reduce, allocation)
-    normal = derive_cell(strengths["normal"], space.normal, space.nodes, skip_limit)
-    return Genotype(normal, derive_cell(strengths["reduce"], space.reduce, space.nodes), allocation)
+        return Genotype(_chain_cell(normal), _chain_cell(reduce), allocation)
+    return Genotype(_darts_cell(normal, skip_limit), _darts_cell(reduce), allocation)
 
 
 def pruned(space: Space, strengths: Mapping[str, Table], keep: int) -> Space:
-    """Each edge keeps its strongest operations, in their order. `none` may be among them."""
+    """Leave each edge its strongest operations, in their order. `none` may be among them."""
 
     def best(ops: tuple[str, ...], row: Sequence[float]) -> tuple[str, ...]:
         ranked = sorted(range(len(ops)), key=lambda column: -row[column])
@@ -117,3 +116,85 @@ def pruned(space: Space, strengths: Mapping[str, Table], keep: int) -> Space:
 
     tables = {kind: tuple(map(best, rows, strengths[kind])) for kind, rows in space.cells.items()}
     return replace(space, normal=tables["normal"], reduce=tables["reduce"])
+
+
+def skip_share(cell: Cell) -> float:
+    """Return the share of a cell's edges that are skips."""
+    return cell.share_of(SKIP)
+
+
+def collapse_warning(genotype: Genotype) -> str | None:
+    """Return a warning if most of the normal cell has nothing to learn, and else None."""
+    ops = [edge.op for _, edge in genotype.normal.edges()]
+    free = sum(op in PARAMETER_FREE for op in ops)
+    # NAS-Bench-201 keeps every edge, and its residual block has only two of six that learn.
+    if free <= (4 if genotype.is_nb201 else len(ops) // 2):
+        return None
+    return (
+        f"{free} of the normal cell's {len(ops)} edges have no parameters, "
+        "which is the mark of a collapsed search."
+    )
+
+
+def _random_strengths(rng: Random, count: int) -> list[float]:
+    """Draw a uniform point on the simplex. Python keeps only `random()`'s sequence fixed."""
+    draws = [-math.log(1 - rng.random()) for _ in range(count)]
+    return [draw / sum(draws) for draw in draws]
+
+
+def _sample_cell(rng: Random, space: Space, kind: str, with_strengths: bool) -> Cell:
+    offered = dict(zip(space.links, space.cells[kind], strict=True))
+    usable = {link: [op for op in ops if op != NONE] for link, ops in offered.items()}
+
+    def edge(source: int, state: int) -> Edge:
+        strengths = _random_strengths(rng, len(usable[source, state]))
+        op = usable[source, state][strengths.index(max(strengths))]
+        return Edge(op, source, rounded(max(strengths)) if with_strengths else None)
+
+    def sources(state: int) -> list[int]:
+        if not space.chain:
+            return sorted(sorted(range(state), key=lambda _: rng.random())[:EDGES_PER_NODE])
+        # An entry for each way to have a second edge, and one for having none.
+        ways = [[source] for source in range(state - 1) for _ in usable[source, state]]
+        if all(NONE in offered[source, state] for source in range(state - 1)):
+            ways.append([])
+        return [state - 1, *ways[int(rng.random() * len(ways))]]
+
+    states = range(INPUTS, INPUTS + space.nodes)
+    nodes = (tuple(edge(source, state) for source in sources(state)) for state in states)
+    return ending_in_last(nodes) if space.chain else joining_all(nodes)
+
+
+def _sample_nb201(rng: Random, space: Space, allocation: str) -> Genotype:
+    table = [_random_strengths(rng, len(ops)) for ops in space.normal]
+    genotype = derive({"normal": table}, space, allocation)
+    if genotype.allocation in BY_STRENGTH:
+        return genotype
+    bare = from_operations([edge.op for _, edge in genotype.normal.edges()])
+    return replace(bare, allocation=allocation)
+
+
+def sample(
+    space: str | Sequence[str] = "s6",
+    *,
+    seed: int = 0,
+    nodes: int = 4,
+    allocation: str | None = None,
+    chain: bool = False,
+) -> Genotype:
+    """Draw a genotype evenly from a space's cells: the baseline that a search has to beat.
+
+    By default a space without the skip gets random strengths and adaptive allocation, like ACA's.
+    """
+    require_seed(seed)
+    tables = make_space(space, nodes, chain=chain)
+    rng = Random(seed)
+    allocation = allocation or ("none" if any(SKIP in ops for ops in tables.normal) else "adaptive")
+    strengths = allocation.strip().lower() in BY_STRENGTH
+    origin = {"tool": f"acatool {__version__}", "method": "random", "space": space_name(space)}
+    if tables.is_nb201:
+        genotype = _sample_nb201(rng, tables, allocation)
+    else:
+        normal, reduce = (_sample_cell(rng, tables, kind, strengths) for kind in tables.cells)
+        genotype = Genotype(normal, reduce, allocation)
+    return replace(genotype, provenance={**origin, "seed": seed})

@@ -1,13 +1,21 @@
-"""What changed between two genotypes."""
+"""Comparing genotypes: whether they are the same graph, how far apart they are, and what changed.
 
-from collections.abc import Callable, Iterator
+As graphs, only operations and wiring count. Nodes may be renumbered; the two inputs stay distinct.
+An edge with `none` is no edge, and a node that no edge touches and that is not joined is no node.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
 
-from acatool.genotype.identity import MAX_DISTANCE_NODES, edit_distance, isomorphic
+from acatool.errors import UserError
 from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
 from acatool.genotype.sources import Source, load
+from acatool.genotype.spaces import NONE
 
+MAX_DISTANCE_NODES = 8
 # An edge is paired with the one most like it. What then differs names the change.
 LIKENESSES: dict[str, Callable[[Edge], object]] = {
     "same": lambda edge: edge,
@@ -17,11 +25,102 @@ LIKENESSES: dict[str, Callable[[Edge], object]] = {
 }
 
 
+def _live(node: Node) -> list[tuple[str, int]]:
+    return [(edge.op, edge.source) for edge in node if edge.op != NONE]
+
+
+def _hashes(cell: Cell) -> dict[int, int]:
+    """Hash all that leads to each state of the graph. Renumbering only reorders the hashes."""
+    hashes = list(range(INPUTS))
+    touched = {*range(INPUTS), *cell.concat}
+    for state, node in enumerate(cell.nodes, INPUTS):
+        edges = sorted((op, hashes[source]) for op, source in _live(node))
+        hashes.append(hash((state in cell.concat, *edges)))
+        for _, source in _live(node):
+            touched |= {source, state}
+    return {state: hashes[state] for state in touched}
+
+
+def _signature(cell: Cell) -> tuple[int, ...]:
+    return tuple(sorted(_hashes(cell).values()))
+
+
+def _graph(cell: Cell) -> Any:
+    import networkx
+
+    graph = networkx.DiGraph()
+    for state, digest in _hashes(cell).items():  # the hash spares the matcher hopeless pairings
+        graph.add_node(state, digest=digest, joined=state in cell.concat)
+    for state, node in enumerate(cell.nodes, INPUTS):
+        edges = sorted(_live(node))
+        for _, source in edges:
+            graph.add_edge(source, state, ops=[op for op, other in edges if other == source])
+    return graph
+
+
+def _isomorphic(first: Cell, second: Cell) -> bool:
+    if _signature(first) != _signature(second):
+        return False
+    import networkx
+
+    return bool(networkx.is_isomorphic(_graph(first), _graph(second), dict.__eq__, dict.__eq__))
+
+
+def classify(cells: Iterable[Cell]) -> list[int]:
+    """Return for each cell the position of the first that is the same graph."""
+    known: dict[Cell, int] = {}
+    founders: dict[tuple[int, ...], list[Cell]] = defaultdict(list)
+    classes = []
+    for position, cell in enumerate(cells):
+        if cell not in known:
+            alike = founders[_signature(cell)]
+            twin = next((other for other in alike if _isomorphic(cell, other)), None)
+            known[cell] = position if twin is None else known[twin]
+            if twin is None:
+                alike.append(cell)
+        classes.append(known[cell])
+    return classes
+
+
+def edit_distance(first: Cell, second: Cell) -> int:
+    """Count the fewest edges to add, remove or replace, under the best matching of the nodes.
+
+    An arrow into the output counts as an edge.
+    """
+    size = max(len(first.nodes), len(second.nodes))
+    if size > MAX_DISTANCE_NODES:
+        raise UserError(f"the limit for edit distances is {MAX_DISTANCE_NODES} nodes in a cell.")
+    ours = list(map(_live, first.nodes)) + [[]] * (size - len(first.nodes))
+    theirs = list(map(_live, second.nodes)) + [[]] * (size - len(second.nodes))
+
+    def search(matched: list[int], cost: int, best: int) -> int:
+        """Sources come before their nodes, so each match's cost is known when it is made."""
+        state = len(matched)
+        if state == size + INPUTS:
+            return cost
+        node = [(op, matched[source]) for op, source in ours[state - INPUTS]]
+        for partner, other in enumerate(theirs, INPUTS):
+            if partner not in matched:
+                spare = list(other)
+                for edge in node:
+                    if edge in spare:
+                        spare.remove(edge)
+                edits = len(spare) + max(len(node) - len(other), 0)
+                edits += (state in first.concat) != (partner in second.concat)
+                if cost + edits < best:
+                    best = search([*matched, partner], cost + edits, best)
+        return best
+
+    return search(list(range(INPUTS)), 0, sum(map(len, ours + theirs)) + size + 1)
+
+
 def pair_edges(first: Node, second: Node) -> Iterator[tuple[str, Edge | None, Edge | None]]:
+    """Pair the edges of two nodes. Yield the kind of change, the edge before and the edge after."""
     before, after = list(first), list(second)
     for kind, likeness in LIKENESSES.items():
         for edge in list(before):
-            if partner := next((e for e in after if likeness(e) == likeness(edge)), None):
+            partner = next((other for other in after if likeness(other) == likeness(edge)), None)
+            if partner:
                 before.remove(edge)
                 after.remove(partner)
                 yield kind, edge, partner
@@ -29,9 +128,9 @@ def pair_edges(first: Node, second: Node) -> Iterator[tuple[str, Edge | None, Ed
     yield from (("added", None, edge) for edge in after)
 
 
-def paired_nodes(first: Cell, second: Cell) -> Iterator[tuple[int, Node, Node]]:
-    for state, (old, new) in enumerate(zip_longest(first.nodes, second.nodes), INPUTS):
-        yield state, old or (), new or ()
+def paired_nodes(first: Cell, second: Cell) -> Iterator[tuple[int, tuple[Node, Node]]]:
+    """Yield each state with its node in either cell, which is empty in a shorter cell."""
+    return enumerate(zip_longest(first.nodes, second.nodes, fillvalue=()), INPUTS)
 
 
 @dataclass(frozen=True)
@@ -46,14 +145,14 @@ class Change:
 
 
 def kinds_of(*genotypes: Genotype) -> list[str]:
-    """Those that any of them uses."""
+    """List the kinds of cell that any of the genotypes uses."""
     return list({kind: None for genotype in genotypes for kind in genotype.used_cells})
 
 
 def _changes(first: Genotype, second: Genotype) -> Iterator[Change]:
     for name in kinds_of(first, second):
         cell, other = first.cells[name], second.cells[name]
-        for state, old, new in paired_nodes(cell, other):
+        for state, (old, new) in paired_nodes(cell, other):
             changed = [pair for pair in pair_edges(old, new) if pair[0] != "same"]
             yield from (Change(kind, name, state, *edges) for kind, *edges in changed)
             if not changed and old != new:  # the same function, but saved weights follow the order
@@ -65,17 +164,15 @@ def _changes(first: Genotype, second: Genotype) -> Iterator[Change]:
         yield Change("allocation", None, None, first.allocation, second.allocation)
 
 
-def distance(first: Genotype, second: Genotype) -> int:
-    kinds = kinds_of(first, second)
-    return sum(edit_distance(first.cells[kind], second.cells[kind]) for kind in kinds)
-
-
 def has_distances(*genotypes: Genotype) -> bool:
+    """Tell whether all cells are small enough for edit distances."""
     return all(len(c.nodes) <= MAX_DISTANCE_NODES for g in genotypes for c in g.cells.values())
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How two genotypes compare."""
+
     identical: bool
     isomorphic: bool  # the same graphs up to renumbering, whatever the strengths and allocation
     edit_distance: int | None
@@ -83,11 +180,10 @@ class Difference:
 
 
 def diff(first: Source, second: Source) -> Difference:
-    """Compare two genotypes."""
+    """Compare two genotypes as graphs, and list what changed from the first to the second."""
     old, new = load(first), load(second)
-    return Difference(
-        old == new,
-        isomorphic(old.normal, new.normal) and isomorphic(old.reduce, new.reduce),
-        distance(old, new) if has_distances(old, new) else None,
-        list(_changes(old, new)),
-    )
+    isomorphic = _isomorphic(old.normal, new.normal) and _isomorphic(old.reduce, new.reduce)
+    edits = None
+    if has_distances(old, new):
+        edits = sum(edit_distance(old.cells[kind], new.cells[kind]) for kind in kinds_of(old, new))
+    return Difference(old == new, isomorphic, edits, list(_changes(old, new)))

@@ -1,16 +1,207 @@
 """The size of a search space, and the variety among given genotypes."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import combinations, permutations, product
+from math import comb, factorial, gcd, prod
+from operator import itemgetter
+from statistics import fmean
 
 from acatool.errors import require_whole
-from acatool.genotype.counts import count_cells, count_nb201, count_space, count_wirings
-from acatool.genotype.population import Population, describe
+from acatool.genotype.difference import classify, edit_distance, has_distances, kinds_of
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
 from acatool.genotype.sources import Source, load_all
-from acatool.genotype.spaces import SPACES, make_space, space_name
+from acatool.genotype.spaces import (
+    DARTS_OPERATIONS,
+    NONE,
+    NSA_NODES,
+    NSA_STAGES,
+    Candidates,
+    links,
+    make_space,
+    space_name,
+)
 
-DARTS_OPERATIONS = len(SPACES["s"]) - 1  # none is never kept
 MAX_COUNTED_CHANNELS = 1_000_000
+MAX_COMPARED = 200  # distinct genotypes; the pairs grow as its square
+Cycles = tuple[int, ...]  # the cycle lengths of a renumbering of the nodes, longest first
+
+
+def count_wirings(nodes: int = NSA_NODES) -> int:
+    """Count NSA's architectures: in each stage, every skip between tensors is there or is not."""
+    return 1 << NSA_STAGES * comb(nodes + 1, 2)
+
+
+def _count_cells(nodes: int, operations: int) -> int:
+    """Each node takes two different earlier states, and an operation for each."""
+    return prod(comb(states, 2) * operations**2 for states in range(INPUTS, INPUTS + nodes))
+
+
+def _partitions(total: int, largest: int) -> Iterator[Cycles]:
+    if not total:
+        yield ()
+    for first in range(min(total, largest), 0, -1):
+        yield from ((first, *rest) for rest in _partitions(total - first, first))
+
+
+def _invariant_choices(length: int, sources: Cycles, operations: int) -> int:
+    """The pairs of edges from `sources` that survive going once round a cycle of `length` nodes.
+
+    Either both sources come back to themselves, or they swap and have the same operation.
+    """
+    staying = INPUTS + sum(n for n in sources if length % n == 0)
+    swapping = sum(n // 2 for n in sources if n == 2 * gcd(n, length))
+    return comb(staying, 2) * operations**2 + swapping * operations
+
+
+def _count_up_to_isomorphism(nodes: int, operations: int) -> int:
+    """Burnside's lemma: the mean, over all renumberings, of the cells that each leaves unchanged.
+
+    Every acyclic graph has nodes that feed no other, so those cells are counted by inclusion and
+    exclusion over which of the renumbering's cycles consist of such sinks.
+    """
+    unchanged: dict[Cycles, int] = {(): 1}
+    for size in range(1, nodes + 1):
+        for cycles in _partitions(size, size):
+            tally, total = Counter(cycles), 0
+            for taken in product(*(range(count + 1) for count in tally.values())):
+                if any(taken):
+                    sinks = Counter(dict(zip(tally, taken, strict=True)))
+                    rest = tuple((tally - sinks).elements())
+                    total -= unchanged[rest] * prod(
+                        comb(tally[n], count) * (-_invariant_choices(n, rest, operations)) ** count
+                        for n, count in sinks.items()
+                    )
+            unchanged[cycles] = total
+    fixed = 0
+    for cycles in _partitions(nodes, nodes):
+        symmetry = prod(n**count * factorial(count) for n, count in Counter(cycles).items())
+        fixed += factorial(nodes) // symmetry * unchanged[cycles]
+    return fixed // factorial(nodes)
+
+
+def _count_by_listing(nodes: int, candidates: Candidates) -> tuple[int, int]:
+    """Count a space whose edges have their own operations, which a renumbering may leave."""
+    offered = dict(zip(links(nodes), candidates, strict=True))
+    states, cells = range(INPUTS, INPUTS + nodes), 0
+    classes: dict[object, set[tuple[str, ...]]] = defaultdict(set)  # by wiring
+    for sources in product(*(combinations(range(state), 2) for state in states)):
+        edges = [(s, state) for state, pair in zip(states, sources, strict=True) for s in pair]
+        renumbered = [
+            sorted((numbers[source], numbers[state], i) for i, (source, state) in enumerate(edges))
+            for numbers in ((*range(INPUTS), *order) for order in permutations(states))
+        ]
+        wirings = [tuple(edge[:2] for edge in each) for each in renumbered]
+        least = min(wirings)
+        orders = [
+            itemgetter(*(edge[2] for edge in each))
+            for each, wiring in zip(renumbered, wirings, strict=True)
+            if wiring == least
+        ]
+        choices = list(product(*(offered[edge] for edge in edges)))
+        cells += len(choices)
+        forms = zip(*(map(order, choices) for order in orders), strict=True)
+        classes[least].update(map(min, forms))
+    return cells, sum(map(len, classes.values()))
+
+
+def _count_space(nodes: int, candidates: Candidates) -> tuple[int, int]:
+    """Count the cells that a table of candidates allows: as numbered, and up to renumbering."""
+    usable = tuple(tuple(op for op in ops if op != NONE) for ops in candidates)
+    if len(set(usable)) > 1:
+        return _count_by_listing(nodes, usable)
+    return _count_cells(nodes, len(usable[0])), _count_up_to_isomorphism(nodes, len(usable[0]))
+
+
+def count_nb201(operations: int) -> tuple[int, int]:
+    """Count NAS-Bench-201's cells: as numbered, and up to renumbering.
+
+    With `none` between them the first two nodes can swap, which leaves the cell as it was if
+    their edges from the input and to the output are alike.
+    """
+    swappable, symmetric = operations**5, operations**3
+    return operations**6, operations**6 - (swappable - symmetric) // 2
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A wiring, whatever its operations."""
+
+    sources: list[list[int]]  # of each node, in the first cell that has this wiring
+    concat: tuple[int, ...]
+    depth: int
+    width: float
+    count: int
+
+
+@dataclass(frozen=True)
+class Population:
+    """How varied a set of genotypes is."""
+
+    genotypes: int
+    distinct: int  # by operations and wiring as numbered
+    distinct_up_to_isomorphism: int
+    representatives: list[int]  # the first of each class, counted from 1
+    distances: list[list[int]] | None  # between the representatives; None past the limits
+    mean_distance: float | None
+    operations: dict[str, dict[str, int]]
+    topologies: dict[str, list[Topology]]
+
+
+def _bare(cell: Cell, op: str | None = None) -> Cell:
+    """Drop the strengths and the order of edges, and put any `op` in place of every operation."""
+    nodes = []
+    for node in cell.nodes:
+        edges = [Edge(op if op and e.op != NONE else e.op, e.source) for e in node]
+        nodes.append(tuple(sorted(edges, key=lambda edge: (edge.source, edge.op))))
+    return Cell(tuple(nodes), tuple(sorted(cell.concat)))
+
+
+def _topologies(cells: Sequence[Cell]) -> list[Topology]:
+    wirings = [_bare(cell, "edge") for cell in cells]
+    found = []
+    for first, count in Counter(classify(wirings)).most_common():
+        cell = wirings[first]
+        sources = [[edge.source for edge in node if edge.op != NONE] for node in cell.nodes]
+        found.append(Topology(sources, cell.concat, cell.depth, cell.width, count))
+    return found
+
+
+def _describe(genotypes: Sequence[Genotype]) -> Population:
+    cells = {kind: [_bare(g.cells[kind]) for g in genotypes] for kind in kinds_of(*genotypes)}
+    classes = list(zip(*map(classify, cells.values()), strict=True))
+    firsts: dict[tuple[int, ...], int] = {}
+    for position, pair in enumerate(classes):
+        firsts.setdefault(pair, position)
+
+    @cache
+    def apart(kind: str, one: int, other: int) -> int:
+        return edit_distance(cells[kind][one], cells[kind][other])
+
+    def distance(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+        """Between two genotypes, each given as the classes of its cells."""
+        total = 0
+        for kind, one, other in zip(cells, first, second, strict=True):
+            total += apart(kind, min(one, other), max(one, other))  # one order halves the cache
+        return total
+
+    matrix, mean = None, None
+    if len(firsts) <= MAX_COMPARED and has_distances(*genotypes):
+        matrix = [[distance(first, second) for second in firsts] for first in firsts]
+        pairs = combinations(range(len(firsts)), 2)
+        mean = fmean([matrix[row][column] for row, column in pairs] or [0])
+    operations, topologies = {}, {}
+    for kind, each in cells.items():
+        tally = Counter(edge.op for cell in each for _, edge in cell.edges())
+        operations[kind] = dict(tally.most_common())
+        topologies[kind] = _topologies(each)
+    distinct = len(set(zip(*cells.values(), strict=True)))
+    numbers = [position + 1 for position in firsts.values()]
+    return Population(
+        len(genotypes), distinct, len(firsts), numbers, matrix, mean, operations, topologies
+    )
 
 
 @dataclass(frozen=True)
@@ -24,6 +215,8 @@ class Allocations:
 
 @dataclass(frozen=True)
 class Diversity:
+    """The size of a space, and the variety among any genotypes that were given."""
+
     space: str
     nodes: int
     channels: int
@@ -40,24 +233,26 @@ class Diversity:
 def diversity(
     *genotypes: Source, space: str | Sequence[str] = "s6", nodes: int = 4, channels: int = 36
 ) -> Diversity:
-    """Count a search space exactly, and describe every genotype in the given sources."""
+    """Count a search space exactly, and _describe every genotype in the given sources."""
     require_whole("channels", channels, 1, MAX_COUNTED_CHANNELS)
     tables = make_space(space, nodes)
     if tables.is_nb201:  # its reductions are fixed, and its table has no allocations
         cells, classes = count_nb201(len(tables.normal[0]))
-        nodes, reductions, reduction_classes, allocations = tables.nodes, 1, 1, Allocations(1, 1, 1)
+        reductions = reduction_classes = 1
+        allocations = Allocations(1, 1, 1)
     else:
-        counts = {table: count_space(nodes, table) for table in set(tables.cells.values())}
+        counts = {table: _count_space(nodes, table) for table in set(tables.cells.values())}
         cells, classes = counts[tables.normal]
         reductions, reduction_classes = counts[tables.reduce]
         per_node = (channels, 2 * channels - 1, 8 * channels - 1)
         allocations = Allocations(*(ways ** (2 * nodes) for ways in per_node))
-    architectures, of_darts = cells * reductions, count_cells(nodes, DARTS_OPERATIONS) ** 2
+    architectures = cells * reductions
+    of_darts = _count_cells(tables.nodes, len(DARTS_OPERATIONS) - 1) ** 2  # none is never kept
     factors = {"architectures": 1, **vars(allocations)}
     population = [genotype for source in genotypes for genotype in load_all(source)]
     return Diversity(
         space_name(space),
-        nodes,
+        tables.nodes,
         channels,
         cells,
         classes,
@@ -65,5 +260,5 @@ def diversity(
         architectures,
         allocations,
         {name: architectures * factor / of_darts for name, factor in factors.items()},
-        describe(population) if population else None,
+        _describe(population) if population else None,
     )

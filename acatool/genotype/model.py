@@ -1,6 +1,7 @@
 """The genotype: a normal and a reduction cell, and how their channels are allocated."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -82,24 +83,58 @@ class Cell:
 
     @property
     def states(self) -> range:
-        """The numbers of the nodes."""
+        """Return the numbers of the nodes."""
         return range(INPUTS, INPUTS + len(self.nodes))
 
     def edges(self) -> Iterator[tuple[int, Edge]]:
-        """Every edge, with the state that it feeds."""
+        """Yield every edge, after the state that it feeds."""
         for state, node in enumerate(self.nodes, INPUTS):
             for edge in node:
                 yield state, edge
 
+    @property
+    def reads_older(self) -> bool:
+        """Tell whether an edge reads the cell before the last."""
+        return any(edge.source == 0 for _, edge in self.edges())
+
+    @property
+    def depth(self) -> int:
+        """Count the edges on the longest path to the output, the last arrow included."""
+        longest = [0] * INPUTS
+        for node in self.nodes:
+            longest.append(1 + max(longest[edge.source] for edge in node))
+        return 1 + max(longest[state] for state in self.concat)
+
+    @property
+    def width(self) -> float:
+        """Count the nodes that read the cell's inputs, each by the share of its edges that do."""
+        return sum(sum(edge.source < INPUTS for edge in node) / len(node) for node in self.nodes)
+
+    def share_of(self, *ops: str) -> float:
+        """Return the share of the edges that hold one of these operations."""
+        chosen = [edge.op in ops for _, edge in self.edges()]
+        return sum(chosen) / len(chosen)
+
+
+def nodes_of(edges: Iterable[tuple[int, Edge]]) -> list[Node]:
+    """Group edges into nodes by the state that each feeds. This undoes `Cell.edges`."""
+    by_state = defaultdict(list)
+    for state, edge in edges:
+        by_state[state].append(edge)
+    states = sorted(by_state)
+    if states != list(range(INPUTS, INPUTS + len(states))):
+        raise UserError(f"its nodes must be states 2, 3 and so on, not {brief(states)}.")
+    return [tuple(by_state[state]) for state in states]
+
 
 def joining_all(nodes: Iterable[Node]) -> Cell:
-    """A cell whose output joins every node, as DARTS's do."""
+    """Make a cell whose output joins every node, as DARTS's do."""
     listed = tuple(nodes)
     return Cell(listed, tuple(range(INPUTS, INPUTS + len(listed))))
 
 
 def ending_in_last(nodes: Iterable[Node]) -> Cell:
-    """A cell whose output is its last node, as a residual block's is."""
+    """Make a cell whose output is its last node, as a residual block's is."""
     listed = tuple(nodes)
     return Cell(listed, (INPUTS + len(listed) - 1,))
 
@@ -139,27 +174,31 @@ class Genotype:
 
     @property
     def cells(self) -> dict[str, Cell]:
+        """Return both cells by their kind."""
         return {"normal": self.normal, "reduce": self.reduce}
 
     @property
     def is_nb201(self) -> bool:
-        """Then its one cell is the normal one, which reads only the cell before it: state 1."""
+        """Tell whether its layout is NAS-Bench-201's: one cell, whose one input is state 1."""
         return str(self.shape.get("layout")).lower() == NB201
 
     @property
     def used_cells(self) -> dict[str, Cell]:
+        """Return the cells that its layout stacks, by their kind."""
         return {"normal": self.normal} if self.is_nb201 else self.cells
 
     def shown(self, state: int) -> int:
-        """A state's number for people. NAS-Bench-201 counts from its one input."""
+        """Return a state's number for people. NAS-Bench-201 counts from its one input."""
         return state - 1 if self.is_nb201 else state
 
     @property
     def operations(self) -> set[str]:
+        """Return the names of the operations in either cell."""
         return {edge.op for cell in self.cells.values() for _, edge in cell.edges()}
 
     @property
     def has_strengths(self) -> bool:
+        """Tell whether every edge has a strength."""
         return all(e.strength is not None for cell in self.cells.values() for _, e in cell.edges())
 
     def _repr_svg_(self) -> str:
@@ -170,5 +209,6 @@ class Genotype:
 
 
 def of_nb201(nodes: Iterable[Node], allocation: str = "none") -> Genotype:
+    """Make a genotype in NAS-Bench-201's layout from the nodes of its one cell."""
     cell = ending_in_last(nodes)
     return Genotype(cell, cell, allocation, shape={"layout": NB201})

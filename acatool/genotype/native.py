@@ -1,4 +1,4 @@
-"""Our own JSON form of a genotype."""
+"""Reading and writing acatool's own JSON form of a genotype."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from acatool.errors import UserError, brief, unknown, within
 from acatool.files import PathLike, check_format, write_atomically
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
+from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, joining_all
 from acatool.genotype.spaces import spelled
 from acatool.genotype.stored import require_expendable
 
@@ -35,14 +35,20 @@ def _list(name: str, value: Any) -> list[Any]:
     return value
 
 
+def _read_edge(value: Any) -> Edge:
+    fields = _fields(value, ("op", "from"), ("strength",))
+    return Edge(spelled(fields["op"]), fields["from"], fields.get("strength"))
+
+
 def _read_cell(value: Any) -> Cell:
-    fields, nodes = _fields(value, ("nodes",), ("concat",)), []
+    fields = _fields(value, ("nodes",), ("concat",))
+    nodes = []
     for state, node in enumerate(_list('"nodes"', fields["nodes"]), INPUTS):
         with within(f"state {state}"):
-            edges = [_fields(e, ("op", "from"), ("strength",)) for e in _list("a node", node)]
-            nodes.append(tuple(Edge(spelled(e["op"]), e["from"], e.get("strength")) for e in edges))
-    concat = fields.get("concat", list(range(INPUTS, INPUTS + len(nodes))))
-    return Cell(tuple(nodes), tuple(_list('"concat"', concat)))
+            nodes.append(tuple(map(_read_edge, _list("a node", node))))
+    if "concat" not in fields:
+        return joining_all(nodes)
+    return Cell(tuple(nodes), tuple(_list('"concat"', fields["concat"])))
 
 
 def _check_depth(value: Any, room: int = MAX_PROVENANCE_DEPTH) -> None:
@@ -54,6 +60,7 @@ def _check_depth(value: Any, room: int = MAX_PROVENANCE_DEPTH) -> None:
 
 
 def from_dict(value: Any) -> Genotype:
+    """Read a genotype from the value of its JSON, and refuse what the format does not allow."""
     if isinstance(value, dict):  # first, because a later version may have other keys
         check_format({str(key).lower(): item for key, item in value.items()}, FORMAT, VERSION)
     required = ("format", "version", "normal", "reduce")
@@ -69,15 +76,16 @@ def from_dict(value: Any) -> Genotype:
     return Genotype(normal, reduce, fields.get("allocation") or "auto", provenance, shape)
 
 
-def edge_to_dict(edge: Edge) -> dict[str, Any]:
+def _edge_to_dict(edge: Edge) -> dict[str, Any]:
     strength = {} if edge.strength is None else {"strength": edge.strength}
     return {"op": edge.op, "from": edge.source, **strength}
 
 
 def to_dict(genotype: Genotype) -> dict[str, Any]:
+    """Return the value that a genotype's JSON holds."""
     cells = {
         kind: {
-            "nodes": [list(map(edge_to_dict, node)) for node in cell.nodes],
+            "nodes": [list(map(_edge_to_dict, node)) for node in cell.nodes],
             "concat": list(cell.concat),
         }
         for kind, cell in genotype.cells.items()
@@ -88,7 +96,7 @@ def to_dict(genotype: Genotype) -> dict[str, Any]:
 
 
 def to_json(genotype: Genotype) -> str:
-    """The file's text, with a line for each node so that it reads and diffs well."""
+    """Return the file's text, with a line for each node so that it reads and diffs well."""
     entries = []
     for key, value in to_dict(genotype).items():
         if key in genotype.cells:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from acatool.errors import UserError, brief, choose
-from acatool.genotype.model import INPUTS, Edge, Genotype, of_nb201
+from acatool.genotype.model import INPUTS, Edge, Genotype, nodes_of, of_nb201
 from acatool.genotype.spaces import NB201_NODES, NB201_OPERATIONS, NONE, links
 
 THEIR_NAMES = {op: f"nor_{op}" if op.startswith("conv") else op for op in NB201_OPERATIONS}
@@ -16,14 +16,13 @@ STRING = re.compile(rf"{_NODE}(?: *+\+ *+{_NODE})*+")
 
 
 def from_operations(ops: Sequence[str]) -> Genotype:
-    """One for each of the `LINKS`."""
-    nodes: dict[int, list[Edge]] = defaultdict(list)
-    for (source, state), op in zip(LINKS, ops, strict=True):
-        nodes[state].append(Edge(op, source))
-    return of_nb201(map(tuple, nodes.values()))
+    """Make the genotype that has these operations on the `LINKS`."""
+    edges = [(state, Edge(op, source)) for (source, state), op in zip(LINKS, ops, strict=True)]
+    return of_nb201(nodes_of(edges))
 
 
 def from_string(text: str) -> Genotype:
+    """Read a cell from the benchmark's string."""
     edges = sorted(
         (state, 1 + int(source), name.lower())
         for state, node in enumerate(text.split("+"), INPUTS)
@@ -38,8 +37,9 @@ def from_string(text: str) -> Genotype:
 
 
 def operations_on_links(genotype: Genotype) -> list[str] | None:
-    """None if the benchmark has no such cell. An edge that is missing is `none`."""
-    cell, edges = genotype.normal, list(genotype.normal.edges())
+    """List the operations on the `LINKS`, or return None if the benchmark has no such cell."""
+    cell = genotype.normal
+    edges = list(cell.edges())
     ops = {(edge.source, state): edge.op for state, edge in edges}
     is_one_cell = genotype.is_nb201 or genotype.normal == genotype.reduce
     ends_alike = cell.concat == (LINKS[-1][1],) and len(cell.nodes) == NB201_NODES
@@ -50,6 +50,7 @@ def operations_on_links(genotype: Genotype) -> list[str] | None:
 
 
 def to_string(genotype: Genotype) -> str:
+    """Write a cell as the benchmark's string, in which a missing edge is `none`."""
     ops = operations_on_links(genotype)
     if ops is None:
         raise UserError(

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -11,26 +11,18 @@ from typing import Any, BinaryIO
 
 from acatool.errors import UserError, within
 from acatool.files import PathLike, shipped_files
-from acatool.genotype.dialects.arrays import NPY, PICKLE, ZIP, find_in_arrays
-from acatool.genotype.dialects.found import FoundGenotypes
+from acatool.genotype import stored
+from acatool.genotype.dialects import FoundGenotypes, Ops
+from acatool.genotype.dialects.alphas import find_in_arrays
 from acatool.genotype.dialects.text import find_in_text
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
-from acatool.genotype.stored import (
-    SETTINGS_FILE,
-    STOCHASTIC,
-    read_description,
-    read_settings,
-    stored_kind,
-)
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
 PIECE_BYTES = 2**16
 GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
 RESIDUAL = "resnet"  # the shipped baseline
 FROM_THE_DATA = ("layout", "input", "classes")
-
-Ops = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +38,7 @@ Source = Genotype | Opened | PathLike
 
 
 def shipped() -> dict[str, Path]:
+    """Return the files of the genotypes that come with acatool, by name."""
     return shipped_files("genotypes", ".json")
 
 
@@ -65,10 +58,10 @@ def _file_of_run(folder: Path, every_epoch: bool) -> Path:
 
 
 def _shape_of_run(folder: Path) -> dict[str, Any]:
-    """A search's own width and depth are its super-net's, and say nothing of the target net."""
-    if not (folder / SETTINGS_FILE).is_file():
+    """Return a run's shape, without a search's width and depth, which are its super-net's."""
+    if not (folder / stored.SETTINGS_FILE).is_file():
         return {}
-    settings = read_settings(folder)
+    settings = stored.read_settings(folder)
     shape: dict[str, Any] = settings.get("shape", {})
     if settings.get("kind") == "search":
         return {key: shape[key] for key in FROM_THE_DATA}
@@ -101,14 +94,14 @@ class _Contents:
 
 
 def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
-    holds_arrays = head.startswith((NPY, ZIP, PICKLE))
+    holds_arrays = head.startswith((stored.NPY, stored.ZIP, stored.PICKLE))
     limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
     content = bytearray(head)
     # In pieces, since a pipe has no size, and one read would reserve the whole limit.
-    while max(size, len(content)) <= limit and (piece := file.read(PIECE_BYTES)):
+    for piece in iter(lambda: file.read(PIECE_BYTES), b""):
         content += piece
-    if max(size, len(content)) > limit:
-        raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
+        if max(size, len(content)) > limit:
+            raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
     if holds_arrays:
         return find_in_arrays(bytes(content), ops)
     text = content.decode(json.detect_encoding(head), errors="replace")
@@ -118,17 +111,19 @@ def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
 
 def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
     if name == "-":
-        with within(place := "standard input"):
-            return _Contents(place, _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops))
+        with within("standard input"):
+            genotypes = _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops)
+        return _Contents("standard input", genotypes)
     if name.lstrip().startswith("|"):  # NAS-Bench-201's string itself
         return _Contents("the string", find_in_text(name))
     path = _locate(name, every_epoch)
-    folder = path.resolve().parent if (path.parent / SETTINGS_FILE).is_file() else None
+    folder = path.resolve().parent if (path.parent / stored.SETTINGS_FILE).is_file() else None
     with within(path), path.open("rb") as file:
         head = file.read(9)
-        if kind := stored_kind(head):
-            description = read_description(path)
-            if STOCHASTIC in description:
+        kind = stored.stored_kind(head)
+        if kind:
+            description = stored.read_description(path)
+            if stored.STOCHASTIC in description:
                 raise UserError(
                     "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
                     "and eval, predict and export take its run."
@@ -141,6 +136,7 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
 
 
 def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Opened:
+    """Read a genotype as `load` does, with any shape and weights that are stored beside it."""
     if isinstance(source, Opened):
         return source
     if isinstance(source, Genotype):
@@ -153,7 +149,7 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
 
 
 def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
-    """The genotype in a file of any known form or in a run folder, or one shipped by name.
+    """Read a genotype from a file of any known form or a run folder, or a shipped one by name.
 
     `pick` chooses among several, by name or by number from 1. `ops` names the columns of α tables.
     """
@@ -161,18 +157,17 @@ def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> G
 
 
 def load_shipped(name: str) -> Genotype:
-    """Even if the working folder has a file of that name."""
+    """Read a shipped genotype, even if the working folder has a file of that name."""
     return load(shipped()[name])
 
 
 def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
-    """Every genotype in a file. A run folder gives its final one."""
+    """Read every genotype in a file. A run folder gives its final one."""
     if isinstance(source, Genotype | Opened):
         return [load(source)]
     contents = _contents(os.fspath(source), ops, every_epoch=False)
+    count = contents.genotypes.count
     with within(contents.place):
-        if contents.genotypes.count > MAX_LOADED:
-            raise UserError(
-                f"it holds {contents.genotypes.count:,} genotypes; the limit is {MAX_LOADED:,}."
-            )
-        return list(map(contents.genotypes.read, range(contents.genotypes.count)))
+        if count > MAX_LOADED:
+            raise UserError(f"it holds {count:,} genotypes; the limit is {MAX_LOADED:,}.")
+        return list(map(contents.genotypes.read, range(count)))

@@ -12,34 +12,37 @@ from acatool.files import PathLike, check_format
 FORMAT, VERSION = "acatool.model", 1
 RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 2, "settings.json"
 RECORDS = (
-    *(SETTINGS_FILE, "genotype.json", "history.jsonl", "result.json", "result.csv", "splits.json"),
-    *(
-        "design.toml",
-        "wirings.jsonl",
-        "diagnosis.json",
-        "candidates.json",
-        "seen.json",
-        "plan.json",
-    ),
+    SETTINGS_FILE,
+    "candidates.json",
+    "design.toml",
+    "diagnosis.json",
+    "genotype.json",
+    "history.jsonl",
+    "plan.json",
+    "result.csv",
+    "result.json",
+    "seen.json",
+    "splits.json",
+    "wirings.jsonl",
 )
 SEARCH_WEIGHTS = (
     "these are a search's weights, with every candidate operation on every edge, and no genotype's "
     "network can use them. Take the genotype from the search's log, and `acatool train` it."
 )
-BINARY_STARTS = (b"PK\x03\x04", b"\x80", b"\x93NUMPY")  # an archive, a pickle, an array
+ZIP, PICKLE, NPY = b"PK\x03\x04", b"\x80", b"\x93NUMPY"  # how such files start
 KEYS = ("shape", "classes", "crop_fraction")
 LATER_KEYS = ("pixel_range", "seen", "behaviours", "calibration")  # a file may lack these
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
 
 def pack(description: Mapping[str, Any]) -> dict[str, str]:
-    """Both formats keep metadata as text, so each entry is stored as JSON."""
+    """Turn a network's description into the metadata of a model or ONNX file, which is text."""
     entries = {key: json.dumps(value) for key, value in description.items()}
     return {"format": FORMAT, "version": str(VERSION), **entries}
 
 
 def stored_kind(head: bytes) -> str | None:
-    """`onnx` or `safetensors`, from a file's first bytes."""
+    """Tell from a file's first 9 bytes whether it is `onnx`, `safetensors` or neither."""
     if head[4:9] == b"\0\0\0\0{":  # the header's length in 64 bits, then the header
         return "safetensors"
     return "onnx" if head.startswith(b"\x08") else None  # protobuf's tag for the IR version
@@ -68,16 +71,17 @@ def _metadata(path: Path) -> Mapping[str, str]:
 
 
 def is_our_model(path: Path) -> bool:
+    """Tell whether acatool wrote this safetensors or ONNX file."""
     return _metadata(path).get("format") == FORMAT
 
 
 def is_of_a_search(names: Iterable[str]) -> bool:
-    """Whether weights of these names are a super-net's: DARTS's and its forks', or our own."""
+    """Tell whether weights of these names are a super-net's: DARTS's, a fork's or our own."""
     return any(re.search(r"\._ops\.\d+\.(_ops|m_ops)\.|\.fans\.", name) for name in names)
 
 
 def read_description(path: Path) -> dict[str, Any]:
-    """The `KEYS` and the network of a model or ONNX file that acatool wrote."""
+    """Return what `pack` stored in a model or ONNX file, and refuse any other file."""
     metadata = _metadata(path)
     if metadata.get("format") != FORMAT:
         raise UserError("acatool did not write this file, so it holds no genotype.")
@@ -94,6 +98,7 @@ def read_description(path: Path) -> dict[str, Any]:
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
+    """Return a run's settings as stored, and refuse those of a later version."""
     path = folder / SETTINGS_FILE
     with within(path):
         try:
@@ -111,7 +116,7 @@ def require_expendable(path: PathLike) -> None:
         return
     with target.open("rb") as file:
         head = file.read(9)
-    if stored_kind(head) or head.startswith(BINARY_STARTS):
+    if stored_kind(head) or head.startswith((ZIP, PICKLE, NPY)):
         raise UserError(f"{target} holds weights or data, which would be lost. Give another name.")
     if target.name in RECORDS and (target.parent / SETTINGS_FILE).exists():
         raise UserError(f"{target} belongs to a run, and would be lost. Give another name.")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from acatool.errors import UserError, brief, require_whole, within
 from acatool.files import check_format
-from acatool.genotype.counts import NSA_NODES, NSA_STAGES
+from acatool.genotype.spaces import NSA_NODES, NSA_STAGES
 
 FORMAT, VERSION = "acatool.wiring", 1
 WIRINGS_FILE, RESIDUAL = "wirings.jsonl", "residual"
@@ -25,8 +25,9 @@ Links = NDArray[np.bool_]
 
 
 def seeded_links(seeds: Iterable[int], nodes: int) -> Links:
-    """One architecture for each seed. NumPy keeps its legacy generator's draws fixed for good."""
-    generator, side, drawn = np.random.RandomState(), nodes + 1, []
+    """Draw one architecture for each seed."""
+    generator = np.random.RandomState()  # NumPy keeps this legacy generator's draws fixed
+    side, drawn = nodes + 1, []
     for seed in seeds:
         generator.seed(seed)
         drawn.append(generator.rand(NSA_STAGES, side, side) > 1 - SKIP_PROBABILITY)
@@ -34,7 +35,7 @@ def seeded_links(seeds: Iterable[int], nodes: int) -> Links:
 
 
 def residual_links(nodes: int) -> Links:
-    """The baseline's one architecture, as a set of one."""
+    """Return the baseline's one architecture, as a set of one."""
     even = np.arange(nodes + 1) % 2 == 0
     stage = np.tril(np.outer(even, even)) | np.eye(nodes + 1, dtype=bool)
     return np.tile(stage, (1, NSA_STAGES, 1, 1))
@@ -42,29 +43,35 @@ def residual_links(nodes: int) -> Links:
 
 @dataclass(frozen=True, eq=False)
 class Wiring:
+    """One of NSA's architectures."""
+
     name: str
     links: Links
     index: int | None = None  # in the set that it was taken from
 
     @property
     def title(self) -> str:
+        """Return what a picture calls it."""
         return self.name if self.index is None else f"architecture {self.index}"
 
     @property
     def nodes(self) -> int:
+        """Count the nodes in a stage."""
         return len(self.links[0]) - 1
 
     @property
     def skips(self) -> list[list[list[int]]]:
-        """Each stage's [sum, tensor] pairs. The chain is always there, and is not listed."""
+        """List each stage's [sum, tensor] pairs, without the chain that is always there."""
         return [np.argwhere(stage).tolist() for stage in np.tril(self.links, -1)]
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the value that its JSON holds."""
         header = {"format": FORMAT, "version": VERSION}
         return {**header, "name": self.name, "nodes": self.nodes, "skips": self.skips}
 
 
 def from_dict(stored: Mapping[str, Any]) -> Wiring:
+    """Read a wiring from the value of its JSON."""
     check_format(stored, FORMAT, VERSION)
     nodes, stages = stored.get("nodes", NSA_NODES), stored.get("skips")
     require_whole("nodes", nodes, 1, MAX_NODES)
@@ -85,6 +92,7 @@ def from_dict(stored: Mapping[str, Any]) -> Wiring:
 
 
 def read_wiring(path: Path) -> Wiring:
+    """Read a wiring from a JSON file."""
     with within(path):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"the limit for a wiring is {MAX_FILE_BYTES // 2**20} MiB.")
@@ -96,6 +104,7 @@ def read_wiring(path: Path) -> Wiring:
 
 
 def require_index(index: int, architectures: int) -> None:
+    """Refuse an index that is outside a set of so many architectures."""
     if not 0 <= index < architectures:
         raise UserError(
             f"there is no architecture {brief(index)}: the set has {architectures:,}, "
@@ -104,12 +113,13 @@ def require_index(index: int, architectures: int) -> None:
 
 
 def as_index(name: object) -> int | None:
+    """Return the whole number that a name spells, or None."""
     text = str(name).strip()
     return int(text) if text.removeprefix("-").isdecimal() and len(text) < 100 else None
 
 
 def named_wiring(name: object, nodes: int) -> Wiring:
-    """`seed:N`, `residual` or a JSON file."""
+    """Return the wiring that `seed:N`, `residual` or a JSON file's path stands for."""
     require_whole("nodes", nodes, 1, MAX_NODES)
     word, colon, rest = str(name).strip().lower().partition(":")
     if word == RESIDUAL:
@@ -118,7 +128,8 @@ def named_wiring(name: object, nodes: int) -> Wiring:
         seed = as_index(rest)
         require_whole("a wiring's seed", rest if seed is None else seed, 0, MAX_SEED)
         return Wiring(f"seed {seed}", seeded_links([seed or 0], nodes)[0])
-    if not (path := Path(str(name))).is_file():
+    path = Path(str(name))
+    if not path.is_file():
         raise UserError(
             f"{brief(str(name))} is no architecture. Give an index, seed:N, residual "
             "or a wiring's JSON file."

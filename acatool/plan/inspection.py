@@ -1,12 +1,12 @@
 """A network's edges, widths and costs, as plain figures."""
 
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Unpack
 
-from acatool.genotype import structure
 from acatool.genotype.benchmark import BenchmarkScore, score_of
-from acatool.genotype.model import INPUTS, Cell
+from acatool.genotype.derive import collapse_warning
+from acatool.genotype.model import Cell
 from acatool.genotype.sources import Source
 from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP, unknown_operation
 from acatool.plan.layers import Cost, Size
@@ -35,6 +35,7 @@ def _stage(kind: str, cells: int, channels: int | None, output: Size, cost: Cost
 
 
 def stages(plan: Plan) -> list[StageCost]:
+    """List the stem, each run of cells of one kind and width, and the head, with their costs."""
     first, second = plan.frame.stems
     found = [_stage("stem", 0, None, second.output, first.cost + second.cost)]
     for (kind, width), group in groupby(plan.cells, lambda cell: (cell.slot.kind, cell.slot.width)):
@@ -46,6 +47,8 @@ def stages(plan: Plan) -> list[StageCost]:
 
 @dataclass(frozen=True)
 class InspectedEdge:
+    """An edge, and how its channels are allocated."""
+
     state: int
     source: int
     op: str
@@ -56,47 +59,41 @@ class InspectedEdge:
 
 @dataclass(frozen=True)
 class InspectedCell:
+    """A cell's edges, and the figures of its graph."""
+
     channels: list[int]  # the widths at which the network holds this cell
     edges: list[InspectedEdge]
     concat: tuple[int, ...]
     depth: int
     width: float
     parameter_free_share: float
-    unused_states: list[int]
+    unused_states: list[int]  # the nodes from which no path leads to the output
+
+
+def _unused_states(cell: Cell) -> list[int]:
+    used = set(cell.concat)
+    for state, edge in reversed(list(cell.edges())):
+        if state in used:
+            used.add(edge.source)
+    return [state for state in cell.states if state not in used]
 
 
 def _inspect_cell(cell: Cell, planned: list[CellPlan]) -> InspectedCell:
-    by_width = {each.slot.width: each for each in planned}
+    by_width = {each.slot.width: list(chain(*each.nodes)) for each in planned}
     edges = []
-    for index, node in enumerate(cell.nodes):
-        for position, edge in enumerate(node):
-            copies = [each.nodes[index][position] for each in by_width.values()]
-            edges.append(
-                InspectedEdge(
-                    state=index + INPUTS,
-                    source=edge.source,
-                    op=edge.op,
-                    strength=edge.strength,
-                    op_channels=[copy.op_channels for copy in copies],
-                    skip_channels=[copy.skip_channels for copy in copies],
-                )
-            )
-    return InspectedCell(
-        list(by_width),
-        edges,
-        cell.concat,
-        structure.depth(cell),
-        structure.width(cell),
-        structure.share_of(cell, PARAMETER_FREE),
-        structure.unused_states(cell),
-    )
+    for index, (state, edge) in enumerate(cell.edges()):
+        given = [plans[index].op_channels for plans in by_width.values()]
+        refilled = [plans[index].skip_channels for plans in by_width.values()]
+        edges.append(InspectedEdge(state, edge.source, edge.op, edge.strength, given, refilled))
+    free, unused = cell.share_of(*PARAMETER_FREE), _unused_states(cell)
+    return InspectedCell(list(by_width), edges, cell.concat, cell.depth, cell.width, free, unused)
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """Costs are for one image, and leave the auxiliary head out.
+    """A network's cells and its costs for one image, which leave the auxiliary head out.
 
-    With an operation that acatool does not know they are None, and there are no stages.
+    With an operation that acatool does not know the costs are None, and there are no stages.
     """
 
     shape: dict[str, Any]
@@ -111,54 +108,40 @@ class Inspection:
     benchmark: BenchmarkScore | None  # of a NAS-Bench-201 cell
 
 
-def inspect_plan(plan: Plan) -> Inspection:
-    cells = {
-        kind: _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
-        for kind, cell in plan.genotype.used_cells.items()
-    }
-    warnings = [
-        f"state {plan.genotype.shown(state)} of the {kind} cell reaches no output, "
-        "so it costs and adds nothing."
-        for kind, figures in cells.items()
-        for state in figures.unused_states
-    ]
-    if collapse := structure.collapse_warning(plan.genotype):
-        warnings.append(collapse)
-    return Inspection(
-        plan.shape.to_dict(),
-        plan.genotype.allocation,
-        plan.cost.parameters,
-        plan.cost.macs,
-        FLOAT32_BYTES * plan.cost.activations,
-        plan.auxiliary.cost.parameters,
-        stages(plan),
-        cells,
-        warnings,
-        score_of(plan.genotype),
-    )
-
-
-def _with_one_op(cell: Cell, op: str) -> Cell:
-    nodes = (tuple(replace(edge, op=op) for edge in node) for node in cell.nodes)
+def _all_skips(cell: Cell) -> Cell:
+    nodes = (tuple(replace(edge, op=SKIP) for edge in node) for node in cell.nodes)
     return Cell(tuple(nodes), cell.concat)
 
 
 def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
-    """The edges, widths and exact costs of a genotype's network. Nothing is built."""
+    """Work out the edges, widths and exact costs of a genotype's network, without building it."""
     resolved, full_shape = resolve(genotype, shape)
-    strangers = sorted(resolved.operations - set(OPERATIONS))
-    if not strangers:
-        return inspect_plan(make_plan(resolved, full_shape))
-    # Widths do not depend on the operations, so any will do in the plan.
-    normal, reduce = (_with_one_op(cell, SKIP) for cell in resolved.cells.values())
-    plan = make_plan(replace(resolved, normal=normal, reduce=reduce), full_shape)
-    found = inspect_plan(replace(plan, genotype=resolved))
-    notes = [f"{unknown_operation(op)} Its cost is not known." for op in strangers]
-    return replace(
-        found,
-        parameters=None,
-        macs=None,
-        activation_bytes=None,
-        stages=[],
-        warnings=[*notes, *found.warnings],
+    unknown = sorted(resolved.operations - set(OPERATIONS))
+    planned = resolved
+    if unknown:  # widths do not depend on the operations, so any will do
+        normal, reduce = map(_all_skips, resolved.cells.values())
+        planned = replace(resolved, normal=normal, reduce=reduce)
+    plan = make_plan(planned, full_shape)
+    warnings = [f"{unknown_operation(op)} Its cost is not known." for op in unknown]
+    cells = {}
+    for kind, cell in resolved.used_cells.items():
+        cells[kind] = _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
+        for state in map(resolved.shown, cells[kind].unused_states):
+            warnings.append(
+                f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
+            )
+    collapse = collapse_warning(resolved)
+    if collapse:
+        warnings.append(collapse)
+    return Inspection(
+        shape=plan.shape.to_dict(),
+        allocation=resolved.allocation,
+        parameters=None if unknown else plan.cost.parameters,
+        macs=None if unknown else plan.cost.macs,
+        activation_bytes=None if unknown else FLOAT32_BYTES * plan.cost.activations,
+        auxiliary_parameters=plan.auxiliary.cost.parameters,
+        stages=[] if unknown else stages(plan),
+        cells=cells,
+        warnings=warnings,
+        benchmark=score_of(resolved),
     )

@@ -8,6 +8,8 @@ Pair = tuple[int, int]
 
 
 class Size(NamedTuple):
+    """The size of one image or feature map."""
+
     channels: int
     height: int
     width: int
@@ -16,16 +18,17 @@ class Size(NamedTuple):
         return "x".join(map(str, self))
 
     def strided(self, stride: Pair) -> "Size":
-        """Every reduction gives ⌈n / stride⌉."""
+        """Return the size after a stride. Every reduction gives ⌈n / stride⌉."""
         return Size(self.channels, -(-self.height // stride[0]), -(-self.width // stride[1]))
 
     def with_channels(self, channels: int) -> "Size":
+        """Return the same height and width with other channels."""
         return self._replace(channels=channels)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """For one image. Multiply-adds count the convolutions and linear layers."""
+    """The cost for one image. Multiply-adds count the convolutions and linear layers."""
 
     parameters: int = 0
     macs: int = 0
@@ -41,11 +44,13 @@ class Cost:
 
 @dataclass(frozen=True)
 class Relu:
-    pass
+    """A rectifier."""
 
 
 @dataclass(frozen=True)
 class Norm:
+    """A batch norm."""
+
     channels: int
     affine: bool = True  # it learns a scale and a shift
 
@@ -62,11 +67,14 @@ class Conv:
 
     @property
     def padding(self) -> Pair:
+        """Return the zeros that are added on each side."""
         return (self.kernel[0] // 2, self.kernel[1] // 2) if self.padded else (0, 0)
 
 
 @dataclass(frozen=True)
 class Depthwise:
+    """A padded convolution of each channel alone."""
+
     channels: int
     kernel: int
     stride: int = 1
@@ -82,7 +90,7 @@ class OffsetConvs:
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """An odd width gives the first its extra channel, and a width of 1 has only the first."""
+        """Split the outputs. The first takes any odd channel, and at a width of 1 stands alone."""
         return tuple(n for n in (self.outputs - self.outputs // 2, self.outputs // 2) if n)
 
 
@@ -125,6 +133,7 @@ class Excite:
 
     @property
     def hidden(self) -> int:
+        """Return the width between its two layers."""
         return max(self.channels // 16, 1)
 
 
@@ -165,20 +174,9 @@ class Custom:
     stride: int
 
 
-Pooling = Pool | Halve | Windows
-Layer = (
-    Relu
-    | Norm
-    | Conv
-    | Depthwise
-    | OffsetConvs
-    | Pooling
-    | Filler
-    | Excite
-    | LinearHead
-    | Branches
-    | Custom
-)
+Weightless = Relu | Pool | Halve | Windows | Filler
+Convolution = Conv | Depthwise | OffsetConvs
+Layer = Weightless | Convolution | Norm | Excite | LinearHead | Branches | Custom
 Layers = tuple[Layer, ...]
 
 
@@ -236,6 +234,7 @@ class Block:
 
 
 def block(layers: Layers, size: Size) -> Block:
+    """Work out what layers make of an input of this size, and what they cost."""
     output, total = size, Cost()
     for layer in layers:
         output, cost = _apply(layer, output)

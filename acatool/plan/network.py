@@ -6,18 +6,15 @@ from acatool.errors import UserError
 from acatool.genotype.model import NB201, Cell, Edge, Genotype
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.spaces import SKIP
-from acatool.plan.allocation import allocate
-from acatool.plan.compact import compact_frame
-from acatool.plan.frame import Frame, Slot, auxiliary_head, make_frame
 from acatool.plan.layers import Block, Cost, Excite, block
-from acatool.plan.nb201 import nb201_frame
-from acatool.plan.operations import operation
+from acatool.plan.operations import allocate, operation
 from acatool.plan.shape import COMPACT, Shape, ShapeOptions, make_shape
+from acatool.plan.skeleton import Skeleton, Slot, auxiliary_head, make_skeleton
 
 
 @dataclass(frozen=True)
 class EdgePlan:
-    """The operation takes the source's first channels, and the refill the rest (ACA eq. 6)."""
+    """An edge. Its operation takes the first channels, and its refill the rest (ACA eq. 6)."""
 
     edge: Edge
     op: Block
@@ -25,19 +22,24 @@ class EdgePlan:
 
     @property
     def op_channels(self) -> int:
+        """Count the channels that the operation gets."""
         return self.op.input.channels
 
     @property
     def skip_channels(self) -> int:
+        """Count the channels that the refill gets."""
         return self.refill.input.channels if self.refill else 0
 
     @property
     def cost(self) -> Cost:
+        """Add up the operation and the refill."""
         return self.op.cost + (self.refill.cost if self.refill else Cost())
 
 
 @dataclass(frozen=True)
 class CellPlan:
+    """A cell in its slot, with each edge at its allocated width."""
+
     slot: Slot
     nodes: tuple[tuple[EdgePlan, ...], ...]
     concat: tuple[int, ...]
@@ -45,21 +47,24 @@ class CellPlan:
 
     @property
     def cost(self) -> Cost:
+        """Add up the input adapters, the edges and the gate."""
         edges = sum((edge.cost for node in self.nodes for edge in node), Cost())
         return sum((adapter.cost for adapter in self.slot.inputs), edges + self.gate.cost)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Every layer of a target net."""
+
     genotype: Genotype
     shape: Shape
-    frame: Frame
+    frame: Skeleton
     cells: tuple[CellPlan, ...]
     auxiliary: Block  # on the last reduction cell's output, in training only
 
     @property
     def cost(self) -> Cost:
-        """Without the auxiliary head."""
+        """Add up the stems, the cells and the head, but not the auxiliary head."""
         parts: list[Block | CellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
         return sum((part.cost for part in parts), Cost())
 
@@ -90,56 +95,45 @@ def _plan_cell(cell: Cell, allocation: str, slot: Slot, shape: Shape) -> CellPla
     return CellPlan(slot, tuple(nodes), cell.concat, gate)
 
 
-def _frame(genotype: Genotype, shape: Shape) -> Frame:
+def _skeleton(genotype: Genotype, shape: Shape) -> Skeleton:
     outputs = {kind: len(cell.concat) for kind, cell in genotype.cells.items()}
-    if shape.layout == NB201:
-        if outputs["normal"] > 1 or any(edge.source == 0 for _, edge in genotype.normal.edges()):
-            raise UserError(
-                "in the nb201 layout a cell reads only the cell before it, and has one output "
-                "node. This one needs another --layout."
-            )
-        return nb201_frame(shape)
-    if shape.layout != COMPACT:
-        return make_frame(shape, outputs["normal"], outputs["reduce"])
-    reading_older = [
-        kind
-        for kind, cell in genotype.cells.items()
-        if any(edge.source == 0 for _, edge in cell.edges())
-    ]
-    return compact_frame(shape, outputs, reading_older)
+    reading_older = [kind for kind, cell in genotype.cells.items() if cell.reads_older]
+    if shape.layout == NB201 and (outputs["normal"] > 1 or "normal" in reading_older):
+        raise UserError(
+            "in the nb201 layout a cell reads only the cell before it, and has one output "
+            "node. This one needs another --layout."
+        )
+    return make_skeleton(shape, outputs, reading_older, search=False)
 
 
 def make_plan(genotype: Genotype, shape: Shape) -> Plan:
+    """Plan a genotype's network in a shape, and refuse an unknown operation."""
     for cell in genotype.cells.values():  # also a cell that a very short stack leaves out
         for _, edge in cell.edges():
             operation(edge.op, 1, 1)
-    frame = _frame(genotype, shape)
+    frame = _skeleton(genotype, shape)
     planned = {  # most slots of a deep stack are alike
         slot: _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
         for slot in dict.fromkeys(frame.slots)
     }
     cells = tuple(planned[slot] for slot in frame.slots)
     auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
-    if genotype.shape or shape.layout in (
-        COMPACT,
-        NB201,
-    ):  # its file then says what it was built as
+    if genotype.shape or shape.layout in (COMPACT, NB201):  # so its file says how it was built
         genotype = replace(genotype, shape=shape.to_dict())
     return Plan(genotype, shape, frame, cells, auxiliary)
 
 
 def resolve(source: Source, options: ShapeOptions) -> tuple[Genotype, Shape]:
-    """A user's options win over the shape stored with the genotype, and that over the defaults."""
+    """Open a genotype and settle its shape. Options win over what is stored with it."""
     opened, given = open_source(source), dict(options)
     allocation = str(given.pop("allocation", None) or opened.genotype.allocation)
-    genotype, shape = (
-        replace(opened.genotype, allocation=allocation),
-        make_shape(opened.shape, given),
-    )
+    genotype = replace(opened.genotype, allocation=allocation)
+    shape = make_shape(opened.shape, given)
     if genotype.is_nb201 != (shape.layout == NB201):  # the layout says which cells are used
         genotype = replace(genotype, shape={"layout": shape.layout})
     return genotype, shape
 
 
 def plan_source(source: Source, options: ShapeOptions) -> Plan:
+    """Open a genotype, and plan its network."""
     return make_plan(*resolve(source, options))

@@ -2,20 +2,19 @@
 
 from dataclasses import dataclass, replace
 
-from acatool.genotype.model import NB201
 from acatool.genotype.spaces import NONE, SKIP, Space
-from acatool.plan.compact import compact_frame
-from acatool.plan.frame import STEM_MULTIPLIER, Frame, Slot, make_frame
 from acatool.plan.layers import Block, Cost, Layers, Norm, Pool, block
-from acatool.plan.nb201 import nb201_frame
 from acatool.plan.operations import operation
-from acatool.plan.shape import COMPACT, Shape
+from acatool.plan.shape import Shape
+from acatool.plan.skeleton import Skeleton, Slot, make_skeleton
 
 AUXILIARY_SKIP = "auxiliary_skip"  # DARTS-'s: a skip that is weighted by a schedule, not by α
 
 
 @dataclass(frozen=True)
 class MixedOpSettings:
+    """How an edge mixes its candidates."""
+
     partial: int = 1  # PC-DARTS's K: the first 1/K of the channels are searched, the rest bypass
     shuffle: bool = False
     auxiliary_skip: bool = False
@@ -24,6 +23,8 @@ class MixedOpSettings:
 
 @dataclass(frozen=True)
 class CandidateOp:
+    """One operation that an edge may keep."""
+
     op: str
     searched: Block  # as the super-net runs it, on the searched channels
     kept: Cost  # what it would cost in a target net of this shape, on all channels
@@ -31,6 +32,8 @@ class CandidateOp:
 
 @dataclass(frozen=True)
 class MixedEdgePlan:
+    """An edge with all of its candidates."""
+
     source: int
     state: int
     stride: int
@@ -38,13 +41,15 @@ class MixedEdgePlan:
 
     @property
     def cost(self) -> Cost:
-        """`none` takes its share of the softmax, and never runs."""
+        """Add up the candidates. `none` takes its share of the softmax, and never runs."""
         running = (each.searched.cost for each in self.candidates if each.op != NONE)
         return sum(running, Cost())
 
 
 @dataclass(frozen=True)
 class SearchCellPlan:
+    """A cell in its slot, with every edge that it may keep."""
+
     slot: Slot
     searched_channels: int
     inputs: tuple[Block, ...]
@@ -53,26 +58,30 @@ class SearchCellPlan:
 
     @property
     def cost(self) -> Cost:
+        """Add up the input adapters and the edges."""
         parts: list[Block | MixedEdgePlan] = [*self.inputs, *self.edges]
         return sum((part.cost for part in parts), Cost())
 
 
 @dataclass(frozen=True)
 class SuperNetPlan:
+    """Every layer of a super-net."""
+
     shape: Shape
     space: Space
     settings: MixedOpSettings
-    frame: Frame
+    frame: Skeleton
     cells: tuple[SearchCellPlan, ...]
 
     @property
     def cost(self) -> Cost:
+        """Add up the stems, the cells and the head."""
         parts: list[Block | SearchCellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
         return sum((part.cost for part in parts), Cost())
 
 
 def _as_searched(layers: Layers) -> Layers:
-    """Batch norms learn no scale, which would compete with the strengths."""
+    """Take from batch norms their scale, which would compete with the strengths."""
     return tuple(replace(each, affine=False) if isinstance(each, Norm) else each for each in layers)
 
 
@@ -104,12 +113,9 @@ def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCel
 
 
 def plan_supernet(shape: Shape, space: Space, settings: MixedOpSettings) -> SuperNetPlan:
-    if shape.layout == NB201:
-        frame = nb201_frame(shape)
-    elif shape.layout == COMPACT:
-        frame = compact_frame(shape, dict.fromkeys(space.cells, space.outputs), space.cells)
-    else:
-        frame = make_frame(shape, space.outputs, space.outputs, STEM_MULTIPLIER)
+    """Plan the super-net that searches a space in a shape."""
+    outputs = dict.fromkeys(("normal", "reduce"), space.outputs)
+    frame = make_skeleton(shape, outputs, reading_older=space.cells, search=True)
     planned = {slot: _plan_cell(slot, space, settings) for slot in dict.fromkeys(frame.slots)}
     cells = tuple(planned[slot] for slot in frame.slots)
     return SuperNetPlan(shape, space, settings, frame, cells)

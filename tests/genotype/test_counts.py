@@ -4,7 +4,7 @@ import pytest
 
 from acatool import UserError, diversity
 from acatool.genotype.spaces import OPERATIONS, links, make_space
-from acatool.plan.allocation import allocate
+from acatool.plan.operations import allocate
 from tests.helpers import cell
 
 

@@ -5,10 +5,9 @@ import pytest
 import torch
 
 from acatool import UserError, load
-from acatool.genotype.derive import derive_cell, pruned
-from acatool.genotype.spaces import SPACES, make_space
+from acatool.genotype.derive import derive, pruned
+from acatool.genotype.spaces import make_space
 
-DARTS = SPACES["s"]
 ALPHA = torch.zeros(5, 8)
 ALPHA[2:] = torch.tensor(
     [[1, 1, 1, 1, 5, 1, 1, 1], [10, 10, 10, 11, 10, 10, 10, 10], [10, 15, 10, 10, 10, 10, 10, 10]]
@@ -18,6 +17,10 @@ TABLES = {"alphas_normal": ALPHA, "alphas_reduce": ALPHA}
 
 def edges(node):
     return [(edge.op, edge.source, round(edge.strength, 4)) for edge in node]
+
+
+def derived(table, space, skip_limit=None):
+    return derive({"normal": table, "reduce": table}, space, "none", skip_limit).normal
 
 
 def write(path):
@@ -65,12 +68,12 @@ def test_a_checkpoint_is_never_unpickled():
 
 def test_none_is_never_kept():
     row = [0.4717, 0.0458, 0.0496, 0.0945, 0.1113, 0.0556, 0.0953, 0.0762]
-    assert edges(derive_cell([row] * 2, [DARTS] * 2, 1).nodes[0])[0] == ("sep_conv_3x3", 0, 0.1113)
+    assert edges(derived([row] * 2, make_space("s", 1)).nodes[0])[0] == ("sep_conv_3x3", 0, 0.1113)
 
 
 def test_the_weakest_skips_give_way_to_the_limit():
     table = [[0.9, 0.1], [0.6, 0.4], [0.7, 0.3], [0.8, 0.2], [0.45, 0.55]]
-    cell = derive_cell(table, [SPACES["s2"]] * 5, 2, skip_limit=2)
+    cell = derived(table, make_space("s2", 2), skip_limit=2)
     skips = [(state, edge.source) for state, edge in cell.edges() if edge.op == "skip_connect"]
     assert skips == [(2, 0), (3, 1)]
 

@@ -39,7 +39,7 @@ def _end(text: str, start: int) -> int:
 
 
 def enclosing_brace(text: str, position: int) -> int:
-    """Where the dictionary that holds `position` opens."""
+    """Find where the dictionary that holds `position` opens."""
     floor, depth = max(position - MAX_CHARACTERS, 0), 1
     while depth:
         opening = text.rfind("{", floor, position)
@@ -86,7 +86,7 @@ def _value(node: ast.expr | None) -> Any:
 
 
 def read_literal(text: str, start: int) -> Any:
-    """The value that begins at `start`. Tuples become lists, and a `Genotype(...)` a dict."""
+    """Read the value that begins at `start`. Tuples become lists, and `Genotype(...)` a dict."""
     source = text[start : _end(text, start)]
     with suppress(ValueError):
         return json.loads(source)

@@ -6,21 +6,16 @@ A scan notes only where each begins, so its time is linear in the text's length.
 import json
 import re
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from acatool.errors import UserError
 from acatool.genotype import nb201
-from acatool.genotype.dialects.alphas import TABLE_NAME, from_tables
-from acatool.genotype.dialects.documents import VEGA, from_document
-from acatool.genotype.dialects.found import FoundGenotypes
-from acatool.genotype.dialects.keyed import from_choices
-from acatool.genotype.dialects.listed import from_compact, from_fields
+from acatool.genotype.dialects import FoundGenotypes, Ops, cells
+from acatool.genotype.dialects.alphas import find_printed_tables
 from acatool.genotype.dialects.literals import MAX_CHARACTERS, enclosing_brace, read_literal
-from acatool.genotype.dialects.notebooks import find_in_notebook, is_notebook
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
 
@@ -49,17 +44,13 @@ CHOICES = re.compile(
 PAIR = r"[(\[]\s*+\d++\s*+,\s*+\d++\s*+[)\]]"
 # Four edges at least, or any pair of pairs in a log would count.
 COMPACT = re.compile(rf"(?:[(\[]\s*+){{1,2}}{PAIR}(?:[\s,)\]]*+[(\[]?\s*+{PAIR}){{3,}}+")
-ROW = r"\[[\s\d.,eE+-]*+\]"
-TABLE = rf"\[\s*+(?:{ROW}[\s,]*+)++\]"
-NAMED_TABLE = re.compile(rf"{TABLE_NAME}[^\[\]]{{0,60}}+({TABLE}|{ROW})")
-PRINTED_TABLE = re.compile(rf"tensor\(({TABLE})")
-# pt.darts heads each cell's tables, and prints one for each node.
-HEADED_TABLES = re.compile(rf"(?i)# alpha - (normal|reduce)((?:[^\[#]*+{TABLE})++)")
 
 TRIPLE_QUOTES = re.compile(r"'''|\"\"\"")
 ASSIGNED = re.compile(r"""\s*+([\w.-]++)\s*+(?::\s*+\w++\s*+=|[=:])[\s("']*+(?:\w++\.)?""")
 ALIAS = re.compile(r"^(\w++)[ \t]*+=[ \t]*+(\w++)[ \t]*+(?:#.*)?$", re.MULTILINE)
 SKIP_LIMIT = "Number of skip-connect: "
+
+Reader = Callable[[str, int], Genotype]  # reads the genotype that starts at a place in a text
 
 
 def _line_before(text: str, start: int, most: int = CONTEXT) -> str:
@@ -68,7 +59,7 @@ def _line_before(text: str, start: int, most: int = CONTEXT) -> str:
 
 
 def _starts(text: str, pattern: re.Pattern[str]) -> list[int]:
-    """Where the pattern matches, outside Python's comments."""
+    """List where the pattern matches, outside Python's comments and docstrings."""
     starts = []
     for found in pattern.finditer(text):
         before = _line_before(text, found.start(), MAX_LINE)
@@ -82,15 +73,15 @@ def _starts(text: str, pattern: re.Pattern[str]) -> list[int]:
     return [start for start in starts if bisect(bounds, start) % 2 == 0]
 
 
-def _found_at(text: str, starts: list[int], read: Callable[[int], Genotype]) -> FoundGenotypes:
+def _found_at(text: str, starts: list[int], read: Reader) -> FoundGenotypes | None:
     def read_number(index: int) -> Genotype:
         try:
-            return read(starts[index])
+            return read(text, starts[index])
         except UserError as error:
             line = text.count("\n", 0, starts[index]) + 1
             raise UserError(f"the genotype at line {line:,}: {error}") from None
 
-    return _with_default(FoundGenotypes(len(starts), read_number), text, starts)
+    return _with_default(FoundGenotypes(len(starts), read_number), text, starts) if starts else None
 
 
 def _with_default(genotypes: FoundGenotypes, text: str, starts: list[int]) -> FoundGenotypes:
@@ -110,7 +101,8 @@ def _with_default(genotypes: FoundGenotypes, text: str, starts: list[int]) -> Fo
             if name in names:
                 names[alias] = names[name]
         return replace(genotypes, names=names, default=None, remark=" with different names")
-    if best := [i for i, line in enumerate(lines) if re.search(r"(?i)best[ _]?geno", line)]:
+    best = [index for index, line in enumerate(lines) if re.search(r"(?i)best[ _]?geno", line)]
+    if best:
         return replace(genotypes, default=best[-1], remark="which it calls the best")
     return genotypes
 
@@ -124,99 +116,95 @@ def _is_ours(value: Any) -> bool:
     )
 
 
-def _calls(text: str) -> list[int]:
-    """Without those inside functions that build a genotype from variables."""
-
-    def is_code(start: int) -> bool:
-        before = _line_before(text, start)
-        is_inside = before[:1].isspace() or "lambda" in before or "return" in before
-        return is_inside and BUILDS.match(text, start) is not None
-
-    return [start for start in _starts(text, CALL) if not is_code(start)]
+def _is_code(text: str, start: int) -> bool:
+    """Tell whether a call is inside a function that builds a genotype from variables."""
+    before = _line_before(text, start)
+    is_inside = before[:1].isspace() or "lambda" in before or "return" in before
+    return is_inside and BUILDS.match(text, start) is not None
 
 
-def _listed(text: str) -> FoundGenotypes | None:
-    def read(start: int) -> Genotype:
-        value = read_literal(text, start if text[start] == "G" else enclosing_brace(text, start))
-        if not isinstance(value, dict):
-            raise UserError("it is malformed: it holds no cells.")
-        return from_dict(value) if _is_ours(value) else from_fields(value)
-
-    starts = sorted(_calls(text) + _starts(text, NORMAL)) or _starts(text, REDUCE)
-    return _found_at(text, starts, read) if starts else None
+def _read_listed(text: str, start: int) -> Genotype:
+    value = read_literal(text, start if text[start] == "G" else enclosing_brace(text, start))
+    if not isinstance(value, dict):
+        raise UserError("it is malformed: it holds no cells.")
+    return from_dict(value) if _is_ours(value) else cells.from_fields(value)
 
 
-def _keyed(text: str) -> FoundGenotypes | None:
-    def read(start: int) -> Genotype:
-        value = read_literal(text, enclosing_brace(text, start))
-        return from_choices(value if isinstance(value, dict) else {})
-
-    starts = _starts(text, CHOICES)
-    return _found_at(text, starts, read) if starts else None
+def _read_keyed(text: str, start: int) -> Genotype:
+    value = read_literal(text, enclosing_brace(text, start))
+    return cells.from_choices(value if isinstance(value, dict) else {})
 
 
-def _compact(text: str) -> FoundGenotypes | None:
-    starts = _starts(text, COMPACT)
+def _read_nb201(text: str, start: int) -> Genotype:
+    found = nb201.STRING.match(text, start)
+    return nb201.from_string(found[0] if found else "")
+
+
+def _read_compact(text: str, start: int) -> Genotype:
+    return cells.from_compact(read_literal(text, start))
+
+
+def _find(text: str, ops: Ops) -> FoundGenotypes | None:
+    """Try each dialect. With `ops`, α tables win over the genotypes printed beside them."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    tables = find_printed_tables(text, ops) if ops else None
+    if tables:
+        return tables
+    described = cells.from_document(text)
+    if described:
+        return FoundGenotypes.of(described)
+    calls = [start for start in _starts(text, CALL) if not _is_code(text, start)]
+    listed = sorted(calls + _starts(text, NORMAL)) or _starts(text, REDUCE)
     return (
-        _found_at(text, starts, lambda s: from_compact(read_literal(text, s))) if starts else None
+        _found_at(text, listed, _read_listed)
+        or _found_at(text, _starts(text, CHOICES), _read_keyed)
+        or _found_at(text, _starts(text, nb201.STRING), _read_nb201)
+        or find_printed_tables(text, ops)
+        or _found_at(text, _starts(text, COMPACT), _read_compact)
     )
 
 
-def _nb201(text: str) -> FoundGenotypes | None:
-    def read(start: int) -> Genotype:
-        found = nb201.STRING.match(text, start)
-        return nb201.from_string(found[0] if found else "")
+def _notebook_parts(text: str) -> list[str]:
+    """Return a Jupyter notebook's code, what that printed, and its prose."""
 
-    starts = _starts(text, nb201.STRING)
-    return _found_at(text, starts, read) if starts else None
+    def joined(lines: Any) -> str:
+        return "".join(lines) if isinstance(lines, list) else str(lines)
 
-
-def _numbers(printed: str) -> list[Any]:
-    """NumPy prints no commas, so this is not a literal."""
-    rows = [row[1:-1].replace(",", " ").split() for row in re.findall(ROW, printed)]
+    code, printed, prose = [], [], []
     try:
-        table = [list(map(float, row)) for row in rows]
-    except ValueError as error:
-        raise UserError(f"the table is incomplete ({error}).") from error
-    return table if printed.count("[") > 1 else table[0]
+        notebook, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
+        for cell in notebook["cells"]:
+            if cell["cell_type"] != "code":
+                prose.append(joined(cell["source"]))
+                continue
+            code.append(joined(cell["source"]))
+            for output in cell.get("outputs", ()):
+                lines = output.get("text") or output.get("data", {}).get("text/plain", "")
+                printed.append(joined(lines))
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise UserError(f"this notebook is damaged or cut short ({error}).") from error
+    return ["\n".join(part) for part in (code, printed, prose)]
 
 
-def _as_one(tables: str) -> str:
-    return "".join(re.findall(TABLE, tables))
-
-
-def _tables(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
-    groups: list[dict[tuple[str, str], str]] = []
-    headed = [
-        ("alpha", kind.lower(), _as_one(tables)) for kind, tables in HEADED_TABLES.findall(text)
-    ]
-    for symbol, kind, printed in headed or NAMED_TABLE.findall(text):
-        if not groups or (symbol, kind) in groups[-1]:
-            groups.append({})
-        groups[-1][symbol, kind] = printed
-    if not groups:  # DARTS prints the two without names, the normal cell's first
-        tables, keys = PRINTED_TABLE.findall(text), (("alpha", "normal"), ("alpha", "reduce"))
-        groups = [
-            dict(zip(keys, tables[i : i + 2], strict=False)) for i in range(0, len(tables), 2)
-        ]
+def _find_in_notebook(text: str, ops: Ops) -> FoundGenotypes | None:
+    code, outputs, prose = _notebook_parts(text)
+    written, printed = _find(code, ops), _find(outputs, ops)
+    if not (written and printed):
+        return written or printed or _find(prose, ops)
+    known = [written.read(index) for index in range(written.count)]
+    if all(printed.read(index) in known for index in range(printed.count)):  # mere echoes
+        return written
 
     def read(index: int) -> Genotype:
-        return from_tables({key: _numbers(table) for key, table in groups[index].items()}, ops)
+        return known[index] if index < written.count else printed.read(index - written.count)
 
-    return FoundGenotypes(len(groups), read) if groups else None
-
-
-def _find(text: str, ops: str | Sequence[str] | None) -> FoundGenotypes | None:
-    """With `ops`, α tables are preferred to the genotypes that a log prints beside them."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if ops and (tables := _tables(text, ops)):
-        return tables
-    if described := from_document(text):
-        return FoundGenotypes.of(described)
-    return _listed(text) or _keyed(text) or _nb201(text) or _tables(text, ops) or _compact(text)
+    names = written.names | {"printed": written.count + (printed.default or -1) % printed.count}
+    remark = f": {written.count:,} in its code and {printed.count:,} in its outputs"
+    return FoundGenotypes(written.count + printed.count, read, names, default=None, remark=remark)
 
 
-def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGenotypes:
+def find_in_text(text: str, ops: Ops = None) -> FoundGenotypes:
+    """Find the genotypes in a text of any dialect, and refuse one that has none."""
     whole, complaint = None, ""
     if len(text) <= MAX_CHARACTERS and text.lstrip().startswith("{"):
         with suppress(RecursionError):
@@ -224,10 +212,11 @@ def find_in_text(text: str, ops: str | Sequence[str] | None = None) -> FoundGeno
                 whole = json.loads(text)
             except ValueError as error:
                 complaint = f" As JSON it is malformed or cut short ({error})."
-    if _is_ours(whole) and not VEGA.search(text):
+    if _is_ours(whole) and not cells.VEGA.search(text):
         return FoundGenotypes.of(from_dict(whole))
-    find = partial(_find, ops=ops)
-    if genotypes := find_in_notebook(text, find) if is_notebook(text) else find(text):
+    is_notebook = '"cell_type"' in text and '"cells"' in text
+    genotypes = _find_in_notebook(text, ops) if is_notebook else _find(text, ops)
+    if genotypes:
         return genotypes
     raise UserError(
         f"found no genotype in its {len(text):,} characters.{complaint} Expected "
