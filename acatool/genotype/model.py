@@ -2,10 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from acatool.errors import UserError, brief
 
@@ -155,6 +155,8 @@ class Genotype:
     provenance: Any = field(default_factory=dict, compare=False)
     shape: Mapping[str, Any] = field(default_factory=dict, compare=False)
     origin: Path | None = field(default=None, compare=False, repr=False)
+    # Notebooks call this for a diagram. Drawing is a higher layer, so the public API sets it.
+    _repr_svg_: ClassVar[Callable[["Genotype"], str]]
 
     def __post_init__(self) -> None:
         allocation = str(self.allocation).lower().replace(" ", "")
@@ -200,12 +202,6 @@ class Genotype:
     def has_strengths(self) -> bool:
         """Tell whether every edge has a strength."""
         return all(e.strength is not None for cell in self.cells.values() for _, e in cell.edges())
-
-    def _repr_svg_(self) -> str:
-        """Notebooks show a genotype as its diagram."""
-        from acatool.draw.cells import cells_svg
-
-        return cells_svg(self)
 
 
 def of_nb201(nodes: Iterable[Node], allocation: str = "none") -> Genotype:

@@ -6,7 +6,7 @@ import pytest
 
 from acatool import Cell, Edge, Genotype, UserError, render
 from acatool.genotype.native import to_json
-from tests.helpers import cell
+from tests.helpers import cell, finish, start
 
 ALLOCATED = Genotype(*[cell("s3:0:.36 d5:1:.27")] * 2)
 
@@ -27,6 +27,15 @@ def test_edges_show_strength_share_and_channels():
     counted = texts(render(ALLOCATED, channels=36).read_text())
     assert {"27 ch + skip 9 ch", "54 ch + skip 18 ch"} <= set(counted)
     assert texts(ALLOCATED._repr_svg_()) == shown
+
+
+def test_a_notebook_gets_a_diagram_after_load_alone_and_without_torch():
+    code = (
+        "import sys, acatool; genotype = acatool.load('darts_v2')\n"
+        "print('acatool.draw' in sys.modules, '<svg' in genotype._repr_svg_())\n"
+        "print('torch' in sys.modules)"
+    )
+    assert finish(start("-c", code)).split()[-3:] == ["False", "True", "False"]
 
 
 def test_a_refilled_edges_line_is_divided_by_its_share():
