@@ -36,13 +36,13 @@ def _stage(kind: str, cells: int, channels: int | None, output: Size, cost: Cost
 
 def stages(plan: Plan) -> list[StageCost]:
     """List the stem, each run of cells of one kind and width, and the head, with their costs."""
-    first, second = plan.frame.stems
+    first, second = plan.skeleton.stems
     found = [_stage("stem", 0, None, second.output, first.cost + second.cost)]
     for (kind, width), group in groupby(plan.cells, lambda cell: (cell.slot.kind, cell.slot.width)):
         cells = list(group)
         cost = sum((cell.cost for cell in cells), Cost())
         found.append(_stage(kind, len(cells), width, cells[-1].slot.output, cost))
-    return [*found, _stage("head", 0, None, plan.frame.head.output, plan.frame.head.cost)]
+    return [*found, _stage("head", 0, None, plan.skeleton.head.output, plan.skeleton.head.cost)]
 
 
 @dataclass(frozen=True)

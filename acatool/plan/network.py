@@ -58,14 +58,14 @@ class Plan:
 
     genotype: Genotype
     shape: Shape
-    frame: Skeleton
+    skeleton: Skeleton
     cells: tuple[CellPlan, ...]
     auxiliary: Block  # on the last reduction cell's output, in training only
 
     @property
     def cost(self) -> Cost:
         """Add up the stems, the cells and the head, but not the auxiliary head."""
-        parts: list[Block | CellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
+        parts: list[Block | CellPlan] = [*self.skeleton.stems, *self.cells, self.skeleton.head]
         return sum((part.cost for part in parts), Cost())
 
     def __str__(self) -> str:
@@ -111,16 +111,16 @@ def make_plan(genotype: Genotype, shape: Shape) -> Plan:
     for cell in genotype.cells.values():  # also a cell that a very short stack leaves out
         for _, edge in cell.edges():
             operation(edge.op, 1, 1)
-    frame = _skeleton(genotype, shape)
+    skeleton = _skeleton(genotype, shape)
     planned = {  # most slots of a deep stack are alike
         slot: _plan_cell(genotype.cells[slot.kind], genotype.allocation, slot, shape)
-        for slot in dict.fromkeys(frame.slots)
+        for slot in dict.fromkeys(skeleton.slots)
     }
-    cells = tuple(planned[slot] for slot in frame.slots)
-    auxiliary = auxiliary_head(frame.slots[frame.last_reduction].output, shape.classes)
+    cells = tuple(planned[slot] for slot in skeleton.slots)
+    auxiliary = auxiliary_head(skeleton.slots[skeleton.last_reduction].output, shape.classes)
     if genotype.shape or shape.layout in (COMPACT, NB201):  # so its file says how it was built
         genotype = replace(genotype, shape=shape.to_dict())
-    return Plan(genotype, shape, frame, cells, auxiliary)
+    return Plan(genotype, shape, skeleton, cells, auxiliary)
 
 
 def resolve(source: Source, options: ShapeOptions) -> tuple[Genotype, Shape]:

@@ -70,13 +70,17 @@ class SuperNetPlan:
     shape: Shape
     space: Space
     settings: MixedOpSettings
-    frame: Skeleton
+    skeleton: Skeleton
     cells: tuple[SearchCellPlan, ...]
 
     @property
     def cost(self) -> Cost:
         """Add up the stems, the cells and the head."""
-        parts: list[Block | SearchCellPlan] = [*self.frame.stems, *self.cells, self.frame.head]
+        parts: list[Block | SearchCellPlan] = [
+            *self.skeleton.stems,
+            *self.cells,
+            self.skeleton.head,
+        ]
         return sum((part.cost for part in parts), Cost())
 
 
@@ -115,7 +119,7 @@ def _plan_cell(slot: Slot, space: Space, settings: MixedOpSettings) -> SearchCel
 def plan_supernet(shape: Shape, space: Space, settings: MixedOpSettings) -> SuperNetPlan:
     """Plan the super-net that searches a space in a shape."""
     outputs = dict.fromkeys(("normal", "reduce"), space.outputs)
-    frame = make_skeleton(shape, outputs, reading_older=space.cells, search=True)
-    planned = {slot: _plan_cell(slot, space, settings) for slot in dict.fromkeys(frame.slots)}
-    cells = tuple(planned[slot] for slot in frame.slots)
-    return SuperNetPlan(shape, space, settings, frame, cells)
+    skeleton = make_skeleton(shape, outputs, reading_older=space.cells, search=True)
+    planned = {slot: _plan_cell(slot, space, settings) for slot in dict.fromkeys(skeleton.slots)}
+    cells = tuple(planned[slot] for slot in skeleton.slots)
+    return SuperNetPlan(shape, space, settings, skeleton, cells)
