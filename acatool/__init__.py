@@ -7,7 +7,17 @@ waits for torch. Everything in the subpackages is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from acatool.genotype.model import Genotype as Genotype
+from acatool.version import __version__ as __version__
+
+
+def _diagram(genotype: Genotype) -> str:
+    from acatool.draw.cells import cells_svg
+
+    return cells_svg(genotype)
+
+
+Genotype._repr_svg_ = _diagram
 
 _HOMES = {
     "UserError": "errors",
@@ -19,7 +29,7 @@ _HOMES = {
     "convert": "genotype.convert",
     "diff": "genotype.difference",
     "diversity": "genotype.diversity",
-    "sample": "genotype.sampling",
+    "sample": "genotype.derive",
     "fit": "budget.fit",
     "inspect": "plan.inspection",
     "render": "draw.render",
@@ -59,13 +69,12 @@ if TYPE_CHECKING:
     from acatool.errors import UserError as UserError
     from acatool.evaluation.diagnosis import nsa_diagnose as nsa_diagnose
     from acatool.genotype.convert import convert as convert
+    from acatool.genotype.derive import sample as sample
     from acatool.genotype.difference import diff as diff
     from acatool.genotype.diversity import diversity as diversity
     from acatool.genotype.model import Cell as Cell
     from acatool.genotype.model import Edge as Edge
-    from acatool.genotype.model import Genotype as Genotype
     from acatool.genotype.native import save as save
-    from acatool.genotype.sampling import sample as sample
     from acatool.genotype.sources import load as load
     from acatool.jobs.audit import audit as audit
     from acatool.jobs.nsa import nsa_train as nsa_train
@@ -92,4 +101,4 @@ else:
         return getattr(import_module(f"acatool.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted([*globals(), *_HOMES])
+        return sorted({*globals(), *_HOMES})

@@ -7,7 +7,6 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
-from acatool import __version__
 from acatool.errors import require_seed
 from acatool.genotype.model import (
     BY_STRENGTH,
@@ -22,6 +21,7 @@ from acatool.genotype.model import (
 )
 from acatool.genotype.nb201 import from_operations
 from acatool.genotype.spaces import NONE, PARAMETER_FREE, SKIP, Space, make_space, space_name
+from acatool.version import __version__
 
 EDGES_PER_NODE = 2
 Table = Sequence[Sequence[float]]  # edges × operations
