@@ -25,7 +25,7 @@ from acatool.cli.output import print_json, show, show_classes, show_table, sugge
 from acatool.genotype.sources import Source, open_source
 
 if TYPE_CHECKING:
-    from acatool.deploy.bench import Timing
+    from acatool.deploy.latency import Timing
     from acatool.deploy.quantise import Quantisation
 
 ModelArgument = Annotated[
@@ -34,13 +34,14 @@ ModelArgument = Annotated[
 
 
 def with_numbers(options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options with `--mean` and `--std` parsed as numbers."""
     return options | {
         flag: numbers(f"--{flag}", options[flag]) for flag in ("mean", "std") if options[flag]
     }
 
 
 def _picked(names: list[str], options: dict[str, Any]) -> list[Source]:
-    """Names stay names unless a `PICK` flag is given, since an ONNX file runs as it is."""
+    """Open the sources only if a `PICK` flag is given, since an ONNX file runs as it is."""
     picking = {flag: options.pop(flag) for flag in PICK}
     return [open_source(name, **picking) if any(picking.values()) else name for name in names]
 
@@ -65,19 +66,18 @@ def evaluate(
     )
     show(with_interval(result.interval))
     show(f"Calibration error: {result.calibration_error:.4f}\n")
-    show_table(
-        (">from probability", ">images answered", ">accuracy"),
-        (
-            (f"{each.threshold:.3f}", f"{each.share:.0%}", f"{each.accuracy:.1%}")
-            for each in result.coverage
-        ),
-    )
+    rows = [
+        (f"{each.threshold:.3f}", f"{each.share:.0%}", f"{each.accuracy:.1%}")
+        for each in result.coverage
+    ]
+    show_table((">from probability", ">images answered", ">accuracy"), rows)
     if result.ood_auc is not None:
         show(
             f"\nAUC for detecting {options['ood']}: {result.ood_auc:.3f} by its features, "
             f"{result.ood_auc_by_probability:.3f} by the top probability"
         )
-    if doubt := result.uncertainty:
+    doubt = result.uncertainty
+    if doubt:
         show(f"Passes: {doubt.passes}" + (", one for each architecture" if doubt.exact else ""))
         show(f"Mean mutual information: {doubt.mutual_information:.4f} nats")
         if doubt.ood_auc is not None:
@@ -107,12 +107,9 @@ def predict(
         print_json({"predictions": predictions})
         return
     if csv:
-        unsure = (
-            f", {sum(bool(each.unsure) for each in predictions):,} of them unsure"
-            if min_precision
-            else ""
-        )
-        show(f"Wrote {len(predictions):,} predictions into {csv}{unsure}.")
+        unsure = sum(bool(each.unsure) for each in predictions)
+        aside = f", {unsure:,} of them unsure" if min_precision else ""
+        show(f"Wrote {len(predictions):,} predictions into {csv}{aside}.")
         return
     for each in predictions:
         likeliest = ", ".join(f"{name} {p:.1%}" for name, p in each.probabilities.items())
@@ -123,14 +120,11 @@ def predict(
 
 def _show_quantisation(found: "Quantisation") -> None:
     show(f"All weights are stored in int8. Layers that compute in it: {found.layers}.")
-    files = {"float32": found.float32, "int8": found.int8}
-    show_table(
-        ("file", ">bytes", ">accuracy", ">ms an image"),
-        (
-            (name, each.file_bytes, f"{each.accuracy:.2%}", f"{each.latency_ms:.2f}")
-            for name, each in files.items()
-        ),
-    )
+    rows = [
+        (name, each.file_bytes, f"{each.accuracy:.2%}", f"{each.latency_ms:.2f}")
+        for name, each in (("float32", found.float32), ("int8", found.int8))
+    ]
+    show_table(("file", ">bytes", ">accuracy", ">ms an image"), rows)
     show(
         f"Calibrated on {found.calibration_images:,} images, tested on {found.test_images:,} "
         f"{found.test_split} images, and timed on the CPU."
@@ -182,17 +176,13 @@ def export(
 
 
 def show_timings(timings: Iterable["Timing"]) -> None:
-    show_table(
-        ("model", "provider", ">batch", ">median ms", ">p90", ">p99", ">images/s"),
-        (
-            (
-                *(each.model, each.provider, each.batch_size),
-                *(f"{ms:,.2f}" for ms in (each.median_ms, each.p90_ms, each.p99_ms)),
-                f"{each.images_per_second:,.0f}",
-            )
-            for each in timings
-        ),
-    )
+    """Print a table of latencies and throughputs."""
+    rows = []
+    for each in timings:
+        times = [f"{ms:,.2f}" for ms in (each.median_ms, each.p90_ms, each.p99_ms)]
+        rate = f"{each.images_per_second:,.0f}"
+        rows.append((each.model, each.provider, each.batch_size, *times, rate))
+    show_table(("model", "provider", ">batch", ">median ms", ">p90", ">p99", ">images/s"), rows)
 
 
 @taking(SHAPE, PICK)
@@ -232,4 +222,5 @@ def bench(
         show(f"CPU threads: {benchmark.threads}")
 
 
-PANEL, COMMANDS = "Deploy", {"eval": evaluate, "predict": predict, "export": export, "bench": bench}
+PANEL = "Deploy"
+COMMANDS = {"eval": evaluate, "predict": predict, "export": export, "bench": bench}

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+import onnx
 import torch
 from torch import Tensor, nn
 
-from acatool.deploy.emit_custom import example_inputs, graph_of
 from acatool.deploy.graph import Affine, Graph, folded
-from acatool.nets.cells.custom import CustomOp
+from acatool.nets.cells.custom import CustomOp, traced
 from acatool.nets.cells.layers import (
     MAXIMUM_SCALE,
     Branches,
@@ -62,11 +62,27 @@ def _sliding(conv: nn.Conv2d) -> dict[str, Any]:
     return {"strides": conv.stride, "pads": [*conv.padding] * 2, "dilations": conv.dilation}
 
 
+def _example_inputs(net: TargetNet) -> dict[nn.Module, Tensor]:
+    """Return an input for each of the user's operations, with which to trace it."""
+    examples: dict[nn.Module, Tensor] = {}
+
+    def keep(op: nn.Module, inputs: Any) -> None:
+        examples[op] = inputs[0].contiguous()
+
+    hooks = [op.register_forward_pre_hook(keep) for op in net.modules() if isinstance(op, CustomOp)]
+    if hooks:
+        net(torch.zeros(2, *net.shape.input))
+    for hook in hooks:
+        hook.remove()
+    return examples
+
+
 class _Emitter:
     def __init__(self, graph: Graph, net: TargetNet) -> None:
-        self.graph, self.padded = graph, graph.padded
+        self.graph = graph
+        self.padded = net.shape.padded if graph.padded is None else graph.padded
         self.slices_blocks = net.shape.layout == COMPACT  # its dense convolutions gain from that
-        self.examples = example_inputs(net)
+        self.examples = _example_inputs(net)
         has_pools = any(isinstance(module, POOLS) for module in net.cells.modules())
         self.step = BLOCK if has_pools or self.slices_blocks else QUARTET
 
@@ -108,7 +124,7 @@ class _Emitter:
         return Features(self.graph.conv(x.name, weight, bias, **_sliding(conv) | changes), into)
 
     def depthwise(self, x: Features, weight: Tensor, **sliding: Any) -> Features:
-        """With one filter for all channels if `weight` has just one."""
+        """Add a depthwise convolution. A single filter in `weight` serves all channels."""
         filters = x.channels.spread(weight.expand(len(x.channels.places), -1, -1, -1))
         return x._replace(name=self.graph.conv(x.name, filters, group=x.channels.width, **sliding))
 
@@ -140,7 +156,7 @@ class _Emitter:
         return self.apply(pool, x, kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1)
 
     def transition(self, x: Features, conv: nn.Conv2d, norm: nn.BatchNorm2d) -> Features:
-        """A convolution, a max pool and a batch norm. Only a positive scale passes a maximum."""
+        """Fold a batch norm back through a max pool, which only a positive scale passes."""
         scale, shift = folded(norm, norm.weight, norm.bias)
         signs = torch.where(scale < 0, -1.0, 1.0)
         x = self.halved(self.dense(x, conv, (signs * scale, signs * shift), None))
@@ -158,12 +174,14 @@ class _Emitter:
         return x._replace(name=graph.cast(fill, graph.real))
 
     def custom(self, x: Features, op: CustomOp, into: ChannelMap | None) -> Features:
-        """It is shown only the true channels, and its output is padded again."""
+        """Add a user's operation. It gets only the true channels, and its output is padded."""
         graph, count = self.graph, len(x.channels.places)
         given = x.name
         if x.channels.width > count:
             given = graph.add("Gather", given, graph.constant(x.channels.places.tolist()), axis=1)
-        result = graph.splice(given, graph_of(op, self.examples[op]))
+        (module,) = op.copies
+        content = traced(op.name, module, self.examples[op])
+        result = graph.splice(given, onnx.load_from_string(content).graph)
         into = into or self.fresh_map(count)
         if into.width > count:
             with_zeros = graph.add("Pad", result, graph.constant([0, 1, 0, 0, 0, 0, 0, 0]))
@@ -173,7 +191,8 @@ class _Emitter:
 
     def head(self, x: Features, module: LinearHead) -> Features:
         weight, pool = x.channels.spread(module.linear.weight, 1), "GlobalAveragePool"
-        if (norm := module.norm) is not None:  # no convolution is before it, to fold it into
+        norm = module.norm
+        if norm is not None:  # no convolution is before it, to fold it into
             scale, shift = (
                 x._replace(name=self.graph.constant(x.channels.spread(values).view(-1, 1, 1)))
                 for values in folded(norm, norm.weight, norm.bias)
@@ -184,15 +203,11 @@ class _Emitter:
         return x._replace(name=self.graph.classifier(x.name, weight, module.linear.bias, pool))
 
     def layers(self, x: Features, layers: nn.Module, into: ChannelMap | None = None) -> Features:
-        """`into` is where the last batch norm's channels go."""
+        """Add a block's layers. `into` is where the last batch norm's channels go."""
         modules = list(layers.children())
-        for before, module, after, beyond in zip(
-            [None, *modules],
-            modules,
-            [*modules[1:], None],
-            [*modules[2:], None, None],
-            strict=False,
-        ):
+        with_ends = [None, *modules, None, None]
+        for index in range(len(modules)):
+            before, module, after, beyond = with_ends[index : index + 4]
             norm = after if isinstance(after, nn.BatchNorm2d) else None
             affine = folded(norm, norm.weight, norm.bias) if norm else None
             place = into if after is modules[-1] else None
@@ -235,7 +250,7 @@ class _Emitter:
         return x
 
     def edge(self, x: Features, edge: TargetEdge) -> list[Features]:
-        """The terms that the edge adds to its node."""
+        """Return the terms that the edge adds to its node."""
         if edge.refill is None:
             return [self.layers(x, edge.op)]
         given, terms = edge.widths[0], []
@@ -264,6 +279,7 @@ class _Emitter:
 
 
 def emit_cells(net: TargetNet, graph: Graph) -> str:
+    """Add a genotype's net to the graph, and return the name of its logits."""
     emitter = _Emitter(graph, net)
     colours = net.shape.input.channels
     unpadded = ChannelMap(torch.arange(colours), colours)

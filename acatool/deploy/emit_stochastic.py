@@ -20,7 +20,7 @@ class _Emitter:
         self.classifier = [self.graph.constant(p) for p in net.classifier.parameters()]
 
     def _shared(self, layer: ConvBN) -> tuple[str, str]:
-        """The convolution, with as much of the batch norm as all architectures have in common."""
+        """Add the weight and bias, with the part of the batch norm that all members share."""
         norm, ones = layer.norm, torch.ones(layer.conv.out_channels)
         own_scale, own_shift = (norm.weight, norm.bias) if norm.affine else (ones, 0 * ones)
         gain, shift = folded(norm, own_scale, own_shift)
@@ -44,7 +44,7 @@ class _Emitter:
         return graph.add("Add", graph.add("Mul", x, scale), shift)
 
     def weighted_sum(self, tensors: list[str], weights: list[float]) -> str:
-        """Terms of equal weight (all, unless gates were learned) are added first."""
+        """Add a sum. Terms of equal weight (all, without learned gates) are added first."""
         terms = []
         for weight in dict.fromkeys(filter(None, weights)):
             alike = [x for x, own in zip(tensors, weights, strict=False) if own == weight]
@@ -69,6 +69,7 @@ class _Emitter:
 
 
 def emit_ensemble(ensemble: Ensemble, graph: Graph) -> str:
+    """Add an NSA ensemble to the graph, and return the name of its logits."""
     emitter = _Emitter(ensemble.net, graph)
     members = [emitter.log_probabilities(choice) for choice in ensemble.choices]
     if len(members) == 1:

@@ -1,10 +1,10 @@
 """Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import onnx
 import torch
@@ -14,7 +14,9 @@ from acatool.config.budget import PRECISIONS
 from acatool.console import warn
 from acatool.data.hints import take_hints
 from acatool.data.sources import DataSource
-from acatool.deploy.emit import to_onnx
+from acatool.deploy.emit_cells import emit_cells
+from acatool.deploy.emit_stochastic import emit_ensemble
+from acatool.deploy.graph import Graph
 from acatool.deploy.predictors import ModelAndDataOptions
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
@@ -22,18 +24,28 @@ from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.nets.cells.layers import Filler
-from acatool.nets.nsa.ensemble import ArchitectureName
-from acatool.plan.layers import Size
+from acatool.nets.cells.target import CellArchitecture
+from acatool.nets.classifier import Classifier
+from acatool.nets.nsa.ensemble import ArchitectureName, StochasticArchitecture
 from acatool.store.model import Model
+from acatool.store.model_file import describe
 from acatool.store.opening import ModelOptions, Weights, open_model
 from acatool.store.reopen import AskedData
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
 
+# By an architecture's kind. Each adds a net's nodes to a graph, and returns the name of the logits.
+EMITTERS: dict[str, Callable[[Any, Graph], str]] = {
+    CellArchitecture.kind: emit_cells,
+    StochasticArchitecture.kind: emit_ensemble,
+}
+
 
 @dataclass(frozen=True)
 class Exported:
+    """The file that `export` wrote, and what it costs."""
+
     path: Path
     trained: bool
     precision: str
@@ -45,12 +57,24 @@ class Exported:
 
 
 @torch.no_grad()
-def _checked_error(net: nn.Module, size: Size, proto: onnx.ModelProto, precision: str) -> float:
+def to_onnx(
+    model: Model, precision: str = "fp32", *, padded: bool | None = None
+) -> onnx.ModelProto:
+    """Return a model's ONNX graph with its description, without checking it."""
+    architecture = model.net.architecture
+    graph = Graph(precision, padded=padded)
+    logits = EMITTERS[architecture.kind](model.net, graph)
+    return graph.finish(logits, architecture.input, architecture.classes, describe(model))
+
+
+@torch.no_grad()
+def _checked_error(net: Classifier, proto: onnx.ModelProto, precision: str) -> float:
+    """Return the largest difference from torch's logits, and refuse one that is too large."""
     onnx.checker.check_model(proto)
     session, errors = Session(proto.SerializeToString()), []
     generator = torch.Generator().manual_seed(0)
     for batch_size in CHECKED_BATCH_SIZES:
-        pixels = torch.rand(batch_size, *size, generator=generator)
+        pixels = torch.rand(batch_size, *net.architecture.input, generator=generator)
         expected = net(pixels)
         errors.append(float((session(pixels) - expected).abs().max()))
         if not errors[-1] <= TOLERANCES[precision] * max(float(expected.abs().max()), 1):
@@ -74,7 +98,7 @@ def _checked_file(
         for filler in _fillers(model):
             filler.noisy = False
         checked = to_onnx(model, precision, padded=padded)
-    return proto, _checked_error(model.net, model.net.shape.input, checked, precision)
+    return proto, _checked_error(model.net, checked, precision)
 
 
 def export(

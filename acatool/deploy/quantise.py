@@ -1,4 +1,4 @@
-"""An int8 file, by onnxruntime's static quantisation, held against the float32 one."""
+"""Making an int8 file by onnxruntime's static quantisation, and comparing it with float32."""
 
 import logging
 import tempfile
@@ -16,11 +16,11 @@ from torch import Tensor
 
 from acatool.console import warn
 from acatool.data.images import Images
-from acatool.deploy.bench import bench
 from acatool.deploy.graph import INPUT
-from acatool.deploy.runtime import Session
+from acatool.deploy.runtime import Session, random_pixels, time_warm_runs, using_threads
 from acatool.errors import UserError
 from acatool.evaluation.scoring import score
+from acatool.plan.layers import Size
 from acatool.store.model import Model
 from acatool.store.reopen import AskedData, ModelHistory, reopen
 
@@ -34,6 +34,8 @@ ROUNDS, SECONDS = 5, 0.1  # the files take turns, so that a busy moment hits bot
 
 @dataclass(frozen=True)
 class FileResult:
+    """One file's size, test accuracy and speed."""
+
     file_bytes: int
     accuracy: float
     latency_ms: float  # of one image, on one thread of the CPU
@@ -41,6 +43,8 @@ class FileResult:
 
 @dataclass(frozen=True)
 class Quantisation:
+    """How an int8 file was made, and how it compares with the float32 one."""
+
     calibration_images: int
     test_images: int
     test_split: str
@@ -61,7 +65,7 @@ class _Feeds:
 
 @contextmanager
 def _without_advice() -> Iterator[None]:
-    """The quantiser advises folding batch norms first, which our graphs already have."""
+    """Silence the quantiser's advice to fold batch norms, which our graphs already have."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -71,7 +75,7 @@ def _without_advice() -> Iterator[None]:
 
 
 def _store_weights_in_int8(proto: onnx.ModelProto) -> None:
-    """Those that are still floats. A runtime turns them back once, as it loads the file."""
+    """Store the remaining float weights in int8. A runtime turns them back as it loads."""
     graph, tensors = proto.graph, {each.name: each for each in proto.graph.initializer}
     layers = (node for node in graph.node if node.op_type in ("Conv", "Gemm"))
     for name in dict.fromkeys(node.input[1] for node in layers if node.input[1] in tensors):
@@ -88,7 +92,7 @@ def _store_weights_in_int8(proto: onnx.ModelProto) -> None:
 
 
 def _dense_convolutions(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """They mix both channels and pixels, so they compute most for each value that is converted."""
+    """Return those that mix channels and pixels, and so compute most per converted value."""
     sizes = {each.name: each.dims for each in proto.graph.initializer}
     weights = (
         (node, sizes.get(node.input[1])) for node in proto.graph.node if node.op_type == "Conv"
@@ -97,12 +101,13 @@ def _dense_convolutions(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
 
 
 def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor], layers: str = ALL) -> bytes:
-    """All weights are stored in int8, and the `layers` compute in it too."""
+    """Return a file that stores all weights in int8, and whose `layers` compute in it too."""
     from onnxruntime.quantization import QuantType, quantize_static
 
     proto, names = deepcopy(proto), None
     if layers == DENSE:
-        for node in (dense := _dense_convolutions(proto)):
+        dense = _dense_convolutions(proto)
+        for node in dense:
             node.name = node.output[0]
         names = [node.name for node in dense]
     if layers == ALL or names:
@@ -125,28 +130,29 @@ def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor], layers: str 
 
 
 def _images(model: Model, data: AskedData) -> tuple[Images, Images, str]:
-    """Those to calibrate on; and those to test on, which are never the same, with their name."""
+    """Return the images to calibrate on, other images to test on, and the name of their split."""
     history = ModelHistory(card=model.card, statistics=model.statistics(), file=model.file)
     if data.source is None and history.run() is None:
         raise UserError("int8 is calibrated on real images. Name them with --data.")
-    reopened, reading = (
-        reopen(history, model.net.shape, data),
-        model.card.reading(model.net.shape.input),
-    )
-    return *reopened.reference_and_test(CALIBRATION_IMAGES, reading), reopened.test.name
+    reopened = reopen(history, model.net.shape, data)
+    reading = model.card.reading(model.net.architecture.input)
+    calibration, test = reopened.reference_and_test(CALIBRATION_IMAGES, reading)
+    return calibration, test, reopened.test.name
 
 
-def _latencies(files: Mapping[str, Path]) -> dict[str, float]:
-    in_turns = [*files.values()] * ROUNDS
-    timings = bench(*in_turns, batch_sizes=[1], device="cpu", threads=1, seconds=SECONDS).results
-    return {
-        name: median(each.median_ms for each in timings if each.model == str(file))
-        for name, file in files.items()
-    }
+def _latencies(files: Mapping[str, bytes], size: Size) -> dict[str, float]:
+    """Return each file's median milliseconds for one image, on one thread of the CPU."""
+    with using_threads(1):
+        runs = {name: Session(file).bound(random_pixels(1, size)) for name, file in files.items()}
+    rounds = [
+        {name: median(time_warm_runs(run, SECONDS)) for name, run in runs.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {name: median(each[name] for each in rounds) for name in files}
 
 
-def _result(file: Path, test: Images, latency_ms: float) -> FileResult:
-    return FileResult(file.stat().st_size, score(Session(file).members, test).accuracy, latency_ms)
+def _result(file: bytes, test: Images, latency_ms: float) -> FileResult:
+    return FileResult(len(file), score(Session(file).members, test).accuracy, latency_ms)
 
 
 def _warn_of_losses(full: FileResult, small: FileResult, layers: str) -> None:
@@ -167,24 +173,20 @@ def _warn_of_losses(full: FileResult, small: FileResult, layers: str) -> None:
 def quantised(
     model: Model, proto: onnx.ModelProto, data: AskedData, all_layers: bool
 ) -> tuple[bytes, float, Quantisation]:
-    """The int8 file's content, the largest change of a logit on real images, and both results."""
+    """Return the fastest int8 file, its largest change of a logit, and both files' results."""
     calibration, test, test_name = _images(model, data)
     choices = [ALL] if all_layers else [NONE, DENSE, ALL]
-    with tempfile.TemporaryDirectory() as folder:
-        files = {name: Path(folder, f"{name}.onnx") for name in (FLOAT32, *choices)}
-        onnx.save(proto, files[FLOAT32])
-        for layers in choices:
-            batches = (pixels for pixels, _ in calibration.chunks())
-            files[layers].write_bytes(quantise(proto, batches, layers))
-        latencies = _latencies(files)
-        layers = choices[0]
-        for more in choices[1:]:
-            if latencies[more] < (1 - LEAST_GAIN) * min(latencies[layers], latencies[FLOAT32]):
-                layers = more
-        full, small = (_result(files[name], test, latencies[name]) for name in (FLOAT32, layers))
-        pixels, _ = next(test.chunks())
-        change = Session(files[layers])(pixels) - Session(files[FLOAT32])(pixels)
-        content = files[layers].read_bytes()
+    files = {FLOAT32: proto.SerializeToString()}
+    for layers in choices:
+        files[layers] = quantise(proto, (pixels for pixels, _ in calibration.chunks()), layers)
+    latencies = _latencies(files, model.net.architecture.input)
+    layers = choices[0]
+    for more in choices[1:]:
+        if latencies[more] < (1 - LEAST_GAIN) * min(latencies[layers], latencies[FLOAT32]):
+            layers = more
+    full, small = (_result(files[name], test, latencies[name]) for name in (FLOAT32, layers))
     _warn_of_losses(full, small, layers)
+    pixels, _ = next(test.chunks())
+    change = Session(files[layers])(pixels) - Session(files[FLOAT32])(pixels)
     found = Quantisation(len(calibration), len(test), test_name, full, small, layers)
-    return content, float(change.abs().max()), found
+    return files[layers], float(change.abs().max()), found

@@ -1,6 +1,8 @@
-"""Running an ONNX file in onnxruntime, on the provider that it really gets."""
+"""Running an ONNX file in onnxruntime, on the provider that it really gets, and timing runs."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +10,28 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from acatool.config.budget import MAX_THREADS
 from acatool.console import warn
 from acatool.devices import parse_device
-from acatool.errors import NO_MEMORY, UserError
+from acatool.errors import NO_MEMORY, UserError, require_whole
 
 CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 ON_GPU = (CUDA, TENSORRT)
 REMOTE = "AzureExecutionProvider"  # it calls a service, and computes nothing
 FATAL_ONLY = 4
 MAX_MESSAGE = 300  # characters of onnxruntime's
+WARM_UP_SHARE, LEAST_WARM_UPS, LEAST_RUNS = 0.2, 2, 5
+
+Run = Callable[[], None]  # computes one batch, and returns only when that is done
 
 
 def is_onnx(source: object) -> bool:
+    """Tell whether the source is a path that ends in `.onnx`."""
     return isinstance(source, str | Path) and Path(source).suffix.lower() == ".onnx"
 
 
 def listed_providers() -> dict[str, str]:
-    """Those that this build of onnxruntime lists, by their short names."""
+    """Return the providers that this build of onnxruntime lists, by their short names."""
     listed = (name for name in onnxruntime.get_available_providers() if name != REMOTE)
     return {name.removesuffix("ExecutionProvider").lower(): name for name in listed}
 
@@ -38,11 +45,11 @@ def _load(model: Path | bytes, providers: list[Any]) -> Any:
 
 
 class ProviderError(UserError):
-    pass
+    """An execution provider that does not load."""
 
 
 def _providers(provider: str, index: int) -> list[Any]:
-    """Each takes the nodes that those before it cannot."""
+    """Return the provider and its fallbacks, which take the nodes that it cannot."""
     cuda = (CUDA, {"device_id": index, "use_tf32": 0})  # TF32 has only 10 of float32's 23 bits
     if provider == TENSORRT:
         return [(TENSORRT, {"device_id": index}), cuda, CPU]
@@ -60,7 +67,7 @@ def _why_not_loaded(provider: str) -> str:
 
 
 def _load_on(model: Path | bytes, provider: str, index: int) -> Any:
-    """onnxruntime lists CUDA even without a driver, and then quietly runs on the CPU."""
+    """Load on the provider or refuse. Left alone, onnxruntime quietly runs on the CPU."""
     if provider not in listed_providers().values():
         cause = "this build of onnxruntime lacks it"
         cause += "; install onnxruntime-gpu" if provider in ON_GPU else ""
@@ -105,15 +112,16 @@ def _load_on_gpu_if_possible(model: Path | bytes, index: int) -> Any:
 
 
 def usable_device(model: Path, device: str) -> str:
-    """The device, or with a warning the CPU if onnxruntime cannot use it."""
+    """Return the device, or with a warning the CPU if onnxruntime cannot use it."""
     kind, index = parse_device(device)
     on_gpu = kind != "cpu" and CUDA in _load_on_gpu_if_possible(model, index).get_providers()
     return f"cuda:{index}" if on_gpu else "cpu"
 
 
 class Session:
+    """An ONNX file loaded on the named provider, or else on the one that suits the device."""
+
     def __init__(self, model: Path | bytes, device: str = "cpu", provider: str = "") -> None:
-        """The device chooses the provider, unless one is named."""
         if isinstance(model, Path) and not model.is_file():
             raise UserError(f"{model} does not exist. `acatool export` writes an ONNX file.")
         kind, self.index = parse_device(device)
@@ -138,11 +146,11 @@ class Session:
         return torch.from_numpy(self.session.run(None, feed)[0])
 
     def members(self, pixels: Tensor) -> Tensor:
-        """N×1×K logits: a file is an ensemble of one."""
+        """Return N×1×K logits, since a file is an ensemble of one."""
         return self(pixels)[:, None]
 
-    def bound(self, pixels: Tensor) -> Callable[[], None]:
-        """One finished run. Input and output stay on the provider's device, so no copy is timed."""
+    def bound(self, pixels: Tensor) -> Run:
+        """Return a run whose input and output stay on the device, so that no copy is timed."""
         place = ("cuda", self.index) if self.provider in ON_GPU else ("cpu", 0)
         value = onnxruntime.OrtValue.ortvalue_from_numpy(pixels.numpy(), *place)
         binding = self.session.io_binding()
@@ -155,3 +163,38 @@ class Session:
             binding.synchronize_outputs()
 
         return run
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Set the CPU threads of torch, and of the sessions that are opened in the block."""
+    before = torch.get_num_threads()
+    if count is not None:
+        require_whole("--threads", count, 1, MAX_THREADS)
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def random_pixels(batch_size: int, size: Sequence[int]) -> Tensor:
+    """Return a batch of noise images, the same at each call."""
+    return torch.rand(batch_size, *size, generator=torch.Generator().manual_seed(0))
+
+
+def time_runs(run: Run, seconds: float, least: int) -> list[float]:
+    """Repeat a run for `seconds` and at least `least` times, and return each one's milliseconds."""
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < least or time.perf_counter() < end:
+        started = time.perf_counter()
+        run()
+        times.append(1000 * (time.perf_counter() - started))
+    return times
+
+
+def time_warm_runs(run: Run, seconds: float) -> list[float]:
+    """Warm a run up, and then return the milliseconds of each repeat within `seconds`."""
+    time_runs(run, WARM_UP_SHARE * seconds, LEAST_WARM_UPS)
+    return time_runs(run, seconds, LEAST_RUNS)

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import acatool
-from acatool.deploy.emit import to_onnx
+from acatool.deploy.export import to_onnx
+from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import plan_source
 from acatool.store.opening import random_model
 from tests.helpers import cell, finish, genotypes, logits_of, start
@@ -29,7 +30,7 @@ ALLOCATED = acatool.Genotype(*[cell("s3:0:.5 d5:1:.2; s5:2:.3 d3:0:.4")] * 2)
 def test_onnxruntime_agrees_with_torch(genotype, allocation, size, layout, channels, se, padded):
     shape = {"input": size, "layout": layout, "channels": channels, "se": se, "classes": 5}
     plan = plan_source(genotype, {**shape, "cells": 4, "allocation": allocation})
-    model, pixels = random_model(plan, 0), torch.rand(3, *plan.shape.input)
+    model, pixels = random_model(CellArchitecture(plan), 0), torch.rand(3, *plan.shape.input)
     found = logits_of(to_onnx(model, "fp32", padded=padded).SerializeToString(), pixels)
     torch.testing.assert_close(found, model.net(pixels), atol=1e-3, rtol=1e-3)
 
@@ -59,7 +60,8 @@ def test_half_precision_reports_its_error_and_unpadded_is_smallest(capsys):
     ("edges", "width"), [("s3:0 d3:1", 36), ("s3:0 mp:1", 48)], ids=["convolutions", "a pool"]
 )
 def test_only_pools_need_whole_blocks(edges, width):
-    model = random_model(plan_source(acatool.Genotype(*[cell(edges)] * 2), {"channels": 34}), 0)
+    plan = plan_source(acatool.Genotype(*[cell(edges)] * 2), {"channels": 34})
+    model = random_model(CellArchitecture(plan), 0)
     convs = (node for node in to_onnx(model, "fp32").graph.node if node.op_type == "Conv")
     groups = (each.i for conv in convs for each in conv.attribute if each.name == "group")
     assert next(groups) == width
@@ -72,7 +74,7 @@ def test_noise_stays_noise():
 
 
 def test_a_graph_that_disagrees_is_not_written(monkeypatch):
-    other = random_model(plan_source(ALLOCATED, SMALL), 1)
+    other = random_model(CellArchitecture(plan_source(ALLOCATED, SMALL)), 1)
     monkeypatch.setattr(
         "acatool.deploy.export.to_onnx", lambda *_, **__: to_onnx(other, "fp32", padded=True)
     )

@@ -61,7 +61,7 @@ def test_data_goes_with_int8_and_int8_with_data(run):
 )
 def test_only_the_layers_that_gain_compute_in_int8(run, monkeypatch, dense, every, chosen):
     latencies = {"float32": 1, "none": 1.01, "dense": dense, "all": every}
-    monkeypatch.setattr(quantise, "_latencies", lambda _: latencies)
+    monkeypatch.setattr(quantise, "_latencies", lambda *_: latencies)
     found = acatool.export(run.folder, precision="int8").quantisation
     assert (found.layers, found.int8.latency_ms) == (chosen, latencies[chosen])
     assert found.int8.file_bytes < found.float32.file_bytes / 2

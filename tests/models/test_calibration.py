@@ -16,7 +16,7 @@ import acatool
 from acatool.data.seen import SeenImages
 from acatool.deploy import novelty
 from acatool.evaluation.calibration import calibrate, coverage, fit_temperature, threshold_for
-from acatool.store.storage import read_model
+from acatool.store.opening import read_model
 from acatool.training.temperature import set_aside
 from acatool.training.train import TRAIN
 from tests.helpers import blobs, fill, setup_of, state_of

@@ -43,7 +43,7 @@ def test_a_state_dict_is_exported(form, net):
     torch.testing.assert_close(
         logits_of("model.onnx", PIXELS), net.eval()(PIXELS), atol=1e-4, rtol=1e-4
     )
-    with pytest.raises(acatool.UserError, match="Is this their genotype"):
+    with pytest.raises(acatool.UserError, match=r"cells\.0\..*the genotype"):
         acatool.export("darts_v2", weights=weights)
 
 

@@ -71,8 +71,8 @@ def test_in_evaluation_a_batch_equals_a_pass_for_each_example(variant, size):
 def test_a_small_ensemble_is_the_mean_over_every_architecture():
     net, images = scrambled(build("nsa-id")).eval(), torch.rand(2, 3, 7, 10).double()
     each = [plain_logits(net, images, torch.tensor([n, n])).softmax(1) for n in range(5)]
-    assert ensemble_of(net).exact
-    assert not ensemble_of(net, passes=4).exact
+    assert ensemble_of(net).passes.exact
+    assert not ensemble_of(net, passes=4).passes.exact
     torch.testing.assert_close(ensemble_of(net)(images).exp(), sum(each) / 5)
 
 

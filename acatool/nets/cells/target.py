@@ -1,6 +1,6 @@
 """The target net: a genotype's cells with their channels allocated, ready to train."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Unpack, cast
@@ -8,20 +8,21 @@ from typing import Any, Unpack, cast
 import torch
 from torch import Tensor, nn
 
-from acatool.genotype.native import to_dict
+from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.sources import Source
-from acatool.kernels.eager import is_eager, is_untouched
-from acatool.nets.cells.custom import behaviours_of
+from acatool.kernels.eager import channels_last, is_eager, is_untouched
+from acatool.nets.behaviour import require_unchanged
+from acatool.nets.cells.custom import IN_EVALUATION, behaviours_of
 from acatool.nets.cells.relu_conv_bn import Epilogue, ReLUConvBN, make_block
-from acatool.nets.classifier import Classifier
-from acatool.nets.stack import Stack, require_buildable
+from acatool.nets.classifier import Classifier, Normalising, require_buildable
+from acatool.plan.frame import Frame
 from acatool.plan.layers import Cost, Size
-from acatool.plan.network import CellPlan, EdgePlan, Plan, plan_source
-from acatool.plan.shape import Shape, ShapeOptions
+from acatool.plan.network import CellPlan, EdgePlan, Plan, make_plan, plan_source
+from acatool.plan.shape import Shape, ShapeOptions, make_shape
 
 
 def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
-    """One factor for each sample: 0 with the given probability, else 1 / (1 − probability)."""
+    """Return a factor for each sample: 0 with that probability, else 1 / (1 − probability)."""
     kept = torch.rand(len(like), 1, 1, 1, device=like.device) >= probability
     return (kept / (1 - probability)).to(like.dtype)
 
@@ -36,6 +37,8 @@ def _through(layers: nn.Module, x: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 class TargetEdge(nn.Module):
+    """An operation on its share of the source's channels, and a refill on the rest."""
+
     def __init__(self, plan: EdgePlan) -> None:
         super().__init__()
         self.source = plan.edge.source
@@ -52,6 +55,7 @@ class TargetEdge(nn.Module):
         return self.add_onto(None, x, keep)
 
     def add_onto(self, total: Tensor | None, x: Tensor, keep: Tensor | None) -> Tensor:
+        """Return `total` plus the edge's output, which is scaled by drop-path's `keep`."""
         if self.refill is None:
             return _through(self.op, x, Epilogue(keep=keep, onto=total))
         given, rest = torch.split(x, self.widths, 1)
@@ -61,7 +65,7 @@ class TargetEdge(nn.Module):
 
 
 def _node(edges: Sequence[TargetEdge], states: list[Tensor], drop_path: Tensor | None) -> Tensor:
-    """The sum of the edges. Unless one is watched, each adds itself to the others as it ends."""
+    """Sum the edges. Unless one has a hook, each adds itself to the others in its last pass."""
     if not (is_eager() and all(type(edge) is TargetEdge and is_untouched(edge) for edge in edges)):
         outputs: list[Tensor] = [edge(states[edge.source], drop_path) for edge in edges]
         return reduce(torch.add, outputs)
@@ -77,6 +81,8 @@ def _node(edges: Sequence[TargetEdge], states: list[Tensor], drop_path: Tensor |
 
 
 class TargetCell(nn.Module):
+    """Two input adapters, the nodes, and a gate on the concatenated output."""
+
     def __init__(self, plan: CellPlan) -> None:
         super().__init__()
         self.concat = plan.concat
@@ -85,6 +91,7 @@ class TargetCell(nn.Module):
         self.gate = make_block(plan.gate.layers)
 
     def edges_by_node(self) -> Iterable[Iterable[TargetEdge]]:
+        """Return the edges that feed each node."""
         return cast(Iterable[Iterable[TargetEdge]], self.nodes)
 
     def forward(self, older: Tensor, newer: Tensor, drop_path: Tensor | None) -> Tensor:
@@ -96,8 +103,24 @@ class TargetCell(nn.Module):
         return output
 
 
+class Stack(Normalising):
+    """The stems, the cells and the head, which the target net and the super-net both have."""
+
+    def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
+        super().__init__(frame.stems[0].input.channels)
+        self.stems = nn.ModuleList(make_block(s.layers, tracked=tracked) for s in frame.stems)
+        self.cells = nn.ModuleList(cells)
+        self.head = make_block(frame.head.layers, tracked=tracked)
+
+    def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the two inputs of the first cell."""
+        # Again after the stem, because a one-channel image has no layout to pass on.
+        older = channels_last(self.stems[0](self.normalised(images)))
+        return older, self.stems[1](older)
+
+
 class TargetNet(Stack, Classifier):
-    """Maps N×C×H×W pixels in [0, 1] to logits."""
+    """A genotype's network, which maps N×C×H×W pixels in [0, 1] to logits."""
 
     def __init__(self, plan: Plan, *, auxiliary: bool = False) -> None:
         require_buildable(plan.cost.parameters)
@@ -106,25 +129,22 @@ class TargetNet(Stack, Classifier):
         self.auxiliary = make_block(plan.auxiliary.layers) if auxiliary else None
 
     @property
+    def architecture(self) -> "CellArchitecture":
+        return CellArchitecture(self.plan)
+
+    @property
     def shape(self) -> Shape:
+        """The layout, width, depth, input size and classes that it was built with."""
         return self.plan.shape
 
     def classifier(self) -> nn.Linear:
-        """The last layer."""
         (linear,) = (each for each in self.head.modules() if isinstance(each, nn.Linear))
         return linear
 
-    def cost(self) -> Cost:
-        return self.plan.cost
-
-    def description(self) -> dict[str, Any]:
-        own = behaviours_of(self.plan.genotype.operations)
-        return {"genotype": to_dict(self.plan.genotype)} | ({"behaviours": own} if own else {})
-
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
-        """The logits, followed in training mode by the auxiliary head's if there is one."""
         older, newer = self.first_inputs(images)
-        tapped, auxiliary = self.plan.frame.last_reduction, []
+        tapped = self.plan.frame.last_reduction
+        auxiliary = []
         for index, cell in enumerate(self.cells):
             older, newer = newer, cell(older, newer, drop_path if self.training else None)
             if index == tapped and self.auxiliary is not None and self.training:
@@ -132,7 +152,7 @@ class TargetNet(Stack, Classifier):
         return [self.head(newer), *auxiliary]
 
     def features(self, images: Tensor) -> list[Tensor]:
-        """As a backbone: the cells' last N×C×H×W output at each resolution, finest first."""
+        """Return the cells' last N×C×H×W output at each resolution, finest first."""
         older, newer = self.first_inputs(images)
         found = []
         for index, (cell, plan) in enumerate(zip(self.cells, self.plan.cells, strict=True)):
@@ -157,6 +177,10 @@ class CellArchitecture:
         return self.plan.shape.input
 
     @property
+    def classes(self) -> int:
+        return self.plan.shape.classes
+
+    @property
     def cost(self) -> Cost:
         return self.plan.cost
 
@@ -168,7 +192,18 @@ class CellArchitecture:
         own = behaviours_of(self.plan.genotype.operations)
         return entries | {"behaviours": own} if own else entries
 
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Any]) -> "CellArchitecture":
+        """Read a model file's entries, and refuse a user's operation that has changed since."""
+        plan = make_plan(from_dict(entries["genotype"]), make_shape(entries["shape"]))
+        stored = entries.get("behaviours", {})
+        for name, now in behaviours_of(stored).items():
+            # How an operation behaves in training does not matter to a trained model.
+            before = {IN_EVALUATION: stored[name][IN_EVALUATION]}
+            require_unchanged(name, before, {IN_EVALUATION: now[IN_EVALUATION]})
+        return cls(plan)
+
 
 def build(genotype: Source, **shape: Unpack[ShapeOptions]) -> nn.Module:
-    """A genotype's network, with fresh weights and no auxiliary head."""
+    """Build a genotype's network, with fresh weights and no auxiliary head."""
     return TargetNet(plan_source(genotype, shape))

@@ -1,11 +1,11 @@
 """A trained net's prediction: the mean softmax of its architectures, or that of a chosen one."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from acatool.console import warn
@@ -14,46 +14,46 @@ from acatool.files import PathLike
 from acatool.genotype.stored import STOCHASTIC
 from acatool.genotype.wiring import MAX_ARCHITECTURES, as_index, named_wiring, require_index
 from acatool.nets.classifier import Classifier, Passes, pooled
-from acatool.nets.nsa.network import Choice, StochasticNet
-from acatool.plan.layers import Cost
-from acatool.plan.shape import Shape
+from acatool.nets.nsa.network import Choice, Family, StochasticNet
+from acatool.plan.layers import Cost, Size
+from acatool.plan.shape import Shape, make_shape
+from acatool.seeds import seeded
 
 PASSES, MAX_EXPORTED_PASSES = 100, 500
 ArchitectureName = int | PathLike  # an index from 0, seed:N, residual, or a wiring's JSON file
 
 
 class Ensemble(Classifier):
-    """Takes pixels in [0, 1]. Its logits are the logarithms of the mean probabilities."""
+    """A stochastic net under some architectures. Its logits are the log mean probabilities."""
 
     def __init__(self, net: StochasticNet, choices: Sequence[Choice], drops: bool = False) -> None:
         super().__init__()
         self.net, self.choices, self.drops = net, choices, drops
 
     @property
-    def exact(self) -> bool:
-        """Whether this is the mean over all that the net was trained as, and not over a sample."""
-        known = all(choice.index is not None for choice in self.choices)
-        return known and len(self.choices) == len(self.net.links) and not self.net.family.dropout
+    def architecture(self) -> "StochasticArchitecture":
+        return StochasticArchitecture(self.net.shape, self.net.family)
+
+    def classifier(self) -> nn.Linear:
+        return self.net.classifier
+
+    def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.net.set_normalisation(mean, std)
 
     @property
     def passes(self) -> Passes:
-        return Passes(len(self.choices), self.exact)
-
-    @property
-    def shape(self) -> Shape:
-        return self.net.shape
+        known = all(choice.index is not None for choice in self.choices)
+        complete = known and len(self.choices) == len(self.net.links)
+        return Passes(len(self.choices), complete and not self.net.family.dropout)
 
     def cost(self) -> Cost:
-        image = torch.zeros(1, *self.shape.input, device=self.net.links.device)
+        image = torch.zeros(1, *self.net.shape.input, device=self.net.links.device)
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             self.net(image, self.choices[0].to(image.device))
         counts = counter.get_flop_counts()["Global"]
         # The batched products are the weighted sums, which no convention counts.
         flops = sum(count for op, count in counts.items() if op != torch.ops.aten.bmm)
         return Cost(self.net.parameter_count(), flops // 2 * len(self.choices))
-
-    def description(self) -> dict[str, Any]:
-        return {STOCHASTIC: asdict(self.net.family)}
 
     def stored_part(self) -> StochasticNet:
         return self.net
@@ -69,7 +69,6 @@ class Ensemble(Classifier):
         return Ensemble(self.net, choices).eval()
 
     def members(self, images: Tensor) -> Tensor:
-        """N×T×K logits."""
         choices = (choice.to(images.device) for choice in self.choices)
         return torch.stack([self.net(images, choice, drops=self.drops) for choice in choices], 1)
 
@@ -78,6 +77,7 @@ class Ensemble(Classifier):
 
 
 def choice_of(net: StochasticNet, architecture: ArchitectureName) -> Choice:
+    """Return the architecture of that name, and refuse one that the net cannot run."""
     if (index := as_index(architecture)) is None:
         wiring = named_wiring(architecture, net.shape.cells)
         if wiring.nodes != net.shape.cells:
@@ -103,7 +103,10 @@ def choice_of(net: StochasticNet, architecture: ArchitectureName) -> Choice:
 def ensemble_of(
     net: StochasticNet, architecture: ArchitectureName | None = None, passes: int | None = None
 ) -> Ensemble:
-    """The set is itself a random sample, so its first architectures are as good as any."""
+    """Return the ensemble of the net's first `passes` architectures, or of the named one.
+
+    The net's architectures are a random sample, so the first ones are as good as any.
+    """
     if architecture is not None:
         if passes is not None:
             raise UserError("--passes sizes the ensemble, so it does not go with --architecture.")
@@ -113,3 +116,36 @@ def ensemble_of(
     count, drops = len(net.links), net.family.dropout > 0
     indices = range(passes if drops else min(passes, count))
     return Ensemble(net, [choice_of(net, index % count) for index in indices], drops)
+
+
+@dataclass(frozen=True)
+class StochasticArchitecture:
+    """A stochastic net's shape and family. It is built as the default ensemble."""
+
+    shape: Shape
+    family: Family
+    kind = STOCHASTIC
+
+    @property
+    def input(self) -> Size:
+        return self.shape.input
+
+    @property
+    def classes(self) -> int:
+        return self.shape.classes
+
+    @property
+    def cost(self) -> Cost:
+        with seeded(torch.device("cpu"), 0):  # so that counting draws no random numbers
+            return self.build().eval().cost()
+
+    def build(self, *, auxiliary: bool = False) -> Ensemble:
+        return ensemble_of(StochasticNet(self.shape, self.family, auxiliary=auxiliary))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {self.kind: asdict(self.family), "shape": self.shape.to_dict()}
+
+    @classmethod
+    def from_dict(cls, entries: Mapping[str, Any]) -> "StochasticArchitecture":
+        """Read a model file's entries."""
+        return cls(make_shape(entries["shape"]), Family(**entries[cls.kind]))

@@ -13,9 +13,8 @@ from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES, residual_links
 from acatool.kernels.eager import channels_last, is_eager
 from acatool.kernels.sums import FusedSums, PlainSums
 from acatool.nets.cells.relu_conv_bn import make_block
-from acatool.nets.stack import Normalising, require_buildable
+from acatool.nets.classifier import Normalising, require_buildable
 from acatool.plan.frame import auxiliary_head
-from acatool.plan.layers import Size
 from acatool.plan.shape import Shape
 
 MAX_CONDITIONAL_PARAMETERS = 2**28
@@ -24,7 +23,7 @@ STEMS = {"cifar": (3, 1), "imagenet": (7, 4)}  # kernel and stride
 
 @dataclass(frozen=True)
 class Family:
-    """The architectures of a net, and what each has to itself."""
+    """The number of a net's architectures, and which weights each has to itself."""
 
     architectures: int
     per_example: bool
@@ -35,6 +34,7 @@ class Family:
 
     @property
     def runs_unseen(self) -> bool:
+        """Whether the net can run a wiring that it was not trained with."""
         return not (self.learned_edges or self.conditional_norm)
 
 
@@ -46,6 +46,7 @@ class Choice:
     index: Tensor | None = None  # N, unless the net was not trained with them
 
     def to(self, device: torch.device) -> "Choice":
+        """Return the choice on that device."""
         return Choice(self.links.to(device), None if self.index is None else self.index.to(device))
 
 
@@ -71,6 +72,8 @@ class ConvBN(nn.Module):
 
 
 class WiredStage(nn.Module):
+    """An entry convolution, and nodes that each read a weighted sum of the earlier ones."""
+
     def __init__(self, entry: nn.Conv2d, nodes: int, family: Family) -> None:
         super().__init__()
         width, side = entry.out_channels, nodes + 1
@@ -83,7 +86,7 @@ class WiredStage(nn.Module):
         self.gates = nn.Parameter(torch.ones(family.architectures, side**2)) if learned else None
 
     def edge_weights(self, links: Tensor, index: Tensor | None) -> Tensor:
-        """Each sum is a mean. Learned gates then scale its terms, and are not renormalised."""
+        """Return each sum's weights: those of a mean, times any learned gates."""
         present = links.to(self.entry.conv.weight.dtype)
         weights = present / present.sum(-1, keepdim=True)
         if self.gates is None:
@@ -117,13 +120,15 @@ def _require_buildable(shape: Shape, family: Family) -> None:
 
 
 class StochasticNet(Normalising):
+    """One set of weights under many wirings. `shape.cells` counts the nodes of a stage."""
+
     links: Tensor
 
     def __init__(self, shape: Shape, family: Family, *, auxiliary: bool = False) -> None:
-        """`shape.cells` is the number of nodes in a stage."""
         super().__init__(shape.input.channels)
         _require_buildable(shape, family)
-        self.shape, self.family, nodes = shape, family, shape.cells
+        self.shape, self.family = shape, family
+        nodes = shape.cells
         seeds = range(1, family.architectures + 1)
         links = residual_links(nodes) if family.residual else seeded_links(seeds, nodes)
         self.register_buffer("links", torch.from_numpy(links), persistent=False)
@@ -131,10 +136,10 @@ class StochasticNet(Normalising):
         kernel, stride = STEMS[shape.layout]
         widths = [shape.channels << stage for stage in range(NSA_STAGES)]
         stem = nn.Conv2d(shape.input.channels, widths[0], kernel, stride, kernel // 2, bias=False)
-        entries = [stem, *(nn.Conv2d(width // 2, width, 1, bias=False) for width in widths[1:])]
+        entries = [stem] + [nn.Conv2d(width // 2, width, 1, bias=False) for width in widths[1:]]
         self.body = nn.ModuleList(WiredStage(entry, nodes, family) for entry in entries)
         self.classifier = nn.Linear(widths[-1], shape.classes)
-        last = Size(widths[-1], *(-(-side // (4 * stride)) for side in shape.input[1:]))
+        last = shape.input.strided((4 * stride, 4 * stride)).with_channels(widths[-1])
         self.auxiliary = (
             make_block(auxiliary_head(last, shape.classes).layers) if auxiliary else None
         )
@@ -147,23 +152,26 @@ class StochasticNet(Normalising):
 
     @property
     def stages(self) -> list[WiredStage]:
+        """The three stages, in order."""
         return cast(list[WiredStage], list(self.body))
 
     def parameter_count(self) -> int:
-        """Without the auxiliary head."""
+        """Count the parameters, without the auxiliary head."""
         own = (each for name, each in self.named_parameters() if not name.startswith("auxiliary."))
         return sum(parameter.numel() for parameter in own)
 
     def choose(self, index: Tensor) -> Choice:
+        """Return the architectures with these indices."""
         return Choice(self.links[index], index)
 
     def draw(self, count: int) -> Tensor:
+        """Draw the indices of `count` random architectures."""
         return torch.randint(len(self.links), (count,), device=self.links.device)
 
     def heads(
         self, images: Tensor, choice: Choice, *, drops: bool = False, fused: bool = True
     ) -> list[Tensor]:
-        """The logits, and in training those of the auxiliary head.
+        """Return the logits, followed in training mode by those of any auxiliary head.
 
         `fused` sums are for a training step, whose one backward pass starts at the logits.
         """
