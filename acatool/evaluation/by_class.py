@@ -1,17 +1,24 @@
-"""A test's results for each class. One accuracy hides a class that is never predicted."""
+"""A test in detail: the results of each class, and the images that the net got wrong."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
-from acatool.errors import brief
+from acatool.data.images import Images
+from acatool.draw.plots import confusion_plot, plot_kind
+from acatool.errors import UserError, brief
 from acatool.evaluation.scoring import Scores
+from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 
 MAX_CONFUSED_CLASSES, MAX_NAMED = 1000, 5
+HEADER = ("image", "label", "predicted", "probability", "loss")
 
 
 @dataclass(frozen=True)
 class ClassResult:
+    """One class's test images, recall and precision."""
+
     name: str
     images: int
     recall: float | None  # the share of its images that were found; None without images
@@ -20,6 +27,8 @@ class ClassResult:
 
 @dataclass(frozen=True)
 class ByClass:
+    """The results of all classes. One accuracy would hide a class that is never predicted."""
+
     balanced_accuracy: float  # the mean recall, over the classes that have images
     classes: list[ClassResult]
     confusion: list[list[int]] | None  # a row for each true class, a column for each predicted one
@@ -35,8 +44,9 @@ def _listed(classes: Sequence[ClassResult]) -> str:
 def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
     warnings = []
     tested = [each for each in classes if each.images]
-    if dead := [each for each in tested if each.precision is None]:
-        warnings.append(f"the net never predicts {_listed(dead)}.")
+    never_predicted = [each for each in tested if each.precision is None]
+    if never_predicted:
+        warnings.append(f"the net never predicts {_listed(never_predicted)}.")
     commonest = max(tested, key=lambda each: each.images)
     guessing = commonest.images / sum(each.images for each in tested)
     if len(tested) > 1 and accuracy <= guessing:
@@ -44,7 +54,8 @@ def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
             f"the net's {accuracy:.1%} is no better than always guessing {brief(commonest.name)}, "
             f"the commonest class, which gives {guessing:.1%}."
         )
-    if untested := [each for each in classes if not each.images]:
+    untested = [each for each in classes if not each.images]
+    if untested:
         warnings.append(
             f"no image here is of {_listed(untested)}, so the figures leave that out, "
             "and cannot show a net that never predicts it."
@@ -53,6 +64,7 @@ def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
 
 
 def by_class(scores: Scores, names: Sequence[str]) -> ByClass:
+    """Return each class's results and the confusion matrix, with warnings of what they show."""
     count = len(names)
     images = scores.labels.bincount(minlength=count).tolist()
     predicted = scores.predictions.bincount(minlength=count).tolist()
@@ -72,3 +84,67 @@ def by_class(scores: Scores, names: Sequence[str]) -> ByClass:
         confusion = pairs.bincount(minlength=count**2).view(count, count).tolist()
     balanced = fmean(each.recall for each in classes if each.recall is not None)
     return ByClass(balanced, classes, confusion, _warnings(classes, scores.accuracy))
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """An image that the net got wrong."""
+
+    position: int  # in the split
+    image: str | int  # its file within the data, or its number there from 0
+    label: str
+    predicted: str
+    probability: float  # of the prediction
+    loss: float
+
+
+def mistakes(scores: Scores, split: Images, classes: Sequence[str]) -> list[Mistake]:
+    """Return the mistakes, first those whose true class got the least probability."""
+    names = split.members()
+    worst_first = scores.losses.argsort(descending=True, stable=True)
+    return [
+        Mistake(
+            position=position,
+            image=names[position],
+            label=classes[int(scores.labels[position])],
+            predicted=classes[int(scores.predictions[position])],
+            probability=float(scores.confidence[position]),
+            loss=float(scores.losses[position]),
+        )
+        for position in worst_first[~scores.right[worst_first]].tolist()
+    ]
+
+
+@dataclass(frozen=True)
+class DetailFiles:
+    """The files that a user asked for. Making this checks them, before any work."""
+
+    errors: PathLike | None = None
+    confusion: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        if self.confusion:
+            plot_kind(self.confusion)
+        if self.errors:
+            require_ours_or_new(Path(self.errors), HEADER, "errors")
+
+    def check(self, classes: Sequence[str]) -> None:
+        """Refuse a confusion matrix of too many classes."""
+        if self.confusion and len(classes) > MAX_CONFUSED_CLASSES:
+            raise UserError(
+                f"a confusion matrix has at most {MAX_CONFUSED_CLASSES:,} classes. "
+                "Leave --confusion out."
+            )
+
+    def write(self, scores: Scores, split: Images, classes: Sequence[str]) -> None:
+        """Write the list of mistakes and the confusion matrix, as far as they were asked for."""
+        if self.errors:
+            rows = [
+                (e.image, e.label, e.predicted, round(e.probability, 4), round(e.loss, 4))
+                for e in mistakes(scores, split, classes)
+            ]
+            write_atomically(self.errors, for_spreadsheet(HEADER, rows))
+        if self.confusion:
+            counts = by_class(scores, classes).confusion
+            if counts:
+                confusion_plot(classes, counts).write(self.confusion)

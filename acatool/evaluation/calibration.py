@@ -1,4 +1,4 @@
-"""Probabilities that can be trusted, and knowing when not to answer."""
+"""Temperature scaling, and the probability below which a model should not answer."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -31,16 +31,25 @@ class Calibration:
     answered: Sequence[Answered]  # from all images down to the surest few
 
 
+def read_calibration(stored: Mapping[str, Any]) -> Calibration:
+    rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored["answered"]]
+    return Calibration(float(stored["temperature"]), rows)
+
+
 @dataclass(frozen=True)
 class Coverage:
+    """The accuracy on the images that the net is surest of."""
+
     threshold: float
     share: float  # of the images, whose top probability is at least that
     accuracy: float  # on those
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """It minimises the cross-entropy of logits / T (Guo et al., 2017). The labels are smoothed as
-    Platt's are, or a few images that are all right would drive it to 0."""
+    """Return the T that minimises the cross-entropy of logits / T (Guo et al., 2017).
+
+    Labels are smoothed as Platt's are, or a few images that are all right would drive T to 0.
+    """
     logits, smoothing = logits.double(), 1 / (len(labels) + 2)
     of_labels = logits.gather(1, labels[:, None]).mean().lerp(logits.mean(), smoothing)
     low, high = TEMPERATURES
@@ -58,6 +67,7 @@ def _thresholds(confidence: Tensor, shares: Iterable[float]) -> list[float]:
 
 
 def coverage(confidence: Tensor, right: Tensor) -> list[Coverage]:
+    """Return the accuracy on the surest 100%, 90% and so on of the images."""
     rows = []
     for threshold in _thresholds(confidence, SHARES):
         answered = confidence >= threshold
@@ -67,7 +77,7 @@ def coverage(confidence: Tensor, right: Tensor) -> list[Coverage]:
 
 
 def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
-    """From N×K logits of images that did not train the weights."""
+    """Fit a temperature to held-out images' N×K logits, and tabulate how often they are right."""
     temperature = fit_temperature(logits, labels)
     confidence, predictions = (logits.double() / temperature).softmax(1).max(1)
     right, rows = predictions == labels, []
@@ -78,14 +88,11 @@ def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
     return Calibration(round(temperature, 6), rows)
 
 
-def read_calibration(stored: Mapping[str, Any]) -> Calibration:
-    rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored["answered"]]
-    return Calibration(float(stored["temperature"]), rows)
-
-
 def threshold_for(calibration: Calibration | None, precision: float) -> float:
-    """The least top probability from which the answers are right that often. They must have been
-    so on the held-out images, and by their own probabilities, which few images blur less."""
+    """Return the least top probability from which the answers have this precision.
+
+    Both the held-out accuracy and the mean probability, which is less noisy, must reach it.
+    """
     if calibration is None:
         warn(
             "this model has no calibration, so no image stands behind --min-precision. Its "

@@ -16,7 +16,7 @@ LEAST_SEEDS = 3  # two agree by chance too often, and then seem to have no sprea
 
 @dataclass(frozen=True)
 class Tested:
-    """One training's test."""
+    """One training's result on the test images."""
 
     accuracy: float
     images: int  # 0 for a figure from a table, which counts as exact
@@ -25,12 +25,14 @@ class Tested:
 
     @property
     def units(self) -> int:
-        """Those that were drawn independently."""
+        """The number of independent samples: the groups, or else the images."""
         return self.images if self.groups is None else len(np.unique(self.groups))
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """By how much one kind of network beats another, and whether that is significant."""
+
     difference: float  # of the accuracies, over the seeds that both have if there are any
     p_value: float | None  # two-sided
     verdict: str  # better, worse, within noise, or too few seeds
@@ -38,7 +40,7 @@ class Comparison:
 
 
 def variance_of_mean(values: NDArray[Any], groups: NDArray[np.int64] | None) -> float:
-    """Of the images' mean, were other images drawn, or other groups of them."""
+    """Return the variance of the images' mean, if other images or other groups were drawn."""
     if groups is None:
         return float(values.var()) / len(values)
     _, own = np.unique(groups, return_inverse=True)
@@ -47,7 +49,7 @@ def variance_of_mean(values: NDArray[Any], groups: NDArray[np.int64] | None) -> 
 
 
 def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
-    """Of the mean difference, were other test images drawn. More seeds do not remove it."""
+    """Return the mean difference's variance over test sets, which more seeds do not remove."""
     units = min(tested.units for pair in pairs for tested in pair)
     gains = [
         first.right.astype(float) - second.right
@@ -63,7 +65,7 @@ def _variance_from_images(pairs: list[tuple[Tested, Tested]]) -> float:
 
 
 def _t_test(difference: float, total: float, freedom: float) -> Comparison:
-    """`total` is the difference's variance."""
+    """Test a difference whose variance is `total`, with so many degrees of freedom."""
     from scipy.stats import t as student  # a bare GPU node trains without it
 
     p_value = 2 * float(student.sf(abs(difference) / sqrt(total), freedom))
@@ -74,7 +76,7 @@ def _t_test(difference: float, total: float, freedom: float) -> Comparison:
 
 
 def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Comparison:
-    """A t-test of the differences seed by seed, with the test images' variance added."""
+    """Compare two networks by a paired t-test over seeds, with the test images' variance added."""
     pairs = [(first[seed], second[seed]) for seed in first if seed in second]
     if not pairs:
         means = [fmean(tested.accuracy for tested in row.values()) for row in (first, second)]
@@ -94,6 +96,6 @@ def compare(first: Mapping[int, Tested], second: Mapping[int, Tested]) -> Compar
 
 
 def compare_on_images(first: Tested, second: Tested) -> Comparison:
-    """Two trainings, image by image. It knows nothing of the luck of their seeds."""
+    """Compare two trainings image by image, which ignores the luck of their seeds."""
     of_images = _variance_from_images([(first, second)])
     return _t_test(first.accuracy - second.accuracy, of_images, first.units)

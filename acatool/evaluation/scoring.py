@@ -1,6 +1,6 @@
-"""How well a net does on a split."""
+"""How often a net is right on a split, and how sure it is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,16 +11,67 @@ from acatool import ranks
 from acatool.console import progress
 from acatool.data.images import Images
 from acatool.errors import UserError
-from acatool.evaluation.uncertainty import Bin, mutual_information, reliability_bins
 from acatool.kernels.precision import full_precision
 from acatool.nets.classifier import Classifier, pooled
 
+BINS = 15
 Members = Callable[[Tensor], Tensor]  # pixels on the CPU to N×T×K logits on the CPU
+
+
+def mutual_information(members: Tensor) -> Tensor:
+    """Return, for N×T×K logits, the entropy of the members' mean less their mean entropy (nats)."""
+    probabilities = members.double().softmax(2)
+    of_mean = torch.special.entr(probabilities.mean(1)).sum(1)  # entr(0) is 0, not NaN
+    information: Tensor = of_mean - torch.special.entr(probabilities).sum(2).mean(1)
+    return information.clamp(min=0)
+
+
+def separation(positives: Sequence[float], negatives: Sequence[float]) -> float:
+    """Return the area under the ROC curve: the chance that a positive scores above a negative."""
+    from sklearn.metrics import roc_auc_score
+
+    is_positive = [True] * len(positives) + [False] * len(negatives)
+    return float(roc_auc_score(is_positive, [*positives, *negatives]))
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The images whose top probability is in (low, high]."""
+
+    low: float
+    high: float
+    images: int
+    confidence: float
+    accuracy: float
+
+
+def reliability_bins(confidence: Tensor, right: Tensor) -> list[Bin]:
+    """Sort the images into bins by their top probability, and return those that hold any."""
+    places = ((confidence * BINS).ceil().long() - 1).clamp(0, BINS - 1)
+    bins = []
+    for place in places.unique().tolist():
+        inside = places == place
+        bins.append(
+            Bin(
+                low=place / BINS,
+                high=(place + 1) / BINS,
+                images=int(inside.sum()),
+                confidence=float(confidence[inside].mean()),
+                accuracy=float(right[inside].double().mean()),
+            )
+        )
+    return bins
+
+
+def calibration_error(bins: Sequence[Bin]) -> float:
+    """Return the mean gap between the top probability and the accuracy."""
+    gaps = sum(each.images * abs(each.accuracy - each.confidence) for each in bins)
+    return gaps / sum(each.images for each in bins)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """One entry for each image."""
+    """A net's results on a split, with one entry for each image."""
 
     labels: Tensor
     predictions: Tensor
@@ -30,21 +81,26 @@ class Scores:
 
     @property
     def right(self) -> Tensor:
+        """Whether each prediction is right."""
         return self.predictions == self.labels
 
     @property
     def accuracy(self) -> float:
+        """The share of right predictions."""
         return int(self.right.sum()) / len(self.labels)
 
     @property
     def loss(self) -> float:
+        """The mean cross-entropy."""
         return float(self.losses.mean())
 
     def reliability(self) -> list[Bin]:
+        """Return the bins of a reliability diagram."""
         return reliability_bins(self.confidence, self.right)
 
 
 def require_finite(results: Tensor) -> None:
+    """Refuse results that hold NaN or infinity."""
     if not results.isfinite().all():
         raise UserError(
             "the network gives NaN or infinity in evaluation, so its training has diverged. "
@@ -53,7 +109,7 @@ def require_finite(results: Tensor) -> None:
 
 
 def in_torch(net: Classifier, device: torch.device) -> Members:
-    """In float32 on any device, as the exported net will compute."""
+    """Move the net to the device, and return its forward pass in float32, as a file computes."""
     net.to(device).eval()
 
     @torch.no_grad()
@@ -65,10 +121,11 @@ def in_torch(net: Classifier, device: torch.device) -> Members:
 
 
 def score(members: Members, split: Images, *, shared: bool = False) -> Scores:
-    """If `shared`, every rank must call this, and each image is scored by exactly one."""
+    """Test a net on a split. If `shared`, all ranks must call this, and they divide the images."""
     share = slice(ranks.own(), None, ranks.count()) if shared else slice(None)
     table = torch.zeros(4, len(split), dtype=torch.float64)
-    own_columns, own, done = table[:, share], split.select(share), 0
+    own, own_columns = split.select(share), table[:, share]
+    done = 0
     with progress("test", len(own)) as advance:
         for pixels, labels in own.chunks():
             logits = members(pixels)

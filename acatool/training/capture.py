@@ -19,6 +19,8 @@ TOLERANCE = 0.1  # of a step's effect. Kernels that add in any order differ by f
 
 
 class Capturable(Protocol):
+    """A training step that a CUDA graph can record."""
+
     @property
     def variant(self) -> Hashable | None:
         """Steps of one variant launch the same kernels. `None` is never captured."""
@@ -28,16 +30,18 @@ class Capturable(Protocol):
         part: its shapes are fixed and it reads nothing back."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The tensors themselves, and not copies."""
+        """Return the tensors that a step changes: themselves, and not copies."""
 
 
 class CudaRecorder:
+    """Records work as a CUDA graph, on a stream of its own."""
+
     def __init__(self, device: torch.device) -> None:
         self.device, self.stream = device, torch.cuda.Stream(device)
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Warm-up and capture must keep off the default stream."""
+        """Run the block off the default stream, as warm-up and capture must."""
         main = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(main)
         try:
@@ -47,7 +51,7 @@ class CudaRecorder:
             main.wait_stream(self.stream)
 
     def record(self, work: Callable[[], Metrics]) -> tuple[Callable[[], None], Metrics]:
-        """A function that does the work, and the tensors that it overwrites with the results."""
+        """Return a function that replays the work, and the tensors that get its results."""
         generator = torch.cuda.default_generators[self.device.index]
         graph, spare = torch.cuda.CUDAGraph(), generator.clone_state()
         try:
@@ -70,8 +74,10 @@ def _named_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
-    """Weights, biases, running means and so on, each apart. In one sum the running statistics
-    would drown the rest, and a replay that trains nothing would pass."""
+    """Group a state's tensors into weights, biases, running means and so on.
+
+    In one sum the running statistics would drown the rest, and a replay that trains nothing pass.
+    """
     kinds = defaultdict(list)
     for part, value in state.items():
         for name, tensor in _named_tensors({part: value}):
@@ -152,6 +158,6 @@ class Replayed:
 
 
 def launcher(step: Capturable, device: torch.device) -> Callable[..., Metrics]:
-    """The fastest way to take the step. Exchanges between ranks stay out of graphs."""
+    """Return the step, replayed as a graph if on a single GPU. Ranks cannot exchange in one."""
     alone_on_gpu = device.type == "cuda" and ranks.count() == 1
     return Replayed(step, CudaRecorder(device)) if alone_on_gpu else step

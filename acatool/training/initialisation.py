@@ -14,15 +14,17 @@ LEAST_VARIANCE = 5e-4
 
 
 def start_as_identity(conv: nn.Conv2d) -> None:
-    """Its first filters each pass one input channel on, so a deep net begins as a shallow one."""
+    """Let the first filters each pass one channel on, so a deep net begins as a shallow one."""
     inputs = conv.weight.shape[1]
     for filters in conv.weight.chunk(conv.groups):
         nn.init.dirac_(filters[:inputs])
 
 
 def start_whitening(conv: nn.Conv2d, data: Data) -> None:
-    """Its first filters give the principal components of the images' patches, at unit variance.
-    Each comes with both signs, so that the ReLU loses nothing."""
+    """Set the first filters to the principal components of image patches, at unit variance.
+
+    Each comes with both signs, so that the ReLU loses nothing.
+    """
     spread = slice(None, None, max(len(data.train) // WHITENING_IMAGES, 1))
     pixels, _ = next(data.train.select(spread).chunks())
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in data.statistics)
@@ -40,7 +42,7 @@ def start_whitening(conv: nn.Conv2d, data: Data) -> None:
 
 @torch.no_grad()
 def initialise(net: nn.Module, recipe: Recipe, data: Data) -> None:
-    """A user's own operation keeps the weights that it was made with."""
+    """Set the first weights as the recipe says. A user's own operation keeps its own."""
     first, *others = (module for module in net.modules() if isinstance(module, nn.Conv2d))
     custom = {part for op in net.modules() if isinstance(op, CustomOp) for part in op.modules()}
     if recipe.whitening:

@@ -1,4 +1,4 @@
-"""The steps that NSA hands the loop: with all labels, or with few."""
+"""NSA's training steps: with all labels, or with few."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -26,16 +26,19 @@ VALIDATION_PASSES = 5
 
 
 class StochasticStep(TrainingStep):
+    """Trains under a random architecture for each image, or for each batch."""
+
     def __init__(self, net: StochasticNet, recipe: StochasticRecipe, device: torch.device) -> None:
         super().__init__(net, recipe, device)
         self.net, self.recipe = net, recipe
         self.shared: Tensor | None = None  # this step's architecture, if a batch shares one
 
     def draw_shared(self) -> Tensor | None:
-        """Vanilla NSA's one architecture holds for all pieces of a batch, on all ranks."""
+        """Draw vanilla NSA's one architecture for all pieces of a batch, on all ranks."""
         return None if self.recipe.per_example else ranks.follow_leader(self.net.draw(1))
 
     def heads_under(self, shared: Tensor | None, images: Tensor) -> list[Tensor]:
+        """Return the logits under the shared architecture, or else under one for each image."""
         index = self.net.draw(len(images)) if shared is None else shared
         with autocast(self.device, self.recipe.precision):
             return self.net.heads(images, self.net.choose(index))
@@ -55,11 +58,12 @@ class TwoViews(Batches):
     """Each image is augmented twice, and the two lie one after the other along the channels."""
 
     def augmented(self, images: Tensor, index: Tensor | None = None) -> Tensor:
-        """Each view draws its own flip, also where the recipe has them alternate."""
+        """Return both views. Each draws its own flip, even where the recipe alternates them."""
         return torch.cat([super().augmented(images), super().augmented(images)], 1)
 
 
 def ramp(done: float) -> float:
+    """Return the consistency loss's share of its full weight, which rises as a Gaussian."""
     return math.exp(-5 * (1 - min(done, 1)) ** 2)
 
 
@@ -84,6 +88,7 @@ class FewLabelsStep(StochasticStep):
         self.consistency.fill_(self.recipe.consistency * ramp(done))
 
     def measure_both(self, batch: Sequence[Tensor]) -> tuple[Tensor, Metrics]:
+        """Return the labelled images' loss, plus the gap between the two views of all images."""
         labelled, labels, unlabelled = batch
         first_view, second_view = torch.cat([labelled, unlabelled]).chunk(2, 1)
         with torch.no_grad():  # before the other pass, whose backward needs the statistics intact
@@ -101,6 +106,7 @@ class FewLabelsStep(StochasticStep):
         return self.optimiser.minimise(self.measure_both, (*labelled, unlabelled))
 
     def summary(self) -> Record:
+        """Validate, keep the weights if they are the best so far, and say whether to stop."""
         for statistic in self.net.buffers():
             ranks.follow_leader(statistic)
         members = in_torch(ensemble_of(self.net, passes=VALIDATION_PASSES), self.device)

@@ -1,5 +1,7 @@
-"""Gradients over the pieces of a batch and over the ranks, and the step on a network's weights."""
+"""Updating a network's weights: the rate's schedule, SGD and Muon, and a moving average."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -10,19 +12,127 @@ from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
 from acatool.config.recipe import Recipe
-from acatool.training.muon import Muon, matrix_convolutions
-from acatool.training.schedules import learning_rate_at
+from acatool.training.loss import accuracy as accuracy  # SHIM
+
+PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
+LINEAR_TAIL = 5  # of those, the last ones fall more gently
+EXPONENTIAL_DECAY = 0.97  # in each of those
+STEP_DECAY = 0.2
+TRAPEZOID_SLOPE = 0.6  # the rate holds, and falls to the final one over this last share of the run
+
+ITERATIONS = 3  # of Newton-Schulz, in Muon
+NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a polynomial that lifts small singular values quickly
 
 Metrics = dict[str, Tensor]  # scalars for the history, left on the device
 Measure = Callable[[Any], tuple[Tensor, Metrics]]  # a batch's mean loss, and its metrics
 
 
-def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.argmax(1) == labels).float().mean()
+def _linear(position: float, epochs: int) -> float:
+    tail = epochs * LINEAR_TAIL / PUBLISHED_EPOCHS
+    left = epochs - position
+    if left > tail:
+        return (left - tail) / (epochs - tail)
+    return left / max(tail, 1) / (epochs - tail)
+
+
+def _remaining(recipe: Recipe, position: float) -> float:
+    """Return how much of the way from the first rate to the final one is still left."""
+    done = position / recipe.epochs
+    if recipe.schedule == "linear":
+        return _linear(position, recipe.epochs)
+    if recipe.schedule == "exponential":
+        return float(EXPONENTIAL_DECAY ** (PUBLISHED_EPOCHS * done))
+    if recipe.schedule == "trapezoid":
+        return min((1 - done) / TRAPEZOID_SLOPE, 1)
+    if recipe.schedule == "steps":
+        passed = sum(done >= milestone for milestone in recipe.milestones)
+        return STEP_DECAY**passed
+    return (1 + math.cos(math.pi * done)) / 2
+
+
+def learning_rate_at(recipe: Recipe, position: float) -> float:
+    """Return the rate `position` epochs into a run. Schedules stretch to the run's length."""
+    if recipe.schedule_every == "epoch":
+        position = math.floor(position)
+        if position < recipe.warmup_epochs:
+            return recipe.learning_rate * min((position + 1) / recipe.warmup_epochs, 1)
+    warmed = position / recipe.warmup_epochs if position < recipe.warmup_epochs else 1
+    span = recipe.learning_rate - recipe.final_learning_rate
+    return warmed * (recipe.final_learning_rate + span * _remaining(recipe, position))
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Push the singular values of N × rows × columns matrices towards 1."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x: Tensor = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    linear, cubic, quintic = NEWTON_SCHULZ
+    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    # Each iteration multiplies x by a polynomial of its Gram matrix. So all of them can work on
+    # that small matrix, and x is multiplied once.
+    gram, product = x @ x.mT, identity
+    for left in reversed(range(ITERATIONS)):
+        factor = linear * identity + cubic * gram + quintic * gram @ gram
+        product = factor @ product
+        if left:
+            gram = factor @ gram @ factor
+    x = product @ x
+    return x.mT if is_tall else x
+
+
+def _matrix_convolutions(net: nn.Module) -> list[nn.Conv2d]:
+    """Return the convolutions that mix channels, apart from the one that reads the image."""
+    convs = [module for module in net.modules() if isinstance(module, nn.Conv2d)]
+    learning = (conv for conv in convs[1:] if conv.weight.requires_grad and conv.weight.is_leaf)
+    return [conv for conv in learning if conv.weight.shape[1] > 1]
+
+
+class Muon:
+    """Keller Jordan's Muon: momentum, with each update orthogonalised.
+
+    Each group of a convolution is one matrix, so a super-net's stacked edges stay apart.
+    """
+
+    def __init__(self, net: nn.Module, momentum: float, decay: float) -> None:
+        convs = _matrix_convolutions(net)
+        self.momentum, self.decay = momentum, decay
+        self.weights = [conv.weight for conv in convs]
+        self.momenta = [torch.zeros_like(weight) for weight in self.weights]
+        # Matrices of one shape go through the iteration together.
+        self.by_shape: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for place, conv in enumerate(convs):
+            self.by_shape[conv.out_channels // conv.groups, conv.weight[0].numel()].append(place)
+
+    @torch.no_grad()
+    def step(self, rate: Tensor) -> None:
+        for shape, places in self.by_shape.items():
+            learning = [place for place in places if self.weights[place].grad is not None]
+            if learning:  # a node that reaches no output has no gradient
+                self._step_alike(shape, learning, rate)
+
+    def _step_alike(self, shape: tuple[int, int], places: list[int], rate: Tensor) -> None:
+        weights: list[Tensor] = [self.weights[place] for place in places]
+        momenta = [self.momenta[place] for place in places]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        torch._foreach_mul_(momenta, self.momentum)
+        torch._foreach_add_(momenta, gradients)
+        nesterov = torch._foreach_add(gradients, momenta, alpha=self.momentum)
+        matrices = [each.reshape(-1, *shape) for each in nesterov]
+        steps = (rate * orthogonalised(torch.cat(matrices))).split([len(m) for m in matrices])
+        pairs = zip(steps, weights, strict=True)
+        torch._foreach_mul_(weights, 1 - self.decay * rate)
+        torch._foreach_sub_(weights, [step.reshape(weight.shape) for step, weight in pairs])
+
+    def state_dict(self) -> dict[int, dict[str, Tensor]]:
+        return {place: {"momentum_buffer": each} for place, each in enumerate(self.momenta)}
+
+    def load_state_dict(self, state: dict[int, dict[str, Tensor]]) -> None:
+        for place, momentum in enumerate(self.momenta):
+            momentum.copy_(state[place]["momentum_buffer"])
 
 
 def _pieces(batch: Sequence[Tensor], count: int) -> list[tuple[tuple[Tensor, ...], float]]:
-    """Each with its share of the batch. Batch norm needs two images in a piece."""
+    """Split a batch, and give each piece's share of it. Batch norm needs two images in each."""
     count = min(count, len(batch[0]) // 2)
     pieces = zip(*(tensor.tensor_split(count) for tensor in batch), strict=True)
     return [(piece, len(piece[0]) / len(batch[0])) for piece in pieces]
@@ -36,7 +146,7 @@ def _add_metrics(total: Metrics, metrics: Metrics, share: float) -> None:
 def gradients(
     measure: Measure, batch: Sequence[Tensor], wanted: Sequence[Tensor], pieces: int
 ) -> tuple[Sequence[Tensor], Metrics]:
-    """Of the mean loss over the whole batch, on all ranks."""
+    """Return the gradients of the mean loss over the batch on all ranks, and the metrics."""
     total: Sequence[Tensor] = ()
     means: Metrics = {}
     for piece, share in _pieces(batch, pieces):
@@ -48,7 +158,7 @@ def gradients(
 
 
 def clip(parameters: Sequence[Tensor], most: float) -> None:
-    """Their gradients' joint norm. 0 is no limit."""
+    """Limit the joint norm of the parameters' gradients. 0 is no limit."""
     if most:
         nn.utils.clip_grad_norm_(parameters, most, foreach=True)
 
@@ -67,19 +177,17 @@ class _Measured(nn.Module):
 class WeightOptimiser:
     """Fused SGD, and perhaps Muon, on a recipe's schedule.
 
-    The rate is a tensor, so that a captured step sees it change.
+    The rate is a tensor, so that a captured step sees it change. In a `sparse` net, a weight that
+    did not run counts as having a gradient of 0.
     """
 
     def __init__(self, net: nn.Module, recipe: Recipe, *, sparse: bool = False) -> None:
-        """In a `sparse` net a weight that did not run counts as having a gradient of 0."""
         self.net, self.recipe, self.sparse = net, recipe, sparse
         self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
         self.muon: Muon | None = None
         if recipe.optimiser == "muon":
-            self.muon = Muon(
-                matrix_convolutions(net), recipe.muon_momentum, recipe.muon_weight_decay
-            )
+            self.muon = Muon(net, recipe.muon_momentum, recipe.muon_weight_decay)
         taken = set(map(id, self.muon.weights)) if self.muon else set()
         others = [weight for weight in self.weights if id(weight) not in taken]
         self.rates, groups = [self.rate], [others]
@@ -87,8 +195,8 @@ class WeightOptimiser:
             shifts = {id(each.bias) for each in net.modules() if isinstance(each, nn.BatchNorm2d)}
             self.rates.append(recipe.shift_rate * self.rate)
             groups = [
-                [each for each in others if (id(each) in shifts) == is_shift]
-                for is_shift in (False, True)
+                [weight for weight in others if id(weight) not in shifts],
+                [weight for weight in others if id(weight) in shifts],
             ]
         self.sgd = torch.optim.SGD(
             [{"params": group, "lr": rate} for group, rate in zip(groups, self.rates, strict=True)],
@@ -103,13 +211,16 @@ class WeightOptimiser:
             self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
 
     def schedule(self, position: float) -> None:
+        """Set the rate that the recipe has `position` epochs into the run."""
         self.set_rate(learning_rate_at(self.recipe, position))
 
     def set_rate(self, value: float) -> None:
+        """Set the rate, and in proportion that of the batch norms' shifts."""
         for rate, factor in zip(self.rates, (1, self.recipe.shift_rate), strict=False):
             rate.fill_(factor * value)
 
     def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Metrics:
+        """Take one step down the batch's loss, and return its metrics."""
         for weight in self.weights:  # first, because a failed capture leaves some behind
             weight.grad = None
         pieces = _pieces(batch, self.recipe.accumulate)
@@ -121,14 +232,14 @@ class WeightOptimiser:
                 loss, metrics = self.measured(measure, piece)
                 (share * loss).backward()
             _add_metrics(means, metrics, share)
-        for weight in self.weights if self.sparse else ():
-            if weight.grad is None:
+        for weight in self.weights:
+            if self.sparse and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
         self._step()
         return means
 
     def descend(self, found: Sequence[Tensor]) -> None:
-        """Along gradients from elsewhere. The fused step needs each in its weight's layout."""
+        """Take one step along given gradients, copied into the layout that fused SGD needs."""
         for weight, gradient in zip(self.weights, found, strict=True):
             weight.grad = torch.empty_like(weight).copy_(gradient.detach())
         self._step()
@@ -140,7 +251,7 @@ class WeightOptimiser:
             self.muon.step(self.recipe.muon_rate * self.rate)
 
     def drift(self) -> list[Tensor]:
-        """What the next step will add to each weight's gradient: momentum and weight decay."""
+        """Return what the next step adds to each gradient: momentum and weight decay."""
         recipe, state = self.recipe, self.sgd.state
         return [
             recipe.weight_decay * weight.detach()
@@ -149,10 +260,12 @@ class WeightOptimiser:
         ]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the net's weights and the momenta, for a checkpoint."""
         state = {"net": self.net.state_dict(), "optimiser": self.sgd.state_dict()["state"]}
         return state | {"muon": self.muon.state_dict()} if self.muon else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the net's weights and the momenta."""
         self.net.load_state_dict(state["net"])
         restore_moments(self.sgd, state["optimiser"])
         for group, rate in zip(self.sgd.param_groups, self.rates, strict=True):
@@ -162,5 +275,38 @@ class WeightOptimiser:
 
 
 def restore_moments(optimiser: torch.optim.Optimizer, moments: Mapping[int, Any]) -> None:
-    """Checkpoints hold no optimiser options: they follow from the recipe and from the device."""
+    """Load an optimiser's moments. Its options stay, since they follow from recipe and device."""
     optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
+
+
+class WeightAverage:
+    """An exponential moving average, in which old values fall to 1/e over `span` of the run.
+
+    It forgets by the run's progress and not by steps, so it suits a schedule by the clock.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], span: float) -> None:
+        self.weights, self.span = list(weights), span
+        self.averages = [weight.detach().clone() for weight in weights]
+        self.done = 0.0
+
+    @torch.no_grad()
+    def advance(self, done: float) -> None:
+        """Update the average, now that this share of the run is done."""
+        forgotten = -math.expm1((self.done - done) / self.span)
+        torch._foreach_lerp_(self.averages, self.weights, max(forgotten, 0))
+        self.done = done
+
+    @torch.no_grad()
+    def take(self) -> None:
+        """Replace the weights by their average."""
+        self.advance(1)
+        torch._foreach_copy_(self.weights, self.averages)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": dict(enumerate(self.averages)), "done": self.done}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for place, average in enumerate(self.averages):
+            average.copy_(state["weights"][place])
+        self.done = state["done"]

@@ -13,9 +13,7 @@ from acatool.config.recipe import Recipe
 from acatool.data.augmentation import Augmentation, shift_and_flip
 from acatool.data.batches import Batches
 from acatool.training.initialisation import start_as_identity, start_whitening
-from acatool.training.muon import orthogonalised
-from acatool.training.optimiser import WeightOptimiser
-from acatool.training.schedules import learning_rate_at
+from acatool.training.optimiser import WeightOptimiser, learning_rate_at, orthogonalised
 from acatool.training.train import TRAIN
 from tests.helpers import DEVICES, SMALL_CELL, setup_of
 
