@@ -13,10 +13,17 @@ from acatool.console import clock, percent
 from acatool.files import shipped_files
 
 if TYPE_CHECKING:
-    from acatool.jobs.study import Study
+    from acatool.jobs.summary import Study
 
 SHOWN_SUSPECTS = 10
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))
+
+
+def _show_written(path: Path, as_json: bool) -> None:
+    if as_json:
+        print_json({"path": path})
+    else:
+        show(f"Wrote {path}")
 
 
 def _show_study(outcome: "Study", folder: Path) -> None:
@@ -62,11 +69,8 @@ def report(
     **options: Any,
 ) -> None:
     """Write one HTML page about a run, which needs no other file and no network."""
-    path = acatool.report(run, out, thumbnails=bool(options.pop("thumbnails")), **options)
-    if as_json:
-        print_json({"path": path})
-    else:
-        show(f"Wrote {path}")
+    thumbnails = bool(options.pop("thumbnails"))
+    _show_written(acatool.report(run, out, thumbnails=thumbnails, **options), as_json)
 
 
 def strengths(
@@ -77,11 +81,7 @@ def strengths(
     as_json: AsJson = False,
 ) -> None:
     """Write a search's strengths over its epochs, as a figure or as a table."""
-    path = acatool.strengths(run, out)
-    if as_json:
-        print_json({"path": path})
-    else:
-        show(f"Wrote {path}")
+    _show_written(acatool.strengths(run, out), as_json)
 
 
 @taking(only(DATA, *(name for name in DATA if name != "data")), only(TEACHER, "teacher"))
@@ -114,7 +114,5 @@ def audit(
     show(f"Wrote {found.table} and {found.page}")
 
 
-PANEL, COMMANDS = (
-    "Studies and reports",
-    {"study": study, "report": report, "strengths": strengths, "audit": audit},
-)
+PANEL = "Studies and reports"
+COMMANDS = {"study": study, "report": report, "strengths": strengths, "audit": audit}

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from acatool import ranks
 from acatool.console import percent, printable, say
 from acatool.files import as_json
 from acatool.genotype.benchmark import score_of
@@ -19,8 +21,17 @@ from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
     from acatool.evaluation.by_class import ClassResult
+    from acatool.reports.summary import Summary
 
 MAX_CLASSES_SHOWN = 25
+FILES_TO_OPEN = {
+    "Report": "report.html",
+    "Diagram": "cells.svg",
+    "Model": "model.onnx",
+    "Weights": "model.safetensors",
+    "Genotype": "genotype.json",
+    "To train": "chosen.json",
+}
 
 
 def _plain(value: object) -> object:
@@ -30,6 +41,7 @@ def _plain(value: object) -> object:
 
 
 def print_json(value: object) -> None:
+    """Print a result as one JSON value."""
     print(as_json(value, default=_plain))
 
 
@@ -40,6 +52,7 @@ def _console() -> Console:
 
 
 def show(line: str = "", style: str | None = None) -> None:
+    """Print a line, with any control characters escaped."""
     _console().print(printable(line), style=style, soft_wrap=True)
 
 
@@ -50,7 +63,7 @@ def _text(value: object) -> Text:
 
 
 def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
-    """A header that starts with `>` stands over a column aligned to the right."""
+    """Print a table. A header that starts with `>` aligns its column to the right."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:
         title = header.removeprefix(">")
@@ -61,26 +74,27 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
 
 
 def edge_text(edge: Edge, genotype: Genotype) -> str:
+    """Return an edge's operation, source and strength."""
     strength = "" if edge.strength is None else f" ({edge.strength:.3g})"
     return f"{edge.op} from {genotype.shown(edge.source)}{strength}"
 
 
 def show_genotype(genotype: Genotype) -> None:
-    show_table(
-        ("cell", ">state", "edges"),
-        (
-            (kind, genotype.shown(state), " + ".join(edge_text(edge, genotype) for edge in node))
-            for kind, cell in genotype.used_cells.items()
-            for state, node in zip(cell.states, cell.nodes, strict=True)
-        ),
+    """Print a genotype's edges, and its score in NAS-Bench-201 if it has one."""
+    rows = (
+        (kind, genotype.shown(state), " + ".join(edge_text(edge, genotype) for edge in node))
+        for kind, cell in genotype.used_cells.items()
+        for state, node in zip(cell.states, cell.nodes, strict=True)
     )
+    show_table(("cell", ">state", "edges"), rows)
     show()
-    if score := score_of(genotype):
+    score = score_of(genotype)
+    if score:
         show(f"{score}\n")
 
 
 def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> None:
-    """Of very many classes, those that are found least often."""
+    """Print the results by class; of very many classes, those with the lowest recall."""
     shown = [each for each in classes if each.images or each.precision is not None]
     hidden = max(len(shown) - MAX_CLASSES_SHOWN, 0)
     if hidden:
@@ -95,9 +109,55 @@ def show_classes(classes: Sequence["ClassResult"], balanced_accuracy: float) -> 
 
 
 def with_interval(interval: tuple[float, float]) -> str:
+    """Return an accuracy's 95% interval, in brackets."""
     return "(95% interval: {:.1%} to {:.1%})".format(*interval)
 
 
+def _show_details(run: "Summary") -> None:
+    from acatool.evaluation.by_class import ClassResult
+
+    result, net = run.result, run.training or run
+    if net.genotype and run.kind != "train":
+        show_genotype(net.genotype)
+    if net.genotype and net.shape and not run.chosen:  # whose shape the answer gives
+        show(f"{net.shape}\n")
+    if "classes" in result:
+        classes = [ClassResult(**each) for each in result["classes"]]
+        show_classes(classes, result["balanced_accuracy"])
+        show()
+    if run.kind == "nsa":
+        show("Calibration error: {calibration_error:.4f}, at epoch {epoch}\n".format_map(result))
+    tables = [run.timings_table()] if result.get("latency") else []
+    if run.candidates:
+        tables.append(run.candidates_table())
+    if result.get("ladder"):
+        tables.append(run.ladder_table())
+    for table in tables:
+        show(f"{table.caption}:")
+        show_table(table.headers, table.rows)
+        show()
+    if result.get("latency_range_ms"):
+        least, most = result["latency_range_ms"]
+        show(f"Nine in ten timings of one image lay from {least:.3g} to {most:.3g} ms.\n")
+
+
+def show_result(folder: Path) -> None:
+    """Print what a finished run, search or training has stored, and which files to open."""
+    from acatool.reports.summary import read_summary
+
+    if not ranks.leads():
+        return
+    run = read_summary(folder)
+    _show_details(run)
+    show("\n".join(run.answer()), style="bold")
+    for label, name in FILES_TO_OPEN.items():
+        file = folder / name
+        if file.exists():
+            size = f" ({file.stat().st_size:,} bytes)" if label == "Model" else ""
+            show(f"  {label + ':':9} {file}{size}")
+
+
 def suggest(*arguments: object) -> None:
+    """Say which command to run next, with this one's plugins."""
     plugins = [word for file in PLUGIN_FILES for word in ("--plugin", file)]
     say(f"Next: {shlex.join(['acatool', *map(str, (*arguments, *plugins))])}", style="cyan")

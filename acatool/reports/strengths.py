@@ -1,34 +1,108 @@
-"""A search's strengths over its epochs, as a file for a paper."""
+"""A search's strengths over its epochs: for its page, and as a file for a paper."""
 
-import csv
-import io
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import ceil
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
-from acatool.draw.plots import KINDS, Plot
+from acatool.draw.cells import colours_for, title_of
+from acatool.draw.plots import KINDS, Panel, Plot, lines
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
+from acatool.genotype.model import Genotype
+from acatool.genotype.native import from_dict
+from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
-from acatool.reports.search import strength_curves, strengths_in
+from acatool.reports.figures import diagrams
+from acatool.reports.page import Heat, Picture, Table, csv_text
 from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 
+MAX_FRAMES = 60
+Place = tuple[int, int, str]  # source, state and operation, numbered as people see them
 
-def _as_csv(history: list[Record]) -> str:
-    """Every text in it is a checked name, which no spreadsheet takes for a formula."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(["epoch", "cell", "from", "to", "operation", "strength"])
+
+class Frame(NamedTuple):
+    """One epoch on the page's slider."""
+
+    title: str
+    pictures: list[Picture]
+    tables: list[Table]
+
+
+def _strengths_in(record: Record, kind: str) -> dict[Place, float]:
+    genotype = from_dict(record["genotype"])
+    own = links(len(genotype.normal.nodes), first=int(genotype.is_nb201))
+    edges = [(genotype.shown(source), genotype.shown(state)) for source, state in own]
+    rows = zip(edges, record["operations"][kind], record["strengths"][kind], strict=True)
+    return {
+        (*edge, op): strength
+        for edge, ops, row in rows
+        for op, strength in zip(ops, row, strict=True)
+    }
+
+
+def _kept(genotype: Genotype, kind: str) -> list[Place]:
+    edges, shown = genotype.cells[kind].edges(), genotype.shown
+    return [(shown(edge.source), shown(state), edge.op) for state, edge in edges]
+
+
+def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> Table:
+    kept = _kept(genotype, kind)
+    heats = {
+        place: Heat(f"{value:.3f}", value / highest, place in kept)
+        for place, value in _strengths_in(record, kind).items()
+    }
+    ops = dict.fromkeys(op for _, _, op in heats)
+    rows: list[list[str | Heat]] = [
+        [f"{source} → {state}", *(heats.get((source, state, op), "") for op in ops)]
+        for source, state in dict.fromkeys(place[:2] for place in heats)
+    ]
+    return Table(title_of(kind, genotype), ["edge", *(f">{op}" for op in ops)], rows)
+
+
+def frames(history: Sequence[Record], epochs: int) -> list[Frame]:
+    """Return the diagrams and the strengths of evenly spaced epochs, the last among them."""
+    stride = ceil(len(history) / MAX_FRAMES)
+    shown = history[(len(history) - 1) % stride :: stride]
+    genotypes = [from_dict(record["genotype"]) for record in shown]
+    kinds = list(history[-1]["strengths"])
+    highest = max(max(_strengths_in(each, kind).values()) for each in shown for kind in kinds)
+    found = []
+    for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
+        maps = [_heat_map(record, kind, genotype, highest) for kind in kinds]
+        found.append(Frame(f"Epoch {record['epoch']} of {epochs}", pictures, maps))
+    return found
+
+
+def _curves_of(history: Sequence[Record], kind: str) -> Iterator[Panel]:
+    """A candidate's line ends where a progressive search drops it."""
+    last = from_dict(history[-1]["genotype"])
+    kept, cell = _kept(last, kind), title_of(kind, last)
+    by_edge: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    by_operation: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for record in history:
-        for kind in record["strengths"]:
-            for candidate, strength in strengths_in(record, kind).items():
-                writer.writerow([record["epoch"], kind, *candidate, strength])
-    return text.getvalue()
+        for (source, state, op), strength in _strengths_in(record, kind).items():
+            by_operation[op][record["epoch"]].append(strength)
+            if (source, state, op) in kept:
+                by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
+    colours = colours_for(by_operation.keys())
+    for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
+        series = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
+        yield lines(f"{cell}: {title}", "epoch", series, y_label="strength", colours=colours)
+
+
+def curves(history: Sequence[Record]) -> list[Panel]:
+    """Plot the strengths of the kept edges, and each operation's mean, for each kind of cell."""
+    return [panel for kind in history[-1]["strengths"] for panel in _curves_of(history, kind)]
 
 
 def strengths(run: PathLike, out: PathLike = "strengths.svg") -> Path:
     """Write a figure, or with the suffix .csv a row for each epoch and candidate."""
-    kind = Path(out).suffix.lower().removeprefix(".")
-    if kind not in (*KINDS, "csv"):
+    suffix = Path(out).suffix.lower().removeprefix(".")
+    if suffix not in (*KINDS, "csv"):
         raise UserError(
             f"cannot write strengths into {out}. End its name in .svg, .png, .pdf or .csv."
         )
@@ -36,9 +110,13 @@ def strengths(run: PathLike, out: PathLike = "strengths.svg") -> Path:
     if not history:
         raise UserError(f"the search in {run} has had no epoch, so it has no strengths over time.")
     require_expendable(out)
-    if kind == "csv":
-        return write_atomically(out, _as_csv(history))
-    panels = [
-        panel for cell in history[-1]["strengths"] for panel in strength_curves(history, cell)
+    if suffix != "csv":
+        return Plot(curves(history), columns=2, inches=(4.2, 3.6)).write(out)
+    rows = [
+        [record["epoch"], kind, *place, strength]
+        for record in history
+        for kind in record["strengths"]
+        for place, strength in _strengths_in(record, kind).items()
     ]
-    return Plot(panels, columns=2, inches=(4.2, 3.6)).write(out)
+    header = ["epoch", "cell", "from", "to", "operation", "strength"]
+    return write_atomically(out, csv_text(header, rows))

@@ -1,5 +1,6 @@
 """Pages as a browser lays them out."""
 
+import json
 import re
 import shutil
 from base64 import b64decode
@@ -10,7 +11,6 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 import acatool
-from acatool.draw.page import Page
 from tests.helpers import BRIEF, TINY, cell
 
 PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
@@ -122,10 +122,12 @@ def test_the_first_screen_has_what_a_user_gets(browser, whole_run, width):
         assert text in seen
 
 
-def test_no_line_ends_inside_a_flag(browser, tmp_path):
+def test_no_line_ends_inside_a_flag(browser, whole_run, tmp_path):
     warnings = ["i " * words + "<b> --group-column keeps them" for words in range(60)]
-    (tmp_path / "page.html").write_text(Page("", "", warnings=warnings).html())
-    visit(browser, tmp_path / "page.html", PHONE)
+    shutil.copy(whole_run.folder / "settings.json", tmp_path)
+    result = json.loads((whole_run.folder / "result.json").read_text())
+    (tmp_path / "result.json").write_text(json.dumps(result | {"warnings": warnings}))
+    visit(browser, acatool.report(tmp_path), PHONE)
     flags = browser.find_elements(By.TAG_NAME, "code")
     assert [flag.text for flag in flags] == ["--group-column"] * 60
     assert len({flag.rect["height"] for flag in flags}) == 1

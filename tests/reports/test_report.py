@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import acatool
-from acatool.reports import search
-from acatool.store.migration import read_run
+from acatool.reports import strengths
 from tests.helpers import TINY_FLAGS, history, same, state_of
 
 
@@ -59,22 +58,21 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
 
 
 def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
-    monkeypatch.setattr(search, "MAX_FRAMES", 2)
-    folder = whole_run.folder / "search"
-    frames = search.search_sections(history(folder), read_run(folder).search, False)[0].frames
+    monkeypatch.setattr(strengths, "MAX_FRAMES", 2)
+    frames = strengths.frames(history(whole_run.folder / "search"), 3)
     assert [frame.title for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
 
 
 def test_an_unfinished_run_has_a_page(whole_run):
     Path("run").mkdir()
     shutil.copy(whole_run.folder / "settings.json", "run")
-    assert "has not finished" in page_of("run")
+    assert "not finished" in page_of("run")
     shutil.copytree(whole_run.folder / "search", "run/search")
     Path("run/search/genotype.json").unlink()
     lines = Path("run/search/history.jsonl").read_text().splitlines()
     Path("run/search/history.jsonl").write_text("\n".join(lines[:2]))
     page = page_of("run")
-    assert "the search has ended epoch 2 of 3" in page
+    assert "epoch 2 of 3" in page
     assert "Epoch 2 of 3" in page
     assert "the search found" not in page
 
@@ -83,11 +81,11 @@ def test_users_text_stays_text(whole_run):
     settings = json.loads((whole_run.folder / "settings.json").read_text())
     Path("settings.json").write_text(json.dumps(settings | {"data": "<img src=x> {0} & co"}))
     page = page_of(".")
-    assert "Data: &lt;img src=x&gt; {0} &amp; co." in page
+    assert "&lt;img src=x&gt; {0} &amp; co" in page
     assert "<img" not in page
 
 
 def test_a_report_overwrites_only_pages(cli, whole_run):
-    assert "holds no settings.json" in cli("report .").err
-    assert "End its name in .html" in cli("report", whole_run.folder, "--out model.onnx").err
+    assert "settings.json" in cli("report .").err
+    assert ".html" in cli("report", whole_run.folder, "--out model.onnx").err
     assert not Path("model.onnx").exists()

@@ -1,70 +1,167 @@
-"""A page's words are held to the facts of its run."""
+"""What a page and the terminal say is held to the facts of the run."""
 
 import html
 import json
 import re
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 import acatool
-from acatool.reports.diagnosis import diagnosis_section
+from acatool.cli.output import show_result
+from acatool.reports.summary import read_summary
 from tests.helpers import BRIEF, ROOT
 
 IMAGES = 100
 
 
+def plain(markup):
+    return " ".join(html.unescape(re.sub("<[^>]*>", "", markup)).split())
+
+
 def words(folder):
-    """The opening, and all the text."""
+    """The page's opening, and all its text."""
     page = acatool.report(folder, "page.html").read_text()
-    lead = re.search('class="lead">(.*?)</p>', page)[1]
-    return html.unescape(lead), html.unescape(re.sub("<[^>]*>", "", page))
+    return plain(re.search('class="lead">(.*?)</p>', page, re.DOTALL)[1]), plain(page)
+
+
+def read(file):
+    return json.loads(file.read_text())
 
 
 def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    file.write_text(json.dumps(read(file) | changes))
+
+
+def released(name):
+    return shutil.copytree(ROOT / "tests/release" / name, Path("run"))
+
+
+def candidates(folder):
+    table = read_summary(folder).candidates_table()
+    headers = [header.removeprefix(">") for header in table.headers]
+    return [dict(zip(headers, row, strict=True)) for row in table.rows]
 
 
 @pytest.fixture
-def raced(tmp_path):
-    """A finished budgeted run, whose finalists then get so many images right."""
-    folder = shutil.copytree(ROOT / "tests/release/v2/budgeted", tmp_path / "run")
+def printed(capsys):
+    def lines(folder):
+        capsys.readouterr()
+        show_result(folder)
+        return capsys.readouterr().out
 
-    def with_scores(searched, residual, chosen):
-        result = json.loads((folder / "result.json").read_text())
-        finalists = result["searched"], result["baselines"][0]
-        for each, right in zip(finalists, (searched, residual), strict=True):
-            each["test_accuracy"] = right / IMAGES
-            edit(folder / each["folder"] / "answers.json", right=("1" * right).ljust(IMAGES, "0"))
-        edit(folder / "result.json", **result | {"chosen": chosen, "test_images": IMAGES})
-        return words(folder)
+    return lines
 
-    return with_scores
+
+def compared(searched, residual, chosen):
+    """A finished run within a budget, whose two nets get so many images right."""
+    folder = released("v2/budgeted")
+    result = read(folder / "result.json")
+    finalists = result["searched"], result["baselines"][0]
+    for each, right in zip(finalists, (searched, residual), strict=True):
+        each["test_accuracy"] = right / IMAGES
+        edit(folder / each["folder"] / "answers.json", right=("1" * right).ljust(IMAGES, "0"))
+    edit(folder / "result.json", **result | {"chosen": chosen, "test_images": IMAGES})
+    return folder
 
 
 @pytest.mark.parametrize(
-    ("searched", "residual", "chosen", "net", "verdict"),
+    ("searched", "residual", "chosen", "net", "verdict", "gap"),
     [
-        (90, 70, "searched", "a searched", "paid: its net is 20.0 points above"),
-        (70, 90, "resnet", "a plain residual", "did not pay: its net is 20.0 points below"),
-        (81, 80, "searched", "a searched", "made no clear gain: its net is 1.0 points above"),
-        (80, 80, "resnet", "a plain residual", "made no clear gain: its net ties with"),
+        (90, 70, "searched", "searched", "paid", "20.0 points above"),
+        (70, 90, "resnet", "residual", "did not pay", "20.0 points below"),
+        (81, 80, "searched", "searched", "no clear gain", "1.0 points above"),
+        (80, 80, "resnet", "residual", "no clear gain", "ties"),
     ],
 )
-def test_the_opening_names_the_net_and_judges_the_search(
-    raced, searched, residual, chosen, net, verdict
+def test_page_and_terminal_name_the_net_and_judge_the_search(
+    printed, searched, residual, chosen, net, verdict, gap
 ):
-    lead, text = raced(searched, residual, chosen)
-    assert lead.startswith(f"You got {net} net")
-    assert f"the search {verdict}" in lead
-    assert "within the budget of" in lead
-    assert len(re.split(r"(?<=\.) ", lead)) == 3
-    assert "only one proposal" in text
+    folder = compared(searched, residual, chosen)
+    sentences = read_summary(folder).answer()
+    assert net in sentences[0]
+    assert verdict in sentences[-1]
+    assert gap in sentences[-1]
+    assert words(folder)[0].startswith(" ".join(sentences))
+    assert "\n".join(sentences) in printed(folder)
 
 
-def test_the_interval_is_that_of_paired_images(raced):
+def test_the_interval_is_that_of_paired_images():
     # 20 of 100 differ: a deviation of 0.4, a standard error of 0.04, and t = 1.984.
-    assert "(+12.1 to +27.9)" in raced(90, 70, "searched")[0]
+    assert "+12.1 to +27.9" in words(compared(90, 70, "searched"))[0]
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_run_ends_with_its_figures_and_its_files(printed, fits):
+    folder = released("v3/raced")
+    changes = {"torch_accuracy": 0.5, "onnx_accuracy": 0.25, "latency_ms": 1.23}
+    edit(folder / "result.json", within_budget=fits, **changes)
+    (folder / "cells.svg").touch()
+    acatool.report(folder)
+    ending = "\n".join(printed(folder).splitlines()[-7:])
+    size = f"{read(folder / 'result.json')['parameters']:,} parameters"
+    for fact in (size, "50.00%", "25.00%", "1.23 ms", "900 parameters"):
+        assert fact in ending
+    for name in ("report.html", "cells.svg", "model.onnx"):
+        assert str(folder / name) in ending
+    assert ("NOT within" in ending) != fits
+    assert ("missed its budget" in words(folder)[1]) != fits
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"),
+    [
+        ("v1/run", ["dil_conv_5x5 from 1", "9.75%", "CPUExecutionProvider", "model.onnx"]),
+        ("v1/run/search", ["dil_conv_5x5 from 1", "genotype.json"]),
+        ("v1/nsa", ["5 passes", "0.0194", "model.safetensors"]),
+        ("v3/raced/search", ["2 cells of 2 channels", "chosen.json"]),
+        ("v3/taught", ["cat", "16.67%", "3.0% to 56.4%", "100.0%", "model.safetensors"]),
+        ("v3/ladder", ["ladder/40ms/model.onnx", "searched (delivered)", "36.5%"]),
+        ("v3/timed", ["residual", "0.0234 ms", "0.0223 to 0.0248"]),
+    ],
+)
+def test_the_terminal_tells_of_any_folder_without_drawing(printed, monkeypatch, name, facts):
+    for package in ("graphviz", "pygraphviz", "matplotlib"):
+        monkeypatch.setitem(sys.modules, package, None)
+    text = printed(released(name))
+    assert [fact for fact in facts if fact not in text] == []
+
+
+def test_an_older_runs_candidates_are_all_listed():
+    folder = released("v2/budgeted")
+    stored, rows = read(folder / "search/candidates.json"), candidates(folder)
+    assert len(rows) == len(stored["candidates"]) + len(stored["too_dear"])
+    tested = {row["note"]: (row["network"], row["test"]) for row in rows if row["test"]}
+    assert tested == {
+        "resnet, 3 cells, stem 1": ("resnet", "12.3%"),
+        "proposal 2, allocated": ("searched (delivered)", "33.4%"),
+    }
+
+
+@pytest.mark.parametrize("has_search", [True, False])
+def test_only_the_chosen_candidate_need_be_tested(printed, has_search):
+    folder = released("v3/raced")
+    result, file = read(folder / "result.json"), folder / "search/candidates.json"
+    families = {each["family"]: each for each in read(file)["candidates"]}
+    untested = {"test_accuracy": None, "folder": None}
+    residual, random = result["baselines"]
+    searched = result["searched"] | untested
+    if not has_search:
+        searched = None
+        del families["searched"]
+        (folder / "search/settings.json").unlink()
+    entries = [each | {"name": family} for family, each in families.items()]
+    edit(file, candidates=entries, too_dear=[], outcomes={})
+    baselines = [residual | {"folder": "train"}, random | untested]
+    edit(folder / "result.json", chosen="resnet", searched=searched, baselines=baselines)
+    rows = candidates(folder)
+    assert len(rows) == len(families)
+    assert [row["network"] for row in rows if row["test"]] == ["resnet (delivered)"]
+    for text in (words(folder)[1], printed(folder)):
+        assert "random-1" in text
+        assert ("--compare" in text) == has_search
 
 
 @pytest.mark.parametrize("flips", [True, False])
@@ -73,23 +170,26 @@ def test_captions_follow_the_net_and_its_recipe(small_data, flips):
     settings = {"flip": flips, "crop_padding": 0}
     trained = acatool.train("resnet", **BRIEF | shape, data=small_data, settings=settings)
     lead, text = words(trained.folder)
-    assert f"right on {trained.test_accuracy:.1%} of 21 test images" in lead
-    assert ("are augmented" in text) == flips
-    assert "have 16, then 48 channels: the setting of 10" in text
+    assert f"{trained.test_accuracy:.2%} of 21 test images" in lead
+    assert ("augmented" in text) == flips
+    assert "16, then 48 channels" in text
     assert "Reduction cell" in text
     assert "Normal cell" not in text
 
 
 @pytest.mark.parametrize(("accuracy", "leaning"), [(0.5, "too sure"), (0.9, "too modest")])
-def test_calibration_says_which_way_the_model_errs(whole_run, tmp_path, accuracy, leaning):
-    folder = shutil.copytree(whole_run.folder / "train", tmp_path / "run")
+def test_calibration_says_which_way_the_model_errs(accuracy, leaning):
+    folder = released("v3/raced/train")
     only = {"low": 0.6, "high": 0.8, "images": 21, "confidence": 0.7, "accuracy": accuracy}
-    edit(folder / "result.json", reliability=[only], test_accuracy=accuracy)
-    assert f"so it is {leaning}." in words(folder)[1]
+    edit(folder / "result.json", reliability=[only], test_accuracy=accuracy, test_images=21)
+    assert re.search("70.0%.*?(too sure|too modest)", words(folder)[1])[1] == leaning
 
 
 def test_each_plot_of_a_diagnosis_says_what_it_found():
+    folder = released("v1/nsa")
     found = {
+        "format": "acatool.result",
+        "version": 1,
         "seen": {"running": [0.5, 0.7], "batch": [0.8, 0.8]},
         "unseen": {"running": [0.1, 0.3], "batch": [0.7, 0.7]},
         "seen_auc": {"running": 1, "batch": 0.75},
@@ -98,8 +198,12 @@ def test_each_plot_of_a_diagnosis_says_what_it_found():
         "mean_variance": 0.01,
         "test_images": 10,
     }
-    gap, ensemble, running, batch = (each.caption for each in diagnosis_section(found).pictures)
-    assert "20.0 points" in gap
-    assert "the mean of 2 scores 75.0%" in ensemble
-    assert "average 60.0%, and unseen ones 20.0%" in running
-    assert "The AUC, 0.75" in batch
+    (folder / "diagnosis.json").write_text(json.dumps(found))
+    page = acatool.report(folder).read_text()
+    captions = re.findall("<figcaption>(.*?)</figcaption>", page, re.DOTALL)
+    assert [re.findall(r"\d+\.\d+", caption) for caption in captions] == [
+        ["20.0"],
+        ["50.0", "75.0"],
+        ["60.0", "20.0", "1.00", "0.5"],
+        ["80.0", "70.0", "0.75", "0.5"],
+    ]

@@ -1,18 +1,21 @@
-"""A page of HTML that holds all that it shows. Every text in it is escaped."""
+"""Pictures and tables, and filling a page's template with them. Every text is escaped."""
 
+import csv
+import io
 import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib.resources import files
+from dataclasses import dataclass
 from math import ceil
+from statistics import fmean
 
-from acatool.console import printable
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from acatool.console import clock, plural, printable
 from acatool.draw.dot import LEAST_POINTS
 
 MAX_PHONE_COLUMNS = 4
 LEAST_PIXELS = 10  # of any text
-PAPER_PIXELS = 700  # A4, within its margins
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -22,33 +25,17 @@ LATEX = str.maketrans(
 
 @dataclass(frozen=True)
 class Picture:
-    """It goes into an <img>, where an SVG can run no script and its ids meet no others."""
+    """An SVG for an <img>, where it can run no script and its ids meet no others."""
 
     description: str
     svg: bytes
     wide: bool = False  # takes a whole row
-    caption: str = ""
 
     @property
     def least_width(self) -> int:
-        """In pixels. Any narrower, its smallest text could not be read, so it scrolls."""
+        """Return the pixels below which its smallest text could not be read, so that it scrolls."""
         points = float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', self.svg)[0])
         return ceil(points * LEAST_PIXELS / LEAST_POINTS)
-
-    @property
-    def address(self) -> str:
-        return f"data:image/svg+xml;base64,{b64encode(self.svg).decode()}"
-
-
-@dataclass(frozen=True)
-class Thumbnail:
-    caption: str
-    name: str
-    png: bytes
-
-    @property
-    def address(self) -> str:
-        return f"data:image/png;base64,{b64encode(self.png).decode()}"
 
 
 @dataclass(frozen=True)
@@ -62,7 +49,7 @@ class Heat:
 
 @dataclass(frozen=True)
 class Table:
-    """A header that starts with `>` stands over a column aligned to the right."""
+    """A table for a page, a terminal or LaTeX. A header that starts with `>` aligns right."""
 
     caption: str
     headers: Sequence[str]
@@ -72,13 +59,13 @@ class Table:
 
     @property
     def look(self) -> str:
-        """How it fits a phone: with upright headers, or with a card for each row."""
+        """Return how it fits a phone: with upright headers, or with a card for each row."""
         if any(isinstance(cell, Heat) for row in self.rows for cell in row):
             return "upright"
         return "cards" if len(self.headers) > MAX_PHONE_COLUMNS else "plain"
 
     def latex(self) -> str:
-        """A tabular, for the booktabs package."""
+        """Return a tabular for the booktabs package."""
 
         def line(cells: Iterable[str | Heat]) -> str:
             texts = (cell if isinstance(cell, str) else cell.text for cell in cells)
@@ -96,41 +83,31 @@ class Table:
         return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    text: str = ""
-    pictures: Sequence[Picture] = ()
-    tables: Sequence[Table] = ()
-    code: Sequence[str] = ()
-    thumbnails: Sequence[Thumbnail] = ()
-    frames: Sequence["Section"] = ()  # a slider shows one of these at a time
-    folded: bool = False  # it is for specialists, and opens on a click
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    """Return CSV of numbers and checked names, which no spreadsheet takes for formulas."""
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *lines])
+    return text.getvalue()
 
 
-def _around_flags(text: str) -> list[str]:
-    """Every second piece is a flag, which a line must not break."""
-    return re.split(r"(?<!\S)(--[a-z][a-z-]*)", text)
+JINJA = Environment(
+    loader=PackageLoader("acatool.reports", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+JINJA.filters |= {"clock": clock, "plural": plural, "mean": fmean, "base64": b64encode}
+JINJA.globals |= {"Table": Table, "split": re.split}
 
 
 @dataclass(frozen=True)
 class Page:
-    title: str
-    subtitle: str
-    headlines: Mapping[str, str] = field(default_factory=dict)
-    sections: Sequence[Section] = ()
-    warnings: Sequence[str] = ()
-    lead: str = ""  # the answer, in two or three sentences
-    command: str = ""
+    """A template of this package, with the values that it shows."""
 
-    @property
-    def flags(self) -> list[str]:
-        """The command in pieces, since a browser would break a line after any hyphen."""
-        return re.split(" (?=--)", self.command)
+    template: str
+    values: Mapping[str, object]
 
     def html(self) -> str:
-        from jinja2 import Template
-
-        source = files(__package__).joinpath("page.html").read_text("utf-8")
-        template = Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-        return printable(template.render(page=self, around_flags=_around_flags))
+        """Return the page, which needs no other file."""
+        return printable(JINJA.get_template(self.template).render(self.values))
