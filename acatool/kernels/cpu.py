@@ -30,15 +30,12 @@ ARGUMENTS = {
         reals="epsilon",
     ),
     "sum": _structure("count y_pitch", "each onto keep y_gradient y x_gradient"),
-    "term": _structure("height width x_pitch first channels", "x"),
-    "join": _structure("count channels groups", "each y"),
     "weightless": _structure(
         "height width channels copies stride normalises x_pitch y_pitch",
         "x y_gradient maximum average skip moments y x_gradient strength_gradients",
         reals="epsilon",
     ),
 }
-PARTS = {"sum": "block", "join": "term"}  # of which a call has several
 
 Fields = Mapping[str, Any]  # numbers, tensors and None. The kernel trusts their sizes and layouts.
 
@@ -64,16 +61,16 @@ def _packed(name: str, images: int, fields: Fields) -> ctypes.Structure:
 
 
 def call(
-    name: str, direction: str, x: Tensor, fields: Fields, parts: Sequence[Fields] = ()
+    name: str, direction: str, x: Tensor, fields: Fields, blocks: Sequence[Fields] = ()
 ) -> None:
     """For a batch like x."""
     library = compiler.kernels_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
-    if parts:
-        packed = [_packed(PARTS[name], len(x), part) for part in parts]
-        array = (ARGUMENTS[PARTS[name]] * len(parts))(*packed)
-        fields = {**fields, "count": len(parts), "each": ctypes.addressof(array)}
+    if blocks:
+        packed = [_packed("block", len(x), block) for block in blocks]
+        array = (ARGUMENTS["block"] * len(blocks))(*packed)
+        fields = {**fields, "count": len(blocks), "each": ctypes.addressof(array)}
     arguments = _packed(name, len(x), fields)
     had_memory = getattr(library, f"{name}_{direction}")(ctypes.byref(arguments))
     if not had_memory:

@@ -8,7 +8,6 @@ from torch import nn
 
 from acatool.kernels.fused import sum_of_chains
 from acatool.kernels.geometry import Block, Geometry, learnt_of, with_learnt
-from acatool.kernels.join import add_and_join, split
 from acatool.kernels.weightless import mix_weightless
 
 EPS = 1e-3
@@ -149,21 +148,6 @@ def assert_sums_as_chains_do(rng, dtype):
         return (0 if onto is None else onto) + keep * chain_by_chain(x, with_learnt(forms, learnt))
 
     tensors = [x, onto, *learnt_of(blocks)]
-    assert_equal_both_ways(fast, plain, tensors, tensors, rng)
-
-
-def assert_joins_as_torch_does(rng, dtype):
-    groups, sides = rng.randint(1, 4), (rng.randint(1, 11), rng.randint(1, 11))
-    widths = [groups * rng.randint(1, 12) for _ in range(2)]
-    tensors = [sliced_image(dtype, depth, *sides) for depth in (sum(widths), widths[0], widths[0])]
-
-    def fast(state, *edges):
-        searched, bypass = split(state, widths)
-        return add_and_join([[*edges, searched], [bypass]], groups)
-
-    def plain(state, *edges):
-        return F.channel_shuffle(state + F.pad(sum(edges), (0, 0, 0, 0, 0, widths[1])), groups)
-
     assert_equal_both_ways(fast, plain, tensors, tensors, rng)
 
 

@@ -10,12 +10,10 @@ import torch
 from acatool.kernels import compiler, stock
 from acatool.kernels.fused import sum_of_chains
 from acatool.kernels.geometry import Block, Geometry
-from acatool.kernels.join import add_and_join, split
 from acatool.kernels.weightless import mix_weightless
 from tests.nets.blocks import (
     EPS,
     assert_equals_layers,
-    assert_joins_as_torch_does,
     assert_mixes_as_edges_do,
     assert_sums_as_chains_do,
     chain_by_chain,
@@ -48,7 +46,6 @@ def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
     for _ in range(60):
         assert_equals_layers(*random_case(rng, dense=True), rng)
         assert_mixes_as_edges_do(rng, torch.float32)
-        assert_joins_as_torch_does(rng, torch.float32)
 
 
 @needs_kernel
@@ -64,16 +61,6 @@ def test_a_sum_of_chains_is_exact_in_float64():
     rng = random.Random(4)
     for _ in range(80):
         assert_sums_as_chains_do(rng, torch.float64)
-        assert_joins_as_torch_does(rng, torch.float64)
-
-
-def test_second_derivatives_of_a_split_and_a_join():
-    def shuffled(x):
-        left, right = split(x, [2, 4])
-        return add_and_join([[left, left.sin()], [right.square()]], groups=2)
-
-    x = torch.randn(2, 6, 2, 2, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(shuffled, x, check_batched_grad=True)
 
 
 def test_chains_that_do_not_belong_together_never_reach_the_kernel():

@@ -10,7 +10,7 @@ import acatool
 from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
 from acatool.nets.cells.layers import DepthwiseConv
-from acatool.nets.cells.supernet import MixWeights, SuperNet
+from acatool.nets.cells.supernet import MixWeights, SuperNet, channel_shuffle
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
@@ -103,3 +103,10 @@ def test_a_hooked_relu_in_a_supernet_is_not_shared():
         relu.register_forward_hook(lambda module, *_: called.append(module))
     net(torch.rand(2, *SMALL.input), MixWeights(torch.ones(2, 5, 2), None, torch.ones(())))
     assert len(called) == len(set(called)) == len(relus)
+
+
+def test_second_derivatives_of_the_shuffle():
+    x = torch.randn(2, 6, 2, 2, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(
+        lambda x: channel_shuffle(x.sin(), 2).square(), x, check_batched_grad=True
+    )

@@ -4,7 +4,6 @@
 // two batch norms stay in the cache. Tensors are channels-last. The command line defines `real`.
 // A gradient whose pointer is null is not wanted, and not computed.
 
-#include "join.h"
 #include "sum.h"
 #include "weightless.h"
 
@@ -22,8 +21,4 @@ extern "C" int weightless_forward(const weightless::Arguments* arguments) {
 
 extern "C" int weightless_backward(const weightless::Arguments* arguments) {
   return had_memory([&] { weightless::backward(weightless::Layout(*arguments)); });
-}
-
-extern "C" int join_forward(const join::Arguments* arguments) {
-  return had_memory([&] { join::forward(join::Layout(*arguments)); });
 }

@@ -29,7 +29,6 @@ from torch import Tensor, nn
 from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels import cpu
 from acatool.kernels.eager import channels_last, is_untouched
-from acatool.kernels.join import split
 from acatool.kernels.weightless import OPS, mix_weightless
 from acatool.nets.cells.fusing import chain_of, run_chains
 from acatool.nets.cells.relu_conv_bn import Epilogue, ReLUConvBN, Stacked, make_block, repeated
@@ -184,7 +183,9 @@ class MixedOp(nn.Module):
         if total is None:  # zeros that autograd can still follow back to α
             shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)
             total = add_weighted(None, channels_last(x.new_zeros(shape)), by_op[0])
-        return dict(zip(self.rows, split(total, [self.channels] * len(self.rows)), strict=True))
+        if len(self.rows) == 1:  # the backward pass of a split would copy it
+            return {self.rows[0]: total}
+        return dict(zip(self.rows, torch.split(total, self.channels, 1), strict=True))
 
 
 def _position(row: int, edge: MixedEdgePlan, op: str) -> int:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
 from acatool.kernels.eager import channels_last
-from acatool.kernels.join import add_and_join, split
 from acatool.nets.cells.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.nets.stack import Stack, require_buildable
@@ -33,6 +32,20 @@ class Mix(NamedTuple):
 
     strengths: Tensor  # edges × operations, with any auxiliary skip and times any edge weights
     running: list[bool] | None  # in a sparse net, those that are not 0
+
+
+def channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """With a channels-last result."""
+    if x.is_cpu:
+        return F.channel_shuffle(x, groups)
+    return shuffled_by_hand(x, groups)
+
+
+def shuffled_by_hand(x: Tensor, groups: int) -> Tensor:
+    """Torch's own shuffle gives NCHW on CUDA, which slows all that follows."""
+    pixels = x.permute(0, 2, 3, 1)  # N×H×W×C
+    shuffled: Tensor = pixels.unflatten(3, (groups, -1)).transpose(3, 4).flatten(3)
+    return shuffled.permute(0, 3, 1, 2)
 
 
 class _PassedOn:
@@ -75,7 +88,9 @@ class SearchCell(nn.Module):
         if self.settings.partial == 1:
             return state, None
         slot, searched_channels = self.plan.slot, self.plan.searched_channels
-        searched, bypass = split(state, [searched_channels, slot.width - searched_channels])
+        searched, bypass = torch.split(
+            state, [searched_channels, slot.width - searched_channels], 1
+        )
         if slot.stride(source) == 2:
             bypass = F.max_pool2d(bypass, 2, ceil_mode=True)
         return channels_last(searched), bypass
@@ -93,10 +108,11 @@ class SearchCell(nn.Module):
 
     def _join(self, mixed: list[Tensor], bypassed: Tensor | None) -> Tensor:
         """Joining and shuffling commute with the sum over edges, so a node does each just once."""
+        total = reduce(torch.add, mixed)
         if bypassed is None:
-            return add_and_join([mixed])
-        groups = self.settings.partial if self.settings.shuffle else 1
-        return add_and_join([mixed, [bypassed]], groups)
+            return total
+        joined = torch.cat([total, bypassed], 1)
+        return channel_shuffle(joined, self.settings.partial) if self.settings.shuffle else joined
 
     def forward(self, older: Tensor, newer: Tensor, weights: MixWeights, mix: Mix | None) -> Tensor:
         states: list[Tensor] = [self.inputs[0](older), self.inputs[1](newer)]
