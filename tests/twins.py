@@ -1,14 +1,40 @@
 """A fast net beside its plain twin, with the same weights: how far do they differ?"""
 
+import os
+import shutil
+from functools import cache
 from unittest.mock import patch
 
+import pytest
 import torch
 
+from acatool.kernels import compiler
 from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.nets.cells.target import TargetNet
 from acatool.plan.supernet import plan_supernet
 from acatool.search.architecture import ArchitectureParameters
 from tests import plain
+
+
+@cache
+def _build_error():
+    """Cached, or each test would wait for the compiler to fail again."""
+    try:
+        for dtype in compiler.C_TYPES:
+            compiler.build(dtype, torch.backends.cpu.get_cpu_capability())
+    except (OSError, RuntimeError) as error:
+        return str(error)
+    return None
+
+
+def require_kernel():
+    """Skip the test if there is no C++ compiler at all, and otherwise fail it without a kernel."""
+    if not any(map(shutil.which, [compiler.compiler_program()[0], "c++", "g++", "clang++"])):
+        pytest.skip("needs a C++ compiler")
+    if os.environ.get(compiler.SWITCH) == "0":
+        pytest.fail(f"{compiler.SWITCH}=0 switches off the kernel under test.", pytrace=False)
+    if _build_error():
+        pytest.fail(f"The CPU kernel does not build:\n{_build_error()}", pytrace=False)
 
 
 def _gap(pairs, run_fast, run_plain, shape, device, shared=()):

@@ -29,11 +29,11 @@ AVX2 = ("-mavx2", "-mfma", "-mbmi2")
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 INSTRUCTIONS = {"AVX2": AVX2, "AVX512": (*AVX512, "-mprefer-vector-width=512")}
 SWITCH = "ACATOOL_CPU_KERNEL"
-MAX_MESSAGE = 600  # characters of the compiler's
+MAX_MESSAGE = 600  # characters of the compiler's output that a user is shown
 
 
-def _compiler() -> list[str]:
-    """CXX is a program, perhaps with arguments."""
+def compiler_program() -> list[str]:
+    """Return the compiler that CXX names, with any arguments, or else `c++`."""
     named = os.environ.get("CXX") or "c++"
     if shutil.which(named):
         return [named]
@@ -43,9 +43,10 @@ def _compiler() -> list[str]:
 
 
 def compile_command(dtype: torch.dtype, capability: str) -> list[str]:
+    """Return the command that builds the kernel for a type and an instruction set."""
     openmp = APPLE_OPENMP if sys.platform == "darwin" else ("-fopenmp",)
     instructions = INSTRUCTIONS.get(capability, ())
-    return [*_compiler(), *FLAGS, *openmp, *instructions, f"-Dreal={C_TYPES[dtype]}"]
+    return [*compiler_program(), *FLAGS, *openmp, *instructions, f"-Dreal={C_TYPES[dtype]}"]
 
 
 def _digest(content: bytes) -> str:
@@ -53,39 +54,37 @@ def _digest(content: bytes) -> str:
 
 
 def build(dtype: torch.dtype, capability: str) -> ctypes.CDLL:
-    """A library's name ends in the digest of its bytes: loading a damaged one is a bus error."""
+    """Load the kernel from the cache, or compile it. A failure raises the compiler's output."""
     command = compile_command(dtype, capability)
     ingredients = [repr((command, capability)).encode(), *map(Path.read_bytes, SOURCES)]
     stem = f"kernel-{_digest(b''.join(ingredients))}"
     folder = cache_folder()
+    # A library's name ends in the digest of its bytes, since loading a damaged one is a bus error.
     for library in folder.glob(f"{stem}-*.so"):
         if library.stem == f"{stem}-{_digest(library.read_bytes())}":
             return ctypes.CDLL(str(library))
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other ranks may be building too
         draft = Path(scratch, f"{stem}.so")
-        subprocess.run([*command, SOURCES[0], "-o", draft], check=True, capture_output=True)
+        result = subprocess.run([*command, SOURCES[0], "-o", draft], capture_output=True)
+        if result.returncode:
+            output = result.stderr.decode(errors="replace").strip()
+            raise RuntimeError(output or f"{command[0]} ended with status {result.returncode}")
         library = draft.replace(folder / f"{stem}-{_digest(draft.read_bytes())}.so")
     return ctypes.CDLL(str(library))
 
 
-def _reason(error: Exception) -> str:
-    if not isinstance(error, subprocess.CalledProcessError):
-        return str(error)
-    message = error.stderr.decode(errors="replace").strip()[:MAX_MESSAGE]
-    return message or f"{error.cmd[0]} ended with status {error.returncode}"
-
-
 @cache
 def kernels_for(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """None if it is switched off or cannot be built. Torch's own layers then do the work."""
+    """Return the library, or None if it is switched off or cannot be built."""
     if dtype not in C_TYPES or os.environ.get(SWITCH) == "0":
         return None
     try:
         return build(dtype, torch.backends.cpu.get_cpu_capability())
-    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         say(
             "The fast CPU kernel could not be built, so this takes several times as long. "
-            f"It needs a C++ compiler with OpenMP; {SWITCH}=0 silences this.\n{_reason(error)}"
+            f"It needs a C++ compiler with OpenMP; {SWITCH}=0 silences this.\n"
+            f"{str(error)[:MAX_MESSAGE]}"
         )
         return None

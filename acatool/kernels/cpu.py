@@ -1,4 +1,4 @@
-"""Calling the C++ kernels through ctypes."""
+"""Calling the C++ kernels through ctypes, with tensors laid out as they expect."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from acatool.kernels import compiler
 from acatool.kernels.eager import is_eager, is_watched
-from acatool.kernels.layout import evenly_spaced
 
 
 def _structure(sizes: str, pointers: str, reals: str = "") -> type[ctypes.Structure]:
@@ -37,17 +36,48 @@ ARGUMENTS = {
     ),
 }
 
-Fields = Mapping[str, Any]  # numbers, tensors and None. The kernel trusts their sizes and layouts.
+Fields = Mapping[str, Any]  # numbers, tensors and None. The kernel does not check them.
 
 
 def is_available(x: Tensor) -> bool:
-    """Whether the kernels would take this input, here and now."""
+    """Return whether the kernels can take this input in the current mode."""
     if not (is_eager(x) and x.is_cpu) or is_watched() or torch.is_autocast_enabled("cpu"):
         return False
     return compiler.kernels_for(x.dtype) is not None
 
 
+def are_like(x: Tensor, *expected: tuple[Tensor | None, Sequence[int]]) -> bool:
+    """Return whether each tensor that is not None has its shape, and x's type and device."""
+    like = x.dtype, x.is_cpu
+    return all(
+        tensor is None or (tensor.shape == shape and (tensor.dtype, tensor.is_cpu) == like)
+        for tensor, shape in expected
+    )
+
+
+def empty_image(like: Tensor, size: Sequence[int]) -> Tensor:
+    """Return an uninitialised channels-last tensor."""
+    return torch.empty(
+        size, dtype=like.dtype, device=like.device, memory_format=torch.channels_last
+    )
+
+
+def evenly_spaced(x: Tensor) -> Tensor:
+    """Return x, or a copy of it, with adjacent channels and one distance between all pixels."""
+    _, channels, height, width = x.shape
+    pitch = x.stride(3)
+    if pitch >= channels and x.stride() == (height * width * pitch, 1, width * pitch, pitch):
+        return x
+    return empty_image(x, x.shape).copy_(x)
+
+
+def contiguous(weight: Tensor | None) -> Tensor | None:
+    """Return the weight in contiguous memory, and None for None."""
+    return None if weight is None else weight.contiguous()
+
+
 def image_fields(x: Tensor) -> Fields:
+    """Return the arguments that describe an input."""
     x = evenly_spaced(x)
     return {"x": x, "height": x.shape[2], "width": x.shape[3], "x_pitch": x.stride(3)}
 
@@ -63,7 +93,7 @@ def _packed(name: str, images: int, fields: Fields) -> ctypes.Structure:
 def call(
     name: str, direction: str, x: Tensor, fields: Fields, blocks: Sequence[Fields] = ()
 ) -> None:
-    """For a batch like x."""
+    """Run a kernel's forward or backward pass on a batch of x's size and type."""
     library = compiler.kernels_for(x.dtype)
     if library is None:
         raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")

@@ -17,7 +17,7 @@ SMALL_MAP = 64  # pixels; up to here a weight gradient is quickest as a forward 
 
 
 def even_pixels(x: Tensor) -> Tensor:
-    """`x[..., ::2, ::2]`, but with a result and a gradient that stay channels-last."""
+    """Return `x[..., ::2, ::2]`, with a result and a gradient that stay channels-last."""
     return F.avg_pool2d(x, 1, 2)
 
 
@@ -74,7 +74,7 @@ class _Unstrided(torch.autograd.Function):
 
 
 def depthwise_conv(x: Tensor, weight: Tensor, stride: int, dilation: int) -> Tensor:
-    """Padded so that it keeps the size, apart from the stride."""
+    """Convolve each channel, with the padding that keeps the size apart from the stride."""
     side = weight.shape[-1]
     if stride == dilation == 2:  # only the even pixels are ever read
         x, stride, dilation = even_pixels(x), 1, 1

@@ -1,28 +1,26 @@
 """When a hand-written fast path may run. Anywhere else torch must see its own operators."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
 
 
-def is_transformed() -> bool:
-    """Whether one of torch.func's transforms, such as vmap, is at work."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def channels_last(x: Tensor) -> Tensor:
-    if is_transformed():  # vmap knows no memory formats
+    """Return x in the channels-last memory format."""
+    if torch._C._are_functorch_transforms_active():  # vmap knows no memory formats
         return x
     return x.contiguous(memory_format=torch.channels_last)
 
 
 def is_eager(*tensors: Tensor | None) -> bool:
-    """Whether these are ordinary tensors in an ordinary run: not compiled, exported or traced,
-    and under no transform of torch.func's, no vmap and no forward-mode differentiation."""
+    """Return whether these are plain tensors, and nothing compiles, traces or transforms them."""
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return False
-    if is_transformed() or forward_ad._current_level >= 0:
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return False
     for tensor in tensors:
         if tensor is None:
@@ -35,7 +33,7 @@ def is_eager(*tensors: Tensor | None) -> bool:
 
 
 def is_untouched(module: nn.Module) -> bool:
-    """Whether calling it would run its class's `forward` and nothing else."""
+    """Return whether calling the module would run its class's `forward` and nothing else."""
     hooked = (
         module._forward_pre_hooks
         or module._forward_hooks
@@ -47,5 +45,24 @@ def is_untouched(module: nn.Module) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether a mode, such as torch's FLOP counter, expects to see every operator."""
+    """Return whether a mode, such as torch's FLOP counter, expects to see every operator."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack())
+
+
+def needs_torch_backward(gradient: Tensor) -> bool:
+    """Return whether this backward pass is itself differentiated or transformed."""
+    return torch.is_grad_enabled() or not is_eager(gradient)
+
+
+def gradients_by_rerun(
+    forward: Callable[..., Tensor], tensors: Sequence[Any], wanted: Sequence[bool], gradient: Tensor
+) -> list[Tensor | None]:
+    """Return the wanted tensors' gradients, by running `forward` on them again under autograd."""
+    twice, wanted = torch.is_grad_enabled(), wanted[: len(tensors)]
+    with torch.enable_grad():
+        # Aliases, or a scale that also made x would get x's gradient too.
+        aliases: list[Any] = [None if each is None else each.view_as(each) for each in tensors]
+        y = forward(*aliases)
+    inputs = [alias for alias, wants in zip(aliases, wanted, strict=True) if wants]
+    found = iter(torch.autograd.grad(y, inputs, gradient, create_graph=twice) if inputs else ())
+    return [next(found) if wants else None for wants in wanted]

@@ -16,36 +16,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from acatool.kernels import cpu, stock
-from acatool.kernels.eager import is_eager
-from acatool.kernels.geometry import LEARNT, Block, Sizes, fits, learnt_of, with_learnt
-from acatool.kernels.layout import contiguous, empty_image, evenly_spaced
+from acatool.kernels import cpu
+from acatool.kernels.blocks import LEARNT, Block, chains_in_torch, fits, learnt_of, with_learnt
+from acatool.kernels.cpu import contiguous, empty_image, evenly_spaced
+from acatool.kernels.eager import gradients_by_rerun, is_eager, needs_torch_backward
 
 WIDEST_VECTOR = 16  # lanes
 
 
-class _Kept(NamedTuple):
-    """Of a block, for the backward pass."""
+class _Saved(NamedTuple):
+    """What a block's forward pass saves for its backward pass."""
 
     product: Tensor
     moments: Tensor
     winners: Tensor | None  # for each pooled value, which pixel of its window it was
 
 
-def _room_for(block: Block, size: Sizes, like: Tensor) -> _Kept:
+def _empty_saved(block: Block, size: Sequence[int], like: Tensor) -> _Saved:
     images, outputs, height, width = size
     winners = None
     if block.geometry.pool > 1:
         pitch = -(-outputs // WIDEST_VECTOR) * WIDEST_VECTOR
         winners = like.new_empty(images, height, width, pitch, dtype=torch.uint8)
-    return _Kept(empty_image(like, size), like.new_empty(2, outputs), winners)
+    return _Saved(empty_image(like, size), like.new_empty(2, outputs), winners)
 
 
-def _fields(x: Tensor, blocks: Sequence[Block], kept: Sequence[_Kept]) -> list[dict[str, Any]]:
-    """What both passes tell the kernel of each block."""
+def _fields(x: Tensor, blocks: Sequence[Block], saved: Sequence[_Saved]) -> list[dict[str, Any]]:
+    """Return each block's arguments that both passes need."""
     found: list[dict[str, Any]] = []
     x = evenly_spaced(x)
-    for block, own in zip(blocks, kept, strict=True):
+    for block, own in zip(blocks, saved, strict=True):
         source = found[-1]["product"] if block.follows else x
         outputs, _, _, side = block.weight.shape
         weight = block.weight.permute(0, 2, 3, 1) if side > 1 else block.weight
@@ -72,8 +72,8 @@ def _fields(x: Tensor, blocks: Sequence[Block], kept: Sequence[_Kept]) -> list[d
     return found
 
 
-def _room_for_gradients(block: Block, wanted: Sequence[bool]) -> dict[str, Tensor | None]:
-    """In the order of a block's tensors. The kernel needs the last two for its own sums."""
+def _empty_gradients(block: Block, wanted: Sequence[bool]) -> dict[str, Tensor | None]:
+    """Allocate a block's gradients. The kernel always needs the last two for its own sums."""
     depthwise, weight = block.depthwise, block.weight
     of_depthwise = None if depthwise is None or not wanted[0] else weight.new_empty(depthwise.shape)
     return {
@@ -88,15 +88,15 @@ def _gradients(
     x: Tensor,
     blocks: Sequence[Block],
     keep: Tensor | None,
-    kept: Sequence[_Kept],
+    saved: Sequence[_Saved],
     wanted: Sequence[bool],
     gradient: Tensor,
 ) -> list[Tensor | None]:
-    """Of x, and then of the blocks' tensors. So are the `wanted` ordered."""
+    """Return x's gradient and then those of the blocks' tensors, in the order of `wanted`."""
     of_x = empty_image(x, x.shape) if wanted[0] else None
-    found, each = [of_x], _fields(x, blocks, kept)
+    found, each = [of_x], _fields(x, blocks, saved)
     for block, fields in zip(blocks, each, strict=True):
-        own = _room_for_gradients(block, wanted[len(found) :])
+        own = _empty_gradients(block, wanted[len(found) :])
         fields |= own
         found += own.values()
     gradient = evenly_spaced(gradient)
@@ -110,8 +110,8 @@ def _gradients(
     return found
 
 
-def _by_stock(forms: Sequence[Any], keep: Tensor | None, x: Tensor, *learnt: Any) -> Tensor:
-    return stock.sum_of_chains(x, with_learnt(forms, learnt), keep)
+def _in_torch(forms: Sequence[Any], keep: Tensor | None, x: Tensor, *learnt: Any) -> Tensor:
+    return chains_in_torch(x, with_learnt(forms, learnt), keep)
 
 
 class _Fused(torch.autograd.Function):
@@ -119,18 +119,18 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         ctx.forms, keep, onto, x, *learnt = inputs
         blocks = with_learnt(ctx.forms, learnt)
-        kept: list[_Kept] = []
+        saved: list[_Saved] = []
         for block in blocks:
-            source = kept[-1].product if block.follows else x
-            kept.append(_room_for(block, block.output_size(source.shape), x))
-        y = empty_image(x, kept[-1].product.shape)
+            source = saved[-1].product if block.follows else x
+            saved.append(_empty_saved(block, block.output_size(source.shape), x))
+        y = empty_image(x, saved[-1].product.shape)
         onto = None if onto is None else evenly_spaced(onto)
         pitch = 0 if onto is None else onto.stride(3)
         whole = {"keep": contiguous(keep), "onto": onto, "y_pitch": pitch, "y": y}
-        cpu.call("sum", "forward", x, whole, _fields(x, blocks, kept))
+        cpu.call("sum", "forward", x, whole, _fields(x, blocks, saved))
 
-        moments = [own.moments for own in kept]
-        ctx.save_for_backward(keep, x, *learnt, *chain.from_iterable(kept))
+        moments = [own.moments for own in saved]
+        ctx.save_for_backward(keep, x, *learnt, *chain.from_iterable(saved))
         ctx.mark_non_differentiable(*moments)
         ctx.set_materialize_grads(False)
         return y, *moments
@@ -143,12 +143,12 @@ class _Fused(torch.autograd.Function):
         keep, x, *others = ctx.saved_tensors
         count = LEARNT * len(ctx.forms)
         learnt, rest = others[:count], others[count:]
-        if stock.is_needed_for(gradient):
-            again = partial(_by_stock, ctx.forms, keep)
-            found = stock.gradients(again, [x, *learnt], wanted, gradient)
+        if needs_torch_backward(gradient):
+            again = partial(_in_torch, ctx.forms, keep)
+            found = gradients_by_rerun(again, [x, *learnt], wanted, gradient)
         else:
-            kept = [_Kept(*own) for own in zip(rest[::3], rest[1::3], rest[2::3], strict=True)]
-            found = _gradients(x, with_learnt(ctx.forms, learnt), keep, kept, wanted, gradient)
+            saved = [_Saved(*own) for own in zip(rest[::3], rest[1::3], rest[2::3], strict=True)]
+            found = _gradients(x, with_learnt(ctx.forms, learnt), keep, saved, wanted, gradient)
         of_inputs = [None, None, gradient, *found]  # `onto` is only added
         pairs = zip(of_inputs, ctx.needs_input_grad, strict=True)
         return tuple(each if wants else None for each, wants in pairs)
@@ -157,8 +157,10 @@ class _Fused(torch.autograd.Function):
 def sum_of_chains(
     x: Tensor, blocks: Sequence[Block], onto: Tensor | None = None, keep: Tensor | None = None
 ) -> tuple[Tensor, list[Tensor]] | None:
-    """y, and each block's moments: its channels' means, then their variances. None if the tensors
-    do not belong together, which torch's own layers will put into words."""
+    """Return y, and each block's channel means and variances.
+
+    Return None if the tensors do not belong together, so that torch's own layers raise the error.
+    """
     learnt = learnt_of(blocks)
     if not (is_eager(x, onto, keep, *learnt) and fits(x, blocks, onto, keep)):
         return None

@@ -1,2 +1,2 @@
 from acatool.nets.cells.supernet import channel_shuffle as channel_shuffle  # SHIM
-from acatool.nets.cells.supernet import shuffled_by_hand as shuffled_by_hand  # SHIM
+from acatool.nets.cells.supernet import channel_shuffle as shuffled_by_hand  # SHIM

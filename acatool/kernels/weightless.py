@@ -7,18 +7,30 @@ operation. With an `eps`, a batch norm without a scale follows each pool, as in 
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from acatool.kernels import cpu, stock
-from acatool.kernels.eager import is_eager
-from acatool.kernels.geometry import are_like
-from acatool.kernels.layout import contiguous, empty_image, evenly_spaced
+from acatool.kernels import cpu
+from acatool.kernels.cpu import are_like, contiguous, empty_image, evenly_spaced
+from acatool.kernels.eager import gradients_by_rerun, is_eager, needs_torch_backward
 
 OPS = ("maximum", "average", "skip")
+
+
+def _in_torch(x: Tensor, *strengths: Tensor | None, stride: int, eps: float | None) -> Tensor:
+    pools = [F.max_pool2d(x, 3, stride, 1), F.avg_pool2d(x, 3, stride, 1, count_include_pad=False)]
+    if eps is not None:
+        pools = [F.batch_norm(each, None, None, training=True, eps=eps) for each in pools]
+    terms = (
+        strength.view(-1, 1, 1) * result.repeat(1, len(strength) // x.shape[1], 1, 1)
+        for strength, result in zip(strengths, [*pools, x], strict=True)
+        if strength is not None
+    )
+    return reduce(torch.add, terms)
 
 
 def _call(ctx: Any, direction: str, x: Tensor, strengths: Sequence[Any], **others: Any) -> None:
@@ -44,20 +56,23 @@ class _Mixed(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         x, *strengths, ctx.stride, ctx.eps = inputs
         y = empty_image(x, _output_size(x, strengths, ctx.stride))
-        ctx.outputs, moments = y.shape[1], x.new_empty(2, 2, x.shape[1])
+        ctx.outputs = y.shape[1]
+        moments = x.new_empty(2, 2, x.shape[1])
         _call(ctx, "forward", x, strengths, moments=moments, y=y)
         ctx.save_for_backward(x, *strengths, moments)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *strengths, moments), wanted = ctx.saved_tensors, ctx.needs_input_grad
-        if stock.is_needed_for(gradient):
-            again = partial(stock.weightless, stride=ctx.stride, eps=ctx.eps)
-            found = stock.gradients(again, [x, *strengths], wanted, gradient)
+        x, *strengths, moments = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        if needs_torch_backward(gradient):
+            again = partial(_in_torch, stride=ctx.stride, eps=ctx.eps)
+            found = gradients_by_rerun(again, [x, *strengths], wanted, gradient)
         else:
             of_x = empty_image(x, x.shape) if wanted[0] else None
-            of_strengths, gradient = x.new_empty(len(OPS), ctx.outputs), evenly_spaced(gradient)
+            of_strengths = x.new_empty(len(OPS), ctx.outputs)
+            gradient = evenly_spaced(gradient)
             _call(
                 ctx,
                 "backward",
@@ -77,7 +92,7 @@ class _Mixed(torch.autograd.Function):
 def mix_weightless(
     x: Tensor, strengths: Sequence[Tensor | None], stride: int, eps: float | None
 ) -> Tensor | None:
-    """The strengths are in the order of `OPS`. None if the tensors do not belong together."""
+    """Return y for strengths in the order of `OPS`, or None if the tensors do not fit."""
     if x.ndim != 4 or not x.numel() or not is_eager(x, *strengths):
         return None
     images, outputs, height, width = _output_size(x, strengths, stride)

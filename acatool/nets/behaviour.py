@@ -1,4 +1,4 @@
-"""What a user's own code does, in a few numbers: a changed slope shows, and a comment does not."""
+"""Fingerprints of a user's own code, which change with its results and not with its comments."""
 
 import hashlib
 import inspect
@@ -23,13 +23,13 @@ Behaviour = Mapping[str, Any]  # for each part of the code, a sketch or a digest
 
 
 def waves(*size: int, phase: float = 0) -> Tensor:
-    """Values that look random, and are the same in every version of torch."""
+    """Return values that look random, and are the same in every version of torch."""
     places = torch.arange(prod(size), dtype=torch.float64)
     return (places.square() * 0.7 + places + phase).sin().view(size).float()
 
 
 def sketch(*results: Tensor) -> list[float]:
-    """Their norm, and then their projections on fixed directions."""
+    """Return the results' norm, followed by their projections on fixed directions."""
     flat = [result.detach().cpu().double().flatten() for result in results]
     values = torch.cat([torch.zeros(1, dtype=torch.float64), *flat]).nan_to_num(0, 0, 0)
     directions = waves(PROJECTIONS, len(values), phase=1).double()
@@ -37,10 +37,9 @@ def sketch(*results: Tensor) -> list[float]:
 
 
 def _described(value: object, module: str, visited: set[int]) -> object:
-    """Code and plain values, with the functions of the same module that the code calls."""
+    """Return the code and plain values in it, with the same module's functions that it calls."""
     if isinstance(value, partial):
-        parts = (value.func, *value.args, *value.keywords.values())
-        return [_described(part, module, visited) for part in parts]
+        value = (value.func, *value.args, *value.keywords.values())
     if isinstance(value, CodeType):
         constants = [_described(each, module, visited) for each in value.co_consts]
         return value.co_code, value.co_names, constants
@@ -60,7 +59,7 @@ def _described(value: object, module: str, visited: set[int]) -> object:
 
 
 def digest_of_code(function: Callable[..., object]) -> dict[str, str]:
-    """For a function that cannot be tried out. Each Python compiles it in its own way."""
+    """Return a digest of a function's bytecode, under the tag of the Python that compiled it."""
     module = getattr(function, "func", function).__module__
     content = repr(_described(function, module, set())).encode()
     return {str(sys.implementation.cache_tag): hashlib.sha256(content).hexdigest()[:16]}
@@ -77,8 +76,10 @@ def _agree(before: Any, now: Any) -> bool:
 
 
 def require_unchanged(name: str, before: Behaviour, now: Behaviour) -> None:
-    """An older release stored no behaviour, and then there is none to compare."""
-    for part in {**before, **now} if before else ():
+    """Refuse code whose behaviour differs from the stored one, if any was stored."""
+    if not before:
+        return
+    for part in {**before, **now}:
         if not _agree(before.get(part), now.get(part)):
             raise UserError(
                 f"your own {name} has changed since, in its {part}. Restore its code, "

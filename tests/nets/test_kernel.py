@@ -1,16 +1,19 @@
 """The operator and its compiled back end, against torch's own layers."""
 
+import platform
 import random
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from acatool.kernels import compiler, stock
+from acatool.kernels import compiler
+from acatool.kernels.blocks import Block, Geometry, chains_in_torch
 from acatool.kernels.fused import sum_of_chains
-from acatool.kernels.geometry import Block, Geometry
 from acatool.kernels.weightless import mix_weightless
+from tests import twins
 from tests.nets.blocks import (
     EPS,
     assert_equals_layers,
@@ -23,9 +26,13 @@ from tests.nets.blocks import (
     relu_conv_bn,
 )
 
-HAS_KERNEL = compiler.kernels_for(torch.float32) is not None
-needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="needs a C++ compiler")
 CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]
+needs_kernel = pytest.mark.usefixtures("kernel")
+
+
+@pytest.fixture
+def kernel():
+    twins.require_kernel()
 
 
 def pointwise_only(x, weight):
@@ -46,6 +53,14 @@ def test_random_blocks_on_each_instruction_set(capability, monkeypatch):
     for _ in range(60):
         assert_equals_layers(*random_case(rng, dense=True), rng)
         assert_mixes_as_edges_do(rng, torch.float32)
+
+
+@needs_kernel
+def test_the_source_compiles_for_avx512_even_where_it_cannot_run():
+    if platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("needs a compiler for x86")
+    command = compiler.compile_command(torch.float32, "AVX512")
+    subprocess.run([*command, "-fsyntax-only", compiler.SOURCES[0]], check=True)
 
 
 @needs_kernel
@@ -97,14 +112,14 @@ def test_second_derivatives_of_the_weightless_operations(eps):
 
 
 @pytest.mark.parametrize("dense", [False, True])
-def test_the_stock_form_is_the_layers(dense):
+def test_the_torch_form_is_the_layers(dense):
     rng = random.Random(1)
     for _ in range(20):
         (x, *learnt, _, keep), geometry = random_case(rng, torch.float64, dense)
-        found = stock.sum_of_chains(x, [Block(*learnt, geometry, EPS)], keep)
+        found = chains_in_torch(x, [Block(*learnt, geometry, EPS)], keep)
         torch.testing.assert_close(found, layers(x, *learnt, None, keep, geometry))
         x, blocks = random_chains(rng, torch.float64)
-        torch.testing.assert_close(stock.sum_of_chains(x, blocks, None), chain_by_chain(x, blocks))
+        torch.testing.assert_close(chains_in_torch(x, blocks, None), chain_by_chain(x, blocks))
 
 
 @needs_kernel
@@ -168,6 +183,21 @@ def test_a_failed_build_gives_the_compilers_words(command, cause, own_cache, mon
     assert cause in capsys.readouterr().err
 
 
+@needs_kernel
+def test_a_compile_error_fails_the_tests_and_only_a_missing_compiler_skips(own_cache, monkeypatch):
+    Path("broken.cpp").write_text("int answer() { return undeclared_name; }")
+    monkeypatch.setattr(compiler, "SOURCES", [Path("broken.cpp")])
+    monkeypatch.setattr(twins, "_build_error", twins._build_error.__wrapped__)
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception)) as outcome:
+        twins.require_kernel()
+    assert outcome.type is pytest.fail.Exception
+    assert "undeclared_name" in outcome.value.msg
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    with pytest.raises(pytest.skip.Exception):
+        twins.require_kernel()
+
+
+@needs_kernel
 def test_a_damaged_library_is_built_again(own_cache, monkeypatch):
     Path("small.cpp").write_text('extern "C" int answer() { return 42; }')
     monkeypatch.setattr(compiler, "SOURCES", [Path("small.cpp")])

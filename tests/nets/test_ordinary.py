@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import acatool
-from acatool.kernels import compiler
 from tests import plain
 from tests.helpers import cell
+from tests.twins import require_kernel
 
 GENOTYPE = acatool.Genotype(
     cell("s3:0:.5 d3:1:.3"), cell("id:0:.4 s5:1:.4; d5:0:.5 avg_pool_3x3:2:.5")
@@ -188,11 +188,11 @@ def test_one_value_in_a_channel_is_refused_as_torch_refuses_it(twins):
         first_edge(twins[0])(torch.rand(1, 4, 1, 1, dtype=torch.float64))
 
 
-@pytest.mark.skipif(not compiler.kernels_for(torch.float64), reason="needs a C++ compiler")
 def test_an_untouched_net_runs_on_the_kernel(twins, images, monkeypatch):
+    require_kernel()
     calls = []  # only the operator leaves a batch norm's statistics to be updated
     monkeypatch.setattr(
-        "acatool.nets.cells.fusing._update_statistics", lambda *_, **__: calls.append(1)
+        "acatool.nets.cells.relu_conv_bn._update_statistics", lambda *_, **__: calls.append(1)
     )
     twins[0](images)
     assert len(calls) == len(all_of(twins[0], nn.BatchNorm2d))

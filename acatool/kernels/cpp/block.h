@@ -2,7 +2,6 @@
 #pragma once
 
 #include "batch.h"
-#include "copies.h"
 
 constexpr long BAND = 64;  // pixels, as far as whole rows allow
 
@@ -15,6 +14,13 @@ struct BlockArguments : Batch {  // field for field as in cpu.py
   real *product, *moments;  // moments: each output's mean, then its variance
   uint8_t* winners;         // which pixel of its window each pooled value came from
   real *depthwise_gradient, *weight_gradient, *scale_gradient, *shift_gradient;
+};
+
+// A batch norm, for one vector of channels. As it is made, it changes nothing.
+struct Affine {
+  vec mean = {}, gain = vec{} + 1, shift = {};
+
+  vec operator()(vec value) const { return (value - mean) * gain + shift; }
 };
 
 struct Band {  // of one image's output

@@ -108,3 +108,16 @@ template <class Term> vec sum_over(long count, Term term) {
   for (; p < count; p++) parts[0] += term(p);
   return (parts[0] + parts[1]) + (parts[2] + parts[3]);
 }
+
+// One vector of a tensor's channels, from some pixel on.
+template <class Real> struct Column {
+  Real* start;
+  long pitch;
+  Lanes lanes;
+
+  Column(Real* tensor, long pitch, long channels, long pixel, long v)
+      : start(tensor + pixel * pitch + v * LANES), pitch(pitch), lanes(0, channels - v * LANES) {}
+  vec operator[](long p) const { return lanes.load(start + p * pitch); }
+  void prefetch(long p) const { __builtin_prefetch(start + p * pitch, 0, 2); }
+  void store(long p, vec values) const { lanes.store(start + p * pitch, values); }
+};

@@ -2,11 +2,66 @@
 // One image at a time stays in the cache, and a band of its rows in the innermost one.
 #pragma once
 
+#include <numeric>
+
 #include "block.h"
-#include "depthwise.h"
-#include "pointwise.h"
+#include "loops.h"
 
 namespace separable {
+
+// Moves values between a channels-last tensor and planes, through the ReLU. The planes hold x's
+// channels once for each stacked edge, with no gap between the copies.
+class Copies {
+ public:
+  long period;  // after so many planes the same channels come again
+
+  Copies(long inputs, long copies)
+      : period(std::min(vectors(inputs * copies), inputs / std::gcd(inputs, LANES))),
+        into_plane(vectors(inputs * copies)), into_x(vectors(inputs)) {
+    for (long stacked = 0, count; stacked < inputs * copies; stacked += count) {
+      const long own = stacked % inputs, lane = stacked % LANES, own_lane = own % LANES;
+      count = std::min({inputs - own, LANES - lane, LANES - own_lane});
+      into_plane[stacked / LANES].push_back({0, own - lane, Lanes(lane, count)});
+      into_x[own / LANES].push_back({stacked / LANES, lane - own_lane, Lanes(own_lane, count)});
+    }
+  }
+
+  // Plane v of relu(norm(x)), for `count` pixels. Only a single copy may have a norm.
+  void read(const real* x, long pitch, long count, long v, const Affine norm, vec* plane) const {
+    bool is_first = true;
+    for (const Run run : into_plane[v]) {
+      for (long p = 0; p < count; p++) {
+        const vec value = norm(run.lanes.load(x + p * pitch + run.offset)), zero = {};
+        plane[p] = (is_first ? zero : plane[p]) + (value < 0 ? zero : value);
+      }
+      is_first = false;
+    }
+  }
+
+  // Vector v of norm(x)'s gradient, from its copies'. They start at pixel `from` of the planes.
+  void write_gradient(const Planes& planes, long from, long count, long v, const Affine norm,
+                      const Column<const real> x, const Column<real> of_x, bool adds) const {
+    for (long p = 0; p < count; p += STRIP) {
+      vec sums[STRIP] = {}, zero = {};
+      for (const Run& run : into_x[v]) {
+        const real* strip = scalars(planes[run.plane] + from + p) + run.offset;
+        for (long j = 0; j < STRIP; j++) sums[j] += run.lanes.load(strip + j * LANES);
+      }
+      for (long j = 0; j < STRIP; j++)
+        if (p + j < count) {
+          const vec own = norm(x[p + j]) <= 0 ? zero : sums[j];
+          of_x.store(p + j, adds ? of_x[p + j] + own : own);
+        }
+    }
+  }
+
+ private:
+  struct Run {  // channels that lie side by side both in a plane and in a vector of x
+    long plane, offset;  // where to load, so that they arrive in these lanes
+    Lanes lanes;
+  };
+  std::vector<std::vector<Run>> into_plane, into_x;
+};
 
 // The sizes, and the weights as the loops want them.
 struct Layout : Block {
@@ -28,10 +83,10 @@ struct Layout : Block {
 
   // Calls visit(input, output, position in `weight`).
   template <class Visit> void each_weight(Visit visit) const {
-    const long fan_in = channels / groups, fan_out = outputs / groups;
+    const long group_inputs = channels / groups, group_outputs = outputs / groups;
     for (long o = 0; o < outputs; o++)
-      for (long i = 0, base = o / fan_out * fan_in; i < fan_in; i++)
-        visit(base + i, o, o * fan_in + i);
+      for (long i = 0, base = o / group_outputs * group_inputs; i < group_inputs; i++)
+        visit(base + i, o, o * group_inputs + i);
   }
 
   long inside_canvas(long row) const { return (row + padding) * canvas_pitch + padding; }

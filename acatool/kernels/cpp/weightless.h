@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "batch.h"
-#include "copies.h"
 
 namespace weightless {
 

@@ -27,7 +27,7 @@ from acatool.seeds import seeded
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 FIRST_TRIED = Size(96, 8, 8)  # a width that nearly any number of groups divides
 IMAGES = 2
-# Never longer: a name that a user could once register stays theirs, and wins over ours.
+# This set never grows: a user's operation keeps its name if a later acatool ships the same.
 TAKEN_NAMES = {
     *("none", "max_pool_3x3", "avg_pool_3x3", "skip_connect", "noise", "inverted_bottleneck"),
     *("sep_conv_3x3", "sep_conv_5x5", "sep_conv_7x7", "dil_conv_3x3", "dil_conv_5x5"),
@@ -36,14 +36,14 @@ TAKEN_NAMES = {
 }
 IN_EVALUATION = "result in evaluation"
 OPSET = 17  # of ONNX: old enough for every runtime in use
-MAX_MESSAGE = 300  # characters of torch's
+MAX_MESSAGE = 300  # characters of torch's error
 
 MakeModule = Callable[[int, int], nn.Module]
 
 
 @contextmanager
 def _plain_attention() -> Iterator[None]:
-    """torch's fused kernels hide attention's products from the counter and from the exporter."""
+    """Turn off torch's fused attention, which hides products from the counter and the exporter."""
     before = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
@@ -54,7 +54,7 @@ def _plain_attention() -> Iterator[None]:
 
 
 def traced(name: str, module: nn.Module, example: Tensor) -> bytes:
-    """As ONNX, by the tracing exporter, which needs no further package and takes milliseconds."""
+    """Return the module as ONNX, by the tracing exporter, which needs no further package."""
     file = io.BytesIO()
     torch._C._jit_set_onnx_log_output_stream("stderr")  # on a failure it prints the whole graph
     try:
@@ -78,11 +78,14 @@ def traced(name: str, module: nn.Module, example: Tensor) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class ModuleFactory:
+    """A registered operation: it builds the modules, and measures what they do."""
+
     name: str
     make: MakeModule
     costs: dict[tuple[Size, int], Cost] = field(default_factory=dict)
 
     def build(self, width: int, stride: int) -> nn.Module:
+        """Return a new module."""
         module = self.make(width, stride)
         if not isinstance(module, nn.Module):
             raise TypeError(f"its factory gives {brief(module)}, which is no torch module")
@@ -107,6 +110,7 @@ class ModuleFactory:
         return Cost(parameters, counter.get_total_flops() // (2 * IMAGES))
 
     def cost(self, size: Size, stride: int) -> Cost:
+        """Return the operation's cost on an input of this size, and refuse a faulty module."""
         if (size, stride) not in self.costs:
             try:
                 with seeded(torch.device("cpu"), 0), torch.no_grad():
@@ -131,7 +135,7 @@ class ModuleFactory:
 
     @cached_property
     def behaviour(self) -> Behaviour:
-        """Its results are for fixed weights, so that they outlive a change in torch's own."""
+        """Return sketches of its results. They use fixed weights, and so outlive torch's own."""
         modules = [self._built(stride, 0) for stride in (1, 2)]
         weights = [each.detach() for module in modules for each in module.parameters()]
         first_weights = sketch(*weights)
@@ -146,7 +150,7 @@ class ModuleFactory:
 
     @cached_property
     def is_saved_whole(self) -> bool:
-        """Whether its state dict holds all that was drawn at random when it was made."""
+        """Return whether its state dict holds all that was drawn at random when it was made."""
         for stride in (1, 2):
             trained, loaded = (self._built(stride, seed).eval() for seed in (0, 1))
             loaded.load_state_dict(trained.state_dict())
@@ -156,7 +160,7 @@ class ModuleFactory:
 
 
 class CustomOp(nn.Module):
-    """In a super-net, one module for each of the edges that stand side by side."""
+    """A user's operation. In a super-net it has a module for each of the stacked edges."""
 
     def __init__(self, layer: Custom, copies: int) -> None:
         super().__init__()
@@ -174,7 +178,7 @@ OWN_OPERATIONS: dict[str, ModuleFactory] = {}
 
 
 def behaviours_of(operations: Iterable[str]) -> dict[str, Behaviour]:
-    """Of those among them that are the user's own."""
+    """Return the behaviour of each of these operations that the user registered."""
     used = {name.lower() for name in operations}
     return {name: own.behaviour for name, own in OWN_OPERATIONS.items() if name in used}
 
@@ -187,12 +191,14 @@ def _unsaved_state(name: str) -> str:
 
 
 def require_saved_whole(operations: Iterable[str]) -> None:
+    """Refuse an operation whose state dict lacks random values that it depends on."""
     for name in behaviours_of(operations):
         if not OWN_OPERATIONS[name].is_saved_whole:
             raise UserError(_unsaved_state(name))
 
 
 def why_not_exportable(operations: Iterable[str]) -> str | None:
+    """Return why one of the user's operations cannot be exported to ONNX, or None if all can."""
     for name, stride in product(behaviours_of(operations), (1, 2)):
         with seeded(torch.device("cpu"), 0):
             module = OWN_OPERATIONS[name].build(FIRST_TRIED.channels, stride).eval()

@@ -20,21 +20,15 @@ MAXIMUM_SCALE = 0.3  # brings a maximum to about the size of a mean, which the r
 PADDED_POOL_IS_WRONG_ON_CUDA = torch.__version__ < "2.14.1"
 
 
-def join_channels(parts: list[Tensor], copies: int = 1) -> Tensor:
-    """Concatenate, keeping each copy's channels together."""
-    if copies == 1:
-        return torch.cat(parts, 1)
-    pixels = [part.permute(0, 2, 3, 1).unflatten(3, (copies, -1)) for part in parts]
-    return torch.cat(pixels, 4).flatten(3).permute(0, 3, 1, 2)
-
-
 def _in_float32(convolve: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Under autocast, whose type the result then takes."""
+    """Convolve in float32 under autocast, and return the result in autocast's type."""
     with torch.autocast(x.device.type, enabled=False):
         return convolve(x.float()).to(torch.get_autocast_dtype(x.device.type))
 
 
 class DenseConv(nn.Conv2d):
+    """A convolution without a bias, with a group for each copy."""
+
     in_float32 = False
 
     def __init__(self, layer: described.Conv, copies: int) -> None:
@@ -45,6 +39,7 @@ class DenseConv(nn.Conv2d):
         self.narrow = copies > 1 and bool(layer.outputs % VECTOR_WIDTH)
 
     def is_pointwise(self) -> bool:
+        """Return whether it is still a plain 1×1 convolution."""
         slides_plainly = self.stride == (1, 1) and self.padding == (0, 0)
         return slides_plainly and self.kernel_size == (1, 1) and self.bias is None
 
@@ -67,6 +62,8 @@ class DenseConv(nn.Conv2d):
 
 
 class DepthwiseConv(nn.Conv2d):
+    """A depthwise convolution that is padded to keep the size."""
+
     def __init__(self, channels: int, kernel: int, stride: int, dilation: int) -> None:
         padding = dilation * (kernel // 2)
         super().__init__(
@@ -74,7 +71,7 @@ class DepthwiseConv(nn.Conv2d):
         )
 
     def keeps_size(self) -> bool:
-        """Whether it still slides as it was built to. The fast paths know no other way."""
+        """Return whether it still slides as it was built to, which the fast paths require."""
         outputs, inputs, side, other_side = self.weight.shape
         stride, dilation = self.stride, self.dilation
         if not (isinstance(stride, tuple) and isinstance(dilation, tuple)):
@@ -102,7 +99,7 @@ class DepthwiseConv(nn.Conv2d):
 
 
 class AveragePool(nn.AvgPool2d):
-    """3×3 and padded. The padding does not count in the mean."""
+    """A padded 3×3 average pool. The padding does not count in the mean."""
 
     def __init__(self, stride: int) -> None:
         super().__init__(3, stride, padding=1, count_include_pad=False)
@@ -113,6 +110,8 @@ class AveragePool(nn.AvgPool2d):
         return super().forward(input)
 
     def padded_by_hand(self, x: Tensor) -> Tensor:
+        """Return the same means without the pool's own padding."""
+
         def window_sums(values: Tensor) -> Tensor:
             padded = F.pad(values, (1, 1, 1, 1))
             return F.avg_pool2d(padded, self.kernel_size, self.stride, divisor_override=1)
@@ -122,16 +121,22 @@ class AveragePool(nn.AvgPool2d):
 
 
 class Halve(nn.MaxPool2d):
+    """A 2×2 max pool that rounds odd sizes up."""
+
     def __init__(self) -> None:
         super().__init__(2, ceil_mode=True)
 
 
 class HalveByMean(nn.AvgPool2d):
+    """A 2×2 average pool that rounds odd sizes up."""
+
     def __init__(self) -> None:
         super().__init__(2, ceil_mode=True)
 
 
 class OffsetConvs(nn.Module):
+    """A factorized reduce: 1×1 convolutions of the even and of the odd pixels, side by side."""
+
     def __init__(self, layer: described.OffsetConvs, copies: int) -> None:
         super().__init__()
         self.copies = copies
@@ -146,7 +151,11 @@ class OffsetConvs(nn.Module):
         if len(self.convs) > 1:
             shifted = F.pad(x, (-1, 1, -1, 1))
             halves.append(self.convs[1](even_pixels(shifted)))
-        return join_channels(halves, self.copies)
+        if self.copies == 1:
+            return torch.cat(halves, 1)
+        # Each copy's channels stay together.
+        pixels = [half.permute(0, 2, 3, 1).unflatten(3, (self.copies, -1)) for half in halves]
+        return torch.cat(pixels, 4).flatten(3).permute(0, 3, 1, 2)
 
 
 class Filler(nn.Module):
@@ -162,6 +171,8 @@ class Filler(nn.Module):
 
 
 class Excite(nn.Module):
+    """A squeeze-and-excitation gate."""
+
     def __init__(self, layer: described.Excite) -> None:
         super().__init__()
         self.squeeze = nn.Conv2d(layer.channels, layer.hidden, 1)
@@ -173,6 +184,8 @@ class Excite(nn.Module):
 
 
 class LinearHead(nn.Module):
+    """The classifier: a global pool and a linear layer, perhaps after a batch norm."""
+
     def __init__(self, layer: described.LinearHead, tracked: bool = True) -> None:
         super().__init__()
         self.norm = None
@@ -193,6 +206,8 @@ class LinearHead(nn.Module):
 
 
 class Branches(nn.Module):
+    """The sum of several sequences of layers that read one input."""
+
     def __init__(self, layer: described.Branches, tracked: bool) -> None:
         super().__init__()
         self.branches = nn.ModuleList(
@@ -206,6 +221,7 @@ class Branches(nn.Module):
 
 
 def make_module(layer: described.Layer, copies: int, tracked: bool) -> nn.Module:
+    """Return the module for a layer. A `tracked` batch norm keeps running statistics."""
     match layer:
         case described.Relu():
             return nn.ReLU()

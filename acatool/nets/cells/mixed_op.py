@@ -30,8 +30,15 @@ from acatool.genotype.spaces import NONE, SKIP
 from acatool.kernels import cpu
 from acatool.kernels.eager import channels_last, is_untouched
 from acatool.kernels.weightless import OPS, mix_weightless
-from acatool.nets.cells.fusing import chain_of, run_chains
-from acatool.nets.cells.relu_conv_bn import Epilogue, ReLUConvBN, Stacked, make_block, repeated
+from acatool.nets.cells.relu_conv_bn import (
+    Epilogue,
+    ReLUConvBN,
+    Stacked,
+    chain_of,
+    make_block,
+    repeated,
+    run_chains,
+)
 from acatool.plan.layers import Custom, Filler, Norm, Pool
 from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
@@ -39,7 +46,7 @@ Edges = Mapping[int, MixedEdgePlan]  # by their row of α
 
 
 def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
-    """total + weights · x, with one weight for each channel or for all.
+    """Return total + weights · x, with one weight for each channel or for all.
 
     The weights stay float32 under autocast. In bfloat16 a search's first strengths are all equal.
     """
@@ -49,7 +56,7 @@ def add_weighted(total: Tensor | None, x: Tensor, weights: Tensor) -> Tensor:
 
 
 def _weightless_kind(candidate: CandidateOp) -> str | None:
-    """Its name among the weightless operator's, if that can compute it."""
+    """Return the weightless operator's name for the candidate, if it can compute it."""
     match candidate.searched.layers:
         case ():
             return "skip"
@@ -96,7 +103,7 @@ class StackedOp(nn.Module):
 def _weightless_at_once(
     x: Tensor, strengths: Mapping[StackedOp, Tensor], stride: int, *, drops: bool
 ) -> tuple[Tensor | None, Collection[StackedOp]]:
-    """The sum of the skip and the pools in one pass, and the operations that it stands for."""
+    """Return the sum of the skip and the pools from one pass, and the operations in it."""
     by_kind = {
         op.weightless_kind: op
         for op in strengths
@@ -117,15 +124,13 @@ def _weightless_at_once(
 def _convolutions_at_once(
     x: Tensor, strengths: Mapping[StackedOp, Tensor], onto: Tensor | None
 ) -> tuple[Tensor | None, Collection[StackedOp]]:
-    """`onto` plus the convolutions in one call, and the operations that it stands for."""
-    chains = {
-        op: chain
-        for op, own in strengths.items()
-        if type(body := op.body) is ReLUConvBN
-        and is_untouched(op)
-        and is_untouched(body)
-        and (chain := chain_of(body, body.copies, own))
-    }
+    """Return `onto` plus the convolutions from one call, and the operations in it."""
+    chains = {}
+    for op, own in strengths.items():
+        if type(op.body) is ReLUConvBN and is_untouched(op) and is_untouched(op.body):
+            chain = chain_of(op.body, op.body.copies, own)
+            if chain:
+                chains[op] = chain
     total = run_chains(x, chains.values(), onto)
     return (onto, ()) if total is None else (total, chains)
 
@@ -143,14 +148,9 @@ class MixedOp(nn.Module):
         candidates = {candidate.op: candidate for candidate in first.candidates}
         self.ops = nn.ModuleDict({op: StackedOp(candidates[op], len(edges)) for op in ops})
         # operations × stacked channels: where each channel's strength is in the flattened table
-        by_edge = [[_position(row, edge, op) for row, edge in edges.items()] for op in ops]
-        self.by_edge = by_edge
-        by_channel = torch.tensor(by_edge).repeat_interleave(self.channels, 1)
+        self.by_edge = [[_position(row, edge, op) for row, edge in edges.items()] for op in ops]
+        by_channel = torch.tensor(self.by_edge).repeat_interleave(self.channels, 1)
         self.register_buffer("positions", by_channel, persistent=False)
-
-    @property
-    def stacked(self) -> Iterable[StackedOp]:
-        return cast(Iterable[StackedOp], self.ops.values())
 
     def forward(
         self,
@@ -159,15 +159,16 @@ class MixedOp(nn.Module):
         skip_dropout: Tensor | None,
         running: Sequence[bool] | None = None,
     ) -> dict[int, Tensor]:
-        """Each edge's output, by its row of the `table` of strengths.
+        """Return each edge's output, by its row of the `table` of strengths.
 
         `running` tells, for each place of the flattened table, whether to compute it.
         """
         strengths = table.flatten().index_select(0, self.positions.flatten())
         by_op = strengths.view_as(self.positions).unbind()
+        ops = cast(Iterable[StackedOp], self.ops.values())
         left = {
             op: own_strengths
-            for op, own_strengths, places in zip(self.stacked, by_op, self.by_edge, strict=True)
+            for op, own_strengths, places in zip(ops, by_op, self.by_edge, strict=True)
             if running is None or any(running[place] for place in places)
         }
         total, done = None, set[StackedOp]()
@@ -181,8 +182,9 @@ class MixedOp(nn.Module):
             if op not in done:
                 total = op(state, own_strengths, skip_dropout, total)
         if total is None:  # zeros that autograd can still follow back to α
-            shape = (len(x), len(by_op[0]), *x[0, 0, :: self.stride, :: self.stride].shape)
-            total = add_weighted(None, channels_last(x.new_zeros(shape)), by_op[0])
+            height, width = x[0, 0, :: self.stride, :: self.stride].shape
+            zeros = x.new_zeros(len(x), len(by_op[0]), height, width)
+            total = add_weighted(None, channels_last(zeros), by_op[0])
         if len(self.rows) == 1:  # the backward pass of a split would copy it
             return {self.rows[0]: total}
         return dict(zip(self.rows, torch.split(total, self.channels, 1), strict=True))
@@ -194,8 +196,10 @@ def _position(row: int, edge: MixedEdgePlan, op: str) -> int:
 
 
 def _stack_edges(edges: Edges) -> list[tuple[Edges, list[str]]]:
-    """For the edges that leave one state. Operations that exactly the same edges hold share a
-    module, so there is just one unless the edges have different candidates, as in S1."""
+    """Group the operations that exactly the same edges hold.
+
+    There is just one group unless the edges have different candidates, as in S1.
+    """
     rows_holding: dict[str, list[int]] = defaultdict(list)
     for row, edge in edges.items():
         for candidate in edge.candidates:
@@ -208,7 +212,7 @@ def _stack_edges(edges: Edges) -> list[tuple[Edges, list[str]]]:
 
 
 def mixed_ops_of(edges: Edges, *, stacked: bool) -> nn.ModuleDict:
-    """Keyed by the stacks' numbers, which are part of the weights' stored names."""
+    """Return the modules of the edges that leave one state. Their keys are in stored names."""
     groups = [edges] if stacked else [{row: edge} for row, edge in edges.items()]
     stacks = (stack for group in groups for stack in _stack_edges(group))
     keeps_size = all(edge.stride == 1 for edge in edges.values())

@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.genotype.model import INPUTS
-from acatool.kernels.eager import channels_last
+from acatool.kernels.eager import channels_last, is_eager, is_untouched
+from acatool.nets.cells.layers import DenseConv, DepthwiseConv
 from acatool.nets.cells.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.nets.stack import Stack, require_buildable
@@ -18,31 +19,27 @@ from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan
 
 
 class MixWeights(NamedTuple):
-    """What weighs a super-net's edges. The kinds of cell are the normal one, and any reduction."""
+    """The weights of a super-net's edges. The kinds of cell are normal, then any reduction."""
 
     strengths: Tensor  # kinds × edges × operations; or a table for each of the net's `mixing` cells
     edge_weights: Tensor | None  # kinds × edges, with edge normalisation
     auxiliary_skip: Tensor  # a scalar
     skip_dropout: Tensor | None = None  # a scalar
-    by_cell: bool = False  # which of the two `strengths` is
+    by_cell: bool = False  # whether `strengths` has a table for each cell
 
 
 class Mix(NamedTuple):
-    """One cell's."""
+    """The weights of one cell's edges."""
 
     strengths: Tensor  # edges × operations, with any auxiliary skip and times any edge weights
     running: list[bool] | None  # in a sparse net, those that are not 0
 
 
 def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    """With a channels-last result."""
-    if x.is_cpu:
-        return F.channel_shuffle(x, groups)
-    return shuffled_by_hand(x, groups)
+    """Interleave the channels of the groups, with a channels-last result and gradient.
 
-
-def shuffled_by_hand(x: Tensor, groups: int) -> Tensor:
-    """Torch's own shuffle gives NCHW on CUDA, which slows all that follows."""
+    Torch's own shuffle gives NCHW on CUDA, which slows all that follows.
+    """
     pixels = x.permute(0, 2, 3, 1)  # N×H×W×C
     shuffled: Tensor = pixels.unflatten(3, (groups, -1)).transpose(3, 4).flatten(3)
     return shuffled.permute(0, 3, 1, 2)
@@ -71,6 +68,8 @@ class _PassedOn:
 
 
 class SearchCell(nn.Module):
+    """A cell in which every edge is a mixed operation."""
+
     def __init__(self, plan: SearchCellPlan, settings: MixedOpSettings) -> None:
         super().__init__()
         self.plan, self.settings = plan, settings
@@ -84,7 +83,7 @@ class SearchCell(nn.Module):
         )
 
     def _split(self, state: Tensor, source: int) -> tuple[Tensor, Tensor | None]:
-        """The searched channels, and those that bypass the operations."""
+        """Return the searched channels, and those that bypass the operations."""
         if self.settings.partial == 1:
             return state, None
         slot, searched_channels = self.plan.slot, self.plan.searched_channels
@@ -97,7 +96,7 @@ class SearchCell(nn.Module):
 
     @property
     def kind(self) -> int:
-        """Its table of α."""
+        """Return the index of this cell's table of α."""
         return int(self.plan.slot.reduces)
 
     def _edge_weights(self, weights: MixWeights) -> dict[tuple[int, int], Tensor] | None:
@@ -142,7 +141,7 @@ class SearchCell(nn.Module):
 
 
 class SuperNet(Stack):
-    """Holds the weights but not α. It only ever trains, so it keeps no running statistics."""
+    """The net of a search, without α. It only ever trains, so it keeps no running statistics."""
 
     def __init__(self, plan: SuperNetPlan) -> None:
         require_buildable(plan.cost.parameters)
@@ -152,7 +151,7 @@ class SuperNet(Stack):
 
     @property
     def mixing(self) -> list[SearchCell]:
-        """The cells that have edges."""
+        """Return the cells that have edges."""
         return [cell for cell in self.cells if isinstance(cell, SearchCell) and cell.plan.edges]
 
     def _mixes(self, weights: MixWeights) -> dict[nn.Module, Mix]:
@@ -167,7 +166,7 @@ class SuperNet(Stack):
         running = (strengths != 0).flatten(1).tolist() if self.plan.settings.sparse else None
         tables = range(len(cells)) if weights.by_cell else [cell.kind for cell in cells]
         return {
-            cell: Mix(strengths[table], running and running[table])
+            cell: Mix(strengths[table], None if running is None else running[table])
             for cell, table in zip(cells, tables, strict=True)
         }
 
@@ -178,3 +177,42 @@ class SuperNet(Stack):
             older, newer = newer, cell(older, newer, weights, mixes.get(cell))
         logits: Tensor = self.head(newer)
         return logits
+
+
+class _Cast(torch.autograd.Function):
+    """Cast many tensors in one launch. The gradient of a weight that did not run stays None."""
+
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        copies = [None if each is None else torch.empty_like(each, dtype=dtype) for each in tensors]
+        sources = [each for each in tensors if each is not None]
+        torch._foreach_copy_([each for each in copies if each is not None], sources)
+        ctx.dtype = sources[0].dtype
+        ctx.set_materialize_grads(False)
+        return tuple(copies)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *_Cast.apply(ctx.dtype, *gradients)
+
+
+def _is_cast(layer: nn.Module) -> bool:
+    is_dense = type(layer) is DenseConv and not layer.in_float32
+    return (is_dense or type(layer) is DepthwiseConv) and is_untouched(layer)
+
+
+def call_with_cast_weights(net: nn.Module, images: Tensor, *others: object) -> Tensor:
+    """Return net(images, *others), with all convolution weights cast at once on a GPU.
+
+    Autocast takes a launch for each weight, and another for its gradient. A super-net has hundreds
+    of tiny ones, so these would be a fifth of a search's launches.
+    """
+    if images.is_cuda and torch.is_autocast_enabled("cuda") and is_eager(images):
+        layers = {name: layer for name, layer in net.named_modules() if _is_cast(layer)}
+        weights = (layer.weight for layer in layers.values())
+        cast = _Cast.apply(torch.get_autocast_dtype("cuda"), *weights)
+        named = {f"{name}.weight": weight for name, weight in zip(layers, cast, strict=True)}
+        result: Tensor = torch.func.functional_call(net, named, (images, *others))
+    else:
+        result = net(images, *others)
+    return result

@@ -1,0 +1,62 @@
+"""Settings of the libraries below torch: their precision, cuDNN's tuning and the allocator."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
+# Where glibc's own tuning ends up once it has seen large tensors.
+SETTLED_MALLOC = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Return the autocast context for a precision. `auto` is bfloat16 on a GPU that has it."""
+    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    enabled = precision == "bfloat16" or (precision == "auto" and native)
+    # No cache of cast weights: it would outlive the capture of a CUDA graph.
+    return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to TF32's 10 bits."""
+    # Not the older allow_tf32, which raises once a caller has used these settings.
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined, unused-ignore]
+    before = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
+
+
+@contextmanager
+def tuned_kernels() -> Iterator[None]:
+    """Let cuDNN time its algorithms, which pays because every step has the same shapes."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+@contextmanager
+def recycled_memory() -> Iterator[None]:
+    """Stop glibc from handing each step's tensors back to the system."""
+    # Otherwise the next step pays a page fault for every 4 KiB, up to a third of its time.
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        for option, value in SETTLED_MALLOC.items():
+            libc.mallopt(option, value)
+        libc.malloc_trim(0)
