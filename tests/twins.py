@@ -12,7 +12,7 @@ from acatool.kernels import compiler
 from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.nets.cells.target import TargetNet
 from acatool.plan.supernet import plan_supernet
-from acatool.search.architecture import ArchitectureParameters
+from acatool.search.model import ArchitectureParameters
 from tests import plain
 
 

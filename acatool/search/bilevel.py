@@ -11,13 +11,11 @@ from torch import Tensor
 from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batch
 from acatool.errors import UserError
-from acatool.kernels.precision import autocast, full_precision
-from acatool.nets.cells.casting import call_with_cast_weights
-from acatool.nets.cells.supernet import MixWeights, SuperNet
-from acatool.search.architecture import ArchitectureParameters
-from acatool.search.method import Method, progress_of
+from acatool.kernels.backends import autocast, full_precision
+from acatool.nets.cells.supernet import SuperNet
+from acatool.search.method import Method
+from acatool.search.model import SearchModel, WeightStep
 from acatool.search.unrolled import unrolled_gradient
-from acatool.search.weight_step import WeightStep
 from acatool.seeds import forked_random
 from acatool.training.balance import cross_entropy
 from acatool.training.optimiser import (
@@ -38,7 +36,7 @@ STORED_NAMES = {"mixed_ops": "fans", "ops": "branches"}
 
 @contextmanager
 def learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterator[None]:
-    """Autograd then neither computes the other gradients nor keeps what they would need."""
+    """Let only the wanted tensors require gradients, which saves the others' time and memory."""
     chosen = set(map(id, wanted))
     try:
         for tensor in among:
@@ -57,7 +55,7 @@ def _prefixed(split: str, metrics: Metrics) -> Metrics:
     return {f"{split}_{name}": value for name, value in metrics.items()}
 
 
-class BilevelStep:
+class BilevelStep(SearchModel):
     """One stage of a search: a super-net, its α, and their optimisers."""
 
     def __init__(
@@ -69,14 +67,9 @@ class BilevelStep:
         *,
         pruned: bool = False,
     ) -> None:
-        self.net, self.method, self.recipe, self.device = net, method, recipe, device
-        net.to(device)
+        super().__init__(net, method.mix, recipe, device, prunes=pruned or method.prune is not None)
+        self.method = method
         self.optimiser = WeightOptimiser(net, recipe, sparse=recipe.sparse)
-        self.architecture = ArchitectureParameters(
-            net.plan.space,
-            edge_normalisation=recipe.edge_normalisation,
-            prunes=pruned or method.prune is not None,
-        ).to(device)
         self.alphas = list(self.architecture.parameters())  # α, and then any β
         self.alpha_optimiser = torch.optim.Adam(
             self.alphas,
@@ -86,13 +79,11 @@ class BilevelStep:
             fused=True,
             capturable=device.type == "cuda",
         )
-        self.progress = progress_of(recipe, torch.zeros((), device=device))
-        self.auxiliary_skip = torch.ones((), device=device)
-        self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
         self.learns_alpha = True
         self.log_shares: Mapping[str, Tensor | None] = {}  # of each split's classes, if balanced
 
     def schedule(self, stage: int, position: float) -> None:
+        """Set the rates and the schedules for a position in the stage, counted in epochs."""
         epoch = int(position)
         if epoch < self.recipe.epochs:
             self.optimiser.schedule(position)
@@ -104,24 +95,8 @@ class BilevelStep:
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
 
-    @torch.no_grad()
-    def weights(self) -> Tensor:
-        """Of the kept candidates, as the method mixes them."""
-        weights = self.method.weights(self.architecture.alpha, self.progress)
-        return self.architecture.among_kept(weights.detach())
-
-    @torch.no_grad()
-    def strengths(self) -> Tensor:
-        return self.architecture.strengths(self.weights())
-
-    def logits(self, images: Tensor, strengths: Tensor, *, by_cell: bool = False) -> Tensor:
-        edge_weights = self.architecture.edge_weights()
-        weights = MixWeights(
-            strengths, edge_weights, self.auxiliary_skip, self.skip_dropout, by_cell
-        )
-        return call_with_cast_weights(self.net, images, weights)
-
     def mix(self, *, perturbed: bool = False) -> Tensor:
+        """Return the operations' weights for one pass."""
         strengths = self.method.mix(self.architecture.alpha, self.progress)
         if perturbed and self.method.perturb:
             strengths = self.method.perturb(strengths, self.progress)
@@ -136,6 +111,7 @@ class BilevelStep:
         *,
         by_cell: bool = False,
     ) -> tuple[Tensor, Metrics]:
+        """Return the loss and the metrics of a batch under the given strengths."""
         images, labels = batch
         with autocast(self.device, precision or self.recipe.precision):
             logits = self.logits(images, strengths, by_cell=by_cell)
@@ -150,6 +126,7 @@ class BilevelStep:
         split: str = TRAIN,
         perturbed: bool = False,
     ) -> tuple[Tensor, Metrics]:
+        """Return the loss and the metrics of a batch under a fresh mix."""
         return self.loss(batch, self.mix(perturbed=perturbed), precision, split)
 
     def _gradients(
@@ -190,6 +167,7 @@ class BilevelStep:
     def alpha_gradient(
         self, training: Batch, validation: Batch
     ) -> tuple[Sequence[Tensor], Metrics]:
+        """Return the gradients of α and any β, with the method's penalty, and the metrics."""
         if self.recipe.order == 1:
             found, metrics = self._gradients(VALIDATION, validation, self.alphas)
         else:
@@ -212,7 +190,8 @@ class BilevelStep:
         with learning_only((), self.alphas):
             if self.method.weight_step is None:
                 return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
-            step = WeightStep(self, training)
+            mix = self.mix(perturbed=True)
+            step = WeightStep(self, self.optimiser.weights, mix, training, self.loss)
             found = self.method.weight_step(step)
         sizes = [weight.shape for weight in step.weights]
         if not isinstance(found, Sequence) or [each.shape for each in found] != sizes:
@@ -231,6 +210,7 @@ class BilevelStep:
         return _prefixed(TRAIN, of_training) | _prefixed(VALIDATION, of_validation)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the weights under their stored names, α, and both optimisers' moments."""
         state = self.optimiser.state_dict()
         return state | {
             "net": {_stored_name(name): tensor for name, tensor in state["net"].items()},
@@ -239,6 +219,7 @@ class BilevelStep:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         own_names = {_stored_name(name): name for name in self.net.state_dict()}
         weights = {own_names.get(name, name): tensor for name, tensor in state["net"].items()}
         self.optimiser.load_state_dict({**state, "net": weights})

@@ -9,7 +9,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from acatool.data.batches import Batch
-from acatool.kernels.precision import full_precision
+from acatool.kernels.backends import full_precision
 from acatool.search.bilevel import VALIDATION, BilevelStep, learning_only
 from acatool.store.files import Record
 from acatool.training.balance import cross_entropy
@@ -22,16 +22,15 @@ MOST_GROWTH = 1.3
 
 
 def dominant_eigenvalue(step: BilevelStep, batch: Batch) -> float:
-    """The largest signed one of the Hessian in both cells' α, with α's weight decay.
+    """Return the largest signed eigenvalue of the loss's Hessian in α, with α's weight decay.
 
-    By Lanczos iteration, which needs some dozens of products with the Hessian in place of one
+    Lanczos iteration needs some dozens of products with the Hessian in place of one
     for each entry of α. Where the method draws its mix, the softmax stands for it.
     """
     images, labels = (tensor[:IMAGES] for tensor in batch)
     alpha = step.architecture.alpha
     with learning_only([alpha], [*step.alphas, *step.optimiser.weights]), full_precision():
-        mix = step.method.weights(alpha, step.progress)
-        logits = step.logits(images, step.architecture.among_kept(mix))
+        logits = step.logits(images, step.steady_mix())
         loss = cross_entropy(logits, labels, step.log_shares.get(VALIDATION))
         (gradient,) = torch.autograd.grad(loss, alpha, create_graph=True)
 
@@ -51,7 +50,7 @@ def dominant_eigenvalue(step: BilevelStep, batch: Batch) -> float:
 
 
 def epoch_to_return_to(history: Sequence[Record]) -> int | None:
-    """If the eigenvalue's running mean has just grown too fast, an epoch from before that."""
+    """Return an earlier epoch if the eigenvalue's running mean has just grown too fast."""
     stage = history[-1]["stage"]
     measured = [each for each in history if "eigenvalue" in each and each["stage"] == stage]
     if "eigenvalue" not in history[-1] or len(measured) <= FIRST_TESTED:

@@ -7,7 +7,7 @@ tensors alone, and read no value back.
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,56 +19,30 @@ from acatool.errors import UserError, brief
 from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.spaces import NB201_NODES
 from acatool.nets.behaviour import Behaviour, digest_of_code, sketch, waves
-from acatool.search.searched import Searched
-from acatool.search.weight_step import WeightStep
+from acatool.search.model import OnTables, Progress, Searched, WeightStep
 from acatool.seeds import forked_random, seeded
 
 
-class _Epochs(NamedTuple):
-    epoch: Tensor  # a scalar on the device, from 0
-    epochs: int
-
-
-class Progress(_Epochs):
-    """How far a stage has come. It unpacks into those two, and also has the method's `settings`."""
-
-    settings: Mapping[str, Any] = {}
-
-
-def progress_of(recipe: SearchRecipe, epoch: Tensor) -> Progress:
-    progress = Progress(epoch, recipe.epochs)
-    progress.settings = recipe.own_settings
-    return progress
-
-
-OnTables = Callable[[Tensor, Progress], Tensor]
-
-
 def softmax(alpha: Tensor, _: Progress) -> Tensor:
-    """ACA eq. 1."""
+    """Mix each edge's operations by the softmax of α (ACA eq. 1)."""
     return alpha.softmax(-1)
 
 
-def strongest(searched: Searched) -> Genotype:
-    """ACA eq. 3 and 4."""
-    return searched.derive()
-
-
 def changed(recipe: SearchRecipe, *layers: Mapping[str, Any]) -> SearchRecipe:
-    """A later layer wins. Each may name the settings that the method declares."""
+    """Return the recipe with these changes, which may name declared settings. Later ones win."""
     for layer in layers:
         recipe = replace(recipe, **typed_changes(recipe, layer))
     return recipe
 
 
 def _sketch_of(function: OnTables, recipe: SearchRecipe, *, of_alpha: bool) -> list[float]:
-    """Early and late in a search, since it may follow a schedule."""
+    """Sketch the function's results and gradients, early and late in a search of six epochs."""
     table, results = waves(*recipe.search_space.alpha_size), []
-    six_epochs = replace(recipe, epochs=6)
     for epoch in (0, 1, 3, 5):
         given = (table if of_alpha else table.softmax(-1)).clone().requires_grad_()
+        progress = Progress(torch.tensor(float(epoch)), 6, recipe.own_settings)
         with seeded(torch.device("cpu"), 0), torch.enable_grad():
-            result = function(given, progress_of(six_epochs, torch.tensor(float(epoch))))
+            result = function(given, progress)
         results.append(result)
         if result.requires_grad:
             pull = waves(*result.shape, phase=2)
@@ -78,6 +52,8 @@ def _sketch_of(function: OnTables, recipe: SearchRecipe, *, of_alpha: bool) -> l
 
 @dataclass(frozen=True)
 class Method:
+    """A search method: its recipes, and its functions."""
+
     summary: str
     recipe: SearchRecipe  # as published for CIFAR
     evaluation: str = "paper"  # the training recipe that its paper judges genotypes by
@@ -93,20 +69,15 @@ class Method:
     perturb: OnTables | None = None  # those weights, in the weight step
     weight_step: Callable[[WeightStep], Sequence[Tensor]] | None = None  # gives their gradients
     prune: Callable[[Searched], None] | None = None  # after each epoch; it may zero `kept`
-    select: Callable[[Searched], Genotype] = strongest  # once, after the last epoch
+    select: Callable[[Searched], Genotype] = Searched.derive  # once, after the last epoch
     on_epoch: Callable[[dict[str, Any]], object] | None = None  # sees the record; true stops
 
-    def weights(self, alpha: Tensor, progress: Progress) -> Tensor:
-        """What its mix gives. If that is drawn at random, α's softmax stands for it."""
-        with forked_random(alpha.device):
-            first, second = self.mix(alpha, progress), self.mix(alpha, progress)
-        return first if torch.equal(first, second) else softmax(alpha, progress)
-
     def behaviour(self, recipe: SearchRecipe) -> Behaviour:
-        """The functions of tables are tried out, with their gradients. The others are read."""
+        """Return its fingerprint: functions of tables are run, and the others' code is hashed."""
         parts: dict[str, Any] = {}
         for name in ("mix", "penalty", "perturb"):
-            if function := getattr(self, name):
+            function = getattr(self, name)
+            if function:
                 parts[name] = _sketch_of(function, recipe, of_alpha=name != "perturb")
         for name in ("weight_step", "prune", "select"):
             function = getattr(self, name)
@@ -121,9 +92,10 @@ class Method:
         """Refuse a function that gives the wrong shape. Broadcasting would hide it."""
         size = recipe.search_space.alpha_size
         table = torch.full(size, 1 / size[-1], requires_grad=True)
-        progress = progress_of(recipe, torch.zeros(()))
+        progress = Progress(torch.zeros(()), recipe.epochs, recipe.own_settings)
         for name, wanted in (("mix", table.shape), ("perturb", table.shape), ("penalty", ())):
-            if (function := getattr(self, name)) is None:
+            function = getattr(self, name)
+            if function is None:
                 continue
             with forked_random(table.device):
                 result = function(table, progress)
@@ -136,7 +108,7 @@ class Method:
                 raise UserError(f"the method's {name} passes no gradient back to α.")
 
     def _nb201_recipes(self) -> dict[str, SearchRecipe]:
-        """The benchmark's way to train, with all that makes this method what it is."""
+        """Return NAS-Bench-201's recipes, with the settings that define this method."""
         space = {"space": NB201, "nodes": NB201_NODES}
         paper = changed(self.recipe, NB201_SEARCH, self.nb201, space)
         quick = changed(paper, NB201_QUICK_SEARCH, self.short, self.nb201_quick, space)
@@ -145,7 +117,7 @@ class Method:
         return {"paper": paper, "quick": quick, "modern": quick}
 
     def recipes(self, layout: str) -> dict[str, SearchRecipe]:
-        """`quick` keeps the method, with an α rate that moves the strengths in a hundred steps."""
+        """Return its recipes by name. `quick` has an α rate that moves α in a hundred steps."""
         if layout == NB201:
             return self._nb201_recipes()
         short = customised(self.recipe, {"epochs": 3 if self.recipe.prune_to else 6})

@@ -22,7 +22,7 @@ def unrolled_gradient(
     rate: Tensor | float,
     radius: float = RADIUS,
 ) -> list[Tensor]:
-    """The gradient of the validation loss after one trial step of the weights.
+    """Return α's gradient of the validation loss after one trial step of the weights.
 
     `drift` is what SGD adds to the gradient: momentum and weight decay. `precise_training` must
     resolve tiny changes of the weights, and draw the same random numbers each time.

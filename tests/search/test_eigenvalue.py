@@ -27,7 +27,7 @@ def test_it_is_that_of_the_plain_nets_exact_hessian(method, tiny):
 
     hessian = torch.autograd.functional.hessian(loss, searched.alpha.detach().double())
     exact = torch.linalg.eigvalsh(hessian.view(12, 12))[-1].item() + 1e-3
-    assert dominant_eigenvalue(searched._step, (images, labels)) == pytest.approx(exact, rel=1e-3)
+    assert dominant_eigenvalue(searched._model, (images, labels)) == pytest.approx(exact, rel=1e-3)
 
 
 def test_the_rule_in_the_papers_epochs():

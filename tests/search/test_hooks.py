@@ -12,9 +12,8 @@ from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
-from acatool.search.methods import METHODS, lambda_darts
-from acatool.search.searched import Searched
-from acatool.search.weight_step import WeightStep
+from acatool.search.methods import METHODS, lambda_darts, own_methods
+from acatool.search.model import Searched, WeightStep
 from tests.helpers import same, state_of
 
 CPU = torch.device("cpu")
@@ -61,7 +60,7 @@ def test_alphas_gradient_is_that_of_the_published_loss(name, layout):
 def test_lambdas_differences_are_the_gradient_of_the_alignment(layout, changes, monkeypatch):
     monkeypatch.setattr(lambda_darts, "RADIUS", 1e-7)  # so that no ReLU changes its side
     step, (images, labels) = step_of("lambda-darts", layout, epoch=20, **changes)
-    given = WeightStep(step, (images, labels))
+    given = WeightStep(step, step.optimiser.weights, step.mix(), (images, labels), step.loss)
     mixes = given.mixes.clone().requires_grad_()
     loss = F.cross_entropy(step.logits(images, mixes, by_cell=True), labels)
     (g,) = torch.autograd.grad(loss, mixes, create_graph=True)
@@ -120,9 +119,8 @@ def test_declared_settings_are_set_stored_and_compared(tiny):
     seen = []
 
     def penalty(alpha, progress):
-        epoch, _ = progress
         seen.append(dict(progress.settings))
-        return progress.settings["pull"] * epoch * alpha.sum()
+        return progress.settings["pull"] * progress.epoch * alpha.sum()
 
     declared = {"pull": 0.5, "gentle": False}
     acatool.register_method("mine", declares=declared, settings={"nodes": 1}, penalty=penalty)
@@ -139,6 +137,14 @@ def test_declared_settings_are_set_stored_and_compared(tiny):
             acatool.run_search(method, **options, settings=settings)
     with pytest.raises(acatool.UserError, match="name the setting 'epochs' otherwise"):
         acatool.register_method("other", declares={"epochs": 1})
+
+
+def test_any_name_but_random_replaces_the_built_in_method():
+    acatool.register_method("darts", settings={"nodes": 1})
+    assert METHODS["darts"].recipe.nodes == 1
+    assert list(own_methods()) == ["darts"]
+    with pytest.raises(acatool.UserError, match="random"):
+        acatool.register_method("Random")
 
 
 def test_a_users_own_name_wins_over_one_that_came_later(tiny):

@@ -12,7 +12,7 @@ from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
-from acatool.search.methods.family import FAMILY
+from acatool.search.methods.table import FAMILY
 from tests import plain
 from tests.helpers import DEVICES, history
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import acatool
 from acatool.nets.cells.mixed_op import StackedOp
-from acatool.search.method import Progress
-from acatool.search.methods import METHODS, darts_pt, drnas, gdas, projection, sdarts, zero_cost_pt
+from acatool.search.methods import METHODS, darts_pt, drnas, gdas, sdarts, zero_cost_pt
+from acatool.search.model import Progress
 from tests import plain
 from tests.helpers import LAUNCH, TINY, cell, finish, history, same, start, state_of
 
@@ -77,7 +77,7 @@ def test_two_ranks_end_alike(small_data):
 
 def test_gdas_draws_by_the_softmax_and_passes_back_the_drawn_probabilitys_gradient():
     alpha = torch.tensor([0.5, 0.3, 0.2]).log()
-    draws = gdas.draw(alpha.expand(20_000, 3), Progress(torch.tensor(0.0), 250))
+    draws = gdas.draw(alpha.expand(20_000, 3), Progress(torch.tensor(0.0), 250, {}))
     assert draws.unique().tolist() == [0, 1]
     assert draws.mean(0).tolist() == pytest.approx([0.5, 0.3, 0.2], abs=0.01)
     torch.manual_seed(3)
@@ -85,7 +85,7 @@ def test_gdas_draws_by_the_softmax_and_passes_back_the_drawn_probabilitys_gradie
     powers = np.exp((alpha.numpy() + gumbel) / 5.05)  # halfway from 10 to 0.1
     p, drawn = powers / powers.sum(), powers.argmax()
     torch.manual_seed(3)
-    gdas.draw(alpha.requires_grad_(), Progress(torch.tensor(2.0), 5)).sum().backward()
+    gdas.draw(alpha.requires_grad_(), Progress(torch.tensor(2.0), 5, {})).sum().backward()
     assert alpha.grad.tolist() == pytest.approx(p[drawn] * (np.eye(3)[drawn] - p) / 5.05, abs=1e-6)
 
 
@@ -145,7 +145,7 @@ def test_sdarts_shakes_within_its_radius_and_repairs(monkeypatch):
     draws = torch.tensor([[1, 0.5, 0], [0, 0.1, 0]])
     monkeypatch.setattr(torch, "rand_like", lambda _: draws)
     weights = torch.tensor([[0.9, 0.05, 0.05], [0.1, 0.1, 0.1]])
-    found = sdarts.shake(weights, Progress(torch.tensor(25.0), 50))  # a radius of 0.165
+    found = sdarts.shake(weights, Progress(torch.tensor(25.0), 50, {}))  # a radius of 0.165
     torch.testing.assert_close(found, torch.tensor([[1 / 1.05, 0.05 / 1.05, 0], [0, 1, 0]]))
 
 
@@ -160,7 +160,7 @@ def test_a_projection_keeps_what_is_missed_most(tiny):
     searched = acatool.load_search(found.folder)
     searched.alpha.data.zero_()
     worth = torch.tensor([[1.0, 2], [8, 4], [3, 1], [1, 2], [5, 6]])
-    genotype = projection.projected(
+    genotype = darts_pt.projected(
         searched, lambda _: lambda weights: (weights * worth).sum().item()
     )
     assert genotype.normal == genotype.reduce == cell("id:1:1 s3:0:.25; s3:2:.75 id:0:.375")

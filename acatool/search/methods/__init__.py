@@ -10,11 +10,10 @@ from acatool.search.methods import (  # noqa: F401
     sdarts,
     zero_cost_pt,
 )
-from acatool.search.methods.family import DARTS
 from acatool.search.methods.table import (
+    DARTS,
     METHODS,
     SHIPPED,
-    TAKEN_NAMES,
     method_named,
     own_methods,
     register_method,
@@ -24,5 +23,3 @@ __all__ = ["DARTS", "METHODS", "method_named", "own_methods", "register_method"]
 
 DEFAULT_METHOD, BUDGET_METHOD = "aca", "chain"
 SHIPPED.update(METHODS)
-# Users could register these names before we shipped them. Theirs keep working, and win.
-TAKEN_NAMES.update(SHIPPED.keys() - {"beta-darts", "fair-darts", "lambda-darts"})

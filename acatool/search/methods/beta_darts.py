@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from acatool.search.method import Progress
 from acatool.search.methods.table import register_method
+from acatool.search.model import Progress
 
 
 def beta_decay(alpha: Tensor, progress: Progress) -> Tensor:
-    """The mean over the edges of log Σ exp α. Its weight rises to `beta_weight` at the end."""
+    """Return the edges' mean of log Σ exp α, with a weight that rises to `beta_weight`."""
     weight: Tensor = progress.settings["beta_weight"] * progress.epoch / progress.epochs
     return weight * alpha.logsumexp(-1).mean()
 

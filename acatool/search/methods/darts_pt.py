@@ -1,23 +1,102 @@
-"""DARTS-PT (Wang et al., 2021): after DARTS, keep what the super-net's accuracy misses most."""
+"""DARTS-PT (Wang et al., 2021): after DARTS, keep what the super-net's accuracy misses most.
+
+First each edge is left one operation, and then each node two edges. A decision is made in each
+kind of cell, the normal one first. `scores` notes what the loss of each kept operation cost.
+"""
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.genotype.model import Genotype
-from acatool.search.methods.projection import (
-    Score,
-    all_decisions,
-    decide,
-    decisions_left,
-    projected,
-)
 from acatool.search.methods.table import register_method
-from acatool.search.searched import Searched
+from acatool.search.model import Searched
+
+EDGES_PER_NODE = 2
+LEAST_STRENGTH = 0.01  # of an operation that was not missed at all
+
+Score = Callable[[Tensor], float]  # of the super-net under a table of weights; more is better
+
+
+def _without(weights: Tensor, *place: int) -> Tensor:
+    """Return the weights with one place set to 0. The rest is not renormalised."""
+    changed = weights.clone()
+    changed[place] = 0
+    return changed
+
+
+def _any_of(choices: list[int]) -> int:
+    return choices[int(torch.randint(len(choices), ()))]
+
+
+def _open_edges(searched: Searched, cell: int) -> list[int]:
+    return [row for row in range(len(searched.edges)) if not searched.scores[cell, row].any()]
+
+
+def _rows_into(searched: Searched, cell: int, state: int) -> list[int]:
+    rows = (row for row, (_, target) in enumerate(searched.edges) if target == state)
+    return [row for row in rows if searched.kept[cell, row].any()]
+
+
+def _open_nodes(searched: Searched, cell: int) -> list[int]:
+    if searched.keeps_every_edge:
+        return []
+    states = sorted({state for _, state in searched.edges})
+    return [each for each in states if len(_rows_into(searched, cell, each)) > EDGES_PER_NODE]
+
+
+def _decide_edge(searched: Searched, cell: int, row: int, score: Score) -> None:
+    weights, ops = searched.weights(), searched.operations[cell][row]
+    unkept = () if searched.keeps_every_edge else ("none",)
+    columns = [column for column, op in enumerate(ops) if op not in unkept]
+    left = {column: score(_without(weights, cell, row, column)) for column in columns}
+    most_missed = min(left, key=left.__getitem__)
+    searched.scores[cell, row, most_missed] = max(score(weights) - left[most_missed], 1e-30)
+    searched.kept[cell, row] = searched.scores[cell, row] > 0
+
+
+def _decide_node(searched: Searched, cell: int, state: int, score: Score) -> None:
+    while len(_rows_into(searched, cell, state)) > EDGES_PER_NODE:
+        rows = _rows_into(searched, cell, state)
+        left = {row: score(_without(searched.weights(), cell, row)) for row in reversed(rows)}
+        searched.kept[cell, max(left, key=left.__getitem__)] = 0
+
+
+def _all_decisions(searched: Searched) -> int:
+    of_nodes = 0 if searched.keeps_every_edge else searched.recipe.nodes - 1  # not of the first
+    return len(searched.edges) + of_nodes
+
+
+def _decisions_left(searched: Searched) -> int:
+    return len(_open_edges(searched, 0)) + len(_open_nodes(searched, 0))
+
+
+@torch.no_grad()
+def _decide(searched: Searched, new_score: Callable[[Searched], Score]) -> None:
+    """Make one decision in each kind of cell. Its candidates are all scored on the same images."""
+    for cell in range(len(searched.operations)):
+        rows = _open_edges(searched, cell)
+        if rows:
+            _decide_edge(searched, cell, _any_of(rows), new_score(searched))
+        else:
+            _decide_node(searched, cell, _any_of(_open_nodes(searched, cell)), new_score(searched))
+
+
+def projected(searched: Searched, new_score: Callable[[Searched], Score]) -> Genotype:
+    """Make the remaining decisions, and return the genotype.
+
+    Its strengths are what each kept operation's removal cost, as shares of the greatest cost.
+    """
+    while _decisions_left(searched):
+        _decide(searched, new_score)
+    lost = searched.scores * searched.kept
+    return searched.derive((lost / lost.max()).clamp(min=LEAST_STRENGTH) * searched.kept)
 
 
 def accuracy(searched: Searched) -> Score:
-    """The loss breaks ties: it adds less than one image's worth."""
+    """Return a score by accuracy. The loss breaks ties: it adds less than one image's worth."""
     batches = list(searched.batches(searched.recipe.scoring_batches))
     labels = torch.cat([labels for _, labels in batches])
 
@@ -30,17 +109,18 @@ def accuracy(searched: Searched) -> Score:
 
 
 def decide_when_due(searched: Searched) -> None:
-    """The decisions open the tuning epochs at even intervals, from the first to the last."""
-    recipe, total = searched.recipe, all_decisions(searched)
+    """Spread the decisions evenly over the tuning epochs, from the first to the last."""
+    recipe, total = searched.recipe, _all_decisions(searched)
     tuned = searched.epoch - (recipe.all_epochs - recipe.tuning_epochs)
     if tuned < 0:
         return
     due = 1 + tuned * (total - 1) // max(recipe.tuning_epochs - 1, 1)
-    while decisions_left(searched) > max(total - due, 0):
-        decide(searched, accuracy)
+    while _decisions_left(searched) > max(total - due, 0):
+        _decide(searched, accuracy)
 
 
 def select(searched: Searched) -> Genotype:
+    """Finish the projection by accuracy."""
     return projected(searched, accuracy)
 
 

@@ -4,19 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acatool.search.method import Progress
 from acatool.search.methods.table import register_method
-from acatool.search.searched import Searched
+from acatool.search.model import Progress, Searched
 
 SURVIVORS = 4  # of each edge's operations, in the second half
 
 
 def draw(alpha: Tensor, _: Progress) -> Tensor:
+    """Draw each edge's mix from the Dirichlet distribution of concentration elu(α) + 1."""
     concentration = (F.elu(alpha) + 1).clamp(min=1e-6)
     return torch.distributions.Dirichlet(concentration, validate_args=False).rsample()
 
 
 def prune_halfway(searched: Searched) -> None:
+    """Keep each edge's strongest operations once half of the epochs have ended."""
     if searched.epoch == searched.recipe.epochs // 2 and not searched.keeps_every_edge:
         best = searched.alpha.argsort(descending=True)[..., :SURVIVORS]
         searched.kept.zero_().scatter_(-1, best, 1)

@@ -7,25 +7,25 @@ from torch import Tensor
 from acatool.genotype.derive import rounded
 from acatool.genotype.model import Edge, Genotype, Node, joining_all, of_nb201
 from acatool.genotype.spaces import Candidates
-from acatool.search.method import Progress
 from acatool.search.methods.table import register_method
-from acatool.search.searched import Searched
+from acatool.search.model import Progress, Searched
 
 MOST_ON_AN_EDGE = 2
 
 
 def gates(alpha: Tensor, _: Progress) -> Tensor:
+    """Weight each operation by the sigmoid of its own α."""
     return alpha.sigmoid()
 
 
 def zero_one_loss(alpha: Tensor, progress: Progress) -> Tensor:
-    """It pushes each gate towards 0 or 1."""
+    """Return the term that pushes each gate towards 0 or 1."""
     weight: float = progress.settings["zero_one_weight"]
     return -weight * (alpha.sigmoid() - 0.5).square().mean()
 
 
 def _edges(searched: Searched, table: Tensor, names: Candidates) -> dict[int, list[list[Edge]]]:
-    """By node, and then by edge: its operations, the most open first."""
+    """Return the operations by node and then by edge, the most open first."""
     nodes = defaultdict(list)
     for (source, state), row, ops in zip(searched.edges, table.tolist(), names, strict=True):
         edges = [Edge(op, source, rounded(gate)) for op, gate in zip(ops, row, strict=True)]
@@ -38,7 +38,7 @@ def _gate(edge: Edge) -> float:
 
 
 def _open(edges: list[list[Edge]], threshold: float) -> Node:
-    """A node without any open gate keeps its strongest operation."""
+    """Return a node's open operations, or its strongest if none is open."""
     offers = [edge for ranked in edges for edge in ranked[:MOST_ON_AN_EDGE] if edge.op != "none"]
     return tuple(edge for edge in offers if _gate(edge) >= threshold) or (max(offers, key=_gate),)
 
@@ -49,6 +49,7 @@ def _open_or_none(edges: list[list[Edge]], threshold: float) -> Node:
 
 
 def above_threshold(searched: Searched) -> Genotype:
+    """Keep the operations whose gates reach the threshold."""
     threshold, allocation = searched.settings["threshold"], searched.recipe.allocation
     pairs = zip(searched.strengths(), searched.operations, strict=True)
     cells = [_edges(searched, table, names).values() for table, names in pairs]

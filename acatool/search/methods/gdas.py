@@ -4,15 +4,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.genotype.model import Cell, Edge, Genotype
-from acatool.search.method import Progress
 from acatool.search.methods.table import register_method
-from acatool.search.searched import Searched
+from acatool.search.model import Progress, Searched
 
 FIRST_TEMPERATURE, LAST_TEMPERATURE = 10, 0.1
 
 
 def draw(alpha: Tensor, progress: Progress) -> Tensor:
-    """1 for the drawn operation, with the gradient of its Gumbel-softmax probability."""
+    """Return 1 for the drawn operation, with the gradient of its Gumbel-softmax probability."""
     done = (progress.epoch / max(progress.epochs - 1, 1)).clamp(max=1)
     temperature = FIRST_TEMPERATURE + (LAST_TEMPERATURE - FIRST_TEMPERATURE) * done
     gumbel = -alpha.new_empty(alpha.shape).exponential_().clamp(min=1e-30).log()
@@ -22,18 +21,17 @@ def draw(alpha: Tensor, progress: Progress) -> Tensor:
 
 
 def two_best(searched: Searched) -> Genotype:
-    """Of each node's operations. Unlike in DARTS, both may read the same state."""
+    """Keep each node's two strongest operations. Unlike in DARTS, both may read the same state."""
     if searched.keeps_every_edge:
         return searched.derive()
     cells = []
     for table, names in zip(searched.strengths().tolist(), searched.operations, strict=True):
         offers: dict[int, list[Edge]] = {}
         for (source, state), row, ops in zip(searched.edges, table, names, strict=True):
-            pairs = zip(ops, row, strict=True)
-            edges = [
-                Edge(op, source, float(f"{max(p, 1e-45):.6g}")) for op, p in pairs if op != "none"
-            ]
-            offers.setdefault(state, []).extend(edges)
+            node = offers.setdefault(state, [])
+            for op, probability in zip(ops, row, strict=True):
+                if op != "none":
+                    node.append(Edge(op, source, float(f"{max(probability, 1e-45):.6g}")))
         ranked = (sorted(node, key=lambda edge: -(edge.strength or 0)) for node in offers.values())
         cells.append(Cell(tuple(tuple(node[:2]) for node in ranked), tuple(offers)))
     normal, reduce = cells

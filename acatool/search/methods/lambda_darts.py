@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from acatool.search.methods.table import register_method
-from acatool.search.weight_step import WeightStep
+from acatool.search.model import WeightStep
 
 RADIUS = 1e-4  # of the finite difference, over all cells
 
 
 def alignment_gradient(of_mixes: Tensor) -> Tensor:
-    """Of Λ, the mean cosine over all pairs of cells' gradients g, with respect to each g."""
+    """Return the gradient of Λ, the mean cosine over pairs of cells' gradients g, in each g."""
     g = of_mixes.flatten(1)  # cells × entries of the mix
     norms = g.norm(dim=1, keepdim=True).clamp(min=1e-30)
     u = g / norms
@@ -22,7 +22,7 @@ def alignment_gradient(of_mixes: Tensor) -> Tensor:
 
 
 def aligned(step: WeightStep) -> list[Tensor]:
-    """The gradient of loss − λΛ. Only cells of one kind share a mix, and so are compared."""
+    """Return the gradient of loss − λΛ. Only cells of one kind share a mix, and are compared."""
     found = step.gradients()
     direction = torch.zeros_like(found.mixes)
     for kind in set(step.kinds):

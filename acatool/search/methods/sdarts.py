@@ -4,13 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acatool.search.method import Progress
 from acatool.search.methods.table import register_method
+from acatool.search.model import Progress
 
 FIRST_RADIUS, LAST_RADIUS = 0.03, 0.3
 
 
 def shake(weights: Tensor, progress: Progress) -> Tensor:
+    """Add uniform noise of a growing radius, and make each edge's weights sum to 1 again."""
     radius = FIRST_RADIUS + (LAST_RADIUS - FIRST_RADIUS) * progress.epoch / progress.epochs
     shaken = weights + radius * (2 * torch.rand_like(weights) - 1)
     clamped = shaken.clamp(0, 1)

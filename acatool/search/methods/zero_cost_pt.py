@@ -10,16 +10,16 @@ from torch import Tensor, nn
 
 from acatool.genotype.model import Genotype
 from acatool.nets.cells.target import build
-from acatool.search.methods.projection import Score, projected
+from acatool.search.methods.darts_pt import Score, projected
 from acatool.search.methods.table import register_method
-from acatool.search.searched import Searched
+from acatool.search.model import Searched
 
 JITTER = 1e-6  # two equal images would make the determinant 0
 
 
 @torch.no_grad()
 def naswot(net: nn.Module, run: Callable[[], object]) -> float:
-    """log |det K|, where K(i, j) counts the ReLU inputs on whose sign images i and j agree."""
+    """Return log |det K|. K(i, j) counts the ReLU inputs on whose sign images i and j agree."""
     agreements: list[Tensor] = []
 
     def count(_: nn.Module, inputs: Any) -> None:
@@ -39,12 +39,13 @@ def naswot(net: nn.Module, run: Callable[[], object]) -> float:
 
 
 def on_one_batch(searched: Searched) -> Score:
+    """Return a score by NASWOT on one new batch."""
     images, _ = next(searched.batches())
     return lambda weights: naswot(searched.net, partial(searched.logits, images, weights))
 
 
 def best_projection(searched: Searched) -> Genotype:
-    """Each is built afresh, and scored on the same batches."""
+    """Project several times, and return the genotype whose fresh net scores highest."""
     found = []
     for _ in range(searched.recipe.projections):
         searched.kept.fill_(1)

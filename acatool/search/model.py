@@ -1,0 +1,215 @@
+"""A super-net with its α, and the views of it that a method's functions are given."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from acatool.config.search import SearchRecipe
+from acatool.data.batches import Batch, Batches
+from acatool.errors import UserError
+from acatool.genotype.derive import derive, rounded
+from acatool.genotype.model import Genotype
+from acatool.genotype.spaces import Space
+from acatool.kernels.backends import full_precision
+from acatool.nets.cells.supernet import MixWeights, SuperNet, call_with_cast_weights
+from acatool.seeds import forked_random
+from acatool.training.optimiser import Metrics, gradients
+
+INITIAL_SCALE = 1e-3
+
+
+class Progress(NamedTuple):
+    """How far a stage has come, and the settings that the method declares."""
+
+    epoch: Tensor  # a scalar on the device, from 0
+    epochs: int
+    settings: Mapping[str, Any]
+
+
+OnTables = Callable[[Tensor, Progress], Tensor]
+
+
+class ArchitectureParameters(nn.Module):
+    """α for each operation, and perhaps β for each edge. The first index is the kind of cell."""
+
+    kept: Tensor  # like α: 1 for each candidate that is still in the search, else 0
+    scores: Tensor  # like α: whatever a method notes of its candidates
+
+    def __init__(self, space: Space, *, edge_normalisation: bool, prunes: bool = False) -> None:
+        super().__init__()
+        self.space, self.prunes = space, prunes
+        size = space.alpha_size
+        self.alpha = nn.Parameter(INITIAL_SCALE * torch.randn(size))
+        self.beta = (
+            nn.Parameter(INITIAL_SCALE * torch.randn(size[:2])) if edge_normalisation else None
+        )
+        self.register_buffer("kept", torch.ones(size), persistent=prunes)
+        self.register_buffer("scores", torch.zeros(size), persistent=prunes)
+
+    def among_kept(self, weights: Tensor) -> Tensor:
+        """Share each edge's total weight among its kept candidates. An edge with none gets 0."""
+        if not self.prunes:
+            return weights
+        left = weights * self.kept
+        had, has = weights.abs().sum(-1, keepdim=True), left.abs().sum(-1, keepdim=True)
+        return left / has.clamp(min=1e-30) * had
+
+    def edge_weights(self) -> Tensor | None:
+        """Return the softmax of β over each node's edges, if there is a β."""
+        if self.beta is None:
+            return None
+        edges_of_nodes = list(Counter(state for _, state in self.space.links).values())
+        by_node = torch.split(self.beta, edges_of_nodes, 1)
+        return torch.cat([node.softmax(-1) for node in by_node], 1)
+
+
+def by_kind(tables: Tensor) -> dict[str, list[list[float]]]:
+    """Return the tables as rounded lists under `normal` and `reduce`, as the history holds them."""
+    rows = ([list(map(rounded, row)) for row in table] for table in tables.tolist())
+    return dict(zip(("normal", "reduce"), rows, strict=False))
+
+
+class SearchModel:
+    """A super-net whose operations are weighted by a method's `mix` of α."""
+
+    def __init__(
+        self,
+        net: SuperNet,
+        mix: OnTables,
+        recipe: SearchRecipe,
+        device: torch.device,
+        *,
+        prunes: bool,
+    ) -> None:
+        self.net, self._mix, self.recipe, self.device = net.to(device), mix, recipe, device
+        self.architecture = ArchitectureParameters(
+            net.plan.space, edge_normalisation=recipe.edge_normalisation, prunes=prunes
+        ).to(device)
+        self.progress = Progress(torch.zeros((), device=device), recipe.epochs, recipe.own_settings)
+        self.auxiliary_skip = torch.ones((), device=device)
+        self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
+
+    def steady_mix(self) -> Tensor:
+        """Return the mix of the kept candidates. α's softmax stands for a mix that is random."""
+        alpha = self.architecture.alpha
+        with forked_random(alpha.device):
+            first, second = self._mix(alpha, self.progress), self._mix(alpha, self.progress)
+        weights = first if torch.equal(first, second) else alpha.softmax(-1)
+        return self.architecture.among_kept(weights)
+
+    @torch.no_grad()
+    def weights(self) -> Tensor:
+        """Return the steady mix, without a gradient."""
+        return self.steady_mix().detach()
+
+    @torch.no_grad()
+    def strengths(self) -> Tensor:
+        """Return what ranks the edges: the weights times any edge weights, within [0, 1]."""
+        tables, edge_weights = self.weights().abs(), self.architecture.edge_weights()
+        if edge_weights is not None:
+            tables = tables * edge_weights[..., None]
+        return tables / tables.max().clamp(min=1)
+
+    def logits(self, images: Tensor, strengths: Tensor, *, by_cell: bool = False) -> Tensor:
+        """Run the super-net, with a table of strengths for each kind of cell or for each cell."""
+        edge_weights = self.architecture.edge_weights()
+        weights = MixWeights(
+            strengths, edge_weights, self.auxiliary_skip, self.skip_dropout, by_cell
+        )
+        return call_with_cast_weights(self.net, images, weights)
+
+
+class Searched:
+    """A search, as a method or a user sees it.
+
+    Every table is kinds × edges × operations: the normal cell, then any reduction cell.
+    """
+
+    def __init__(self, model: SearchModel, epoch: int, images: Batches | None = None) -> None:
+        self._model, self._images = model, images
+        self.net, self.recipe = model.net, model.recipe
+        self.shape = model.net.plan.shape
+        self.epoch = epoch  # how many have ended
+        self.alpha = model.architecture.alpha
+        self.kept, self.scores = model.architecture.kept, model.architecture.scores
+        space = model.net.plan.space
+        self.edges = space.links  # each row's source and target
+        self.operations = tuple(space.cells.values())  # the name of each entry of a table
+        self.keeps_every_edge = space.is_nb201  # even one with `none`
+        self.settings = model.recipe.own_settings
+
+    def weights(self) -> Tensor:
+        """Return the method's mix among the kept candidates; α's softmax if the mix is random."""
+        return self._model.weights()
+
+    def strengths(self) -> Tensor:
+        """Return the weights, times those of the edges if the method learns any."""
+        return self._model.strengths()
+
+    def logits(self, images: Tensor, weights: Tensor | None = None) -> Tensor:
+        """Run the super-net with this table of weights. Batch norm uses the batch's statistics."""
+        return self._model.logits(images, self.weights() if weights is None else weights)
+
+    def batches(self, count: int = 0) -> Iterator[Batch]:
+        """Yield α's images, augmented and in a new order: all batches, or at most `count`."""
+        if self._images is None:
+            raise UserError("a search that is opened from its folder brings no images.")
+        return islice(self._images, count or None)
+
+    def derive(self, strengths: Tensor | None = None) -> Genotype:
+        """Keep each node's two strongest operations, from different sources (ACA eq. 3 and 4).
+
+        In NAS-Bench-201's space, keep each edge's strongest.
+        """
+        with torch.no_grad():
+            tables = by_kind(self.strengths() if strengths is None else strengths)
+        return derive(tables, self.net.plan.space, self.recipe.allocation, self.recipe.skip_limit)
+
+
+class Gradients(NamedTuple):
+    """The gradients of the training loss."""
+
+    weights: list[Tensor]
+    mixes: Tensor  # cells × edges × operations
+
+
+class WeightStep:
+    """The step on the weights, as a method that replaces it sees it.
+
+    Each cell has its own copy of the `mix`, so that their gradients stay apart.
+    """
+
+    def __init__(
+        self,
+        model: SearchModel,
+        weights: Sequence[Tensor],
+        mix: Tensor,
+        batch: Batch,
+        loss: Callable[..., tuple[Tensor, Metrics]],
+    ) -> None:
+        self._model, self._batch, self._loss = model, batch, loss
+        self.progress, self.weights = model.progress, weights
+        self.kinds = [cell.kind for cell in model.net.mixing]  # each cell's table of α
+        self.mixes = torch.stack([mix[kind] for kind in self.kinds]).detach()
+        self.metrics: Metrics = {}  # of the first pass
+
+    def gradients(self, mixes: Tensor | None = None) -> Gradients:
+        """Make one pass, by default with `self.mixes`, and return its gradients.
+
+        Passes are in float32 and draw the same random numbers, so that they can be subtracted.
+        """
+        recipe, device = self._model.recipe, self._model.device
+        given = (self.mixes if mixes is None else mixes).detach().requires_grad_()
+        measure = partial(self._loss, strengths=given, precision="float32", by_cell=True)
+        wanted = [*self.weights, given]
+        same_draws = forked_random(device) if recipe.draws_in_a_pass else nullcontext()
+        with same_draws, full_precision():
+            found, metrics = gradients(measure, self._batch, wanted, recipe.accumulate)
+        self.metrics = self.metrics or metrics
+        return Gradients(list(found[:-1]), found[-1])
