@@ -14,8 +14,9 @@ import torch
 from acatool.budget.stopwatch import Stopwatch
 from acatool.config.budget import NO_BUDGET
 from acatool.data.images import Images
-from acatool.data.sources import open_data
-from acatool.data.splits import limited
+from acatool.data.preprocessing import Preprocessing, parse_image_size
+from acatool.data.sources import open_images
+from acatool.data.splits import limited, split
 from benchmarks.resnet import training
 
 
@@ -25,7 +26,12 @@ def as_tensors(images: Images) -> tuple[torch.Tensor, torch.Tensor]:
 
 def plain(options: argparse.Namespace, seed: int, folder: Path) -> dict[str, float]:
     """Its seconds are those of its epochs alone, and acatool's are those of the whole command."""
-    data = open_data(options.data, image_size=options.resnet_size)
+    data = split(
+        open_images(
+            {"data": options.data},
+            Preprocessing(sides=options.resnet_size and parse_image_size(options.resnet_size)),
+        )
+    )
     data = limited(data, options.limit, seed) if options.limit else data
     torch.manual_seed(seed)
     net, epoch = training(*as_tensors(data.train), options.epochs)

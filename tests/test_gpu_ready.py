@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import acatool
 from acatool import ranks
-from acatool.data import sources
+from acatool.data import originals
 from acatool.deploy import runtime
 from acatool.devices import choose_device
 from acatool.genotype.spaces import make_space
@@ -206,7 +206,7 @@ def test_one_process_goes_first_for_every_download(start, monkeypatch):
         )
 
     monkeypatch.setattr(ranks, "one_first", one_first)
-    monkeypatch.setattr(f"torchvision.datasets.{sources.DOWNLOADS['svhn']}", download)
+    monkeypatch.setattr(f"torchvision.datasets.{originals.DOWNLOADS['svhn']}", download)
     with pytest.raises(KeyboardInterrupt):
         start(data="svhn", recipe="quick", device="cpu")
     assert downloads == [("train", True), ("test", True)]

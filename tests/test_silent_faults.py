@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 import acatool
-from acatool.data.sources import open_data
 from acatool.devices import find_device
 from acatool.files import as_json
 from acatool.nets.cells.layers import DepthwiseConv
+from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill, finish, start, state_of
 
 

@@ -33,16 +33,16 @@ from acatool.config.merge import RunKind
 from acatool.config.options import Options
 from acatool.config.presets import TIMED, TRAINING_RECIPES
 from acatool.config.time_limit import TimeLimit
-from acatool.data.collection import Collection
-from acatool.data.pictures import parse_image_size
+from acatool.data.images import ImageSource
+from acatool.data.preprocessing import parse_image_size
+from acatool.data.sources import open_images
 from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.plan.layers import Size
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import Shape, make_shape
 from acatool.search.estimate import search_seconds
-from acatool.store.migration import CURRENT
 from acatool.store.timetable import TimePlan, Timetable, read_plan
-from acatool.training.setup import make_setup, open_data_of, reading_of, start_on_device
+from acatool.training.setup import data_options_of, make_setup, reading_of, start_on_device
 from acatool.training.timing import amounts_of, seconds_an_image
 from acatool.training.train import most_epochs
 
@@ -56,7 +56,7 @@ class Survey:
 
     options: Options
     device: torch.device
-    source: Collection
+    source: ImageSource
     paces: dict[Shape, float] = field(default_factory=dict)
 
     @property
@@ -115,7 +115,9 @@ def _wants_search(options: Options) -> bool:
     return bool(options.compare or options.method or own_settings)
 
 
-def _in_frame(kind: RunKind, options: Options, shape: Shape, opened: Collection | None) -> Budgeted:
+def _in_frame(
+    kind: RunKind, options: Options, shape: Shape, opened: ImageSource | None
+) -> Budgeted:
     assert options.budget is not None
     framed = replace(options, image_size=sides_of(shape)).with_shape(shape.to_dict())
     return budgeted_in(make_setup(kind, framed, opened=opened), options.budget)
@@ -151,7 +153,7 @@ def _planned_afresh(kind: RunKind, asked: Options, limit: TimeLimit) -> tuple[Bu
     options = with_defaults(asked, asked.budget or NO_BUDGET)
     device = start_on_device(options)
     with ranks.one_first():
-        survey = Survey(options, device, open_data_of(options, reading_of(options, CURRENT)))
+        survey = Survey(options, device, open_images(data_options_of(options), reading_of(options)))
     budgets = _budgets(options)
     left = ranks.on_leader(lambda: limit.seconds - limit.elapsed()) * (1 - OVERHEAD_SHARE)
     if _wants_search(asked):

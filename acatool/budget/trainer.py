@@ -16,7 +16,7 @@ from acatool.seeds import seeded
 from acatool.training.loop import run_briefly
 from acatool.training.precise_norm import recompute_statistics
 from acatool.training.setup import Job
-from acatool.training.teacher.teacher import Lesson
+from acatool.training.teacher.distillation import DistillationTargets
 from acatool.training.train import training_step
 
 VALIDATION_EVERY = 5
@@ -38,10 +38,10 @@ class ShortTrainer:
         return max(self.job.setup.images_in_an_epoch(self.train) // self.job.recipe.batch_size, 1)
 
     @cached_property
-    def lesson(self) -> Lesson | None:
+    def lesson(self) -> DistillationTargets | None:
         """Its head knows no label of the validation images."""
         teacher = self.job.setup.teacher
-        return teacher.lesson(self.train) if teacher else None
+        return teacher.targets(self.train) if teacher else None
 
     def __call__(self, name: str, plan: Plan, epochs: int) -> Rung:
         setup, recipe = self.job.setup, customised(self.job.recipe, {"epochs": epochs})

@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from acatool.console import progress, warn
-from acatool.data.augmentation import crop_and_resize
-from acatool.data.collection import Collection
+from acatool.data.batches import crop_and_resize
 from acatool.data.identity import digests_of_image
-from acatool.data.images import Images
+from acatool.data.images import Images, ImageSource
 from acatool.data.listings import common_size, say_how_resized
 from acatool.data.names import SPLIT_WORDS
 from acatool.data.pictures import ImageInfo, image_info, range_of, to_pixels
-from acatool.data.reading import Reading
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.stores import Streamed, in_colours, resized
 from acatool.errors import UserError, brief, choose
 from acatool.plan.layers import Size
@@ -43,16 +42,16 @@ def _as_stored(image: Any) -> Tensor:
 class Items:
     dataset: Any
     size: Size
-    reading: Reading
+    preprocessing: Preprocessing
     is_thread_safe = False
 
     def read(self, row: int, crop: Tensor | None) -> Tensor:
         image = self.dataset[row][0]
         if isinstance(image, Image.Image):
-            return to_pixels(image, self.size, self.reading, crop)
+            return to_pixels(image, self.size, self.preprocessing, crop)
         images = resized(_as_stored(image)[None], self.size.height, self.size.width)
         images = in_colours(images, self.size.channels)
-        if self.reading.pixel_range and not images.is_floating_point():
+        if self.preprocessing.pixel_range and not images.is_floating_point():
             images = images / 255
         return (images if crop is None else crop_and_resize(images, crop[None]))[0]
 
@@ -103,8 +102,8 @@ def _varies(dataset: Any, info: ImageInfo) -> bool:
     return any(_survey([dataset[0]]).infos[0] != info for _ in range(REREADINGS))
 
 
-def open_datasets(source: Any, reading: Reading) -> Collection:
-    """One Dataset, or a mapping of train, val and test to one each."""
+def open_datasets(source: Any, preprocessing: Preprocessing, for_testing: bool) -> ImageSource:
+    """Open one Dataset, or a mapping of train, val and test to one each."""
     given = source if isinstance(source, Mapping) else {"train": source}
     datasets = {}
     for name, each in given.items():
@@ -113,10 +112,10 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
     if "train" not in datasets or not all(hasattr(each, "__len__") for each in datasets.values()):
         raise UserError("data must be a name, a path, a Dataset, or a dict of them with a train.")
     train = _survey(datasets["train"])
-    size, values = common_size(train.infos, reading), sorted(set(train.labels))
-    say_how_resized(train.infos, size, reading)
+    size, values = common_size(train.infos, preprocessing), sorted(set(train.labels))
+    say_how_resized(train.infos, size, preprocessing)
     numbers = {value: number for number, value in enumerate(values)}
-    scaled = replace(reading, pixel_range=range_of(train.infos, reading))
+    scaled = replace(preprocessing, pixel_range=range_of(train.infos, preprocessing, for_testing))
 
     def open_split(name: str) -> Images:
         own = train if name == "train" else _survey(datasets[name])
@@ -135,13 +134,10 @@ def open_datasets(source: Any, reading: Reading) -> Collection:
 
     names = getattr(datasets["train"], "classes", ())
     named = all(isinstance(value, int) and 0 <= value < len(names) for value in values)
-    openers = {name: cache(partial(open_split, name)) for name in datasets}
-    return Collection(
+    classes = tuple(str(names[value] if named else value) for value in values)
+    return ImageSource(
         name=DATASET_PREFIX + type(given.get("train", source)).__name__,
-        classes=tuple(str(names[value] if named else value) for value in values),
-        open_train=openers["train"],
-        open_validation=openers.get("val"),
-        open_test=openers.get("test"),
-        pixel_range=scaled.pixel_range,
+        preprocessing=Preprocessing(classes=classes, pixel_range=scaled.pixel_range),
+        splits={name: cache(partial(open_split, name)) for name in datasets},
         changeable=_varies(datasets["train"], train.infos[0]),
     )

@@ -8,28 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from acatool.console import say, warn
-from acatool.data.collection import Collection
-from acatool.data.listings import Listing, make_listing, open_listings
+from acatool.data.listings import Listers, Listing, make_listing
 from acatool.data.names import USUAL_SPLIT_NAMES, split_named
 from acatool.data.pictures import SUFFIXES
-from acatool.data.reading import Reading
 from acatool.errors import UserError
 
 MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
 HIDDEN = (".", "__MACOSX", "@eaDir")
 NOT_PICTURES = (
-    ".txt",
-    ".md",
-    ".csv",
-    ".tsv",
-    ".jsonl",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".db",
-    ".ini",
-    ".xmp",
-    ".aae",
+    *(".txt", ".md", ".csv", ".tsv", ".jsonl", ".json", ".xml", ".yaml"),
+    *(".db", ".ini", ".xmp", ".aae"),  # left behind by file managers and photo editors
 )
 
 
@@ -39,6 +27,7 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Return the visible folders in a folder, sorted by name."""
     return [entry for entry in _visible(folder) if entry.is_dir()]
 
 
@@ -57,7 +46,7 @@ def _files_below(folder: Path, depth: int = 0) -> Iterator[Path]:
             yield entry
 
 
-class Omissions:
+class _Omissions:
     """Whatever may be an image and is not read. Nothing is left out without a word."""
 
     def __init__(self) -> None:
@@ -83,14 +72,16 @@ class Omissions:
 
 
 def image_files(folder: Path) -> list[Path]:
-    omissions = Omissions()
+    """Return all image files below a folder, and warn of what else may be one."""
+    omissions = _Omissions()
     files = omissions.images_among(_files_below(folder))
     omissions.report()
     return files
 
 
 def list_classes(root: Path, folder: Path) -> Listing:
-    omissions = Omissions()
+    """List the images of each class folder in `folder`, by their paths from `root`."""
+    omissions = _Omissions()
     classes: dict[str, list[Path]] = defaultdict(list)
     for each in subfolders(folder):
         if files := omissions.images_among(_files_below(each)):
@@ -118,14 +109,14 @@ def _unwrapped(folder: Path) -> Path:
     return folder
 
 
-def _candidates(folders: list[Path], *, usual_only: bool) -> dict[str, list[Path]]:
+def _candidates(folders: list[Path]) -> dict[str, list[Path]]:
     """The folders that are named like each split. A usual name comes before any other."""
     usual: dict[str, list[Path]] = defaultdict(list)
     others: dict[str, list[Path]] = defaultdict(list)
     for folder in folders:
-        if split := USUAL_SPLIT_NAMES.get(folder.name.lower()):
-            usual[split].append(folder)
-        elif not usual_only and (split := split_named(folder.name)):
+        if folder.name.lower() in USUAL_SPLIT_NAMES:
+            usual[USUAL_SPLIT_NAMES[folder.name.lower()]].append(folder)
+        elif split := split_named(folder.name):
             others[split].append(folder)
     if not usual and len(others) == 1 and len(folders) > 1:  # such as a class `freight_train`
         return {}
@@ -134,7 +125,8 @@ def _candidates(folders: list[Path], *, usual_only: bool) -> dict[str, list[Path
 
 def _warn_of_splits_as_classes(root: Path, folders: list[Path]) -> None:
     inner = {tuple(each.name for each in subfolders(folder)) for folder in folders}
-    if len(folders) > 1 and len(inner) == 1 and len(shared := inner.pop()) > 1:
+    shared = inner.pop() if len(inner) == 1 else ()
+    if len(folders) > 1 and len(shared) > 1:
         warn(
             f"the classes of {root} are taken to be {', '.join(f.name for f in folders[:4])}, "
             f"although each holds the same folders: {', '.join(shared[:4])}. If either level is "
@@ -147,9 +139,9 @@ def _is_labelled(test: Path, train: Path) -> bool:
     return len(own) > 1 or bool(own & {folder.name for folder in subfolders(train)})
 
 
-def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
+def _split_folders(root: Path) -> dict[str, Path]:
     folders = subfolders(root)
-    candidates = _candidates(folders, usual_only=usual_only)
+    candidates = _candidates(folders)
     named = [folder for each in candidates.values() for folder in each]
     # A class may be called train. A split holds folders, and a class holds images.
     all_usual = all(folder.name.lower() in USUAL_SPLIT_NAMES for folder in folders)
@@ -168,20 +160,20 @@ def _split_folders(root: Path, *, usual_only: bool) -> dict[str, Path]:
         splits[split] = _unwrapped(first)
     if unused := [folder.name for folder in folders if folder not in named]:
         warn(f"left out of {root}, as no train, val or test split: {', '.join(unused)}.")
-    if "test" in splits and not usual_only and not _is_labelled(splits["test"], splits["train"]):
+    if "test" in splits and not _is_labelled(splits["test"], splits["train"]):
         instead = "val is the test split" if "val" in splits else "a test split is held out"
         say(f"{splits.pop('test')} has no class folders, and so no labels: {instead}.")
     return splits
 
 
 def labelled_split(root: Path, split: str) -> Path | None:
-    """The folder of a split, if it has class folders."""
-    named = _candidates(subfolders(root), usual_only=False).get(split, [])
+    """Return the folder of a split, if it has class folders."""
+    named = _candidates(subfolders(root)).get(split, [])
     folders = [_unwrapped(folder) for folder in named]
     return next((folder for folder in folders if len(subfolders(folder)) > 1), None)
 
 
-def open_folder(root: Path, reading: Reading) -> Collection:
-    folders = _split_folders(_unwrapped(root), usual_only=reading.rules.usual_names_only)
-    listers = {split: partial(list_classes, root, folder) for split, folder in folders.items()}
-    return open_listings(str(root.resolve()), listers, reading)
+def list_folder(root: Path) -> Listers:
+    """Find the splits of a folder whose classes are its class folders."""
+    folders = _split_folders(_unwrapped(root))
+    return {split: partial(list_classes, root, folder) for split, folder in folders.items()}

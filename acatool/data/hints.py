@@ -1,5 +1,5 @@
-"""What a user may say about data, beyond where it is."""
-
+# ADAPTER
+# The whole file goes: `data_options` in data/sources.py replaces `take_hints(...).given()`.
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -46,3 +46,6 @@ def take_hints(options: Any) -> Hints:
     if hints.group_by is not None and hints.group_column is not None:
         raise UserError("give --group-column or --group-by, and not both.")
     return hints
+
+
+# END ADAPTER

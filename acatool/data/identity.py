@@ -1,19 +1,32 @@
-"""Knowing an image again, whatever it is called and wherever it lies."""
+"""Knowing an image again: exact copies by their digests, and near copies by their thumbnails."""
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+
+from acatool.data.images import Images
 
 # Among a million images, a stranger is mistaken for one of them once in a million times.
 DIGEST_BYTES = 5
 ROUNDING = 1e-3  # of a value that was divided by its white, in half precision at worst
 JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the markers of application segments and comments
+
+SIDE = 12  # of the thumbnails that are compared
+MOST_KNOWN, MOST_ASKED = 100_000, 10_000  # images. Of more, an even sample is compared.
+CHUNK = 512
+# Distances are between thumbnails of mean 0 and length 1, so √2 is that of unrelated ones.
+SAME, ALIKE = 0.08, 0.45
+# Where all images are alike, as digits are, a copy must also stand out from the crowd.
+CROWD, STANDING_OUT = 20, 0.3
+FLAT = 0.01  # the least deviation of a thumbnail that shows anything
 
 
 class Digests(NamedTuple):
@@ -49,7 +62,7 @@ def _as_levels(pixels: NDArray[Any]) -> NDArray[Any]:
 
 
 def digests_of_image(pixels: NDArray[Any]) -> Digests:
-    """Of H×W×C values."""
+    """Compute the digests of H×W×C values."""
     stored = _digest_of_values(pixels)
     plain = pixels if pixels.dtype == np.uint8 else _as_levels(pixels)
     if plain.shape[2] == 4 and (plain[..., 3] == 255).all():  # an opaque alpha says nothing
@@ -58,7 +71,7 @@ def digests_of_image(pixels: NDArray[Any]) -> Digests:
 
 
 def digest_of_jpeg(content: bytes) -> int:
-    """Of the coded picture without its metadata. Decoders differ in the pixels that they give."""
+    """Compute the digest of the coded picture, since decoders differ in their pixels."""
     start = 2
     while len(content) > start + 4 and content[start + 1] in JPEG_METADATA:
         start += 2 + int.from_bytes(content[start + 2 : start + 4], "big")
@@ -66,10 +79,61 @@ def digest_of_jpeg(content: bytes) -> int:
 
 
 def digests_of(images: NDArray[Any]) -> Tensor:
-    """N×2."""
+    """Compute the N×2 digests of N×H×W×C values."""
     return torch.tensor([digests_of_image(image) for image in images], dtype=torch.int64)
 
 
 def digests_of_groups(names: Iterable[str]) -> Tensor:
-    """A group is known again by its name, as an image is by its pixels."""
+    """Compute a digest of each group's name, by which the group is known again."""
     return torch.tensor([_digest(b"group " + os.fsencode(name)) for name in names])
+
+
+def copies_among(images: Images) -> list[list[int]]:
+    """Find the positions of each set of images with the same pixels."""
+    places = defaultdict(list)
+    for place, digest in enumerate(images.digests()[:, 0].tolist()):
+        places[digest].append(place)
+    return [each for each in places.values() if len(each) > 1]
+
+
+class NearCopy(NamedTuple):
+    image: int  # the position among those asked about
+    original: int  # the position among those known
+    distance: float
+
+
+def _sampled(images: Images, most: int) -> Tensor:
+    return torch.arange(0, len(images), -(-len(images) // most))
+
+
+def _thumbnails(images: Images) -> Tensor:
+    """Return N×D thumbnails without the mean and contrast, which an exposure changes."""
+    parts, sides = [], (min(images.size.height, SIDE), min(images.size.width, SIDE))
+    for pixels, _ in images.chunks():
+        small = F.adaptive_avg_pool2d(pixels, sides)
+        centred = (small - small.mean((2, 3), keepdim=True)).flatten(1)
+        shows_anything = centred.square().mean(1, keepdim=True) > FLAT**2
+        parts.append(F.normalize(centred) * shows_anything)
+    return torch.cat(parts)
+
+
+def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
+    """Find the images with a near copy among the `known`, or else among each other. The closest
+    come first."""
+    asked = _sampled(images, MOST_ASKED if known else MOST_KNOWN)
+    among = _sampled(known, MOST_KNOWN) if known else asked
+    ours = _thumbnails(images.select(asked))
+    theirs = _thumbnails(known.select(among)) if known else ours
+    crowd = min(CROWD, max(len(theirs) // 4, 3), len(theirs))
+    found: list[NearCopy] = []
+    for rows in torch.arange(len(ours)).split(CHUNK):
+        likeness = ours[rows] @ theirs.T
+        if not known:
+            likeness[torch.arange(len(rows)), rows] = -1
+        top, places = likeness.topk(crowd)
+        distances = (2 - 2 * top).clamp(min=0).sqrt()
+        nearest, of_crowd = distances[:, 0], distances[:, -1]
+        is_near = (nearest < SAME) | (nearest < ALIKE) & (nearest < STANDING_OUT * of_crowd)
+        columns = asked[rows], among[places[:, 0]], nearest
+        found += map(NearCopy, *(column[is_near].tolist() for column in columns))
+    return sorted(found, key=lambda copy: copy.distance)

@@ -1,19 +1,21 @@
-"""Labelled images, and ways to draw from them."""
+"""Labelled images, the source that they come from, and ways to draw from them."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from acatool.data.preprocessing import Preprocessing
 from acatool.errors import UserError
 from acatool.plan.layers import Size
 
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
+NO_LABEL = -1
 MAX_MEASURED, PIXELS_PER_CHUNK = 10_000, 128 * 32 * 32
 
 
@@ -33,41 +35,89 @@ class Images(ABC):
         return len(self.rows)
 
     def select(self, index: Tensor | slice) -> "Images":
+        """Return the images at these positions."""
         return replace(self, rows=self.rows[index], labels=self.labels[index])
 
     def digests(self) -> Tensor:
+        """Return the N×2 digests by which the images are known again."""
         return self.all_digests[self.rows.cpu()]
 
     def groups(self) -> Tensor | None:
+        """Return the digest of each image's group, if there are groups."""
         return None if self.all_groups is None else self.all_groups[self.rows.cpu()]
 
     def members(self) -> list[Any]:
-        """What a run records of a split that it made."""
+        """Return the file names or row numbers by which a run records a split."""
         rows = self.rows.tolist()
         names = rows if self.names is None else [self.names[row] for row in rows]
         return [os.fsdecode(name) if isinstance(name, bytes) else name for name in names]
 
     @abstractmethod
     def to(self, device: torch.device) -> "Images":
-        """With rows and labels on the device, and the images too if they fit."""
+        """Move the rows and labels to the device, and the images too if they fit."""
 
     @abstractmethod
     def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
-        """The images at each tensor of positions: N×H×W×C as stored, on the labels' device."""
+        """Yield the N×H×W×C images at each tensor of positions, on the labels' device."""
 
     def pixels(self, stored: Tensor) -> Tensor:
-        """What `fetch` gives, as N×C×H×W float32 in [0, 1]."""
+        """Turn what `fetch` gives into N×C×H×W float32 in [0, 1]."""
         return stored.permute(0, 3, 1, 2).float() / self.white
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The pixels of all images in order, with their labels."""
+        """Yield the pixels of all images in order, with their labels."""
         count = max(PIXELS_PER_CHUNK // (self.size.height * self.size.width), 8)
         batches = torch.split(torch.arange(len(self)), count) if len(self) else ()
         for index, images in zip(batches, self.fetch(batches), strict=True):
             yield self.pixels(images), self.labels[index]
 
 
+class Outline(NamedTuple):
+    """What is known of the training images before any is resized."""
+
+    size: Size  # the median one
+    images: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSource:
+    """Opened data, with the splits that it comes in. Arrays still have their own size."""
+
+    name: str  # what `--data` takes to open it again
+    preprocessing: Preprocessing
+    # `train`, and perhaps `val` and `test`. Each is read on demand: a search never reads the test.
+    splits: Mapping[str, Callable[[], Images]]
+    statistics: Statistics | None = None
+    published: bool = False  # then it never changes, and its figures are compared with others'
+    changeable: bool = False  # its images differ each time, so they cannot be known again
+    of_files: Outline | None = None
+    reopen: "Callable[[Preprocessing], ImageSource] | None" = None  # without checking files again
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.preprocessing.classes
+
+    @property
+    def test_name(self) -> str | None:
+        """The split to test on, if it has one. Without a test split val serves, as on ImageNet."""
+        return next((name for name in ("test", "val") if name in self.splits), None)
+
+    def open(self, split: str = "train") -> Images:
+        """Read one split. Where the source has no others, `train` is all its images."""
+        return self.splits[split]()
+
+    def outline(self) -> Outline:
+        """Return the training images' median size and count, without resizing any."""
+        return self.of_files or Outline(self.open().size, len(self.open()))
+
+
+def without_labels(images: Images) -> Images:
+    """Give every image NO_LABEL."""
+    return replace(images, labels=torch.full_like(images.labels, NO_LABEL))
+
+
 def measure(split: Images) -> Statistics:
+    """Measure each channel's mean and deviation, on an even sample of the images."""
     sample = split.select(slice(None, None, -(-len(split) // MAX_MEASURED)))
     total = squares = torch.zeros(split.size.channels, dtype=torch.float64)
     for pixels, _ in sample.chunks():
@@ -97,7 +147,7 @@ def _held(labels: Tensor, every: int, seed: int, of_every_class: bool) -> Tensor
 
 
 def held_one_in(split: Images, every: int, seed: int, *, of_every_class: bool = True) -> Tensor:
-    """For each image, whether it is held out. A group counts as one image, of its first class."""
+    """Tell for each image whether it is held out. A group counts as one of its first class."""
     groups = split.groups()
     if groups is None:
         return _held(split.labels, every, seed, of_every_class)
@@ -106,7 +156,7 @@ def held_one_in(split: Images, every: int, seed: int, *, of_every_class: bool = 
 
 
 def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
-    """The rest, and one image in `every` of each class, but never a class's only image."""
+    """Return the rest, and one image in `every` of each class, but never its only one."""
     held = held_one_in(split, every, seed)
     if not held.any():
         unit = "image" if split.groups() is None else "group"
@@ -115,12 +165,12 @@ def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
 
 
 def share_of(split: Images, share: float, seed: int) -> Images:
-    """That share of each class, rounded up."""
+    """Draw that share of each class, rounded up."""
     order, ranks, sizes = _by_class(split.labels, seed)
     return split.select(order[ranks < share * sizes.double()].sort().values)
 
 
 def evenly(split: Images, count: int, seed: int) -> Images:
-    """At most `count` images, spread over the classes as evenly as they allow."""
+    """Draw at most `count` images, spread over the classes as evenly as they allow."""
     order, ranks, _ = _by_class(split.labels, seed)
     return split.select(order[ranks.argsort(stable=True)[:count]].sort().values)

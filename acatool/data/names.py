@@ -21,19 +21,19 @@ SPLIT_WORDS = {
 
 
 def words_of(name: str) -> list[str]:
-    """`seg_train`, `TrainImages` and `train2017` all have the word `train`."""
+    """Split a name into words: `seg_train`, `TrainImages` and `train2017` all have `train`."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
 
 
 def split_named(name: str) -> str | None:
-    """`train`, `val` or `test`, if the name speaks of exactly one of them."""
+    """Return `train`, `val` or `test`, if the name speaks of exactly one of them."""
     words = (re.sub(r"(?<=.)(set|data|images)$", "", word) for word in words_of(name))
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
 
 
 def distinct(classes: Sequence[str]) -> tuple[str, ...]:
-    """Classes are matched by name, so a second `crane` becomes `crane (2)`."""
+    """Number repeated names, as in `crane (2)`, since classes are matched by name."""
     times: Counter[str] = Counter()
     names = []
     for name in classes:
@@ -48,7 +48,7 @@ def _loosely(name: str) -> str:
 
 
 def matched(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """Each class's place among the `known`. Case and leading zeros count only to tell two apart."""
+    """Find each class among the `known`. Case and leading zeros count only to tell two apart."""
     exact = {name: place for place, name in enumerate(known)}
     loose = {_loosely(name): place for place, name in enumerate(known)}
     if len(loose) < len(known) or len(set(map(_loosely, classes))) < len(classes):
@@ -63,6 +63,7 @@ def _bare(name: str) -> str:
 
 
 def warn_of_twins(classes: Sequence[str]) -> None:
+    """Warn of two classes whose names differ only in their spelling."""
     firsts: dict[str, str] = {}
     for name in classes:
         first = firsts.setdefault(_bare(name), name)

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -14,18 +14,16 @@ import torch
 from numpy.typing import NDArray
 
 from acatool.console import say, warn
-from acatool.data.collection import Collection
 from acatool.data.identity import digests_of
-from acatool.data.images import Images
+from acatool.data.images import Images, ImageSource
 from acatool.data.names import SPLIT_WORDS, words_of
-from acatool.data.reading import (
+from acatool.data.preprocessing import (
     BULK,
-    DataRules,
     PixelRange,
-    Reading,
-    check_bytes_suit,
+    Preprocessing,
     range_for,
     warn_if_crushed,
+    warn_if_model_was_deeper,
 )
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
@@ -75,15 +73,14 @@ def _meaning(key: str) -> tuple[str, str] | None:
     return splits[0] if splits else "train", roles[0]
 
 
-def _keys(stored: Iterable[str], reading: Reading) -> dict[str, dict[str, str]]:
+def _keys(stored: Iterable[str]) -> dict[str, dict[str, str]]:
     """By split, the keys of its images and of its labels."""
     keys: dict[str, dict[str, str]] = {}
     unused = []
     for key in sorted(stored, key=lambda key: key.lower() not in USUAL_KEYS):
         is_usual = key.lower() in USUAL_KEYS
         split, role = _meaning(key.lower() if is_usual else key) or ("", "")
-        is_known = role and (is_usual or not reading.rules.usual_names_only)
-        if is_known and role not in keys.get(split, ()):
+        if role and role not in keys.get(split, ()):
             keys.setdefault(split, {})[role] = key
         elif key != "classes":
             unused.append(key)
@@ -123,21 +120,24 @@ def _warn_of_volumes(name: str, size: Size) -> None:
         )
 
 
-def _pixel_range(name: str, images: Array, reading: Reading) -> PixelRange | None:
+def _pixel_range(
+    name: str, images: Array, preprocessing: Preprocessing, for_testing: bool
+) -> PixelRange | None:
     if images.dtype == np.uint8:
-        check_bytes_suit(reading)
+        if for_testing:
+            warn_if_model_was_deeper(preprocessing.pixel_range)
         return None
     least, most = float(images.min()), float(images.max())
     if not np.isfinite([least, most]).all():
         raise UserError(f"{name} holds NaN or infinity. Replace those values.")
-    if reading.rules.eight_bits:
+    if preprocessing.eight_bits:
         return (0, 65535) if images.dtype == np.uint16 else (0, 1 if most <= 1 else 255)
-    if reading.pixel_range is None:
+    if preprocessing.pixel_range is None:
         sample = images[:: -(-len(images) // SAMPLED_IMAGES)].astype(np.float32)
         low, high = np.percentile(sample, BULK).tolist()
         wildest = images.argmin() if low - least > most - high else images.argmax()
         warn_if_crushed((least, most), (low, high), f"{name}[{wildest // images[0].size}]")
-    return range_for(least, most, images.dtype.kind != "f", reading)
+    return range_for(least, most, images.dtype.kind != "f", preprocessing.pixel_range, for_testing)
 
 
 def _as_text(values: Array) -> Array:
@@ -175,9 +175,33 @@ def _stored(images: Array, labels: Array, pixel_range: PixelRange | None) -> Ima
     return resident(torch.from_numpy(values), numbers, white - black, digests)
 
 
-def open_npz(path: Path, reading: Reading) -> Collection:
+def class_names(values: Array, names: Array | None) -> tuple[str, ...]:
+    """Name the classes of the sorted label `values`, by the archive's `classes` if it has them."""
+    if names is None or values.dtype.kind not in "ui":
+        return tuple(values.astype(str).tolist())
+    names = _as_text(names.ravel()).astype(str)
+    if len(names) == len(values):
+        return tuple(names.tolist())
+    if values[0] < 0 or values[-1] >= len(names):
+        raise UserError(f"classes has {len(names)} names for {len(values)} labels.")
+    if values[0] > 0:
+        raise UserError(
+            f"the labels run from {values[0]} to {values[-1]}, and classes has {len(names)} "
+            "names, so they may count from 0 or from 1. Store the names as the labels, or only "
+            "the names that occur."
+        )
+    return tuple(names[values].tolist())
+
+
+def open_npz(
+    path: Path,
+    preprocessing: Preprocessing,
+    for_testing: bool,
+    name_classes: Callable[[Array, Array | None], tuple[str, ...]] = class_names,
+) -> ImageSource:
+    """Open an archive. Its training arrays are read now, and the others on demand."""
     with _archive(path) as arrays:
-        keys = _keys(list(arrays), reading)
+        keys = _keys(list(arrays))
         names = arrays.get("classes")
 
     def read(split: str) -> tuple[Array, Array]:
@@ -191,7 +215,8 @@ def open_npz(path: Path, reading: Reading) -> Collection:
         images, labels = read(split)
         if strange := np.setdiff1d(labels, values).tolist():
             raise UserError(f"{path}: the label {strange[0]!r} has no training images.")
-        own_range = _pixel_range(keys[split]["images"], images, replace(reading, pixel_range=scale))
+        scaled = replace(preprocessing, pixel_range=scale)
+        own_range = _pixel_range(keys[split]["images"], images, scaled, for_testing)
         opened = _stored(images, np.searchsorted(values, labels), own_range)
         if opened.size != train.size:
             raise UserError(
@@ -202,34 +227,15 @@ def open_npz(path: Path, reading: Reading) -> Collection:
 
     images, labels = read("train")
     values = np.unique(labels)
-    own_range = _pixel_range(keys["train"]["images"], images, reading)
-    scale = own_range or reading.pixel_range
+    own_range = _pixel_range(keys["train"]["images"], images, preprocessing, for_testing)
+    scale = own_range or preprocessing.pixel_range
     train = _stored(images, np.searchsorted(values, labels), own_range)
     _warn_of_volumes(keys["train"]["images"], train.size)
-    openers = {split: cache(partial(open_split, split)) for split in keys}
-    return Collection(
-        name=str(path.resolve()),
-        classes=_class_names(values, names, reading.rules),
-        open_train=lambda: train,
-        open_validation=openers.get("val"),
-        open_test=openers.get("test"),
-        pixel_range=None if reading.rules.eight_bits else scale,
+    splits: dict[str, Callable[[], Images]] = {
+        split: cache(partial(open_split, split)) for split in keys
+    }
+    splits["train"] = lambda: train
+    found = Preprocessing(
+        classes=name_classes(values, names), pixel_range=None if preprocessing.eight_bits else scale
     )
-
-
-def _class_names(values: Array, names: Array | None, rules: DataRules) -> tuple[str, ...]:
-    if names is not None and values.dtype.kind in "ui":
-        names = _as_text(names.ravel())
-        if len(names) == len(values):
-            values = names
-        elif values[0] >= 0 and values[-1] < len(names):
-            if values[0] > 0 and not rules.labels_from_zero:
-                raise UserError(
-                    f"the labels run from {values[0]} to {values[-1]}, and classes has "
-                    f"{len(names)} names, so they may count from 0 or from 1. Store the names as "
-                    "the labels, or only the names that occur."
-                )
-            values = names[values]
-        else:
-            raise UserError(f"classes has {len(names)} names for {len(values)} labels.")
-    return tuple(values.astype(str).tolist())
+    return ImageSource(name=str(path.resolve()), preprocessing=found, splits=splits)

@@ -1,11 +1,19 @@
-"""The files that CIFAR and the MNIST family are published in."""
+"""The published data sets: downloading them, and reading their original files.
+
+torchvision's CIFAR reader unpickles, so it only reads what it has downloaded and checked by its
+MD5 sum. A user's own files are read here, where no pickle is run.
+"""
 
 import gzip
 import pickletools
 import re
+import sys
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import cache
+from http.client import HTTPException
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -13,10 +21,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from acatool.data.collection import Collection
-from acatool.data.images import Images, Statistics
+from acatool.console import say
+from acatool.data.images import Images, ImageSource, Statistics
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.stores import resident
 from acatool.errors import UserError
+from acatool.plan.layers import Size
 
 STATISTICS: dict[str, Statistics] = {
     "cifar10": ((0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)),
@@ -25,17 +35,16 @@ STATISTICS: dict[str, Statistics] = {
     "imagenet": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
 }
 FASHION_CLASSES = (
-    "T-shirt/top",
-    "Trouser",
-    "Pullover",
-    "Dress",
-    "Coat",
-    "Sandal",
-    "Shirt",
-    "Sneaker",
-    "Bag",
-    "Ankle boot",
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+DOWNLOADS = {
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "fashion-mnist": "FashionMNIST",
+    "svhn": "SVHN",
+}
+DIGITS, DIGITS_SIZE = "digits", Size(1, 8, 8)
 # Where each unpacks to, and where torchvision puts it.
 SUBFOLDERS = {
     "cifar10": ("cifar-10-batches-py", "cifar-10-batches-bin"),
@@ -51,10 +60,10 @@ Arrays = tuple[Any, Any]  # N×H×W×C images and their labels
 def _content(path: Path) -> bytes:
     with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
         content = bytearray()
-        while len(content) <= MAX_FILE_BYTES and (piece := file.read(2**20)):
+        while piece := file.read(2**20):
             content += piece
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"{path.name} is larger than 1 GiB")
+            if len(content) > MAX_FILE_BYTES:
+                raise ValueError(f"{path.name} is larger than 1 GiB")
     return bytes(content)
 
 
@@ -125,7 +134,7 @@ def _split(folder: Path, classes: int, read: Callable[[], list[Arrays]]) -> Imag
         ) from error
 
 
-def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> Collection:
+def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> ImageSource:
     count, label_bytes = (10, 1) if name == "cifar10" else (100, 2)
 
     def split(files: list[Path]) -> Images:
@@ -138,45 +147,116 @@ def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> Colle
         raise UserError(f"cannot read the class names in {folder}: {error}.") from error
     if len(classes) != count:
         raise UserError(f"{folder} names {len(classes)} classes, not {count}. Fetch it again.")
-    return Collection(
+    return ImageSource(
         name=str(folder.resolve()),
-        classes=tuple(classes),
-        open_train=lambda: images,
-        open_test=cache(lambda: split([test])),
+        preprocessing=Preprocessing(classes=tuple(classes)),
+        splits={"train": lambda: images, "test": cache(lambda: split([test]))},
         statistics=STATISTICS[name],
         published=True,
     )
 
 
-def _open_idx(folder: Path, *, fashion: bool) -> Collection:
+def _open_idx(folder: Path, *, fashion: bool) -> ImageSource:
     """MNIST and Fashion-MNIST have the same file names, so only the folder's name tells."""
     classes = FASHION_CLASSES if fashion else tuple(map(str, range(len(FASHION_CLASSES))))
 
     def split(name: str) -> Images:
         return _split(folder, len(classes), lambda: [_idx_pair(folder, name)])
 
-    return Collection(
+    return ImageSource(
         name=str(folder.resolve()),
-        classes=classes,
-        open_train=cache(lambda: split("train")),
-        open_test=cache(lambda: split("t10k")),
-        flip=fashion,
+        preprocessing=Preprocessing(classes=classes, flip=fashion),
+        splits={"train": cache(lambda: split("train")), "test": cache(lambda: split("t10k"))},
         published=True,
     )
 
 
-def open_originals(root: Path, name: str | None = None) -> Collection | None:
-    """The data set whose files are in `root` or in their usual folder below it, if any."""
+def open_originals(root: Path, name: str | None = None) -> ImageSource | None:
+    """Open the data set whose files are in `root` or in their usual folder below it, if any."""
     names = [name] if name else list(SUBFOLDERS)
     for folder in (root, *(root / sub for each in names for sub in SUBFOLDERS.get(each, ()))):
         for suffix in ("", ".bin"):
             batches = [folder / f"data_batch_{number}{suffix}" for number in range(1, 6)]
             if "cifar10" in names and any(map(Path.is_file, batches)):
                 return _open_cifar(folder, "cifar10", batches, folder / f"test_batch{suffix}")
-            if "cifar100" in names and (train := folder / f"train{suffix}").is_file():
+            train = folder / f"train{suffix}"
+            if "cifar100" in names and train.is_file():
                 return _open_cifar(folder, "cifar100", [train], folder / f"test{suffix}")
         if "fashion-mnist" in names and any(folder.glob("train-images[-.]idx3-ubyte*")):
-            return _open_idx(
-                folder, fashion=bool(name) or "fashion" in str(folder.resolve()).lower()
-            )
+            is_fashion = bool(name) or "fashion" in str(folder.resolve()).lower()
+            return _open_idx(folder, fashion=is_fashion)
     return None
+
+
+def _fetch_again(dataset: Any, folder: Path) -> None:
+    """torchvision takes the MNIST family's unpacked files for whole if they are there at all."""
+    from torchvision.datasets import utils
+
+    raw = str(folder / dataset.__name__ / "raw")
+    for file, md5 in dataset.resources:
+        utils.download_and_extract_archive(dataset.mirrors[0] + file, raw, filename=file, md5=md5)
+
+
+def _download(name: str, folder: Path, split: str, *, damaged: bool = False) -> Any:
+    from torchvision import datasets
+
+    which = {"split": split} if name == "svhn" else {"train": split == "train"}
+    dataset = getattr(datasets, DOWNLOADS[name])
+    try:
+        with redirect_stdout(sys.stderr):
+            if damaged and hasattr(dataset, "mirrors"):
+                _fetch_again(dataset, folder)
+            return dataset(folder, download=True, **which)
+    except (OSError, RuntimeError, EOFError, HTTPException) as error:
+        reason = " ".join(str(error).split())[:200]
+        raise UserError(
+            f"could not download {name} into {folder}: {reason}\n"
+            "Check the connection, or point --data-dir at a folder that already holds it."
+        ) from error
+
+
+def _open_downloaded(name: str, folder: Path, *, damaged: bool) -> ImageSource:
+    def images(dataset: Any) -> Images:
+        stored = torch.as_tensor(dataset.data)
+        if name == "svhn":
+            return resident(stored.permute(0, 2, 3, 1), torch.as_tensor(dataset.labels), 255)
+        stored = stored.unsqueeze(3) if stored.ndim == 3 else stored
+        return resident(stored, torch.as_tensor(dataset.targets), 255)
+
+    train = _download(name, folder, "train", damaged=damaged)
+    classes = tuple(getattr(train, "classes", map(str, range(10))))
+    return ImageSource(
+        name=name,
+        preprocessing=Preprocessing(classes=classes, flip=name != "svhn"),
+        splits={
+            "train": cache(lambda: images(train)),
+            "test": cache(lambda: images(_download(name, folder, "test"))),
+        },
+        statistics=STATISTICS.get(name),
+        published=True,
+    )
+
+
+def open_named(name: str, folder: Path) -> ImageSource:
+    """Open a data set in the folder, and download it first if it is missing or damaged."""
+    try:
+        found = open_originals(folder, name)
+        if found:  # a download may have stopped in any of its files
+            found.open("train")
+            found.open("test")
+    except UserError as error:
+        say(f"Fetching {name} again: {error}")
+        return _open_downloaded(name, folder, damaged=True)
+    return replace(found, name=name) if found else _open_downloaded(name, folder, damaged=False)
+
+
+def open_digits() -> ImageSource:
+    """Open the digits that come with scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = torch.tensor(digits.images, dtype=torch.uint8).unsqueeze(3)
+    pool = resident(images, torch.tensor(digits.target), 16)
+    found = Preprocessing(classes=tuple(map(str, digits.target_names)))
+    splits = {"train": lambda: pool}
+    return ImageSource(name=DIGITS, preprocessing=found, splits=splits, published=True)

@@ -12,64 +12,31 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from acatool.data.augmentation import crop_boxes
+from acatool.data.batches import crop_boxes
 from acatool.data.identity import Digests, digest_of_jpeg, digests_of_image
-from acatool.data.reading import (
+from acatool.data.preprocessing import (
     BULK,
     PixelRange,
-    Reading,
-    check_bytes_suit,
+    Preprocessing,
     range_for,
     warn_if_crushed,
+    warn_if_model_was_deeper,
 )
 from acatool.data.stores import in_colours
-from acatool.errors import UserError, brief, require_whole
+from acatool.errors import UserError
 from acatool.plan.layers import Size
-from acatool.plan.shape import MAX_SIDE
 
 SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".pbm",
-    ".pnm",
-    ".avif",
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
 # By name, so that a file's content cannot send Pillow to a decoder that runs another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def parse_image_size(value: int | str) -> tuple[int, int]:
-    """Height and width, from `32` or `32x48`."""
-    found = re.fullmatch(r"([0-9]{1,9})(?:\s*[x×,]\s*([0-9]{1,9}))?", str(value).strip().lower())
-    if not found:
-        raise UserError(f"--image-size is a side or height×width, as in 32x48, not {brief(value)}.")
-    sides = int(found[1]), int(found[2] or found[1])
-    for side in sides:
-        require_whole("--image-size", side, 1, MAX_SIDE)
-    return sides
-
-
-def spelled_size(value: int | str | None) -> str | None:
-    """One spelling for each --image-size."""
-    if value is None:
-        return None
-    height, width = parse_image_size(value)
-    return str(height) if height == width else f"{height}x{width}"
-
-
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path, formats=FORMATS) as image:
             yield image
@@ -80,7 +47,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise UserError(f"cannot read the image {path} ({reason}). Mend or remove it.") from error
 
 
-def is_grey(image: Image.Image) -> bool:
+def _is_grey(image: Image.Image) -> bool:
     if image.mode in ("P", "PA"):
         colours = np.asarray(image.convert("RGBA"))[..., :3]
         return bool((colours == colours[..., :1]).all())
@@ -131,9 +98,10 @@ class ImageInfo(NamedTuple):
 
 
 def image_info(image: Image.Image) -> ImageInfo:
+    """Find an image's size, its digests and the range of any deep values."""
     values = _deep_values(image)
     if values is None:
-        channels = 1 if is_grey(image) else 3
+        channels = 1 if _is_grey(image) else 3
         pixels = np.atleast_3d(np.asarray(_in_mode(image, channels)))
         return ImageInfo(Size(channels, *pixels.shape[:2]), digests_of_image(pixels))
     height, width, channels = values.shape
@@ -144,8 +112,8 @@ def image_info(image: Image.Image) -> ImageInfo:
 
 
 def file_info(path: Path) -> ImageInfo:
-    """It is decoded to its end, so that a file that is cut short is found now."""
-    with opened(path) as image:
+    """Decode a file to its end, so that one that is cut short is found now."""
+    with _opened(path) as image:
         info = image_info(image)
         if image.format not in ("JPEG", "MPO"):
             return info
@@ -157,18 +125,21 @@ def _spanning(ranges: Sequence[PixelRange]) -> PixelRange:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
-def range_of(infos: Sequence[ImageInfo], reading: Reading) -> PixelRange | None:
-    """The one scale of all images that have more than 8 bits, if any has."""
+def range_of(
+    infos: Sequence[ImageInfo], preprocessing: Preprocessing, for_testing: bool
+) -> PixelRange | None:
+    """Choose the one scale of all images that have more than 8 bits, if any has."""
     deep = [info.deep for info in infos if info.deep]
-    if not deep:
-        check_bytes_suit(reading)
-    if not deep or reading.rules.eight_bits:
-        return reading.pixel_range
+    if for_testing and not deep:
+        warn_if_model_was_deeper(preprocessing.pixel_range)
+    if not deep or preprocessing.eight_bits:
+        return preprocessing.pixel_range
     extremes = _spanning([each.extremes for each in deep])
-    if reading.pixel_range is None:
+    if preprocessing.pixel_range is None:
         wildest = max(deep, key=lambda each: each.extremes[1] - each.extremes[0])
         warn_if_crushed(extremes, _spanning([each.bulk for each in deep]), wildest.image)
-    return range_for(*extremes, all(each.whole for each in deep), reading)
+    whole = all(each.whole for each in deep)
+    return range_for(*extremes, whole, preprocessing.pixel_range, for_testing)
 
 
 def _as_eight_bits(image: Image.Image) -> Image.Image:
@@ -206,20 +177,23 @@ def _resized(image: Image.Image, size: Size, crop_fraction: float, crop: Tensor 
 
 
 def to_pixels(
-    image: Image.Image, size: Size, reading: Reading, crop: Tensor | None = None
+    image: Image.Image, size: Size, preprocessing: Preprocessing, crop: Tensor | None = None
 ) -> Tensor:
-    """H×W×C. Bytes; or, where the reading has a range, floats that are 1 for its white."""
-    fraction = reading.crop_fraction or 1
-    values = _deep_values(image) if reading.pixel_range else None
-    if values is None or reading.pixel_range is None:
+    """Return H×W×C bytes; or, given a pixel range, floats that are 1 for its white."""
+    fraction = preprocessing.crop_fraction or 1
+    values = _deep_values(image) if preprocessing.pixel_range else None
+    if values is None or preprocessing.pixel_range is None:
         pixels = _resized(_in_mode(image, size.channels), size, fraction, crop)
-        return pixels / 255 if reading.pixel_range else pixels
-    black, white = reading.pixel_range
+        return pixels / 255 if preprocessing.pixel_range else pixels
+    black, white = preprocessing.pixel_range
     scaled = ((values.astype(np.float64) - black) / (white - black)).astype(np.float32)
     planes = [_resized(Image.fromarray(p), size, fraction, crop) for p in scaled.transpose(2, 0, 1)]
     return in_colours(torch.cat(planes, 2)[None], size.channels)[0]
 
 
-def read_picture(path: Path, size: Size, reading: Reading, crop: Tensor | None = None) -> Tensor:
-    with opened(path) as image:
-        return to_pixels(image, size, reading, crop)
+def read_picture(
+    path: Path, size: Size, preprocessing: Preprocessing, crop: Tensor | None = None
+) -> Tensor:
+    """Read an image file as `to_pixels` gives it."""
+    with _opened(path) as image:
+        return to_pixels(image, size, preprocessing, crop)

@@ -5,8 +5,7 @@ What holds for one image of a group holds for all of it.
 """
 
 import base64
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,18 +15,8 @@ from torch import Tensor
 
 from acatool.console import say, warn
 from acatool.data.identity import DIGEST_BYTES
-from acatool.data.images import Images, hold_out
-from acatool.data.reading import DataRules
-from acatool.errors import UserError, brief
-
-TEST_EVERY, TEST_SEED = 5, 0  # not the run's seed, so that no run trains on another's test images
-HELD_OUT, TRAINING = "held-out", "training"
-
-
-@dataclass(frozen=True)
-class TestSplit:
-    images: Images
-    name: str  # test, val or held-out; or `training`, if there are no others
+from acatool.data.images import Images
+from acatool.errors import UserError
 
 
 def _packed(digests: Tensor) -> str:
@@ -60,11 +49,51 @@ def _are_among(images: Images, digests: Tensor) -> Tensor:
 
 
 def apart_from(images: Images, others: Images) -> Images:
-    """Those that are no copy of any of the others, and share no group with them."""
+    """Keep the images that are no copy of any of the others, and share no group with them."""
     return images.select(~_are_among(images, _marks(others)))
 
 
+@dataclass(frozen=True, eq=False)
+class SeenImages:
+    """The images that a model or a genotype has trained on, and those that it has held out."""
+
+    trained: Tensor = field(default_factory=_no_digests)  # could teach weights or α, or choose
+    held_out: Tensor = field(default_factory=_no_digests)
+    complete: bool = True  # else it has also trained on images that are not known
+
+    def with_trained(self, *splits: Images) -> "SeenImages":
+        """Add images that have trained weights or α, or have chosen something."""
+        return replace(self, trained=_joined(self.trained, splits))
+
+    def with_held_out(self, *splits: Images) -> "SeenImages":
+        """Add images that are to stay out of any later training."""
+        return replace(self, held_out=_joined(self.held_out, splits))
+
+    def has_trained_on(self, images: Images) -> Tensor:
+        """Tell for each image whether it or its group has trained."""
+        return _are_among(images, self.trained)
+
+    def has_held_out(self, images: Images) -> Tensor:
+        """Tell for each image whether it was held out and has never trained."""
+        return _are_among(images, self.held_out) & ~self.has_trained_on(images)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the record that a model's files hold."""
+        digests = {"trained": _packed(self.trained), "held_out": _packed(self.held_out)}
+        return digests | {"complete": self.complete}
+
+
+UNKNOWN = SeenImages(complete=False)
+
+
+def read_seen(stored: Mapping[str, Any]) -> SeenImages:
+    """Read the record that `to_dict` gives."""
+    trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
+    return SeenImages(trained, held_out, stored["complete"])
+
+
 def outside_groups_of(validation: Images, train: Images) -> Images | None:
+    """Keep the val images of groups that do not train, and warn of the others."""
     ours, theirs = validation.groups(), train.groups()
     if ours is None or theirs is None:
         return validation
@@ -77,119 +106,8 @@ def outside_groups_of(validation: Images, train: Images) -> Images | None:
     return None if shared.all() else validation.select(~shared)
 
 
-def copies_among(images: Images) -> list[list[int]]:
-    """The positions of each set of images with the same pixels."""
-    places = defaultdict(list)
-    for place, digest in enumerate(images.digests()[:, 0].tolist()):
-        places[digest].append(place)
-    return [each for each in places.values() if len(each) > 1]
-
-
-def warn_of_copies_in_two_classes(images: Images, classes: Sequence[str]) -> None:
-    labels = images.labels.tolist()
-    torn = [each for each in copies_among(images) if len({labels[place] for place in each}) > 1]
-    if not torn:
-        return
-    one_a_class = list({labels[place]: place for place in torn[0]}.values())[:2]
-    pair = zip(images.select(torch.tensor(one_a_class)).members(), one_a_class, strict=True)
-    first, second = (f"{brief(name)} in {brief(classes[labels[place]])}" for name, place in pair)
-    warn(f"identical images are in two classes ({len(torn):,}), such as {first} and {second}.")
-
-
-@dataclass(frozen=True, eq=False)
-class SeenImages:
-    """The past of a model or a genotype."""
-
-    trained: Tensor = field(default_factory=_no_digests)  # could teach weights or α, or choose
-    held_out: Tensor = field(default_factory=_no_digests)
-    complete: bool = True  # else it has also trained on images that are not known
-
-    def with_trained(self, *splits: Images) -> "SeenImages":
-        return replace(self, trained=_joined(self.trained, splits))
-
-    def with_held_out(self, *splits: Images) -> "SeenImages":
-        return replace(self, held_out=_joined(self.held_out, splits))
-
-    def has_trained_on(self, images: Images) -> Tensor:
-        return _are_among(images, self.trained)
-
-    def has_held_out(self, images: Images) -> Tensor:
-        return _are_among(images, self.held_out) & ~self.has_trained_on(images)
-
-    def to_dict(self) -> dict[str, Any]:
-        digests = {"trained": _packed(self.trained), "held_out": _packed(self.held_out)}
-        return digests | {"complete": self.complete}
-
-
-UNKNOWN = SeenImages(complete=False)
-
-
-def read_seen(stored: Mapping[str, Any]) -> SeenImages:
-    trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
-    return SeenImages(trained, held_out, stored["complete"])
-
-
-def even_split(pool: Images) -> tuple[Images, Images]:
-    """A fifth of each class. Any change to the pool draws it afresh, so it is for fixed sets."""
-    return hold_out(pool, TEST_EVERY, TEST_SEED)
-
-
-def _absent(labels: Tensor, classes: int) -> list[int]:
-    absent: list[int] = (labels.bincount(minlength=classes) == 0).nonzero().flatten().tolist()
-    return absent
-
-
-def split_by_content(
-    pool: Images, seen: SeenImages, classes: Sequence[str], rules: DataRules
-) -> tuple[Images, Images]:
-    """Each image's side follows from that image or its group alone, unless a side would then be
-    empty."""
-    of_pixels, as_stored = pool.digests().T
-    digests, unit = of_pixels if rules.held_out_by == "pixels" else as_stored, "image"
-    if (groups := pool.groups()) is not None:
-        digests, unit = groups, "group"
-    is_free = ~seen.has_trained_on(pool)
-    held = is_free & (digests % TEST_EVERY == 0) | seen.has_held_out(pool)
-    if groups is not None:  # an earlier model may know only some of a group's images
-        held = torch.isin(groups, groups[held]) & ~torch.isin(groups, groups[~is_free])
-    for label in _absent(pool.labels[~held], len(classes)):
-        say(f"The class {brief(classes[label])} has too few {unit}s to hold any out.")
-        held &= ~torch.isin(digests, digests[pool.labels == label])
-    if not held.any():  # a handful of images: take one of each class that can spare it
-        for label in range(len(classes)):
-            own = pool.labels == label
-            if len(digests[own].unique()) > 1 and (own & is_free).any():
-                held |= digests == digests[own & is_free].min()
-    if not held.any() or held.all():
-        raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
-    return pool.select(~held), pool.select(held)
-
-
-def without_trained(test: Images, name: str, seen: SeenImages, *, published: bool) -> TestSplit:
-    """No image is scored as held out if it, or a copy of it, trained or chose anything."""
-    known = seen.has_trained_on(test)
-    count = int(known.sum())
-    if not count:
-        return TestSplit(test, name)
-    is_grouped = test.groups() is not None
-    if count == len(test):
-        seen_all = "images or on their groups" if is_grouped else "images"
-        warn(
-            f"the model trained on all of these {seen_all}, so its figures say nothing of new ones."
-        )
-        return TestSplit(test, TRAINING)
-    copies = (
-        f"{count:,} of the {len(test):,} {name} images are copies of training images, "
-        f"or of those that chose the net{', or share their groups' if is_grouped else ''}"
-    )
-    if published:
-        warn(f"{copies}. They stay in, so that the figures compare with published ones.")
-        return TestSplit(test, name)
-    warn(f"{copies}, and are left out.")
-    return TestSplit(test.select(~known), name)
-
-
 def without_held_out(train: Images, seen: SeenImages) -> Images:
+    """Keep the training images that no earlier model has held out."""
     known = seen.has_held_out(train)
     if known.all():
         raise UserError("the model has held all of these images out, so none is left to train on.")

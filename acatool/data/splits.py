@@ -4,46 +4,64 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
-from acatool.data.collection import Collection
-from acatool.data.images import Images, Statistics, evenly, measure
-from acatool.data.names import distinct
-from acatool.data.reading import PixelRange, Reading, warn_if_cropped
-from acatool.data.seen import (
-    HELD_OUT,
-    SeenImages,
-    TestSplit,
-    even_split,
-    outside_groups_of,
-    split_by_content,
-    warn_of_copies_in_two_classes,
-    without_held_out,
-    without_trained,
+import torch
+from torch import Tensor
+
+from acatool.console import say, warn
+from acatool.data.identity import MOST_ASKED, copies_among, near_copies
+from acatool.data.images import (
+    Images,
+    ImageSource,
+    Statistics,
+    evenly,
+    hold_out,
+    measure,
+    without_labels,
 )
+from acatool.data.names import distinct
+from acatool.data.preprocessing import Preprocessing, warn_if_cropped
+from acatool.data.seen import SeenImages, apart_from, outside_groups_of, without_held_out
 from acatool.data.stores import Resident, as_read
 from acatool.errors import UserError, brief, require_whole
-from acatool.plan.layers import Size
+
+TEST_EVERY, TEST_SEED = 5, 0  # not the run's seed, so that no run trains on another's test images
+HELD_OUT, TRAINING = "held-out", "training"
+ALL = "all"  # the name of a test for a model whose past is unknown
+
+
+@dataclass(frozen=True)
+class TestSplit:
+    """The images that a model is tested on, and what its results call them."""
+
+    images: Images
+    name: str  # test, val, held-out or all; or `training`, if there are no others
 
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
+    """The images of one run, divided and at the size that its net takes."""
+
     name: str  # what `--data` takes to open it again
-    classes: tuple[str, ...]
+    preprocessing: Preprocessing  # with nothing left open
     train: Images
     validation: Images | None  # α's, if the data has a split for it
     open_test: Callable[[], TestSplit]  # on demand, so that a search never reads it
     test_name: str
     statistics: Statistics
-    flip: bool  # whether a mirror image shows the same class
     fingerprint: str
     seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
     hidden: Images | None = None  # training images whose labels --labels has taken away
     unlabelled: Images | None = None  # from a folder of their own
     held_out: Mapping[str, Images] = field(default_factory=dict)
-    crop_fraction: float = 1
-    pixel_range: PixelRange | None = None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.preprocessing.classes
 
     def unlabelled_count(self) -> int:
+        """Count the images that only a teacher can make use of."""
         return sum(len(each) for each in (self.hidden, self.unlabelled) if each)
 
     def __str__(self) -> str:
@@ -53,71 +71,215 @@ class Data:
         )
 
 
-def _fingerprint(source: Collection, splits: Sequence[Images]) -> str:
+def fingerprint_of(source: ImageSource, splits: Sequence[Images]) -> str:
+    """Compute a digest of the classes, labels and images, which a resumed run compares."""
     content = hashlib.sha256(repr(list(source.classes)).encode())
-    for split in splits:
-        _, as_stored = split.digests().T
-        images = split.rows if source.changeable else as_stored
-        content.update(repr((split.labels.tolist(), images.tolist())).encode())
+    for part in splits:
+        _, as_stored = part.digests().T
+        images = part.rows if source.changeable else as_stored
+        content.update(repr((part.labels.tolist(), images.tolist())).encode())
     return content.hexdigest()[:16]
 
 
-def divide(
-    source: Collection, reading: Reading, seen: SeenImages, *, chooses_on_validation: bool = False
+def even_split(pool: Images) -> tuple[Images, Images]:
+    """Return the rest, and a fifth of each class. Any change to the pool draws it afresh."""
+    return hold_out(pool, TEST_EVERY, TEST_SEED)
+
+
+def _split_by_content(
+    pool: Images, seen: SeenImages, classes: Sequence[str]
+) -> tuple[Images, Images]:
+    """Choose each image's side by that image or its group alone, unless one would be empty."""
+    groups = pool.groups()
+    digests, unit = (pool.digests()[:, 0], "image") if groups is None else (groups, "group")
+    is_free = ~seen.has_trained_on(pool)
+    held = is_free & (digests % TEST_EVERY == 0) | seen.has_held_out(pool)
+    if groups is not None:  # an earlier model may know only some of a group's images
+        held = torch.isin(groups, groups[held]) & ~torch.isin(groups, groups[~is_free])
+    left_to_train = pool.labels[~held].bincount(minlength=len(classes))
+    for label in (left_to_train == 0).nonzero().flatten().tolist():
+        say(f"The class {brief(classes[label])} has too few {unit}s to hold any out.")
+        held &= ~torch.isin(digests, digests[pool.labels == label])
+    if not held.any():  # a handful of images: take one of each class that can spare it
+        for label in range(len(classes)):
+            own = pool.labels == label
+            if len(digests[own].unique()) > 1 and (own & is_free).any():
+                held |= digests == digests[own & is_free].min()
+    if not held.any() or held.all():
+        raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
+    return pool.select(~held), pool.select(held)
+
+
+def split_by_members(images: Images, members: Sequence[Any]) -> tuple[Images, Images]:
+    """Return the rest, and the images that a run's splits.json lists, in that order."""
+    places = {name: place for place, name in enumerate(images.members())}
+    if missing := [name for name in members if name not in places]:
+        raise UserError(
+            f"the run's images have changed: {len(missing):,} of those that it held out are "
+            f"missing, such as {brief(missing[0])}. Put them back, or choose another --out."
+        )
+    listed = torch.tensor([places[name] for name in members], dtype=torch.int64)
+    is_listed = torch.isin(torch.arange(len(images)), listed)
+    return images.select(~is_listed), images.select(listed)
+
+
+def _without_trained(test: Images, name: str, seen: SeenImages, *, published: bool) -> TestSplit:
+    """No image is scored as held out if it, or a copy of it, trained or chose anything."""
+    known = seen.has_trained_on(test)
+    count = int(known.sum())
+    if not count:
+        return TestSplit(test, name)
+    is_grouped = test.groups() is not None
+    if count == len(test):
+        seen_all = "images or on their groups" if is_grouped else "images"
+        warn(
+            f"the model trained on all of these {seen_all}, so its figures say nothing of new ones."
+        )
+        return TestSplit(test, TRAINING)
+    copies = (
+        f"{count:,} of the {len(test):,} {name} images are copies of training images, "
+        f"or of those that chose the net{', or share their groups' if is_grouped else ''}"
+    )
+    if published:
+        warn(f"{copies}. They stay in, so that the figures compare with published ones.")
+        return TestSplit(test, name)
+    warn(f"{copies}, and are left out.")
+    return TestSplit(test.select(~known), name)
+
+
+def _warn_of_copies_in_two_classes(images: Images, classes: Sequence[str]) -> None:
+    labels = images.labels.tolist()
+    torn = [each for each in copies_among(images) if len({labels[place] for place in each}) > 1]
+    if not torn:
+        return
+    one_a_class = list({labels[place]: place for place in torn[0]}.values())[:2]
+    pair = zip(images.select(torch.tensor(one_a_class)).members(), one_a_class, strict=True)
+    first, second = (f"{brief(name)} in {brief(classes[labels[place]])}" for name, place in pair)
+    warn(f"identical images are in two classes ({len(torn):,}), such as {first} and {second}.")
+
+
+def split(
+    source: ImageSource,
+    seen: SeenImages | None = None,
+    *,
+    chooses_on_validation: bool = False,
+    test_members: Sequence[Any] | None = None,
 ) -> Data:
-    """Use the splits that the source has, and hold a test split out if it has none."""
+    """Use the splits that the source has, and hold a test split out if it has none.
+
+    `seen` is the past of the weights or genotype that the run starts from. A resumed run that held
+    its test out gives the `test_members`, and gets exactly those.
+    """
     if len(source.classes) < 2:
         raise UserError(
             f"{source.name} has only the class {brief(source.classes[0])}. Give two or more."
         )
-    pool, own_test = source.open_train(), source.own_test()
-    validation = source.open_validation() if source.open_validation else None
-    if not source.open_test:  # then any val split is the test
+    seen, asked, pool = seen or SeenImages(), source.preprocessing, source.open()
+    own_test = source.test_name if test_members is None else None
+    validation = source.open("val") if own_test and "val" in source.splits else None
+    if own_test == "val":  # it was only read to find its faults now
         validation = None
     held_out = {}
-    if own_test:
+    if test_members is not None:
+        train, held_out["test"] = split_by_members(pool, test_members)
+    elif own_test:
         train = without_held_out(pool, seen)
-    elif source.published or source.changeable or reading.rules.held_out_by == "place":
+    elif source.published or source.changeable:
         train, held_out["test"] = even_split(pool)
     else:
-        train, held_out["test"] = split_by_content(pool, seen, source.classes, reading.rules)
-    if isinstance(pool, Resident) and reading.sides and not source.reopen:
-        warn_if_cropped(pool.size, Size(pool.size.channels, *reading.sides))
-    warn_of_copies_in_two_classes(pool, source.classes)
+        train, held_out["test"] = _split_by_content(pool, seen, source.classes)
+    if isinstance(pool, Resident) and not source.reopen:
+        warn_if_cropped(pool.size, asked.size_for(pool.size))
+    _warn_of_copies_in_two_classes(pool, source.classes)
     if validation:
         validation = outside_groups_of(validation, train)
-    test_name, open_whole_test = own_test or (HELD_OUT, lambda: held_out["test"])
     seen = seen.with_trained(train)
     if validation and chooses_on_validation:
         seen = seen.with_trained(validation)
 
     @cache
     def open_test() -> TestSplit:
-        whole = as_read(open_whole_test(), reading)
+        test = as_read(source.open(own_test) if own_test else held_out["test"], asked)
         is_standard = source.published and own_test is not None
-        return without_trained(whole, test_name, seen, published=is_standard)
+        return _without_trained(test, own_test or HELD_OUT, seen, published=is_standard)
 
-    compared = [pool, validation] if validation and not source.changeable else [pool]
-    if reading.rules.held_out_by == "pixels":  # another JPEG decoder might hold others out
-        compared.append(train)
+    # With the training images, since another JPEG decoder might hold others out.
+    compared = [pool, validation, train] if validation and not source.changeable else [pool, train]
+    # Colour images are taken for photographs; grey ones are often writing.
+    flip = train.size.channels > 1 if asked.flip is None else asked.flip
+    resized = as_read(train, asked)
     return Data(
         name=source.name,
-        classes=distinct(source.classes),
-        train=as_read(train, reading),
-        validation=as_read(validation, reading) if validation else None,
+        preprocessing=replace(asked.at(resized.size), classes=distinct(source.classes), flip=flip),
+        train=resized,
+        validation=as_read(validation, asked) if validation else None,
         open_test=open_test,
-        test_name=test_name,
+        test_name=own_test or HELD_OUT,
         statistics=source.statistics or measure(train),
-        # Colour images are taken for photographs; grey ones are often writing.
-        flip=train.size.channels > 1 if source.flip is None else source.flip,
-        fingerprint=_fingerprint(source, compared),
+        fingerprint=fingerprint_of(source, compared),
         seen=replace(seen, complete=seen.complete and not source.changeable),
         held_out=held_out,
-        crop_fraction=source.crop_fraction,
-        pixel_range=source.pixel_range,
     )
 
 
+def unseen_test(source: ImageSource, seen: SeenImages) -> TestSplit:
+    """Return the test for a trained model: the source's own, or else all that did not train."""
+    if name := source.test_name:
+        return _without_trained(source.open(name), name, seen, published=source.published)
+    pool = source.open()
+    if source.changeable:
+        return TestSplit(even_split(pool)[1], HELD_OUT)
+    known = seen.has_trained_on(pool)
+    if known.all():
+        return _without_trained(pool, HELD_OUT, seen, published=False)
+    return TestSplit(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
+
+
 def limited(data: Data, limit: int, seed: int) -> Data:
+    """Keep at most `limit` training images, evenly over the classes."""
     require_whole("--limit, which gives each class an image,", limit, len(data.classes), 10**12)
     return replace(data, train=evenly(data.train, limit, seed))
+
+
+def _safe(images: Images, data: Data) -> Images:
+    """Drop copies of any image that is held out, or that may yet be: those with labels."""
+    kept = replace(images.select(~data.seen.has_held_out(images)), all_groups=None)
+    for part in filter(None, (data.open_test().images, data.validation, data.train)):
+        kept = apart_from(kept, part)
+    return kept
+
+
+def with_few_labels(data: Data, count: int, seed: int) -> Data:
+    """Keep `count` labels, evenly over the classes, and hide the rest. A val split goes too."""
+    require_whole("--labels, which gives each class an image,", count, len(data.classes), 10**12)
+    if count > len(data.train):
+        raise UserError(f"--labels {count:,} is more than the {len(data.train):,} training images.")
+    few = replace(data, train=evenly(data.train, count, seed), validation=None)
+    hidden = _safe(data.train, few)
+    return replace(few, hidden=without_labels(hidden) or None)
+
+
+def _are_near(images: Images, known: Images) -> Tensor:
+    near = torch.zeros(len(images), dtype=torch.bool)
+    for start in range(0, len(images), MOST_ASKED):
+        copies = near_copies(images.select(slice(start, start + MOST_ASKED)), known)
+        near[[start + copy.image for copy in copies]] = True
+    return near
+
+
+def with_unlabelled(data: Data, images: Images) -> Data:
+    """Add unlabelled images, but no copy of the data's own and no near copy of a held-out one."""
+    kept = _safe(images, data)
+    if data.hidden:
+        kept = apart_from(kept, data.hidden)
+    for part in filter(None, (data.open_test().images, data.validation)):
+        kept = kept.select(~_are_near(kept, part))
+    if copies := len(images) - len(kept):
+        say(f"{copies:,} of the unlabelled images are copies of the data's own, and are left out.")
+    digests = hashlib.sha256(kept.digests()[:, 1].numpy().tobytes()).hexdigest()[:16]
+    return replace(
+        data,
+        unlabelled=kept or None,
+        seen=data.seen.with_trained(kept),
+        fingerprint=f"{data.fingerprint}+{digests}",
+    )

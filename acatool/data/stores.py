@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from acatool import ranks
-from acatool.console import progress, say
-from acatool.data.augmentation import CROP_DRAWS, crop_and_resize, grey
+from acatool.console import progress
+from acatool.data.batches import CROP_DRAWS, crop_and_resize, grey
 from acatool.data.identity import digests_of
 from acatool.data.images import Images
-from acatool.data.reading import Reading
+from acatool.data.preprocessing import Preprocessing
 from acatool.errors import UserError
 from acatool.plan.layers import Size
 
@@ -31,6 +31,8 @@ FORKS = sys.platform == "linux"
 
 @dataclass(frozen=True, kw_only=True)
 class Resident(Images):
+    """Images that are held in one tensor."""
+
     store: Tensor  # N×H×W×C, usually uint8, so that a batch comes out channels-last
 
     def to(self, device: torch.device) -> Images:
@@ -57,7 +59,7 @@ class Resident(Images):
 def resident(
     store: Tensor, labels: Tensor, white: float, digests: Tensor | None = None
 ) -> Resident:
-    """The `digests` are those of the images before any change; by default, of the store's."""
+    """Wrap a tensor of images. Pass the `digests` of the originals if it has changed them."""
     count, height, width, channels = store.shape
     return Resident(
         store=store.contiguous(),
@@ -70,7 +72,7 @@ def resident(
 
 
 def in_colours(images: Tensor, channels: int) -> Tensor:
-    """N×H×W×C images, turned from grey to colour or back."""
+    """Turn N×H×W×C images from grey to colour, or back."""
     own = images.shape[3]
     if own == channels:
         return images
@@ -82,21 +84,18 @@ def in_colours(images: Tensor, channels: int) -> Tensor:
     raise UserError(f"the images have {own} channels, and {channels} are needed.")
 
 
-def as_read(split: Images, reading: Reading) -> Images:
-    """Arrays in the size and colours that are asked for. Files are read so from the start."""
-    sides = reading.sides or (split.size.height, split.size.width)
-    size = Size(reading.channels or split.size.channels, *sides)
+def as_read(split: Images, preprocessing: Preprocessing) -> Images:
+    """Bring arrays to the size and colours that are asked for. Files are read so from the start."""
+    size = preprocessing.size_for(split.size)
     if size == split.size or not isinstance(split, Resident):
         return split
-    if reading.for_testing:
-        say(f"The images are {split.size}, and are brought to the model's {size}.")
-    store = in_colours(resized(split.store[split.rows], *sides), size.channels)
+    store = in_colours(resized(split.store[split.rows], size.height, size.width), size.channels)
     changed = resident(store, split.labels, split.white, split.digests())
     return replace(changed, names=split.members(), all_groups=split.groups())
 
 
 def resized(images: Tensor, height: int, width: int) -> Tensor:
-    """The centres of N×H×W×C images, at another size and in the same type."""
+    """Resize the centres of N×H×W×C images, keeping their type."""
     count, old_height, old_width, channels = images.shape
     if (old_height, old_width) == (height, width):
         return images
@@ -145,6 +144,8 @@ class _Orders(Dataset[Tensor | UserError]):
 
 @dataclass(frozen=True, kw_only=True)
 class Streamed(Images):
+    """Images that are read anew for each batch."""
+
     reader: Reader
 
     def to(self, device: torch.device) -> Images:
@@ -181,6 +182,7 @@ class Streamed(Images):
             yield images.to(device, non_blocking=True)
 
     def kept_if_small(self) -> Images:
+        """Read all images into memory now, if they fit."""
         if len(self) * prod(self.size) * (1 if self.white == 255 else 4) > MAX_RESIDENT_BYTES:
             return self
         batches, parts = torch.split(torch.arange(len(self)), 256), []
@@ -195,3 +197,21 @@ class Streamed(Images):
 def _cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max((cores or 1) // ranks.on_this_machine(), 1)
+
+
+def joined(parts: Sequence[Images]) -> Images:
+    """Put the parts one after the other. Those of several stores are copied into one."""
+    first, labels = parts[0], torch.cat([part.labels for part in parts])
+    if all(part.all_digests is first.all_digests for part in parts):
+        return replace(first, rows=torch.cat([part.rows for part in parts]), labels=labels)
+    are_bytes = all(part.white == 255 for part in parts)
+    if len(labels) * prod(first.size) * (1 if are_bytes else 4) > MAX_RESIZED_BYTES:
+        raise UserError("together these images take over 16 GiB. Give fewer, or smaller ones.")
+    chunks = (pixels.permute(0, 2, 3, 1) for part in parts for pixels, _ in part.chunks())
+    store = torch.cat(
+        [(255 * each).round().clamp(0, 255).byte() if are_bytes else each for each in chunks]
+    )
+    digests = torch.cat([part.digests() for part in parts])
+    whole = resident(store, labels, 255 if are_bytes else 1, digests)
+    groups = [part.all_groups[part.rows.cpu()] for part in parts if part.all_groups is not None]
+    return replace(whole, all_groups=torch.cat(groups)) if len(groups) == len(parts) else whole

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
+from acatool.config.declared import DataOptions
 from acatool.console import warn
 from acatool.data.folders import image_files
-from acatool.data.hints import take_hints
-from acatool.data.images import Images
-from acatool.data.sources import DataSource, open_collection
+from acatool.data.images import Images, ImageSource
+from acatool.data.sources import DATA_OPTIONS, DataSource, data_options, open_images
 from acatool.data.stores import as_read
 from acatool.deploy.novelty import REFERENCE_IMAGES, novelty_against
 from acatool.deploy.predict import picture_batches, readable
@@ -30,7 +30,7 @@ from acatool.nets.classifier import Passes, pooled
 from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.seeds import forked_random, seeded
 from acatool.store.opening import ModelOptions
-from acatool.store.reopen import AskedData, Reopened, reopen
+from acatool.store.reopen import open_test, reference_and_test, run_of, seed_of
 
 
 @dataclass(frozen=True)
@@ -72,24 +72,28 @@ class Detection(NamedTuple):
     by_information: float | None = None
 
 
-def _other_images(
-    source: DataSource, data_dir: PathLike | None, predictor: Predictor
-) -> Iterator[Tensor]:
-    """Any folder of images, or a data set's test split, in the network's size and colours."""
-    is_folder = isinstance(source, str | Path) and Path(source).is_dir()
-    if is_folder and (files := image_files(Path(str(source)))):
+def _other_images(data: DataSource, options: DataOptions, predictor: Predictor) -> Iterator[Tensor]:
+    """Read any folder of images, or a data set's test split, in the network's size and colours."""
+    is_folder = isinstance(data, str | Path) and Path(data).is_dir()
+    files = image_files(Path(str(data))) if is_folder else []
+    if files:
         return picture_batches(readable(files), predictor)
-    reading = predictor.history.card.reading(predictor.shape.input)
-    found = open_collection(source, data_dir, reading)
-    _, open_images = found.own_test() or ("", found.open_train)
-    return (pixels for pixels, _ in as_read(open_images(), reading).chunks())
+    run = run_of(predictor)
+    folder = options.get("data_dir") or (run.options.get("data_dir") if run else None)
+    preprocessing = predictor.preprocessing()
+    source = open_images({"data": data, "data_dir": folder}, preprocessing, for_testing=True)
+    images = as_read(source.open(source.test_name or "train"), preprocessing)
+    return (pixels for pixels, _ in images.chunks())
 
 
 def _detect(
-    predictor: Predictor, reopened: Reopened, scores: Scores, others: Iterator[Tensor]
+    predictor: Predictor,
+    source: ImageSource,
+    test: Images,
+    scores: Scores,
+    others: Iterator[Tensor],
 ) -> Detection:
-    reading = predictor.history.card.reading(predictor.shape.input)
-    reference, own = reopened.reference_and_test(REFERENCE_IMAGES, reading)
+    reference, own = reference_and_test(source, test, REFERENCE_IMAGES)
     features = predictor.features()
 
     def features_apart(pixels: Tensor) -> Tensor:
@@ -100,7 +104,7 @@ def _detect(
     def features_of(images: Images) -> Tensor:
         return torch.cat([features(pixels) for pixels, _ in images.chunks()])
 
-    with seeded(predictor.device, reopened.seed, 0):
+    with seeded(predictor.device, seed_of(predictor), 0):
         found = [(predictor.members(pixels), features_apart(pixels)) for pixels in others]
         members, theirs = (torch.cat(each) for each in zip(*found, strict=True))
         novelty = novelty_against(features_of(reference))
@@ -124,19 +128,29 @@ def _uncertainty(passes: Passes, scores: Scores, detection: Detection) -> Uncert
     )
 
 
-def score_unseen(predictor: Predictor, data: AskedData) -> tuple[Reopened, Scores]:
-    reopened = reopen(predictor.history, predictor.shape, data)
-    with seeded(predictor.device, reopened.seed):  # for the noise operation and for dropout
-        scores = score(predictor.members, reopened.test.images)
+def score_test(predictor: Predictor, test: Images) -> Scores:
+    """Score the images with the run's seed, which the noise operation and dropout draw from."""
+    with seeded(predictor.device, seed_of(predictor)):
+        scores = score(predictor.members, test)
     require_finite(scores.losses)
-    return reopened, scores
+    return scores
+
+
+# ADAPTER
+from acatool.store.reopen import AskedData, Reopened  # noqa: E402
+
+
+def score_unseen(predictor: Predictor, data: AskedData) -> tuple[Reopened, Scores]:
+    source, test = open_test(predictor, data)
+    return Reopened(source, test), score_test(predictor, test.images)
+
+
+# END ADAPTER
 
 
 def evaluate(
     model: Source | torch.nn.Module,
     *,
-    data: DataSource | None = None,
-    data_dir: PathLike | None = None,
     device: str = "auto",
     weights: PathLike | None = None,
     mean: Sequence[float] | None = None,
@@ -147,31 +161,33 @@ def evaluate(
     plot: PathLike | None = None,
     errors: PathLike | None = None,
     confusion: PathLike | None = None,
-    **shape: Unpack[ModelAndDataOptions],
+    **options: Unpack[ModelAndDataOptions],
 ) -> Evaluation:
     """Test a run, a model file or an ONNX file, by default on the data of the run that holds it.
 
     `errors` names a CSV file for the images that it gets wrong, `confusion` a picture, and `plot`
     one for its reliability. `ood` names other data, to be told from the model's own.
     """
-    details, asked = DetailFiles(errors, confusion), AskedData(data, data_dir, take_hints(shape))
-    options = ModelOptions(
+    details, data = DetailFiles(errors, confusion), data_options(options)
+    shape: Any = {key: value for key, value in options.items() if key not in DATA_OPTIONS}
+    of_model = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
-    predictor = open_predictor(model, device, options)
-    details.check(predictor.history.card.classes)
+    predictor = open_predictor(model, device, of_model)
+    classes = predictor.card.classes
+    details.check(classes)
     if plot:
         plot_kind(plot)
-    folder = data_dir or predictor.history.data_dir()
-    others = None if ood is None else _other_images(ood, folder, predictor)
+    others = None if ood is None else _other_images(ood, data, predictor)
 
-    reopened, scores = score_unseen(predictor, asked)
-    detection = Detection() if others is None else _detect(predictor, reopened, scores, others)
+    source, test = open_test(predictor, data)
+    scores, detection = score_test(predictor, test.images), Detection()
+    if others is not None:
+        detection = _detect(predictor, source, test.images, scores, others)
     bins = scores.reliability()
     if plot:
         Plot([reliability(list(map(vars, bins)), calibration_error(bins))]).write(plot)
-    classes = predictor.history.card.classes
-    details.write(scores, reopened.test.images, classes)
+    details.write(scores, test.images, classes)
     results = by_class(scores, classes)
     for warning in results.warnings:
         warn(warning)
@@ -179,12 +195,12 @@ def evaluate(
         accuracy=scores.accuracy,
         loss=scores.loss,
         images=len(scores.labels),
-        data=reopened.source.name,
-        split=reopened.test.name,
+        data=source.name,
+        split=test.name,
         provider=predictor.provider,
         **vars(results),
-        uncertainty=predictor.passes and _uncertainty(predictor.passes, scores, detection),
-        interval=accuracy_interval(scores.right, reopened.test.images.groups()),
+        uncertainty=_uncertainty(predictor.passes, scores, detection) if predictor.passes else None,
+        interval=accuracy_interval(scores.right, test.images.groups()),
         calibration_error=calibration_error(bins),
         reliability=bins,
         coverage=coverage(scores.confidence, scores.right),

@@ -28,13 +28,13 @@ def _spread(count: int) -> list[int]:
 
 
 def _pooled(maps: Iterable[Tensor]) -> Tensor:
-    """Of each channel: the root of its mean after a ReLU, and its deviation."""
+    """Describe each channel by the root of its mean after a ReLU, and by its deviation."""
     pairs = ((each.relu().mean((2, 3)).sqrt(), each.std((2, 3), correction=0)) for each in maps)
     return torch.cat([part for pair in pairs for part in pair], 1).cpu()
 
 
 def features_in_torch(net: Classifier, device: torch.device) -> Features:
-    """After its batch norms. Of an ensemble, its first member's."""
+    """Return a function that reads features after the batch norms of a net's first member."""
     norms = [each for each in net.modules() if isinstance(each, nn.BatchNorm2d)]
     members = in_torch(net, device)
 
@@ -54,7 +54,7 @@ def features_in_torch(net: Classifier, device: torch.device) -> Features:
 
 
 def features_in_file(path: Path) -> Features:
-    """After its convolutions, which have their batch norms folded in."""
+    """Return a function that reads features after an ONNX file's convolutions."""
     proto = onnx.load(path)
     outputs = [node.output[0] for node in proto.graph.node if node.op_type == "Conv"]
     names = [outputs[place] for place in _spread(len(outputs))]
@@ -69,7 +69,7 @@ def features_in_file(path: Path) -> Features:
 
 
 def novelty_against(reference: Tensor) -> Callable[[Tensor], Tensor]:
-    """The distance to the nearest of the reference's features, each in its own deviations."""
+    """Return a function that gives the distance to the nearest reference, in deviations."""
     mean, deviation = reference.mean(0), reference.std(0, correction=0)
     deviation += 0.01 * deviation.mean() + 1e-12  # a padded or dead channel has none
     known = (reference - mean) / deviation

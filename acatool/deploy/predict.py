@@ -49,7 +49,7 @@ def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
 
 
 def readable(files: Sequence[Path]) -> dict[Path, ImageInfo]:
-    """One that cannot be read is named, and does not cost the results of the others."""
+    """Check the files. One that cannot be read is named, and does not cost the others' results."""
     found = dict(zip(files, infos_or_faults(files), strict=True))
     faults = [each for each in found.values() if isinstance(each, UserError)]
     if faults and len(faults) == len(found):
@@ -64,11 +64,10 @@ def readable(files: Sequence[Path]) -> dict[Path, ImageInfo]:
 def picture_batches(
     infos: Mapping[Path, ImageInfo], predictor: Predictor, files: Sequence[Path] = ()
 ) -> Iterator[Tensor]:
-    """Of the `files`, by default of all."""
-    size, files = predictor.shape.input, files or list(infos)
-    reading = predictor.history.card.reading(size)
-    reading = replace(reading, pixel_range=range_of(list(infos.values()), reading))
-    read = partial(read_picture, size=size, reading=reading)
+    """Yield the pixels of the `files`, by default of all, as the predictor takes them."""
+    own, files = predictor.preprocessing(), files or list(infos)
+    scaled = replace(own, pixel_range=range_of(list(infos.values()), own, for_testing=True))
+    read = partial(read_picture, size=predictor.size, preprocessing=scaled)
     with progress("predict", len(files)) as advance, ThreadPoolExecutor() as pool:
         for start in range(0, len(files), BATCH_SIZE):
             batch = list(pool.map(read, files[start : start + BATCH_SIZE]))
@@ -78,10 +77,10 @@ def picture_batches(
 
 
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
-    """From one image's 1×T×K logits."""
+    """Make a prediction from one image's 1×T×K logits."""
     require_finite(members)
-    best = pooled(members)[0].exp().topk(min(top, len(predictor.history.card.classes)))
-    names = [predictor.history.card.classes[number] for number in best.indices]
+    best = pooled(members)[0].exp().topk(min(top, len(predictor.card.classes)))
+    names = [predictor.card.classes[number] for number in best.indices]
     probabilities = best.values.tolist()
     return Prediction(
         image=file,
@@ -122,9 +121,8 @@ def predict(
     if csv:
         require_ours_or_new(Path(csv), HEADER, "predictions")
     files = list(_files(images))
-    predictor = open_predictor(
-        model, device, ModelOptions(architecture=architecture, passes=passes)
-    )
+    options = ModelOptions(architecture=architecture, passes=passes)
+    predictor = open_predictor(model, device, options)
     infos = readable(files)
     files = [file for file in files if file in infos]
     with seeded(predictor.device, 0):
@@ -133,7 +131,7 @@ def predict(
         pairs = zip(files, by_image, strict=True)
         predictions = [_prediction(file, members, predictor, top) for file, members in pairs]
     if min_precision is not None:
-        least = threshold_for(predictor.history.card.calibration, min_precision)
+        least = threshold_for(predictor.card.calibration, min_precision)
         predictions = [replace(each, unsure=each.probability < least) for each in predictions]
     if csv:
         write_atomically(csv, _as_csv(predictions, min_precision is not None))

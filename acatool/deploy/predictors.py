@@ -7,7 +7,9 @@ from pathlib import Path
 
 import torch
 
-from acatool.data.hints import HintOptions
+from acatool.config.declared import DataOptions
+from acatool.data.images import Statistics
+from acatool.data.preprocessing import Preprocessing
 from acatool.deploy.graph import statistics_of
 from acatool.deploy.novelty import Features, features_in_file, features_in_torch
 from acatool.deploy.runtime import Session, is_onnx
@@ -17,25 +19,40 @@ from acatool.evaluation.scoring import Members, in_torch
 from acatool.genotype.sources import Source
 from acatool.genotype.stored import read_description
 from acatool.nets.classifier import Passes
-from acatool.plan.shape import Shape, ShapeOptions, make_shape
-from acatool.store.model import read_card
+from acatool.plan.layers import Size
+from acatool.plan.shape import ShapeOptions, make_shape
+from acatool.store.model import ModelCard, read_card
 from acatool.store.opening import ModelOptions, open_model
-from acatool.store.reopen import ModelHistory
 
 
-class ModelAndDataOptions(ShapeOptions, HintOptions, total=False):
-    """The keyword arguments that shape a net, and those that say how to read data for it."""
+class ModelAndDataOptions(ShapeOptions, DataOptions, total=False):
+    """The keyword arguments that shape a net, and those that name data for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Predictor:
+    """A trained network that is ready to classify, with what is known of it."""
+
     members: Members
     features: Callable[[], Features]  # on demand
     passes: Passes | None  # of an ensemble whose members can be told apart
-    shape: Shape
-    history: ModelHistory
+    size: Size  # of its images
+    card: ModelCard
+    statistics: Callable[[], Statistics]  # those that it normalises with
+    file: Path | None
     provider: str
     device: torch.device  # whose random numbers it draws
+
+    def preprocessing(self) -> Preprocessing:
+        """Return how it reads images."""
+        return self.card.preprocessing.at(self.size)
+
+    # ADAPTER
+    @property
+    def history(self) -> "Predictor":  # reports/classes.py reads predictor.history.card
+        return self
+
+    # END ADAPTER
 
 
 def _onnx_predictor(path: Path, device: str) -> Predictor:
@@ -47,8 +64,10 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
         members=session.members,
         features=partial(features_in_file, path),
         passes=None,
-        shape=make_shape(description["shape"]),
-        history=ModelHistory(card=card, statistics=statistics_of(path), file=path),
+        size=make_shape(description["shape"]).input,
+        card=card,
+        statistics=partial(statistics_of, path),
+        file=path,
         provider=session.provider,
         device=torch.device("cpu"),
     )
@@ -57,6 +76,7 @@ def _onnx_predictor(path: Path, device: str) -> Predictor:
 def open_predictor(
     source: Source | torch.nn.Module, device: str, options: ModelOptions
 ) -> Predictor:
+    """Open an ONNX file in onnxruntime, and any other model in torch."""
     if is_onnx(source) and options.weights is None:
         options.refuse_members()
         return _onnx_predictor(Path(str(source)), device)
@@ -66,8 +86,10 @@ def open_predictor(
         members=in_torch(model.net, chosen),
         features=partial(features_in_torch, model.net, chosen),
         passes=model.net.passes,
-        shape=model.net.shape,
-        history=ModelHistory(card=model.card, statistics=model.statistics(), file=model.file),
+        size=model.net.shape.input,
+        card=model.card,
+        statistics=model.statistics,
+        file=model.file,
         provider=f"torch {chosen.type}",
         device=chosen,
     )

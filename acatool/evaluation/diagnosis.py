@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
@@ -10,11 +10,10 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
+from acatool.config.declared import DataOptions
 from acatool.console import progress
-from acatool.data.hints import HintOptions, take_hints
 from acatool.data.images import Images, evenly
 from acatool.data.seen import apart_from
-from acatool.data.sources import DataSource
 from acatool.data.stores import as_read
 from acatool.devices import choose_device
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
@@ -28,7 +27,7 @@ from acatool.nets.nsa.ensemble import choice_of, ensemble_of
 from acatool.nets.nsa.network import Choice, StochasticNet
 from acatool.seeds import seeded
 from acatool.store.files import RESULT_HEADER, Record, read_history
-from acatool.store.reopen import AskedData, ModelHistory, reopen
+from acatool.store.reopen import open_test, run_of, seed_of
 from acatool.store.storage import read_stochastic
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
@@ -57,8 +56,8 @@ class Diagnosis:
     ensemble_accuracy: list[float]  # of the first 1, 2, ... passes
 
 
-def with_batch_statistics(net: StochasticNet) -> StochasticNet:
-    """A copy without running statistics, which so has none to overwrite."""
+def _with_batch_statistics(net: StochasticNet) -> StochasticNet:
+    """Return a copy without running statistics, which so has none to overwrite."""
     copy = deepcopy(net)
     torch.func.replace_all_batch_norm_modules_(copy)
     return copy
@@ -72,7 +71,7 @@ def _accuracies(
     batch_size: int,
     drops: bool = False,
 ) -> tuple[list[float], list[float]]:
-    """Of each choice alone, and of the mean softmax of the first 1, 2, ..."""
+    """Test each choice alone, and the mean softmax of the first 1, 2, ... of them."""
     # Shuffled, since batch statistics need mixed classes; and in batches of about equal size.
     order = torch.randperm(len(test), generator=torch.Generator().manual_seed(0))
     batches, device = order.tensor_split(max(len(test) // batch_size, 1)), net.links.device
@@ -91,8 +90,8 @@ def _accuracies(
 
 
 def mean_variance(net: StochasticNet, images: Tensor, draws: int) -> float:
-    """How the last batch norm's mean moves as architectures are drawn as in training."""
-    copy, means = with_batch_statistics(net), []
+    """Measure how the last batch norm's mean moves as architectures are drawn as in training."""
+    copy, means = _with_batch_statistics(net), []
     last = copy.stages[-1].nodes[-1].get_submodule("norm")
     last.register_forward_pre_hook(lambda _, inputs: means.append(inputs[0].mean((0, 2, 3))))
     with progress("var(μ)", draws) as advance:
@@ -104,6 +103,7 @@ def mean_variance(net: StochasticNet, images: Tensor, draws: int) -> float:
 
 
 def diagnosis_panels(found: Record) -> list[Panel]:
+    """Return the plots of a diagnosis, as diagnosis.json has it."""
     seen, unseen, ensemble = found["seen"], found["unseen"], found["ensemble_accuracy"]
     modes = {f"{mode} statistics": values for mode, values in seen.items()}
     title = f"Batch norm: gap {found['batch_norm_gap']:.2%}, var(μ) {found['mean_variance']:.2g}"
@@ -126,44 +126,35 @@ def nsa_diagnose(
     *,
     architectures: int = 100,
     limit: int | None = None,
-    data: DataSource | None = None,
-    data_dir: PathLike | None = None,
     device: str = "auto",
     out: PathLike | None = None,
-    **hints: Unpack[HintOptions],
+    **data: Unpack[DataOptions],
 ) -> Diagnosis:
     """Write diagnosis.json and diagnosis.svg, by default into the run. `limit` caps the images."""
     require_whole("--architectures", architectures, 2, MAX_COMPARED)
     model, net = read_stochastic(run)
     place, file = choose_device(device), model.file or Path(run)
     net.to(place)
-    past = ModelHistory(card=model.card, statistics=model.statistics(), file=file)
-    stored, reopened = (
-        past.run(),
-        reopen(past, net.shape, AskedData(data, data_dir, take_hints(hints))),
-    )
-    test, pool = reopened.test.images, reopened.source.open_train()
+    model = replace(model, file=file)
+    stored = run_of(model)
+    source, unseen_images = open_test(model, data)
+    test, pool = unseen_images.images, source.open()
     pool = apart_from(pool, test) or pool  # var(μ) is measured on training images, if there are any
-    fixed = as_read(evenly(pool, FIXED_BATCH, 0), model.card.reading(net.shape.input))
+    fixed = as_read(evenly(pool, FIXED_BATCH, 0), source.preprocessing)
     if limit is not None:
         require_whole("--limit", limit, 2, 10**12)
         test, fixed = evenly(test, limit, 0), evenly(fixed, limit, 0)
     if len(test) < 2:
         raise UserError("batch statistics need at least 2 test images.")
-    trained_at = stored.train.batch_size if stored and stored.train else 128
-    fresh = with_batch_statistics(net)
+    trained_at = stored.batch_size if stored and stored.batch_size else 128
+    fresh = _with_batch_statistics(net)
 
     def compare(title: str, choices: Sequence[Choice]) -> tuple[Accuracies, list[float]]:
         running, together = _accuracies(title, net, choices, test, max(trained_at, 256))
         batch, _ = _accuracies(title, fresh, choices, test, trained_at)
         return Accuracies(running, batch), together
 
-    with (
-        torch.no_grad(),
-        full_precision(),
-        recycled_memory(),
-        seeded(place, reopened.seed),
-    ):
+    with torch.no_grad(), full_precision(), recycled_memory(), seeded(place, seed_of(model)):
         count = min(architectures, len(net.links))
         seen, curve = compare("seen", [choice_of(net, index) for index in range(count)])
         if net.family.dropout:

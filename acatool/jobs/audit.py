@@ -10,23 +10,20 @@ import networkx
 import torch
 from torch import Tensor
 
+from acatool.config.declared import DataOptions
 from acatool.config.recipe import TrainingRecipe
-from acatool.data.hints import HintOptions, take_hints
+from acatool.data.identity import copies_among, near_copies
 from acatool.data.images import Images
-from acatool.data.near_copies import near_copies
-from acatool.data.reading import Reading
-from acatool.data.seen import copies_among
-from acatool.data.sources import DataSource, open_collection
-from acatool.data.unlabelled import joined
+from acatool.data.preprocessing import Preprocessing
+from acatool.data.sources import DataSource, open_images
+from acatool.data.stores import joined
 from acatool.devices import choose_device
 from acatool.errors import UserError
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.reports.audit import audit_page
 from acatool.store.folder import fresh_folder
-from acatool.training.teacher.backbone import RECOMMENDED, open_backbone
-from acatool.training.teacher.features import View
-from acatool.training.teacher.head import fit_components, fit_head, sampled
-from acatool.training.teacher.teacher import for_teacher
+from acatool.training.teacher.distillation import fit_components, fit_head, for_teacher, sampled
+from acatool.training.teacher.features import RECOMMENDED, View, open_backbone
 
 FOLDS, LEAST_SHARE = 10, 0.1  # the second of the images, that are listed as suspects
 TABLE_FILE, PAGE_FILE = "audit.csv", "audit.html"
@@ -68,7 +65,7 @@ class Audit:
 
 
 def _copies(images: Images) -> dict[tuple[int, int], bool]:
-    """Pairs of positions, and whether they are exact."""
+    """Find the pairs of positions that are copies, and whether each is exact."""
     pairs = {(first, other): True for first, *others in copies_among(images) for other in others}
     exact = {place for pair in pairs for place in pair}
     for copy in near_copies(images):
@@ -78,7 +75,7 @@ def _copies(images: Images) -> dict[tuple[int, int], bool]:
 
 
 def _folds(images: Images, pairs: Iterable[tuple[int, int]]) -> Tensor:
-    """Copies and groups share one, so that no image vouches for its own twin."""
+    """Put copies and groups into one fold, so that no image vouches for its own twin."""
     families = networkx.utils.UnionFind(range(len(images)))
     for pair in pairs:
         families.union(*pair)
@@ -92,133 +89,111 @@ def _folds(images: Images, pairs: Iterable[tuple[int, int]]) -> Tensor:
     return torch.tensor([firsts[families[place]] % FOLDS for place in range(len(images))])
 
 
-def _unseen_probabilities(
-    components: Tensor, labels: Tensor, folds: Tensor, classes: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each fold its positions, and the probabilities of a head that has learnt the others."""
+def _unseen_probabilities(view: View, folds: Tensor, classes: int) -> Tensor:
+    """Return N×K probabilities, each from a head that has learnt only the other folds."""
     if len(folds.unique()) < 2:
         raise UserError("an audit needs several images that are neither copies nor of one group.")
+    images = view.images
+    view.compute(images)
+    sample = images.select(sampled(len(images)))
+    project = fit_components(torch.cat(list(view.features(sample))))
+    components = torch.cat([project(part) for part in view.features(images)])
+    probabilities = torch.empty(len(images), classes)
     for fold in folds.unique():
         own = folds == fold
-        head = fit_head(components[~own], labels[~own], classes)
-        yield own.nonzero()[:, 0], head(components[own]).softmax(1)
+        head = fit_head(components[~own], images.labels[~own], classes)
+        probabilities[own] = head(components[own]).softmax(1)
+    return probabilities
 
 
 def _suspects(
-    judged: Iterable[tuple[Tensor, Tensor]],
-    labels: Tensor,
-    listed: Sequence[Listed],
-    classes: Sequence[str],
-) -> dict[int, Suspect]:
-    """All images by their positions, from the one whose label another class outdoes the most."""
-    found = {}
-    for places, probabilities in judged:
-        own = labels[places, None]
-        of_label = probabilities.gather(1, own)[:, 0]
-        of_rival, rivals = probabilities.scatter(1, own, -1).max(1)
-        for place, rival, theirs, ours in zip(
-            *(each.tolist() for each in (places, rivals, of_rival, of_label)), strict=True
-        ):
-            found[place] = Suspect(
-                **vars(listed[place]),
-                suggested=classes[rival],
-                probability=theirs,
-                label_probability=ours,
-            )
-    return dict(
-        sorted(found.items(), key=lambda each: each[1].label_probability - each[1].probability)
-    )
+    probabilities: Tensor, labels: Tensor, listed: Sequence[Listed], classes: Sequence[str]
+) -> list[Suspect]:
+    """Give every image the likeliest class that is not its label."""
+    of_label = probabilities.gather(1, labels[:, None])[:, 0]
+    of_rival, rivals = probabilities.scatter(1, labels[:, None], -1).max(1)
+    rows = zip(listed, rivals.tolist(), of_rival.tolist(), of_label.tolist(), strict=True)
+    return [
+        Suspect(each.image, each.split, each.label, classes[rival], theirs, ours)
+        for each, rival, theirs, ours in rows
+    ]
 
 
 def _rows(found: Audit) -> Iterator[list[object]]:
     for each in found.suspects:
-        yield [
-            "suspect",
-            each.image,
-            each.split,
-            each.label,
-            each.suggested,
-            round(each.probability, 4),
-            "",
-        ]
+        probability = round(each.probability, 4)
+        yield ["suspect", each.image, each.split, each.label, each.suggested, probability, ""]
     for pair in found.duplicates:
-        finding, first = "copy" if pair.exact else "near copy", pair.first
-        yield [
-            finding,
-            first.image,
-            first.split,
-            first.label,
-            pair.second.label,
-            "",
-            pair.second.image,
-        ]
+        finding, first, second = "copy" if pair.exact else "near copy", pair.first, pair.second
+        yield [finding, first.image, first.split, first.label, second.label, "", second.image]
     for file in found.unreadable:
         yield ["unreadable", file, "", "", "", "", ""]
 
 
+def _duplicate(first: Listed, second: Listed, exact: bool) -> Duplicate:
+    return Duplicate(first, second, exact, first.label != second.label, first.split != second.split)
+
+
 def audit(
-    data: DataSource,
+    data: DataSource | None = None,
+    /,
     *,
     teacher: PathLike = RECOMMENDED,
-    data_dir: PathLike | None = None,
     device: str = "auto",
     out: PathLike | None = None,
     csv: PathLike | None = None,
-    **hints: Unpack[HintOptions],
+    **options: Unpack[DataOptions],
 ) -> Audit:
     """Check all splits' labels with a pretrained teacher. It writes a table and a page into the
     folder `out`, or the table into `csv`, and changes no other file."""
-    if table := csv or (out and Path(out, TABLE_FILE)):
-        require_ours_or_new(Path(table), HEADER, "findings")
+    if data is not None:
+        options["data"] = data
+    if options.get("data") is None:
+        raise UserError("name the data to audit.")
+    if csv or out:
+        require_ours_or_new(Path(csv or Path(str(out), TABLE_FILE)), HEADER, "findings")
     place, side = choose_device(device), TrainingRecipe().teacher_size
-    backbone, unreadable = open_backbone(teacher, side), dict[str, str]()
-    reading = Reading(hints=take_hints(hints), on_unreadable=unreadable.__setitem__)
-    source = open_collection(data, data_dir, for_teacher(reading, side))
-    if len(source.classes) < 2:
+    backbone = open_backbone(teacher, side)
+    unreadable: dict[str, str] = {}
+    whole = for_teacher(Preprocessing(), side)
+    source = open_images(options, whole, on_unreadable=unreadable.__setitem__)
+    classes = source.classes
+    if len(classes) < 2:
         raise UserError(f"{source.name} has only one class, so no label can be wrong.")
-    openers = {"train": source.open_train, "val": source.open_validation, "test": source.open_test}
-    splits = {name: opener() for name, opener in openers.items() if opener}
+    splits = {name: source.open(name) for name in ("train", "val", "test") if name in source.splits}
     listed = [
-        Listed(image, name, source.classes[label])
+        Listed(image, name, classes[label])
         for name, split in splits.items()
         for image, label in zip(split.members(), split.labels.tolist(), strict=True)
     ]
-
     images = joined(list(splits.values()))
-    view = View(backbone, images, source.pixel_range, place)
-    view.compute(images)
-    components = fit_components(torch.cat(list(view.features(images.select(sampled(len(images)))))))
-    described = torch.cat([components(part) for part in view.features(images)])
-    pairs = _copies(images)
-    judged = _unseen_probabilities(
-        described, images.labels, _folds(images, pairs), len(source.classes)
-    )
-    ranked = _suspects(judged, images.labels, listed, source.classes)
-    doubted = sum(each.probability > each.label_probability for each in ranked.values())
-    worst = list(ranked)[: max(doubted, math.ceil(LEAST_SHARE * len(images)))]
 
-    def duplicate(pair: tuple[int, int]) -> Duplicate:
-        first, second = (listed[each] for each in pair)
-        return Duplicate(
-            first, second, pairs[pair], first.label != second.label, first.split != second.split
-        )
-
+    copies = {
+        (first, second): _duplicate(listed[first], listed[second], exact)
+        for (first, second), exact in _copies(images).items()
+    }
     by_harm = sorted(
-        pairs,
-        key=lambda pair: (not duplicate(pair).across_classes, not duplicate(pair).across_splits),
+        copies, key=lambda pair: (not copies[pair].across_classes, not copies[pair].across_splits)
     )
+    view = View(backbone, images, source.preprocessing.pixel_range, place)
+    probabilities = _unseen_probabilities(view, _folds(images, copies), len(classes))
+    suspects = _suspects(probabilities, images.labels, listed, classes)
+    margins = [each.label_probability - each.probability for each in suspects]
+    doubted = sum(margin < 0 for margin in margins)
+    count = max(doubted, math.ceil(LEAST_SHARE * len(images)))
+    worst = sorted(range(len(images)), key=margins.__getitem__)[:count]
+
     folder = Path(out) if out else fresh_folder("audit")
     found = Audit(
         images=len(images),
         agreement=1 - doubted / len(images),
-        suspects=[ranked[each] for each in worst],
-        duplicates=list(map(duplicate, by_harm)),
+        suspects=[suspects[each] for each in worst],
+        duplicates=[copies[pair] for pair in by_harm],
         unreadable=unreadable,
         table=Path(csv or folder / TABLE_FILE),
         page=folder / PAGE_FILE,
     )
     write_atomically(found.table, for_spreadsheet(HEADER, _rows(found)))
-    write_atomically(
-        found.page, audit_page(asdict(found), Path(source.name).name, images, worst, by_harm).html()
-    )
+    page = audit_page(asdict(found), Path(source.name).name, images, worst, by_harm)
+    write_atomically(found.page, page.html())
     return found

@@ -1,29 +1,20 @@
 """What older releases stored, and the rules that their runs go on with. Only this file knows."""
 
-import hashlib
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from acatool.config.design import Design
 from acatool.config.recipe import R
-from acatool.data.collection import Collection
-from acatool.data.images import Statistics, measure
-from acatool.data.pictures import spelled_size
-from acatool.data.reading import DataRules, Reading
-from acatool.data.seen import UNKNOWN, SeenImages, even_split
-from acatool.data.splits import Data, divide
+from acatool.data.preprocessing import spelled_size
 from acatool.errors import UserError, within
 from acatool.files import PathLike
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.nets.behaviour import Behaviour
 from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.store.description import Description, description_from
-from acatool.store.files import SPLITS_FILE, Record, read_result
+from acatool.store.files import Record, read_result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +22,6 @@ class Release:
     """A run names its own as `data_rules`, and hands it on to the folders within it."""
 
     number: int
-    data_rules: DataRules = field(default_factory=DataRules)
     later_settings: tuple[str, ...] = ()  # its runs keep the defaults of these
     pads_within_counts: bool = False  # its shapes ignore what padding adds to a count
     nsa_quick_is_sgd: bool = False
@@ -51,19 +41,11 @@ class Release:
 CURRENT = Release(number=3)
 _SECOND = Release(
     number=2,
-    data_rules=DataRules(held_out_by="storage", labels_from_zero=True, infers_tables=False),
     later_settings=("muon_weight_decay", "calibrate", "average_over", "warp"),
     pads_within_counts=True,
 )
 _FIRST = Release(
     number=1,
-    data_rules=DataRules(
-        held_out_by="place",
-        usual_names_only=True,
-        eight_bits=True,
-        labels_from_zero=True,
-        infers_tables=False,
-    ),
     later_settings=(
         *_SECOND.later_settings,
         *("balance", "precise_norm", "freeze", "initialisation", "crop_fill"),
@@ -119,63 +101,12 @@ def release_of(description: Description | None) -> Release:
     return RELEASES[description.data_rules] if description else CURRENT
 
 
-def _first_fingerprints(source: Collection) -> list[str]:
-    """The class names came as a list from some sources, and as a tuple from others."""
-    pool = source.open_train()
-    ends = next(pool.fetch([torch.tensor([0, len(pool) - 1])])).numpy().tobytes()
-    contents = (
-        repr((kind(source.classes), pool.labels.tolist(), pool.members())) for kind in (list, tuple)
-    )
-    return [hashlib.sha256(each.encode() + ends).hexdigest()[:16] for each in contents]
-
-
-def fingerprint_for(stored: Description | None, source: Collection, data: Data) -> str:
-    """The data's, in the form that the stored run has for the same data."""
-    if stored is None or release_of(stored) is not _FIRST:
-        return data.fingerprint
-    forms = {data.fingerprint, *_first_fingerprints(source)}
-    is_same = not forms.isdisjoint(stored.data_fingerprint.split())
-    return stored.data_fingerprint if is_same else data.fingerprint
-
-
 def known_to(stored: Description | None, now: Mapping[str, Behaviour]) -> Mapping[str, Behaviour]:
     """Of the user's own code, what the stored run can be held against. An old study's operations
     are noted only in its trials."""
     if stored and stored.design and release_of(stored) is not CURRENT:
         return {name: now[name] for name in now if name not in OWN_OPERATIONS}
     return now
-
-
-def seen_without_record(
-    source: Collection, statistics: Statistics, folder: Path | None
-) -> SeenImages:
-    """A model of the first release held an even fifth out. Its normalisation was measured on the
-    rest, and so shows whether this is still that data."""
-    if source.own_test():
-        return UNKNOWN
-    pool = source.open_train()
-    if pool.labels.bincount().max() > 1:
-        train, test = even_split(pool)
-        ours, theirs = torch.tensor(statistics), torch.tensor(measure(train))
-        if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-6, atol=0):
-            return SeenImages().with_trained(train).with_held_out(test)
-    if folder is None or not (folder / SPLITS_FILE).exists():
-        return UNKNOWN
-    members = json.loads((folder / SPLITS_FILE).read_bytes()).get("test", ())
-    names = {name for name in members if isinstance(name, str)}  # a row's number tells nothing
-    held = torch.tensor([name in names for name in pool.members()])
-    if not held.any():
-        return UNKNOWN
-    return UNKNOWN.with_trained(pool.select(~held)).with_held_out(pool.select(held))
-
-
-def seen_by_older_search(search: Description, source: Collection) -> SeenImages:
-    """It kept no record. If this is still its data, it split that by its own rules."""
-    reading = Reading(rules=release_of(search).data_rules)
-    data = divide(source, reading, SeenImages(), chooses_on_validation=True)
-    if fingerprint_for(search, source, data) != search.data_fingerprint:
-        return SeenImages()
-    return data.seen.with_held_out(*data.held_out.values())
 
 
 def read_study(folder: Path) -> Record:

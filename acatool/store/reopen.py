@@ -1,114 +1,118 @@
 """Opening data for a trained model: the images that it has not seen, in its class numbers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from acatool.console import warn
-from acatool.data.collection import Collection
-from acatool.data.hints import Hints
-from acatool.data.images import Images, Statistics, evenly
+from acatool.config.declared import DataOptions, absolute
+from acatool.console import say, warn
+from acatool.data.images import Images, ImageSource, Statistics, evenly
 from acatool.data.names import distinct, matched
-from acatool.data.reading import Reading
-from acatool.data.seen import (
-    HELD_OUT,
-    SeenImages,
-    TestSplit,
-    apart_from,
-    even_split,
-    read_seen,
-    without_trained,
-)
-from acatool.data.sources import DIGITS, DIGITS_SIZE, DataSource, open_collection
+from acatool.data.originals import DIGITS_SIZE
+from acatool.data.preprocessing import Preprocessing
+from acatool.data.seen import SeenImages, apart_from, read_seen
+from acatool.data.sources import data_options, open_images
+from acatool.data.splits import TestSplit, unseen_test
 from acatool.data.stores import as_read
 from acatool.errors import UserError, brief
-from acatool.files import PathLike
 from acatool.genotype.model import Genotype
-from acatool.plan.shape import Shape
-from acatool.store.description import Description
 from acatool.store.files import SEEN_FILE, read_result
-from acatool.store.migration import (
-    release_of,
-    seen_by_older_search,
-    seen_without_record,
-    stored_description,
-)
+from acatool.store.migration import stored_description
 from acatool.store.model import ModelCard
+from acatool.store.old_data import open_as_released, seen_by_older_search, seen_without_record
 
-ALL = "all"  # the name of a test of which nothing is known
+GROUP_OPTIONS = {"group_column", "group_by"}
 UNKNOWN_PAST = (
     "it cannot be known which images these weights were trained on. "
     "If some are among those tested, the figures are too good."
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ModelHistory:
-    """What there is to go by, to tell which images a model has seen."""
+class TrainedModel(Protocol):
+    """A `Model`, or one that is ready to run in torch or in onnxruntime."""
 
-    card: ModelCard
-    statistics: Statistics  # those that it normalises with
-    file: Path | None
+    @property
+    def card(self) -> ModelCard: ...
 
-    def run(self) -> Description | None:
-        return stored_description(self.file and self.file.parent)
+    @property
+    def file(self) -> Path | None: ...
 
-    def data_dir(self) -> str | None:
-        run = self.run()
-        return run.circumstances.data_dir if run else None
+    def preprocessing(self) -> Preprocessing: ...
 
-    def seen_in(self, source: Collection) -> SeenImages:
-        folder = self.file.parent if self.file else None
-        return self.card.seen or seen_without_record(source, self.statistics, folder)
+    def statistics(self) -> Statistics: ...
 
 
-def seen_by_search(genotype: Genotype, source: Collection) -> SeenImages:
-    """The images that chose a genotype, as the folder that it came from knows them."""
+class StoredRun(NamedTuple):
+    """What a run's folder says of its data."""
+
+    kind: str
+    options: DataOptions  # `data` is where that is now, if it has moved along with the run
+    seed: int
+    batch_size: int | None  # of its training
+    data_rules: int
+    fingerprint: str
+
+
+def stored_run(folder: Path) -> StoredRun | None:
+    """Read the run in a folder, if it holds one."""
+    run = stored_description(folder)
+    if run is None:
+        return None
+    used = run.circumstances
+    moved_along = folder / (used.data_from_run or used.data)
+    has_moved = not Path(used.data).exists() and moved_along.exists()
+    data = str(moved_along) if has_moved else used.data
+    return StoredRun(
+        kind=run.kind,
+        options=data_options({**used.hints, "data": data, "data_dir": used.data_dir}),
+        seed=run.seed,
+        batch_size=run.train.batch_size if run.train else None,
+        data_rules=run.data_rules,
+        fingerprint=run.data_fingerprint,
+    )
+
+
+def run_of(model: TrainedModel) -> StoredRun | None:
+    """Read the run that holds a model's file, if there is one."""
+    return stored_run(model.file.parent) if model.file else None
+
+
+def seed_of(model: TrainedModel) -> int:
+    """Return the seed of the run that holds a model, or else 0."""
+    run = run_of(model)
+    return run.seed if run else 0
+
+
+def seen_by_model(model: TrainedModel, source: ImageSource) -> SeenImages:
+    """Return the images that a model has seen: by its record, or else as far as can be told."""
+    folder = model.file.parent if model.file else None
+    return model.card.seen or seen_without_record(source, model.statistics(), folder)
+
+
+def seen_by_search(genotype: Genotype, source: ImageSource) -> SeenImages:
+    """Return the images that chose a genotype, as the folder that it came from knows them."""
     origin = genotype.origin
     for folder in (origin, origin / "search", origin.parent / "search") if origin else ():
         if record := read_result(folder, SEEN_FILE):
             return read_seen(record)
-        if (search := stored_description(folder)) and search.kind == "search":
-            return seen_by_older_search(search, source)
+        run = stored_run(folder)
+        if run and run.kind == "search":
+            return seen_by_older_search(run.data_rules, run.fingerprint, folder, source)
     return SeenImages()
 
 
-def _data_of_run(history: ModelHistory, shape: Shape) -> str:
-    run = history.run()
-    if run is None or history.file is None:
-        if shape.input != DIGITS_SIZE:
-            raise UserError(f"the network takes {shape.input} images. Name its data with --data.")
-        return DIGITS
-    data = run.circumstances.data
-    moved_along = history.file.parent / (run.circumstances.data_from_run or data)
-    has_moved = not Path(data).exists() and moved_along.exists()
-    return str(moved_along if has_moved else data)
-
-
-def _unseen(source: Collection, seen: SeenImages) -> TestSplit:
-    if own_test := source.own_test():
-        name, open_test = own_test
-        return without_trained(open_test(), name, seen, published=source.published)
-    pool = source.open_train()
-    if source.changeable:
-        return TestSplit(even_split(pool)[1], HELD_OUT)
-    known = seen.has_trained_on(pool)
-    if known.all():
-        return without_trained(pool, HELD_OUT, seen, published=False)
-    return TestSplit(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
-
-
 def _in_numeric_order(names: Sequence[str]) -> list[int]:
-    """Their places. As text, 10 would come before 2."""
+    """Sort the names' places by their numbers. As text, 10 would come before 2."""
     if all(map(str.isdecimal, names)):
         return sorted(range(len(names)), key=lambda place: int(names[place]))
     return list(range(len(names)))
 
 
 def _are_places(names: Sequence[str]) -> bool:
-    """Whether they only count the classes, from 0 or from 1, and so name nothing."""
+    """Tell whether the names only count the classes, from 0 or from 1."""
     numbers = sorted(int(name) for name in names if name.isdecimal())
     return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
@@ -120,8 +124,8 @@ def _pair_in_order(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     return len(ours) == len(theirs) and (all(counted) or (any(counted) and share_none))
 
 
-def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]) -> list[int]:
-    """The model's number for each class of the data. `labels` are those that need one."""
+def _class_numbers(source: ImageSource, labels: list[int], classes: Sequence[str]) -> list[int]:
+    """Return the model's number for each class of the data. `labels` must all have one."""
     names = distinct(source.classes)
     places = matched(names, classes)
     strangers = [names[label] for label in labels if places[label] is None]
@@ -141,56 +145,82 @@ def _class_numbers(source: Collection, labels: list[int], classes: Sequence[str]
     return [place or 0 for place in places]
 
 
-@dataclass(frozen=True)
-class AskedData:
-    """What a user says of the data for a trained model. All of it may be left to its run."""
-
-    source: DataSource | None = None
-    folder: PathLike | None = None
-    hints: Hints = field(default_factory=Hints)
+def _is_at(data: object, place: str) -> bool:
+    return isinstance(data, str | Path) and absolute(data) == absolute(place)
 
 
-def _is_at(data: DataSource, place: str) -> bool:
-    return isinstance(data, str | Path) and Path(data).expanduser().resolve() == Path(place)
+def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
+    """Open the data that the options name. The model's own is read as its run read it."""
+    given: dict[str, Any] = dict(data_options(options))
+    run, preprocessing = run_of(model), model.preprocessing()
+    if run is None:
+        size = preprocessing.size_for(DIGITS_SIZE)
+        if "data" not in given and size != DIGITS_SIZE:
+            raise UserError(f"the network takes {size} images. Name its data with --data.")
+        return open_images(given, preprocessing, for_testing=True)
+    if "data" in given and not _is_at(given["data"], run.options["data"]):
+        given.setdefault("data_dir", run.options.get("data_dir"))
+        return open_images(given, preprocessing, for_testing=True)
+    replaced = GROUP_OPTIONS if GROUP_OPTIONS & given.keys() else ()
+    stored = {key: value for key, value in run.options.items() if key not in replaced}
+    return open_as_released(run.data_rules, stored | given, preprocessing, for_testing=True)
 
 
-@dataclass(frozen=True)
-class Reopened:
-    source: Collection
-    test: TestSplit
-    seed: int  # the run's
-
-    def reference_and_test(self, count: int, reading: Reading) -> tuple[Images, Images]:
-        """At most so many of the model's own kind of images, and test images that are others."""
-        test = self.test.images
-        others = apart_from(self.source.open_train(), test)
-        if len(others):
-            return as_read(evenly(others, count, 0), reading), test
-        reference = evenly(test, min(count, len(test) // 2), 0)
-        test = apart_from(test, reference)
-        if not (len(reference) and len(test)):
-            raise UserError("this needs some images to calibrate on, and others to test on.")
-        return reference, test
-
-
-def reopen(history: ModelHistory, shape: Shape, asked: AskedData) -> Reopened:
-    """By default the data of the run that holds the model, read as that run read it."""
-    run, reading = history.run(), history.card.reading(shape.input)
-    data, hints = (
-        _data_of_run(history, shape) if asked.source is None else asked.source,
-        asked.hints,
-    )
-    rules = replace(reading.rules, labels_from_zero=release_of(run).data_rules.labels_from_zero)
-    if run and (asked.source is None or _is_at(data, run.circumstances.data)):
-        rules = replace(rules, infers_tables=release_of(run).data_rules.infers_tables)
-        hints = replace(Hints(**run.circumstances.hints), **hints.given())
-    reading = replace(reading, rules=rules, hints=hints)
-    source = open_collection(data, asked.folder or history.data_dir(), reading)
-    seen = history.seen_in(source)
-    test = _unseen(source, seen)
-    numbers = _class_numbers(source, test.images.labels.unique().tolist(), history.card.classes)
-    images = as_read(test.images, reading)
-    images = replace(images, labels=torch.tensor(numbers)[images.labels])
+def open_test(model: TrainedModel, options: Mapping[str, Any]) -> tuple[ImageSource, TestSplit]:
+    """Open data for a model, by default its run's, and return the images to test it on too."""
+    source = _open_for(model, options)
+    seen = seen_by_model(model, source)
+    test = unseen_test(source, seen)
+    numbers = _class_numbers(source, test.images.labels.unique().tolist(), model.card.classes)
+    images = as_read(test.images, source.preprocessing)
+    if images.size != test.images.size:
+        say(f"The images are {test.images.size}, and are brought to the model's {images.size}.")
     if not seen.complete or source.changeable:
         warn(UNKNOWN_PAST)
-    return Reopened(source, TestSplit(images, test.name), run.seed if run else 0)
+    images = replace(images, labels=torch.tensor(numbers)[images.labels])
+    return source, TestSplit(images, test.name)
+
+
+def reference_and_test(source: ImageSource, test: Images, count: int) -> tuple[Images, Images]:
+    """Return at most `count` images to calibrate on, and test images that are none of them."""
+    others = apart_from(source.open(), test)
+    if len(others):
+        return as_read(evenly(others, count, 0), source.preprocessing), test
+    reference = evenly(test, min(count, len(test) // 2), 0)
+    test = apart_from(test, reference)
+    if not (len(reference) and len(test)):
+        raise UserError("this needs some images to calibrate on, and others to test on.")
+    return reference, test
+
+
+# ADAPTER
+# For deploy/export.py, deploy/quantise.py, reports/report.py and reports/classes.py.
+class AskedData(dict[str, Any]):
+    def __init__(self, source: Any = None, folder: Any = None, hints: Any = None) -> None:
+        super().__init__(hints.given() if hints else {}, data=source, data_dir=folder)
+        self.source, self.hints = source, hints
+
+
+class ModelHistory:
+    def __init__(self, card: ModelCard, statistics: Statistics, file: Path | None) -> None:
+        self.card, self.statistics, self.file = card, lambda: statistics, file
+        self.preprocessing = lambda: card.preprocessing
+
+    def run(self) -> StoredRun | None:
+        return run_of(self)
+
+
+class Reopened(NamedTuple):
+    source: ImageSource
+    test: TestSplit
+
+    def reference_and_test(self, count: int, _: object) -> tuple[Images, Images]:
+        return reference_and_test(self.source, self.test.images, count)
+
+
+def reopen(history: ModelHistory, shape: Any, asked: AskedData) -> Reopened:
+    history.preprocessing = lambda: history.card.preprocessing.at(shape.input)
+    return Reopened(*open_test(history, asked))
+
+
+# END ADAPTER

@@ -11,13 +11,12 @@ from acatool.config.recipe import TrainingRecipe
 from acatool.config.values import as_text, typed
 from acatool.console import say, warn
 from acatool.data.names import matched
-from acatool.data.reading import Reading
+from acatool.data.preprocessing import Preprocessing
 from acatool.errors import UserError, brief
 from acatool.genotype.sources import Source
 from acatool.nets.cells.target import TargetNet
 from acatool.store.model import Model
 from acatool.store.opening import ModelOptions, open_model
-from acatool.store.reopen import ModelHistory
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
 CLASSIFIER = "head.0.linear."
@@ -30,15 +29,8 @@ class Pretrained:
     model: Model
     net: TargetNet
 
-    def history(self) -> ModelHistory:
-        return ModelHistory(
-            card=self.model.card, statistics=self.model.statistics(), file=self.model.file
-        )
-
-    def reading(self) -> Reading:
-        size, card = self.net.shape.input, self.model.card
-        sides = size.height, size.width
-        return Reading(sides=sides, channels=size.channels, pixel_range=card.pixel_range)
+    def preprocessing(self) -> Preprocessing:
+        return replace(self.model.preprocessing(), crop_fraction=None, eight_bits=False)
 
     def fitted(self, recipe: TrainingRecipe) -> TrainingRecipe:
         return replace(

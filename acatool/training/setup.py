@@ -17,16 +17,12 @@ from acatool.config.options import FRAME_OPTIONS, Changes, Options
 from acatool.config.presets import TIMED
 from acatool.config.recipe import R, TrainingRecipe
 from acatool.console import say
-from acatool.data.augmentation import Augmentation
-from acatool.data.batches import Batches
-from acatool.data.collection import Collection
-from acatool.data.images import Images
-from acatool.data.pictures import parse_image_size, spelled_size
-from acatool.data.reading import Reading
-from acatool.data.seen import SeenImages, TestSplit
-from acatool.data.sources import DIGITS, open_collection, read_again
-from acatool.data.splits import Data, divide, limited
-from acatool.data.unlabelled import open_unlabelled, with_few_labels, with_unlabelled
+from acatool.data.batches import Augmentation, Batches
+from acatool.data.images import Images, ImageSource
+from acatool.data.originals import DIGITS
+from acatool.data.preprocessing import Preprocessing, parse_image_size, spelled_size
+from acatool.data.seen import SeenImages
+from acatool.data.splits import Data, TestSplit, limited, split, with_few_labels
 from acatool.devices import choose_device, device_name
 from acatool.errors import UserError, choose, require_seed
 from acatool.evaluation.mistakes import DetailFiles
@@ -37,14 +33,14 @@ from acatool.store.description import Circumstances, Description
 from acatool.store.folder import RunFolder, check_free
 from acatool.store.migration import (
     Release,
-    fingerprint_for,
     known_to,
     release_of,
     stored_description,
 )
+from acatool.store.old_data import fingerprint_for, open_as_released, stored_members
 from acatool.training.balance import log_shares_of, name_skew
-from acatool.training.teacher.backbone import RECOMMENDED, open_backbone
-from acatool.training.teacher.teacher import Teacher, for_teacher
+from acatool.training.teacher.distillation import Teacher, open_teacher
+from acatool.training.teacher.features import RECOMMENDED
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Setup:
 
     kind: RunKind
     options: Options
-    source: Collection
+    source: ImageSource
     data: Data
     device: torch.device
     recipe_name: str
@@ -133,9 +129,14 @@ class Setup:
     def open_folder(self, description: Description, held_out: Mapping[str, Images]) -> RunFolder:
         """`held_out` names the splits that the run made itself, besides those of the data."""
         stored = ranks.on_leader(lambda: stored_description(self.options.out))
+        fingerprint = self.data.fingerprint
+        if stored:
+            fingerprint = fingerprint_for(
+                stored.data_rules, stored.data_fingerprint, self.source, self.data
+            )
         comparable = replace(
             description,
-            data_fingerprint=fingerprint_for(stored, self.source, self.data),
+            data_fingerprint=fingerprint,
             behaviours=known_to(stored, description.behaviours),
         )
         splits = {**self.data.held_out, **held_out}
@@ -166,8 +167,8 @@ def _is_timed(options: Options) -> bool:
     return options.recipe.lower() == TIMED if options.recipe else options.max_time is not None
 
 
-def reading_of(options: Options, release: Release, reading: Reading | None = None) -> Reading:
-    reading = replace(reading or Reading(), rules=release.data_rules, hints=options.hints)
+def reading_of(options: Options, reading: Preprocessing | None = None) -> Preprocessing:
+    reading = reading or Preprocessing()
     if options.image_size is not None:
         reading = replace(reading, sides=parse_image_size(options.image_size))
     if _is_timed(options):  # that recipe trains on whole images, at any size
@@ -175,9 +176,8 @@ def reading_of(options: Options, release: Release, reading: Reading | None = Non
     return reading
 
 
-def open_data_of(options: Options, reading: Reading) -> Collection:
-    data = DIGITS if options.data is None else options.data
-    return open_collection(data, options.data_dir, reading)
+def data_options_of(options: Options) -> dict[str, Any]:
+    return {"data": options.data, "data_dir": options.data_dir, **options.hints.given()}
 
 
 def _default_recipe(options: Options, data: Data, layout: str) -> str:
@@ -188,7 +188,7 @@ def _default_recipe(options: Options, data: Data, layout: str) -> str:
     return "quick" if data.name == DIGITS else "paper"
 
 
-def _with_teacher(setup: Setup, reading: Reading) -> Setup:
+def _with_teacher(setup: Setup) -> Setup:
     options, data = setup.options, setup.data
     if options.teacher is None:
         if options.unlabelled is not None:
@@ -197,40 +197,30 @@ def _with_teacher(setup: Setup, reading: Reading) -> Setup:
             )
         return setup
     side = TrainingRecipe(**asked_of_training(options, "teacher_size")).teacher_size
-    with ranks.one_first():
-        backbone = open_backbone(options.teacher, side)
-    source, large = setup.source, for_teacher(reading, side)
-    folder = None
-    if options.unlabelled is not None:
-        channels, height, width = data.train.size
-        small = replace(
-            reading, sides=(height, width), channels=channels, pixel_range=data.pixel_range
-        )
-        data = with_unlabelled(data, open_unlabelled(options.unlabelled, small))
-        folder = open_unlabelled(options.unlabelled, for_teacher(small, side))
-    teacher = Teacher(
-        backbone, source.reopen(large) if source.reopen else source, data, folder, setup.device
+    teacher = open_teacher(
+        options.teacher, side, setup.source, data, options.unlabelled, setup.device
     )
-    return replace(setup, data=data, teacher=teacher)
+    return replace(setup, data=teacher.data, teacher=teacher)
 
 
 def make_setup(
     kind: RunKind,
     options: Options,
-    reading: Reading | None = None,
-    seen_in: Callable[[Collection], SeenImages] = lambda _: SeenImages(),
-    opened: Collection | None = None,
+    reading: Preprocessing | None = None,
+    seen_in: Callable[[ImageSource], SeenImages] = lambda _: SeenImages(),
+    opened: ImageSource | None = None,
 ) -> Setup:
     """Trained weights bring a `reading` of their own. They and a searched genotype have a past.
     Data that is already `opened` need not be checked again."""
     details = DetailFiles(options.errors, options.confusion)
     device = start_on_device(options)
     release = release_of(ranks.on_leader(lambda: stored_description(options.out)))
-    reading = reading_of(options, release, reading)
+    members = ranks.on_leader(lambda: stored_members(options.out, "test"))
+    reading = reading_of(options, reading)
     with ranks.one_first():
-        source = (opened and read_again(opened, reading)) or open_data_of(options, reading)
+        source = open_as_released(release.number, data_options_of(options), reading, opened=opened)
         chooses = kind.chooses_on_validation
-        data = divide(source, reading, seen_in(source), chooses_on_validation=chooses)
+        data = split(source, seen_in(source), chooses_on_validation=chooses, test_members=members)
     details.check(data.classes)
     if options.limit is not None:
         data = limited(data, options.limit, options.seed)
@@ -240,9 +230,7 @@ def make_setup(
     recipe = options.recipe or _default_recipe(options, data, layout)
     if layout != "cifar" and not options.layout:
         say(f"The images are {data.train.size}, so the ImageNet layout is chosen (see --layout).")
-    return _with_teacher(
-        Setup(kind, options, source, data, device, recipe.lower(), release), reading
-    )
+    return _with_teacher(Setup(kind, options, source, data, device, recipe.lower(), release))
 
 
 def _whole_batch(wanted: int, images: int) -> int:
@@ -322,7 +310,7 @@ def make_job(
     data, options, size = setup.data, setup.options, setup.data.train.size
     recipe = choose("recipe", setup.recipe_name, recipes)
     scale = min(size.height, size.width) / LAYOUTS[setup.recipe_layout].input.height
-    recipe = replace(rescaled(recipe, "side", scale), flip=data.flip)
+    recipe = replace(rescaled(recipe, "side", scale), flip=bool(data.preprocessing.flip))
     changes = typed_changes(recipe, options.changes[phase])
     recipe = setup.release.pinned(recipe, changes)
     wanted = replace(recipe, **changes)

@@ -6,7 +6,7 @@ from typing import Any
 
 from acatool import ranks
 from acatool.console import warn
-from acatool.data.seen import TRAINING
+from acatool.data.splits import TRAINING
 from acatool.evaluation.by_class import ClassResult, by_class
 from acatool.evaluation.calibration import Calibration
 from acatool.evaluation.mistakes import DetailFiles
@@ -22,7 +22,7 @@ from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
 from acatool.store.model import Model, ModelCard
 from acatool.store.storage import write_model
 from acatool.training.setup import Setup, asked_of_training
-from acatool.training.teacher.teacher import teacher_warnings
+from acatool.training.teacher.distillation import teacher_warnings
 
 DETAILS = ("errors", "confusion")  # the options that ask for more of a test
 
@@ -49,14 +49,7 @@ class Trained:
 
 def card_of(setup: Setup) -> ModelCard:
     """Without the test images, which a search never reads."""
-    data = setup.data
-    return ModelCard(
-        classes=data.classes,
-        crop_fraction=data.crop_fraction,
-        pixel_range=data.pixel_range,
-        eight_bits=setup.release.data_rules.eight_bits,
-        seen=data.seen,
-    )
+    return ModelCard(preprocessing=setup.data.preprocessing, seen=setup.data.seen)
 
 
 def _doubts(setup: Setup, scores: Scores) -> list[str]:
@@ -64,7 +57,7 @@ def _doubts(setup: Setup, scores: Scores) -> list[str]:
     test, doubts = setup.data.open_test(), []
     if not setup.source.published and test.name != TRAINING:
         doubts += near_copy_warnings(scores, test.images, setup.data.train)
-    if asked_of_training(setup.options, "flip").get("flip", setup.data.flip):
+    if asked_of_training(setup.options, "flip").get("flip", setup.data.preprocessing.flip):
         doubts += flip_warnings(scores)
     return doubts
 

@@ -29,7 +29,7 @@ from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape
 from acatool.seeds import seeded
 from acatool.store.description import Description
-from acatool.store.reopen import UNKNOWN_PAST, seen_by_search
+from acatool.store.reopen import UNKNOWN_PAST, seen_by_model, seen_by_search
 from acatool.store.timetable import ClockSchedule, Timetable, read_plan
 from acatool.training.fine_tuning import Pretrained, freeze, open_pretrained
 from acatool.training.initialisation import initialise
@@ -38,7 +38,7 @@ from acatool.training.precise_norm import IMAGES, recompute_statistics
 from acatool.training.setup import Job, Setup, asked_of_training, make_job, make_setup
 from acatool.training.step import TargetStep
 from acatool.training.taught import TaughtStep
-from acatool.training.teacher.teacher import Lesson
+from acatool.training.teacher.distillation import DistillationTargets
 from acatool.training.temperature import fold_temperature, set_aside
 from acatool.training.testing import DETAILS, Trained, beside_teacher, save_and_test, write_result
 from acatool.training.timing import (
@@ -86,7 +86,7 @@ def training_step(
     job: Job[TrainingRecipe],
     plan: Plan,
     pretrained: Pretrained | None = None,
-    lesson: Lesson | None = None,
+    lesson: DistillationTargets | None = None,
 ) -> TargetStep:
     with seeded(job.setup.device, job.setup.seed):
         net = TargetNet(plan, auxiliary=job.recipe.auxiliary_weight > 0)
@@ -125,7 +125,7 @@ def _split(job: Job[TrainingRecipe], pretrained: Pretrained | None) -> tuple[Ima
     setup = job.setup
     if not job.recipe.calibrate:
         return setup.data.train, None
-    past = pretrained.history().seen_in(setup.source) if pretrained else SeenImages()
+    past = seen_by_model(pretrained.model, setup.source) if pretrained else SeenImages()
     return set_aside(setup.data, setup.seed, past)
 
 
@@ -158,7 +158,7 @@ def train_job(
         elif recipe.calibrate:
             say("  too few new images can be held out to calibrate the probabilities")
 
-        lesson = setup.teacher.lesson(images) if setup.teacher else None
+        lesson = setup.teacher.targets(images) if setup.teacher else None
         if lesson:
             say(
                 f"  a teacher on {len(lesson.images):,} images, of which {len(images):,} have "
@@ -231,7 +231,9 @@ def _fine_tune(source: Source | None, options: Options) -> Training:
     recipe = options.recipe or ("modern" if shape.layout == COMPACT else "quick")
     frame = {name: getattr(shape, name) for name in options.frame()}
     options = replace(options, recipe=recipe).with_shape(frame)
-    setup = make_setup(TRAIN, options, pretrained.reading(), pretrained.history().seen_in)
+    setup = make_setup(
+        TRAIN, options, pretrained.preprocessing(), partial(seen_by_model, pretrained.model)
+    )
     return Training(training_job(setup, pretrained), pretrained.net.plan.genotype, pretrained)
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 import acatool
-from acatool.data.sources import open_data
 from acatool.data.splits import limited
+from tests.data.helpers import open_data
 from tests.helpers import TINY, blobs
 
 IMAGES, LABELS = blobs(30, (32, 32, 3), 10)
@@ -108,7 +108,7 @@ def test_torch_datasets(dataset):
 
 def test_the_digits_are_not_flipped_and_a_limit_is_even():
     data = open_data("digits")
-    assert (data.flip, data.train.size, data.train.white) == (False, (1, 8, 8), 16)
+    assert (data.preprocessing.flip, data.train.size, data.train.white) == (False, (1, 8, 8), 16)
     assert limited(data, 50, seed=0).train.labels.bincount().tolist() == [5] * 10
 
 

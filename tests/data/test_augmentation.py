@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import functional as reference
 
-from acatool.data.augmentation import crop_and_resize, cut_out, jittered, shift_and_flip, warped
+from acatool.data.batches import crop_and_resize, cut_out, jittered, shift_and_flip, warped
 
 IMAGE = torch.arange(1.0, 31).view(5, 6, 1)
 

@@ -8,9 +8,9 @@ from PIL import Image
 
 import acatool
 from acatool.data.pictures import read_picture
-from acatool.data.reading import Reading
-from acatool.data.sources import open_data
+from acatool.data.preprocessing import Preprocessing
 from acatool.plan.layers import Size
+from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, TINY, blobs, fill, same, state_of
 
 
@@ -35,7 +35,7 @@ def test_however_a_picture_is_stored_it_gives_the_same_pixels(stored_as):
     picture, options = stored_as(Image.fromarray(grey))
     picture.save("a.png", **options)
     assert np.array_equal(
-        read_picture(Path("a.png"), Size(3, 6, 9), Reading()), np.dstack([grey] * 3)
+        read_picture(Path("a.png"), Size(3, 6, 9), Preprocessing()), np.dstack([grey] * 3)
     )
 
 

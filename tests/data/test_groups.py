@@ -10,9 +10,8 @@ from scipy.stats import binomtest
 
 import acatool
 from acatool.budget.trainer import ShortTrainer
-from acatool.data.near_copies import near_copies
+from acatool.data.identity import near_copies
 from acatool.data.seen import SeenImages
-from acatool.data.sources import open_data
 from acatool.data.stores import resident
 from acatool.evaluation import comparison
 from acatool.evaluation.trust import accuracy_interval
@@ -20,6 +19,7 @@ from acatool.jobs.pipeline import RUN
 from acatool.search.progressive import divided
 from acatool.search.run import make_jobs
 from acatool.training.temperature import set_aside
+from tests.data.helpers import open_data
 from tests.helpers import blobs, setup_of
 
 SPECIMENS, SHOTS = 100, 4

@@ -13,22 +13,24 @@ from torch.utils.data import Dataset
 
 import acatool
 from acatool.data.pictures import file_info
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import SeenImages, read_seen
-from acatool.data.sources import open_data
-from acatool.deploy.evaluate import score_unseen
+from acatool.data.sources import open_images
+from acatool.data.splits import split
 from acatool.deploy.predictors import open_predictor
 from acatool.store.opening import ModelOptions
-from acatool.store.reopen import AskedData
+from acatool.store.reopen import open_test
+from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill
 
 
-def contents(root, split):
-    return {Path(root, name).read_bytes() for name in split.members()}
+def contents(root, images):
+    return {Path(root, name).read_bytes() for name in images.members()}
 
 
 def scored(model, data):
-    reopened, _ = score_unseen(open_predictor(model, "cpu", ModelOptions()), AskedData(data))
-    return reopened.test
+    _, test = open_test(open_predictor(model, "cpu", ModelOptions()), {"data": data})
+    return test
 
 
 def shake(root, rng, fresh):
@@ -60,8 +62,8 @@ def test_files_keep_their_side_and_no_model_is_tested_on_what_it_trained_on(seed
     sides = {}
     for turn in range(8):
         data = open_data(root)
-        for side, split in (("train", data.train), ("test", data.open_test().images)):
-            assert {sides.setdefault(content, side) for content in contents(root, split)} == {side}
+        for side, images in (("train", data.train), ("test", data.open_test().images)):
+            assert {sides.setdefault(content, side) for content in contents(root, images)} == {side}
         for model in models:
             test = scored(model, root)
             assert test.name == "held-out"
@@ -134,6 +136,35 @@ def test_a_changed_image_stops_a_resume_and_a_moved_folder_does_not(run):
     Image.new("RGB", (8, 8)).save("away/data/cat/30.png")
     with pytest.raises(acatool.UserError, match="have changed"):
         acatool.train(SMALL_CELL, **again)
+
+
+def test_a_resumed_run_holds_out_what_it_stored_and_refuses_if_that_is_gone(run):
+    source = open_images({"data": "home/data", "epochs": 3})
+    members = ["dog/3.png", "cat/0.png"]
+    data = split(source, test_members=members)
+    assert data.open_test().images.members() == members
+    assert sorted(data.train.members() + members) == sorted(source.open().members())
+    stored = json.loads(Path("home/run/splits.json").read_text())["test"]
+    Path("home/data", stored[0]).unlink()
+    with pytest.raises(acatool.UserError, match=f"missing.*{stored[0]}"):
+        acatool.train(SMALL_CELL, **BRIEF, data="home/data", out="home/run", resume=True)
+
+
+def test_opened_data_has_nothing_left_open_and_its_files_are_checked_once(monkeypatch):
+    fill("data", 20, size=(12, 12, 3))
+    options = {"data": "data", "group_by": r"(\d+)"}
+    source = open_images(options)
+    assert source.outline() == ((3, 12, 12), 20)
+    monkeypatch.setattr("acatool.data.listings.file_info", None)
+    smaller = open_images(options, Preprocessing(sides=(6, 6)), opened=source)
+    assert split(smaller).preprocessing == Preprocessing(
+        sides=(6, 6),
+        channels=3,
+        crop_fraction=1,
+        classes=("cat", "dog"),
+        flip=True,
+        group_by=r"(\d+)",
+    )
 
 
 @pytest.mark.parametrize("seed", range(10))

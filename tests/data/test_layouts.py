@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import acatool
-from acatool.data.reading import Reading
-from acatool.data.sources import open_collection, open_data
-from acatool.store.migration import RELEASES
+from acatool.data.preprocessing import Preprocessing
+from acatool.store.old_data import open_as_released
 from acatool.training.train import TRAIN
+from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, setup_of
 
 NAMES = ("ant", "bee", "cow")
@@ -122,7 +122,6 @@ def records_in_each_split():
         (one_hot_in_each_split, "val"),
         (two_forms_in_each_split, "test"),
         (a_table_beside_each_split, "test"),
-        (a_flat_val, "val"),
         (a_plain_list, "held-out"),
         (from_an_annotation_tool, "held-out"),
         (records_in_each_split, "test"),
@@ -138,6 +137,14 @@ def test_every_image_gets_its_own_label(lay_out, test_name, capsys):
         for pixels, labels in split.chunks():
             assert (255 * pixels.mean((1, 2, 3)) // 60).long().equal(labels)
     assert "labels from" in capsys.readouterr().err
+
+
+def test_a_table_of_several_columns_that_repeat_needs_a_flag():
+    a_flat_val()
+    with pytest.raises(acatool.UserError, match=r"'2' .*'4' .*--label-column"):
+        open_data("set")
+    data = open_data("set", label_column="2")
+    assert (data.classes, data.test_name, len(data.open_test().images)) == (NAMES, "val", 9)
 
 
 def test_images_and_their_masks_are_not_guessed_between():
@@ -173,12 +180,11 @@ def test_class_folders_beside_a_table_that_adds_no_labels_are_kept_and_it_is_nam
     assert "README" not in said
 
 
-def test_an_older_run_reads_the_folder_as_it_did():
+def test_an_older_run_reads_its_data_as_it_did():
     in_parts()
-    assert open_collection("set", None, Reading(rules=RELEASES[2].data_rules)).classes == (
-        "part_0",
-        "part_1",
-    )
+    assert open_as_released(2, {"data": "set"}, Preprocessing()).classes == ("part_0", "part_1")
+    np.savez("a.npz", x=PIXELS, y=LABELS + 1, classes=["none", *NAMES])
+    assert open_as_released(2, {"data": "a.npz"}, Preprocessing()).classes == NAMES
 
 
 def test_a_run_remembers_how_its_table_was_read():

@@ -12,8 +12,9 @@ from torchvision.transforms import ToTensor
 
 import acatool
 from acatool.data.identity import digests_of_image
-from acatool.data.sources import open_data
-from acatool.store import migration
+from acatool.data.sources import open_images
+from acatool.data.splits import fingerprint_of
+from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill
 
 ONE_NODE = {"settings": {"nodes": 1}}
@@ -86,13 +87,16 @@ def test_a_search_on_other_data_is_remembered():
     assert acatool.train(found.folder, **BRIEF, data="data").test_images == 6
 
 
-def test_a_search_of_the_second_release_keeps_its_split(monkeypatch):
+def test_a_search_of_the_second_release_keeps_its_split():
     images, labels = blobs(60)
     np.savez("floats.npz", x=images / 255, y=labels)
     options = BRIEF | {"data": "floats.npz"}
-    with monkeypatch.context() as patch:
-        patch.setattr(migration, "CURRENT", migration.RELEASES[2])
-        folder = acatool.run_search(**options, **ONE_NODE).folder
+    folder = acatool.run_search(**options, **ONE_NODE).folder
+    source = open_images(options)
+    as_stored = {"data_rules": 2, "data_fingerprint": fingerprint_of(source, [source.open()])}
+    for name, changes in (("settings.json", as_stored), ("splits.json", {"test": [0, 1, 2]})):
+        stored = json.loads((folder / name).read_text())
+        (folder / name).write_text(json.dumps(stored | changes))
     (folder / "seen.json").unlink()
     after, afresh = (acatool.train(each, **options).folder for each in (folder, SMALL_CELL))
     old, new, other = (

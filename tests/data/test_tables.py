@@ -7,8 +7,8 @@ from unicodedata import normalize
 import pytest
 
 import acatool
-from acatool.data.sources import open_data
 from acatool.training.train import TRAIN
+from tests.data.helpers import open_data
 from tests.helpers import fill, setup_of
 
 CLASSES = ("cat", "grúa, gris")

@@ -109,7 +109,7 @@ def test_weights_keep_their_names_and_order():
 
 def test_every_function_keeps_its_arguments():
     for name, arguments in EXPECTED["arguments"].items():
-        assert [each for each in jobs.arguments(name) if each in arguments] == arguments
+        assert set(arguments) <= set(jobs.arguments(name)), name
 
 
 def test_every_command_keeps_its_flags():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from itertools import chain, repeat
 from pathlib import Path
@@ -19,8 +20,15 @@ from sklearn.neighbors import NearestNeighbors
 import acatool
 from acatool.budget.trainer import ShortTrainer
 from acatool.plan.network import make_plan
-from acatool.training.teacher import head
-from acatool.training.teacher.backbone import Backbone, open_backbone
+from acatool.training.teacher.distillation import (
+    NEIGHBOURS,
+    PENALTY,
+    _spread,
+    fit_head,
+    nearest_neighbours,
+    semi_supervised_head,
+)
+from acatool.training.teacher.features import Backbone, open_backbone
 from acatool.training.train import TRAIN, training_job, training_step
 from tests import standin
 from tests.helpers import LAUNCH, fill, finish, history, same, setup_of, start, state_of
@@ -106,12 +114,12 @@ def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
     assert shared["test_accuracy"] > 0.6
 
 
-def test_hidden_labels_and_those_of_the_race_reach_no_lesson(taught):
+def test_hidden_labels_and_those_of_the_race_reach_no_targets(taught):
     trainer = ShortTrainer(training_job(setup_of(TRAIN, taught | {"labels": 15})))
-    lesson = trainer.lesson
-    assert (len(trainer.validation), len(lesson.images)) == (3, 45)
-    assert lesson.labels.tolist() == trainer.train.labels.tolist() + [-1] * 33
-    assert set(trainer.validation.members()).isdisjoint(lesson.images.members())
+    targets = trainer.lesson
+    assert (len(trainer.validation), len(targets.images)) == (3, 45)
+    assert targets.labels.tolist() == trainer.train.labels.tolist() + [-1] * 33
+    assert set(trainer.validation.members()).isdisjoint(targets.images.members())
     assert trainer("any", make_plan(acatool.load("resnet"), trainer.job.shape), 2).accuracy > 0.6
 
 
@@ -131,37 +139,37 @@ def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
     Image.open("set/test/b/1.png").resize((24, 24)).save("more/larger.jpg", quality=95)
     setup = setup_of(TRAIN, taught | {"data": "set", "unlabelled": "more"})
     assert setup.data.unlabelled.members() == [f"{number}.png" for number in range(30, 40)]
-    lesson = setup.teacher.lesson(setup.data.train)
-    assert len(lesson.images) == len(lesson.components) == 34
+    targets = setup.teacher.targets(setup.data.train)
+    assert len(targets.images) == len(targets.components) == 34
     assert setup.data.seen.has_trained_on(setup.data.unlabelled).all()
 
 
 def test_the_loss_is_hintons(taught):
     job = training_job(setup_of(TRAIN, taught | {"labels": 6}))
-    lesson = job.setup.teacher.lesson(job.setup.data.train)
-    step = training_step(job, make_plan(acatool.load("resnet"), job.shape), lesson=lesson)
+    targets = job.setup.teacher.targets(job.setup.data.train)
+    step = training_step(job, make_plan(acatool.load("resnet"), job.shape), lesson=targets)
     images, rows = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 10, 11])
     loss, _ = step.measure((images, rows))
-    ours, components = step.net(images), lesson.components[rows].float()
-    theirs = (lesson.head(components) / 2).softmax(1)
+    ours, components = step.net(images), targets.components[rows].float()
+    theirs = (targets.head(components) / 2).softmax(1)
     by_teacher = (theirs * (theirs.log() - (ours / 2).log_softmax(1))).sum(1).mean()
-    by_labels = F.cross_entropy(ours[:2], lesson.labels[:2]) / 2
+    by_labels = F.cross_entropy(ours[:2], targets.labels[:2]) / 2
     by_hint = components[:, :128].square().sum(1).mean()  # it starts at 0
     torch.testing.assert_close(loss, by_labels / 2 + 4 * by_teacher / 2 + 4 * by_hint)
 
 
 def test_the_head_is_scikit_learns():
     features, labels = torch.randn(90, 5), torch.arange(90) % 3
-    ours = head.fit_head(features, labels, 3)(features).softmax(1)
-    theirs = LogisticRegression(C=1 / head.PENALTY, tol=1e-8).fit(features, labels)
+    ours = fit_head(features, labels, 3)(features).softmax(1)
+    theirs = LogisticRegression(C=1 / PENALTY, tol=1e-8).fit(features, labels)
     np.testing.assert_allclose(ours, theirs.predict_proba(features), atol=2e-3)
 
 
 def test_neighbours_are_scikit_learns(monkeypatch):
-    monkeypatch.setattr(head, "COMPARED_AT_ONCE", 7)
+    monkeypatch.setattr("acatool.training.teacher.distillation.COMPARED_AT_ONCE", 7)
     points = torch.randn(40, 5)
-    theirs = NearestNeighbors(n_neighbors=head.NEIGHBOURS, metric="cosine").fit(points)
-    assert head.nearest_neighbours(points).tolist() == theirs.kneighbors()[1].tolist()
+    theirs = NearestNeighbors(n_neighbors=NEIGHBOURS, metric="cosine").fit(points)
+    assert nearest_neighbours(points).tolist() == theirs.kneighbors()[1].tolist()
 
 
 def test_neighbours_mend_the_guesses_of_a_head_with_few_labels():
@@ -169,21 +177,21 @@ def test_neighbours_mend_the_guesses_of_a_head_with_few_labels():
     angles = torch.cat([torch.linspace(0, 1, 30), torch.linspace(1.5, 1.8, 30)])
     points, truth = torch.stack([angles.cos(), angles.sin()], 1), torch.arange(60) // 30
     known = [0, 30]
-    alone = head.fit_head(points[known], truth[known], 2)
-    mended = head.semi_supervised_head(points[known], truth[known], points, 2)
+    alone = fit_head(points[known], truth[known], 2)
+    mended = semi_supervised_head(points[known], truth[known], points, 2)
     before, after = ((each(points).argmax(1) != truth).sum() for each in (alone, mended))
     assert after < before
 
 
 def test_spreading_ends_at_the_solution_of_its_equations(monkeypatch):
-    monkeypatch.setattr(head, "SPREADING_ROUNDS", 100)
+    monkeypatch.setattr("acatool.training.teacher.distillation.SPREADING_ROUNDS", 100)
     guesses, labels = torch.randn(30, 3).softmax(1), torch.tensor([2, 0, 1, 1])
-    neighbours = head.nearest_neighbours(torch.randn(30, 4))
+    neighbours = nearest_neighbours(torch.randn(30, 4))
     # spread = 0.8 · its mean over the neighbours + 0.2 · guesses, but for the labelled images
     means, given = 0.8 * torch.zeros(30, 30).scatter(1, neighbours, 0.1), 0.2 * guesses
     means[:4], given[:4] = 0, F.one_hot(labels, 3)
     expected = torch.linalg.solve(torch.eye(30) - means, given)
-    torch.testing.assert_close(head._spread(guesses, labels, neighbours), expected)
+    torch.testing.assert_close(_spread(guesses, labels, neighbours), expected)
 
 
 def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
@@ -224,7 +232,7 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
     ]:
         with pytest.raises(acatool.UserError, match=cause):
             setup_of(TRAIN, taught | change)
-    monkeypatch.setattr("acatool.training.teacher.backbone.find_spec", lambda _: None)
+    monkeypatch.setattr("acatool.training.teacher.features.find_spec", lambda _: None)
     with pytest.raises(acatool.UserError, match="pip install timm"):
         setup_of(TRAIN, taught)
 
@@ -235,9 +243,9 @@ def test_a_downloaded_teacher_gives_timms_own_features():
     try:
         backbone = open_backbone("resnet18.a1_in1k", 64)
     except acatool.UserError as error:
-        if "cannot download" not in str(error):
-            raise
-        pytest.skip("needs Hugging Face's hub")
+        if os.environ.get("HF_HUB_OFFLINE") and "cannot download" in str(error):
+            pytest.skip("HF_HUB_OFFLINE is set, and the teacher is not in the cache")
+        raise
     pixels, theirs = (
         torch.rand(2, 3, 64, 64),
         timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0),

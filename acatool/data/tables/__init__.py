@@ -1,1 +1,0 @@
-"""Tables that give images their labels, as people and public data sets keep them."""
