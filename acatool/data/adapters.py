@@ -12,12 +12,12 @@ from torch.utils.data import IterableDataset
 
 from acatool.console import progress, warn
 from acatool.data.batches import crop_and_resize
-from acatool.data.identity import digests_of_image
 from acatool.data.images import Images, ImageSource
 from acatool.data.listings import common_size, say_how_resized
 from acatool.data.names import SPLIT_WORDS
 from acatool.data.pictures import ImageInfo, image_info, range_of, to_pixels
 from acatool.data.preprocessing import Preprocessing
+from acatool.data.seen import digests_of_image
 from acatool.data.stores import Streamed, in_colours, resized
 from acatool.errors import UserError, brief, choose
 from acatool.plan.layers import Size

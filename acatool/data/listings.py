@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from acatool.console import progress, say
-from acatool.data.identity import digests_of_groups
 from acatool.data.images import Images, ImageSource, Outline
 from acatool.data.names import warn_of_twins
 from acatool.data.pictures import ImageInfo, file_info, range_of, read_picture
 from acatool.data.preprocessing import Preprocessing, warn_if_cropped
+from acatool.data.seen import digests_of_groups
 from acatool.data.stores import Streamed
 from acatool.errors import UserError, brief
 from acatool.plan.layers import Size

@@ -14,7 +14,6 @@ import torch
 from numpy.typing import NDArray
 
 from acatool.console import say, warn
-from acatool.data.identity import digests_of
 from acatool.data.images import Images, ImageSource
 from acatool.data.names import SPLIT_WORDS, words_of
 from acatool.data.preprocessing import (
@@ -25,6 +24,7 @@ from acatool.data.preprocessing import (
     warn_if_crushed,
     warn_if_model_was_deeper,
 )
+from acatool.data.seen import digests_of
 from acatool.data.stores import resident
 from acatool.errors import UserError, brief
 from acatool.plan.layers import Size

@@ -13,7 +13,6 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from acatool.data.batches import crop_boxes
-from acatool.data.identity import Digests, digest_of_jpeg, digests_of_image
 from acatool.data.preprocessing import (
     BULK,
     PixelRange,
@@ -22,6 +21,7 @@ from acatool.data.preprocessing import (
     warn_if_crushed,
     warn_if_model_was_deeper,
 )
+from acatool.data.seen import Digests, digest_of_jpeg, digests_of_image
 from acatool.data.stores import in_colours
 from acatool.errors import UserError
 from acatool.plan.layers import Size

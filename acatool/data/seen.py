@@ -1,22 +1,150 @@
-"""Which images have trained or chosen anything, and so which may be tested on.
+"""Knowing an image again, and so which images a model has seen and may not be tested on.
 
-They are known by their pixels, whatever file or array holds them. Nothing else compares digests.
-What holds for one image of a group holds for all of it.
+Exact copies are known by digests of their pixels, whatever file or array holds them, and near
+copies by their thumbnails. What holds for one image of a group holds for all of it.
 """
 
 import base64
+import hashlib
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from acatool.console import say, warn
-from acatool.data.identity import DIGEST_BYTES
 from acatool.data.images import Images
 from acatool.errors import UserError
+
+# Among a million images, a stranger is mistaken for one of them once in a million times.
+DIGEST_BYTES = 5
+ROUNDING = 1e-3  # of a value that was divided by its white, in half precision at worst
+JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the markers of application segments and comments
+
+SIDE = 12  # of the thumbnails that are compared
+MOST_KNOWN, MOST_ASKED = 100_000, 10_000  # images. Of more, an even sample is compared.
+CHUNK = 512
+# Distances are between thumbnails of mean 0 and length 1, so √2 is that of unrelated ones.
+SAME, ALIKE = 0.08, 0.45
+# Where all images are alike, as digits are, a copy must also stand out from the crowd.
+CROWD, STANDING_OUT = 20, 0.3
+FLAT = 0.01  # the least deviation of a thumbnail that shows anything
+
+
+class Digests(NamedTuple):
+    """An image is known again by either."""
+
+    of_pixels: int  # the same for a PNG file, a float array and a tensor
+    as_stored: int  # the same under every JPEG decoder
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=DIGEST_BYTES).digest(), "little")
+
+
+def _digest_of_values(pixels: NDArray[Any]) -> int:
+    """A grey image is the same one with one channel or three."""
+    if pixels.shape[2] == 3 and (pixels == pixels[..., :1]).all():
+        pixels = pixels[..., :1]
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype("<f4")
+    return _digest(repr(pixels.shape).encode() + pixels.tobytes())
+
+
+def _as_levels(pixels: NDArray[Any]) -> NDArray[Any]:
+    """The whole numbers that the values stand for, as bytes if they fit. Else the values."""
+    values = pixels.astype(np.float64)
+    is_scaled = pixels.dtype.kind in "fb" and values.max() <= 1
+    for white in (255, 65535) if is_scaled else (1,):
+        levels = (white * values).round()
+        if np.allclose(levels, white * values, rtol=ROUNDING, atol=0):
+            fit_bytes = white != 65535 and 0 <= levels.min() <= levels.max() <= 255
+            return levels.astype(np.uint8) if fit_bytes else levels
+    return values
+
+
+def digests_of_image(pixels: NDArray[Any]) -> Digests:
+    """Compute the digests of H×W×C values."""
+    stored = _digest_of_values(pixels)
+    plain = pixels if pixels.dtype == np.uint8 else _as_levels(pixels)
+    if plain.shape[2] == 4 and (plain[..., 3] == 255).all():  # an opaque alpha says nothing
+        plain = plain[..., :3]
+    return Digests(stored if plain is pixels else _digest_of_values(plain), stored)
+
+
+def digest_of_jpeg(content: bytes) -> int:
+    """Compute the digest of the coded picture, since decoders differ in their pixels."""
+    start = 2
+    while len(content) > start + 4 and content[start + 1] in JPEG_METADATA:
+        start += 2 + int.from_bytes(content[start + 2 : start + 4], "big")
+    return _digest(content[start:])
+
+
+def digests_of(images: NDArray[Any]) -> Tensor:
+    """Compute the N×2 digests of N×H×W×C values."""
+    return torch.tensor([digests_of_image(image) for image in images], dtype=torch.int64)
+
+
+def digests_of_groups(names: Iterable[str]) -> Tensor:
+    """Compute a digest of each group's name, by which the group is known again."""
+    return torch.tensor([_digest(b"group " + os.fsencode(name)) for name in names])
+
+
+def copies_among(images: Images) -> list[list[int]]:
+    """Find the positions of each set of images with the same pixels."""
+    places = defaultdict(list)
+    for place, digest in enumerate(images.digests()[:, 0].tolist()):
+        places[digest].append(place)
+    return [each for each in places.values() if len(each) > 1]
+
+
+class NearCopy(NamedTuple):
+    image: int  # the position among those asked about
+    original: int  # the position among those known
+    distance: float
+
+
+def _sampled(images: Images, most: int) -> Tensor:
+    return torch.arange(0, len(images), -(-len(images) // most))
+
+
+def _thumbnails(images: Images) -> Tensor:
+    """Return N×D thumbnails without the mean and contrast, which an exposure changes."""
+    parts, sides = [], (min(images.size.height, SIDE), min(images.size.width, SIDE))
+    for pixels, _ in images.chunks():
+        small = F.adaptive_avg_pool2d(pixels, sides)
+        centred = (small - small.mean((2, 3), keepdim=True)).flatten(1)
+        shows_anything = centred.square().mean(1, keepdim=True) > FLAT**2
+        parts.append(F.normalize(centred) * shows_anything)
+    return torch.cat(parts)
+
+
+def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
+    """Find the images with a near copy among the `known`, or else among each other. The closest
+    come first."""
+    asked = _sampled(images, MOST_ASKED if known else MOST_KNOWN)
+    among = _sampled(known, MOST_KNOWN) if known else asked
+    ours = _thumbnails(images.select(asked))
+    theirs = _thumbnails(known.select(among)) if known else ours
+    crowd = min(CROWD, max(len(theirs) // 4, 3), len(theirs))
+    found: list[NearCopy] = []
+    for rows in torch.arange(len(ours)).split(CHUNK):
+        likeness = ours[rows] @ theirs.T
+        if not known:
+            likeness[torch.arange(len(rows)), rows] = -1
+        top, places = likeness.topk(crowd)
+        distances = (2 - 2 * top).clamp(min=0).sqrt()
+        nearest, of_crowd = distances[:, 0], distances[:, -1]
+        is_near = (nearest < SAME) | (nearest < ALIKE) & (nearest < STANDING_OUT * of_crowd)
+        columns = asked[rows], among[places[:, 0]], nearest
+        found += map(NearCopy, *(column[is_near].tolist() for column in columns))
+    return sorted(found, key=lambda copy: copy.distance)
 
 
 def _packed(digests: Tensor) -> str:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from acatool.console import say, warn
-from acatool.data.identity import MOST_ASKED, copies_among, near_copies
 from acatool.data.images import (
     Images,
     ImageSource,
@@ -22,7 +21,15 @@ from acatool.data.images import (
 )
 from acatool.data.names import distinct
 from acatool.data.preprocessing import Preprocessing, warn_if_cropped
-from acatool.data.seen import SeenImages, apart_from, outside_groups_of, without_held_out
+from acatool.data.seen import (
+    MOST_ASKED,
+    SeenImages,
+    apart_from,
+    copies_among,
+    near_copies,
+    outside_groups_of,
+    without_held_out,
+)
 from acatool.data.stores import Resident, as_read
 from acatool.errors import UserError, brief, require_whole
 

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 from acatool import ranks
 from acatool.console import progress
 from acatool.data.batches import CROP_DRAWS, crop_and_resize, grey
-from acatool.data.identity import digests_of
 from acatool.data.images import Images
 from acatool.data.preprocessing import Preprocessing
+from acatool.data.seen import digests_of
 from acatool.errors import UserError
 from acatool.plan.layers import Size
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from acatool.config.declared import DataOptions
 from acatool.config.recipe import TrainingRecipe
-from acatool.data.identity import copies_among, near_copies
 from acatool.data.images import Images
 from acatool.data.preprocessing import Preprocessing
+from acatool.data.seen import copies_among, near_copies
 from acatool.data.sources import DataSource, open_images
 from acatool.data.stores import joined
 from acatool.devices import choose_device

@@ -93,7 +93,18 @@ def stored_members(folder: PathLike | None, name: str) -> list[Any] | None:
         members = json.loads(path.read_bytes()).get(name)
         return None if members is None else list(members)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged. Delete it, and it is worked out again.") from error
+        raise UserError(f"{path} is damaged. Restore it, or choose another --out.") from error
+
+
+def stored_test(data_rules: int, folder: PathLike | None, source: ImageSource) -> list[Any] | None:
+    """Return the `test_members` of a resumed run. An older one's cannot be worked out again."""
+    members = stored_members(folder, "test")
+    if members is None and data_rules < CURRENT_DATA_RULES and not source.test_name:
+        raise UserError(
+            f"{folder} has no {SPLITS_FILE} that lists its test images, and its data has no test "
+            "split. Restore the file or the split, or choose another --out."
+        )
+    return members
 
 
 def seen_without_record(
@@ -125,7 +136,8 @@ def seen_by_older_search(
 ) -> SeenImages:
     """Work out which images a search without a record has seen, if this is still its data."""
     members = stored_members(folder, "test")
-    if members and not set(members) <= set(source.open().members()):
+    has_its_test = set(members) <= set(source.open().members()) if members else source.test_name
+    if not has_its_test:
         return SeenImages()
     data = split(source, chooses_on_validation=True, test_members=members)
     if fingerprint_for(data_rules, fingerprint, source, data) != fingerprint:

@@ -37,7 +37,7 @@ from acatool.store.migration import (
     release_of,
     stored_description,
 )
-from acatool.store.old_data import fingerprint_for, open_as_released, stored_members
+from acatool.store.old_data import fingerprint_for, open_as_released, stored_test
 from acatool.training.balance import log_shares_of, name_skew
 from acatool.training.teacher.distillation import Teacher, open_teacher
 from acatool.training.teacher.features import RECOMMENDED
@@ -215,11 +215,11 @@ def make_setup(
     details = DetailFiles(options.errors, options.confusion)
     device = start_on_device(options)
     release = release_of(ranks.on_leader(lambda: stored_description(options.out)))
-    members = ranks.on_leader(lambda: stored_members(options.out, "test"))
     reading = reading_of(options, reading)
     with ranks.one_first():
         source = open_as_released(release.number, data_options_of(options), reading, opened=opened)
         chooses = kind.chooses_on_validation
+        members = stored_test(release.number, options.out, source)
         data = split(source, seen_in(source), chooses_on_validation=chooses, test_members=members)
     details.check(data.classes)
     if options.limit is not None:

@@ -10,8 +10,7 @@ from scipy.stats import binomtest
 
 import acatool
 from acatool.budget.trainer import ShortTrainer
-from acatool.data.identity import near_copies
-from acatool.data.seen import SeenImages
+from acatool.data.seen import SeenImages, near_copies
 from acatool.data.stores import resident
 from acatool.evaluation import comparison
 from acatool.evaluation.trust import accuracy_interval

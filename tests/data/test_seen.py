@@ -11,7 +11,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import acatool
-from acatool.data.identity import digests_of_image
+from acatool.data.seen import digests_of_image
 from acatool.data.sources import open_images
 from acatool.data.splits import fingerprint_of
 from tests.data.helpers import open_data
@@ -103,3 +103,6 @@ def test_a_search_of_the_second_release_keeps_its_split():
         json.loads((each / "splits.json").read_text())["test"] for each in (folder, after, afresh)
     )
     assert old == new != other
+    (folder / "splits.json").unlink()
+    with pytest.raises(acatool.UserError, match=r"splits\.json"):
+        acatool.run_search(**options, **ONE_NODE, out=folder, resume=True)

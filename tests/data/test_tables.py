@@ -52,7 +52,7 @@ SAVED_AS = {
     "one-hot": lambda rows: table(
         [(file, int(label == "cat"), int(label != "cat")) for file, label in rows],
         'filename, cat, "grúa, gris"',
-        '"{}", {}, {}.0',
+        '"{}", {}.00E+00, {}.0',
     ),
     "an empty split column": lambda rows: table(rows, "file,label,split"),
 }

@@ -237,13 +237,16 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
         setup_of(TRAIN, taught)
 
 
-def test_a_downloaded_teacher_gives_timms_own_features():
+def test_a_downloaded_teacher_gives_timms_own_features(monkeypatch):
     import timm
 
+    # The hub's client reads this once, perhaps while another test had set it.
+    is_offline = bool(os.environ.get("HF_HUB_OFFLINE"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
     try:
         backbone = open_backbone("resnet18.a1_in1k", 64)
     except acatool.UserError as error:
-        if os.environ.get("HF_HUB_OFFLINE") and "cannot download" in str(error):
+        if is_offline and "cannot download" in str(error):
             pytest.skip("HF_HUB_OFFLINE is set, and the teacher is not in the cache")
         raise
     pixels, theirs = (
