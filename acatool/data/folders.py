@@ -16,8 +16,18 @@ from acatool.errors import UserError
 MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
 HIDDEN = (".", "__MACOSX", "@eaDir")
 NOT_PICTURES = (
-    *(".txt", ".md", ".csv", ".tsv", ".jsonl", ".json", ".xml", ".yaml"),
-    *(".db", ".ini", ".xmp", ".aae"),  # left behind by file managers and photo editors
+    ".txt",
+    ".md",
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".db",
+    ".ini",
+    ".xmp",
+    ".aae",
 )
 
 

@@ -21,12 +21,9 @@ from acatool.data.pictures import SUFFIXES
 from acatool.errors import UserError, brief
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")  # only to be refused by name
-DATA_SUFFIXES = (".csv", ".tsv", ".jsonl")  # a file with another may be just a note
-TABLE_SUFFIXES = (
-    *DATA_SUFFIXES,
-    *(".txt", ".lst", ".ndjson", ".json", ".labels"),
-    *WORKBOOK_SUFFIXES,
-)
+DATA_SUFFIXES = (".csv", ".tsv", ".jsonl")
+NOTE_SUFFIXES = (".txt", ".lst", ".ndjson", ".json", ".labels")  # such a file may be no table
+TABLE_SUFFIXES = DATA_SUFFIXES + NOTE_SUFFIXES + WORKBOOK_SUFFIXES
 MAX_BYTES, MAX_PATH = 256 * 2**20, 1024
 DELIMITERS = (",", ";", "\t", "|", " ")
 FENCE = "```"  # around a table that was copied from a page

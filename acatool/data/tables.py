@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -74,7 +74,8 @@ def _read_table(sheet: Sheet, options: DataOptions, split: str) -> Table:
     for row, label, own in zip(sheet.rows, labels, of_rows, strict=True):
         if label in MISSING:
             continue
-        cell, group = row.at(sheet.files), None if groups is None else row.at(groups)
+        cell = row.at(sheet.files)
+        group = None if groups is None else row.at(groups)
         with within(f"line {row.number:,}"):
             file = sheet.disk.one(cell, own if splits else split_named(sheet.path.stem) or split)
         if group == "":
@@ -163,17 +164,21 @@ def _sheets_in(root: Path, options: DataOptions) -> Iterator[Sheet]:
                 yield sheet
 
 
+def _are_storage(names: Iterable[str]) -> bool:
+    return all(STORAGE_WORDS.intersection(words_of(n)) or split_named(n) for n in set(names))
+
+
 def _gives_classes(sheet: Sheet, root: Path) -> bool:
     """Tell labels from what lies beside class folders, such as the photographers' credits."""
     files = (sheet.disk.find(cell) for cell in sheet.values(sheet.files))
-    folders = [found[0].parent.name if found else "" for found in files]
-    names = set(folders) - {""}
-    if all(STORAGE_WORDS.intersection(words_of(name)) or split_named(name) for name in names):
-        return True
+    folders = [found[0].parent if found else Path() for found in files]
     others = [sheet.values(each) for each in sheet.columns if each != sheet.files]
-    if len(names) > 1 and (not others or any(go_together(folders, each) for each in others)):
-        return False
-    if len(subfolders(root)) < 2:
+    for level in ([each.name for each in folders], [each.parent.name for each in folders]):
+        is_repeated = not others or any(go_together(level, each) for each in others)
+        if len(set(level)) > 1 and is_repeated and not _are_storage(level):
+            return False
+    names = {each.name for each in folders} - {""}
+    if len(subfolders(root)) < 2 or _are_storage(names):
         return True
     without_numbers = {re.sub(r"\d+", "", name) for name in names}
     are_numbered = len(names) > 1 and len(without_numbers) == 1
