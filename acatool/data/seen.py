@@ -1,33 +1,150 @@
-"""Which images have trained or chosen anything, and so which may be tested on.
+"""Knowing an image again, and so which images a model has seen and may not be tested on.
 
-They are known by their pixels, whatever file or array holds them. Nothing else compares digests.
-What holds for one image of a group holds for all of it.
+Exact copies are known by digests of their pixels, whatever file or array holds them, and near
+copies by their thumbnails. What holds for one image of a group holds for all of it.
 """
 
 import base64
+import hashlib
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from acatool.console import say, warn
-from acatool.data.identity import DIGEST_BYTES
-from acatool.data.images import Images, hold_out
-from acatool.data.reading import DataRules
-from acatool.errors import UserError, brief
+from acatool.data.images import Images
+from acatool.errors import UserError
 
-TEST_EVERY, TEST_SEED = 5, 0  # not the run's seed, so that no run trains on another's test images
-HELD_OUT, TRAINING = "held-out", "training"
+# Among a million images, a stranger is mistaken for one of them once in a million times.
+DIGEST_BYTES = 5
+ROUNDING = 1e-3  # of a value that was divided by its white, in half precision at worst
+JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the markers of application segments and comments
+
+SIDE = 12  # of the thumbnails that are compared
+MOST_KNOWN, MOST_ASKED = 100_000, 10_000  # images. Of more, an even sample is compared.
+CHUNK = 512
+# Distances are between thumbnails of mean 0 and length 1, so √2 is that of unrelated ones.
+SAME, ALIKE = 0.08, 0.45
+# Where all images are alike, as digits are, a copy must also stand out from the crowd.
+CROWD, STANDING_OUT = 20, 0.3
+FLAT = 0.01  # the least deviation of a thumbnail that shows anything
 
 
-@dataclass(frozen=True)
-class TestSplit:
-    images: Images
-    name: str  # test, val or held-out; or `training`, if there are no others
+class Digests(NamedTuple):
+    """An image is known again by either."""
+
+    of_pixels: int  # the same for a PNG file, a float array and a tensor
+    as_stored: int  # the same under every JPEG decoder
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=DIGEST_BYTES).digest(), "little")
+
+
+def _digest_of_values(pixels: NDArray[Any]) -> int:
+    """A grey image is the same one with one channel or three."""
+    if pixels.shape[2] == 3 and (pixels == pixels[..., :1]).all():
+        pixels = pixels[..., :1]
+    if pixels.dtype != np.uint8:
+        pixels = pixels.astype("<f4")
+    return _digest(repr(pixels.shape).encode() + pixels.tobytes())
+
+
+def _as_levels(pixels: NDArray[Any]) -> NDArray[Any]:
+    """The whole numbers that the values stand for, as bytes if they fit. Else the values."""
+    values = pixels.astype(np.float64)
+    is_scaled = pixels.dtype.kind in "fb" and values.max() <= 1
+    for white in (255, 65535) if is_scaled else (1,):
+        levels = (white * values).round()
+        if np.allclose(levels, white * values, rtol=ROUNDING, atol=0):
+            fit_bytes = white != 65535 and 0 <= levels.min() <= levels.max() <= 255
+            return levels.astype(np.uint8) if fit_bytes else levels
+    return values
+
+
+def digests_of_image(pixels: NDArray[Any]) -> Digests:
+    """Compute the digests of H×W×C values."""
+    stored = _digest_of_values(pixels)
+    plain = pixels if pixels.dtype == np.uint8 else _as_levels(pixels)
+    if plain.shape[2] == 4 and (plain[..., 3] == 255).all():  # an opaque alpha says nothing
+        plain = plain[..., :3]
+    return Digests(stored if plain is pixels else _digest_of_values(plain), stored)
+
+
+def digest_of_jpeg(content: bytes) -> int:
+    """Compute the digest of the coded picture, since decoders differ in their pixels."""
+    start = 2
+    while len(content) > start + 4 and content[start + 1] in JPEG_METADATA:
+        start += 2 + int.from_bytes(content[start + 2 : start + 4], "big")
+    return _digest(content[start:])
+
+
+def digests_of(images: NDArray[Any]) -> Tensor:
+    """Compute the N×2 digests of N×H×W×C values."""
+    return torch.tensor([digests_of_image(image) for image in images], dtype=torch.int64)
+
+
+def digests_of_groups(names: Iterable[str]) -> Tensor:
+    """Compute a digest of each group's name, by which the group is known again."""
+    return torch.tensor([_digest(b"group " + os.fsencode(name)) for name in names])
+
+
+def copies_among(images: Images) -> list[list[int]]:
+    """Find the positions of each set of images with the same pixels."""
+    places = defaultdict(list)
+    for place, digest in enumerate(images.digests()[:, 0].tolist()):
+        places[digest].append(place)
+    return [each for each in places.values() if len(each) > 1]
+
+
+class NearCopy(NamedTuple):
+    image: int  # the position among those asked about
+    original: int  # the position among those known
+    distance: float
+
+
+def _sampled(images: Images, most: int) -> Tensor:
+    return torch.arange(0, len(images), -(-len(images) // most))
+
+
+def _thumbnails(images: Images) -> Tensor:
+    """Return N×D thumbnails without the mean and contrast, which an exposure changes."""
+    parts, sides = [], (min(images.size.height, SIDE), min(images.size.width, SIDE))
+    for pixels, _ in images.chunks():
+        small = F.adaptive_avg_pool2d(pixels, sides)
+        centred = (small - small.mean((2, 3), keepdim=True)).flatten(1)
+        shows_anything = centred.square().mean(1, keepdim=True) > FLAT**2
+        parts.append(F.normalize(centred) * shows_anything)
+    return torch.cat(parts)
+
+
+def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
+    """Find the images with a near copy among the `known`, or else among each other. The closest
+    come first."""
+    asked = _sampled(images, MOST_ASKED if known else MOST_KNOWN)
+    among = _sampled(known, MOST_KNOWN) if known else asked
+    ours = _thumbnails(images.select(asked))
+    theirs = _thumbnails(known.select(among)) if known else ours
+    crowd = min(CROWD, max(len(theirs) // 4, 3), len(theirs))
+    found: list[NearCopy] = []
+    for rows in torch.arange(len(ours)).split(CHUNK):
+        likeness = ours[rows] @ theirs.T
+        if not known:
+            likeness[torch.arange(len(rows)), rows] = -1
+        top, places = likeness.topk(crowd)
+        distances = (2 - 2 * top).clamp(min=0).sqrt()
+        nearest, of_crowd = distances[:, 0], distances[:, -1]
+        is_near = (nearest < SAME) | (nearest < ALIKE) & (nearest < STANDING_OUT * of_crowd)
+        columns = asked[rows], among[places[:, 0]], nearest
+        found += map(NearCopy, *(column[is_near].tolist() for column in columns))
+    return sorted(found, key=lambda copy: copy.distance)
 
 
 def _packed(digests: Tensor) -> str:
@@ -60,11 +177,51 @@ def _are_among(images: Images, digests: Tensor) -> Tensor:
 
 
 def apart_from(images: Images, others: Images) -> Images:
-    """Those that are no copy of any of the others, and share no group with them."""
+    """Keep the images that are no copy of any of the others, and share no group with them."""
     return images.select(~_are_among(images, _marks(others)))
 
 
+@dataclass(frozen=True, eq=False)
+class SeenImages:
+    """The images that a model or a genotype has trained on, and those that it has held out."""
+
+    trained: Tensor = field(default_factory=_no_digests)  # could teach weights or α, or choose
+    held_out: Tensor = field(default_factory=_no_digests)
+    complete: bool = True  # else it has also trained on images that are not known
+
+    def with_trained(self, *splits: Images) -> "SeenImages":
+        """Add images that have trained weights or α, or have chosen something."""
+        return replace(self, trained=_joined(self.trained, splits))
+
+    def with_held_out(self, *splits: Images) -> "SeenImages":
+        """Add images that are to stay out of any later training."""
+        return replace(self, held_out=_joined(self.held_out, splits))
+
+    def has_trained_on(self, images: Images) -> Tensor:
+        """Tell for each image whether it or its group has trained."""
+        return _are_among(images, self.trained)
+
+    def has_held_out(self, images: Images) -> Tensor:
+        """Tell for each image whether it was held out and has never trained."""
+        return _are_among(images, self.held_out) & ~self.has_trained_on(images)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the record that a model's files hold."""
+        digests = {"trained": _packed(self.trained), "held_out": _packed(self.held_out)}
+        return digests | {"complete": self.complete}
+
+
+UNKNOWN = SeenImages(complete=False)
+
+
+def read_seen(stored: Mapping[str, Any]) -> SeenImages:
+    """Read the record that `to_dict` gives."""
+    trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
+    return SeenImages(trained, held_out, stored["complete"])
+
+
 def outside_groups_of(validation: Images, train: Images) -> Images | None:
+    """Keep the val images of groups that do not train, and warn of the others."""
     ours, theirs = validation.groups(), train.groups()
     if ours is None or theirs is None:
         return validation
@@ -77,119 +234,8 @@ def outside_groups_of(validation: Images, train: Images) -> Images | None:
     return None if shared.all() else validation.select(~shared)
 
 
-def copies_among(images: Images) -> list[list[int]]:
-    """The positions of each set of images with the same pixels."""
-    places = defaultdict(list)
-    for place, digest in enumerate(images.digests()[:, 0].tolist()):
-        places[digest].append(place)
-    return [each for each in places.values() if len(each) > 1]
-
-
-def warn_of_copies_in_two_classes(images: Images, classes: Sequence[str]) -> None:
-    labels = images.labels.tolist()
-    torn = [each for each in copies_among(images) if len({labels[place] for place in each}) > 1]
-    if not torn:
-        return
-    one_a_class = list({labels[place]: place for place in torn[0]}.values())[:2]
-    pair = zip(images.select(torch.tensor(one_a_class)).members(), one_a_class, strict=True)
-    first, second = (f"{brief(name)} in {brief(classes[labels[place]])}" for name, place in pair)
-    warn(f"identical images are in two classes ({len(torn):,}), such as {first} and {second}.")
-
-
-@dataclass(frozen=True, eq=False)
-class SeenImages:
-    """The past of a model or a genotype."""
-
-    trained: Tensor = field(default_factory=_no_digests)  # could teach weights or α, or choose
-    held_out: Tensor = field(default_factory=_no_digests)
-    complete: bool = True  # else it has also trained on images that are not known
-
-    def with_trained(self, *splits: Images) -> "SeenImages":
-        return replace(self, trained=_joined(self.trained, splits))
-
-    def with_held_out(self, *splits: Images) -> "SeenImages":
-        return replace(self, held_out=_joined(self.held_out, splits))
-
-    def has_trained_on(self, images: Images) -> Tensor:
-        return _are_among(images, self.trained)
-
-    def has_held_out(self, images: Images) -> Tensor:
-        return _are_among(images, self.held_out) & ~self.has_trained_on(images)
-
-    def to_dict(self) -> dict[str, Any]:
-        digests = {"trained": _packed(self.trained), "held_out": _packed(self.held_out)}
-        return digests | {"complete": self.complete}
-
-
-UNKNOWN = SeenImages(complete=False)
-
-
-def read_seen(stored: Mapping[str, Any]) -> SeenImages:
-    trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
-    return SeenImages(trained, held_out, stored["complete"])
-
-
-def even_split(pool: Images) -> tuple[Images, Images]:
-    """A fifth of each class. Any change to the pool draws it afresh, so it is for fixed sets."""
-    return hold_out(pool, TEST_EVERY, TEST_SEED)
-
-
-def _absent(labels: Tensor, classes: int) -> list[int]:
-    absent: list[int] = (labels.bincount(minlength=classes) == 0).nonzero().flatten().tolist()
-    return absent
-
-
-def split_by_content(
-    pool: Images, seen: SeenImages, classes: Sequence[str], rules: DataRules
-) -> tuple[Images, Images]:
-    """Each image's side follows from that image or its group alone, unless a side would then be
-    empty."""
-    of_pixels, as_stored = pool.digests().T
-    digests, unit = of_pixels if rules.held_out_by == "pixels" else as_stored, "image"
-    if (groups := pool.groups()) is not None:
-        digests, unit = groups, "group"
-    is_free = ~seen.has_trained_on(pool)
-    held = is_free & (digests % TEST_EVERY == 0) | seen.has_held_out(pool)
-    if groups is not None:  # an earlier model may know only some of a group's images
-        held = torch.isin(groups, groups[held]) & ~torch.isin(groups, groups[~is_free])
-    for label in _absent(pool.labels[~held], len(classes)):
-        say(f"The class {brief(classes[label])} has too few {unit}s to hold any out.")
-        held &= ~torch.isin(digests, digests[pool.labels == label])
-    if not held.any():  # a handful of images: take one of each class that can spare it
-        for label in range(len(classes)):
-            own = pool.labels == label
-            if len(digests[own].unique()) > 1 and (own & is_free).any():
-                held |= digests == digests[own & is_free].min()
-    if not held.any() or held.all():
-        raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
-    return pool.select(~held), pool.select(held)
-
-
-def without_trained(test: Images, name: str, seen: SeenImages, *, published: bool) -> TestSplit:
-    """No image is scored as held out if it, or a copy of it, trained or chose anything."""
-    known = seen.has_trained_on(test)
-    count = int(known.sum())
-    if not count:
-        return TestSplit(test, name)
-    is_grouped = test.groups() is not None
-    if count == len(test):
-        seen_all = "images or on their groups" if is_grouped else "images"
-        warn(
-            f"the model trained on all of these {seen_all}, so its figures say nothing of new ones."
-        )
-        return TestSplit(test, TRAINING)
-    copies = (
-        f"{count:,} of the {len(test):,} {name} images are copies of training images, "
-        f"or of those that chose the net{', or share their groups' if is_grouped else ''}"
-    )
-    if published:
-        warn(f"{copies}. They stay in, so that the figures compare with published ones.")
-        return TestSplit(test, name)
-    warn(f"{copies}, and are left out.")
-    return TestSplit(test.select(~known), name)
-
-
 def without_held_out(train: Images, seen: SeenImages) -> Images:
+    """Keep the training images that no earlier model has held out."""
     known = seen.has_held_out(train)
     if known.all():
         raise UserError("the model has held all of these images out, so none is left to train on.")

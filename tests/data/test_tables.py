@@ -7,8 +7,8 @@ from unicodedata import normalize
 import pytest
 
 import acatool
-from acatool.data.sources import open_data
 from acatool.training.train import TRAIN
+from tests.data.helpers import open_data
 from tests.helpers import fill, setup_of
 
 CLASSES = ("cat", "grúa, gris")
@@ -52,7 +52,7 @@ SAVED_AS = {
     "one-hot": lambda rows: table(
         [(file, int(label == "cat"), int(label != "cat")) for file, label in rows],
         'filename, cat, "grúa, gris"',
-        '"{}", {}, {}.0',
+        '"{}", {}.00E+00, {}.0',
     ),
     "an empty split column": lambda rows: table(rows, "file,label,split"),
 }
