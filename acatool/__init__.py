@@ -34,16 +34,16 @@ _HOMES = {
     "inspect": "plan.inspection",
     "render": "draw.render",
     "build": "nets.cells.target",
-    "load_model": "store.storage",
+    "load_model": "store.opening",
     "save_model": "store.opening",
-    "train": "training.train",
-    "run_search": "jobs.pipeline",
+    "train": "jobs.train",
+    "run_search": "jobs.search",
     "export": "deploy.export",
     "evaluate": "deploy.evaluate",
     "predict": "deploy.predict",
-    "bench": "deploy.bench",
-    "run": "jobs.pipeline",
-    "plan_time": "jobs.pipeline",
+    "bench": "deploy.latency",
+    "run": "jobs.run",
+    "plan_time": "jobs.run",
     "study": "jobs.study",
     "audit": "jobs.audit",
     "report": "reports.report",
@@ -54,15 +54,15 @@ _HOMES = {
     "nsa_train": "jobs.nsa",
     "nsa_diagnose": "evaluation.diagnosis",
     "nsa_render": "draw.wirings",
-    "nsa_load": "store.storage",
+    "nsa_load": "store.opening",
 }
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from acatool.budget.fit import fit as fit
-    from acatool.deploy.bench import bench as bench
     from acatool.deploy.evaluate import evaluate as evaluate
     from acatool.deploy.export import export as export
+    from acatool.deploy.latency import bench as bench
     from acatool.deploy.predict import predict as predict
     from acatool.draw.render import render as render
     from acatool.draw.wirings import nsa_render as nsa_render
@@ -78,10 +78,11 @@ if TYPE_CHECKING:
     from acatool.genotype.sources import load as load
     from acatool.jobs.audit import audit as audit
     from acatool.jobs.nsa import nsa_train as nsa_train
-    from acatool.jobs.pipeline import plan_time as plan_time
-    from acatool.jobs.pipeline import run as run
-    from acatool.jobs.pipeline import run_search as run_search
+    from acatool.jobs.run import plan_time as plan_time
+    from acatool.jobs.run import run as run
+    from acatool.jobs.search import run_search as run_search
     from acatool.jobs.study import study as study
+    from acatool.jobs.train import train as train
     from acatool.nets.cells.custom import register_operation as register_operation
     from acatool.nets.cells.target import build as build
     from acatool.plan.inspection import inspect as inspect
@@ -89,10 +90,9 @@ if TYPE_CHECKING:
     from acatool.reports.strengths import strengths as strengths
     from acatool.search.methods import register_method as register_method
     from acatool.search.opening import load_search as load_search
+    from acatool.store.opening import load_model as load_model
+    from acatool.store.opening import nsa_load as nsa_load
     from acatool.store.opening import save_model as save_model
-    from acatool.store.storage import load_model as load_model
-    from acatool.store.storage import nsa_load as nsa_load
-    from acatool.training.train import train as train
 else:
 
     def __getattr__(name: str) -> Any:

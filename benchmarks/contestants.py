@@ -13,8 +13,7 @@ from torch import nn
 
 from acatool.data.batches import Batch
 from acatool.devices import synchronise
-from acatool.kernels.precision import autocast
-from acatool.kernels.tuning import recycled_memory, tuned_kernels
+from acatool.kernels.backends import autocast, recycled_memory, tuned_kernels
 from acatool.training.capture import WARM_UP_STEPS, launcher
 from acatool.training.loop import run_epoch
 from acatool.training.optimiser import Metrics

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from acatool.training.loop import endless
+from acatool.training.timing import endless
 from benchmarks.workloads import Workload
 from tests import standin
 

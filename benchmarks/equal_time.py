@@ -11,12 +11,13 @@ from pathlib import Path
 
 import torch
 
-from acatool.budget.stopwatch import Stopwatch
 from acatool.config.budget import NO_BUDGET
 from acatool.data.images import Images
-from acatool.data.preprocessing import Preprocessing, parse_image_size
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.sources import open_images
 from acatool.data.splits import limited, split
+from acatool.deploy.latency import Stopwatch
+from acatool.plan.shape import parse_image_size
 from benchmarks.resnet import training
 
 

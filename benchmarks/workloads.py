@@ -10,25 +10,26 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
-from acatool.config.merge import RunKind, merge
-from acatool.config.nsa_recipes import recipes_for
-from acatool.config.options import RunOptions
+from acatool.config.merge import merge
+from acatool.config.options import NSA, SEARCH, TRAIN, Options, RunKind, RunOptions
 from acatool.config.recipe import TrainingRecipe
 from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batches
 from acatool.genotype.model import NB201
 from acatool.genotype.sources import RESIDUAL, load
-from acatool.jobs.nsa import NSA, stochastic_net
+from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.nsa import nsa_job, stochastic_net
+from acatool.jobs.stages import search_job, training_job
+from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT
-from acatool.search.architecture import ArchitectureParameters
 from acatool.search.methods import METHODS
+from acatool.search.model import ArchitectureParameters
 from acatool.search.progressive import ProgressiveSearch
-from acatool.search.run import SEARCH, search_job
+from acatool.training.job import Job
 from acatool.training.loop import Step
 from acatool.training.nsa_steps import StochasticStep
-from acatool.training.setup import Job, Setup, make_job, make_setup
-from acatool.training.train import TRAIN, training_job, training_step
+from acatool.training.train import fresh_net, training_step
 from benchmarks.resnet import training
 from tests import plain
 from tests.nb201 import plain as nb201
@@ -41,8 +42,13 @@ WEIGHT_PASSES, ALPHA_PASSES = 3, 2  # forward, the inputs' gradients, and the we
 Settings = Mapping[str, object]
 
 
-def _setup(kind: RunKind, call: Mapping[str, object]) -> Setup:
-    return make_setup(kind, merge(kind, call))
+def _opened(kind: RunKind, call: Mapping[str, object]) -> tuple[Options, Inputs]:
+    options = merge(kind, call)
+    return options, open_inputs(kind, options, chooses_on_validation=False)
+
+
+def _step(job: Job[TrainingRecipe], plan: Plan) -> Step:
+    return training_step(job, fresh_net(job, CellArchitecture(plan)))
 
 
 class Ours(NamedTuple):
@@ -96,14 +102,14 @@ class Search(Workload):
     def _job(self, device: str, settings: Settings) -> Job[SearchRecipe]:
         doubled = Search(self.name, self.batch_size, 2 * self.steps)  # it is split in two
         options = doubled.options(device, {"weights_only_epochs": 0, **settings})
-        return search_job(_setup(SEARCH, {**options, "method": self.name}))
+        return search_job(*_opened(SEARCH, {**options, "method": self.name}))
 
     def macs(self, contestant: str) -> int:
         return (WEIGHT_PASSES + ALPHA_PASSES) * _forward_macs(self.plain("cpu").forward)
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job = self._job(device, settings)
-        halves = (job.setup.data.train.select(slice(first, None, 2)) for first in (0, 1))
+        halves = (job.data.train.select(slice(first, None, 2)) for first in (0, 1))
         return Ours(ProgressiveSearch(job, METHODS[self.name]), list(map(job.batches, halves)))
 
     def plain(self, device: str) -> Plain:
@@ -140,12 +146,12 @@ class Dense(Workload):
 
     def _job(self, device: str) -> tuple[Job[TrainingRecipe], Plan]:
         own = {"layout": COMPACT, "channels": 32, "cells": 3, "align": 16, "recipe": "modern"}
-        job = training_job(_setup(TRAIN, {**self.options(device, {}), **own}))
+        job = training_job(*_opened(TRAIN, {**self.options(device, {}), **own}))
         return job, make_plan(load(RESIDUAL), job.shape)
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job, plan = self._job(device)
-        return Ours(training_step(job, plan), [job.batches(job.setup.data.train)], 1)
+        return Ours(_step(job, plan), [job.batches(job.data.train)], 1)
 
     def resnet(self) -> tuple[nn.Module, Callable[[], None]]:
         count = self.steps * self.batch_size
@@ -171,12 +177,12 @@ class Training(Workload):
 
     def _job(self, device: str, settings: Settings) -> Job[TrainingRecipe]:
         shape: RunOptions = {"channels": self.channels, "cells": self.cells}
-        return training_job(_setup(TRAIN, self.options(device, settings) | shape))
+        return training_job(*_opened(TRAIN, self.options(device, settings) | shape))
 
     def ours(self, device: str, settings: Settings) -> Ours:
         job = self._job(device, settings)
-        step = training_step(job, make_plan(load(self.genotype), job.shape))
-        stream = job.batches(job.setup.data.train, job.recipe.cutout)
+        step = _step(job, make_plan(load(self.genotype), job.shape))
+        stream = job.batches(job.data.train, job.recipe.cutout)
         return Ours(step, [stream], job.recipe.epochs // 2)
 
     def plain(self, device: str) -> Plain:
@@ -192,11 +198,10 @@ class Stochastic(Workload):
 
     def ours(self, device: str, settings: Settings) -> Ours:
         options = self.options(device, {"architectures": NSA_ARCHITECTURES})
-        setup = _setup(NSA, options | {"recipe": "quick" if device == "cpu" else "paper"})
-        recipes = recipes_for(str(settings["variant"]), setup.layout, few_labels=False)
-        job = make_job(setup, "train", recipes, lambda _: len(setup.data.train))
+        recipe = "quick" if device == "cpu" else "paper"
+        job = nsa_job(*_opened(NSA, {**options, "recipe": recipe, "variant": settings["variant"]}))
         step = StochasticStep(stochastic_net(job), job.recipe, torch.device(device))
-        return Ours(step, [job.batches(setup.data.train)])
+        return Ours(step, [job.batches(job.data.train)])
 
 
 def workloads(device: str, genotype: str) -> dict[str, Workload]:

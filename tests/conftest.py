@@ -7,9 +7,9 @@ import torch
 
 import acatool
 from acatool.cli import main
-from acatool.kernels import compiler
 from acatool.plugins import PLUGIN_FILES
 from tests.helpers import TINY, blobs, forget_registrations
+from tests.twins import require_kernel
 
 torch.set_num_threads(1)  # the suite runs a process on each core
 
@@ -24,9 +24,9 @@ def pytest_collection_modifyitems(items):
 def _brief_timings():
     """No test judges a speed."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("acatool.deploy.delivery.SECONDS", 0.01)
+        patch.setattr("acatool.jobs.delivery.SECONDS", 0.01)
         patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
-        patch.setattr("acatool.budget.stopwatch.BURST_SECONDS", 0.001)
+        patch.setattr("acatool.deploy.latency.BURST_SECONDS", 0.001)
         patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
         yield
 
@@ -49,8 +49,8 @@ def either_path(request, monkeypatch):
     """The compiled CPU kernel, and the torch layers that serve GPUs and stand in for it."""
     if request.param == "torch":
         monkeypatch.setattr("acatool.kernels.compiler.kernels_for", lambda _: None)
-    elif compiler.kernels_for(torch.float64) is None:
-        pytest.skip("needs a C++ compiler")
+    else:
+        require_kernel()
 
 
 @dataclass

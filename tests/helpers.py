@@ -17,11 +17,13 @@ from PIL import Image
 
 from acatool import Cell, Edge, Genotype, sample
 from acatool.config.merge import merge
+from acatool.config.options import TRAIN
 from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
+from acatool.jobs.inputs import open_inputs
+from acatool.jobs.stages import training_job
 from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.plan.operations import LAYERS
 from acatool.search.methods import METHODS, SHIPPED, own_methods
-from acatool.training.setup import make_setup
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -128,8 +130,12 @@ def forget_registrations():
     METHODS.update(SHIPPED)
 
 
-def setup_of(kind, call):
-    return make_setup(kind, merge(kind, call))
+def inputs_of(call):
+    return open_inputs(TRAIN, merge(TRAIN, call), chooses_on_validation=False)
+
+
+def job_of(call):
+    return training_job(merge(TRAIN, call), inputs_of(call))
 
 
 def counted_by_onnxruntime(path):

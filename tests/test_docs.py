@@ -36,7 +36,7 @@ def test_the_examples_of_extending_run():
 
 @pytest.fixture
 def photos(monkeypatch):
-    monkeypatch.setattr("acatool.budget.stages.MOST_CHANNELS", 16)  # fewer widths to time
+    monkeypatch.setattr("acatool.budget.shapes.MOST_CHANNELS", 16)  # fewer widths to time
     for number, (pixels, label) in enumerate(zip(*blobs(20, classes=2), strict=True)):
         folder = Path("photos", ("cat", "dog")[label])
         folder.mkdir(parents=True, exist_ok=True)

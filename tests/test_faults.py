@@ -19,7 +19,7 @@ def refused(answer, cause):
 @pytest.mark.parametrize(
     ("command", "place"),
     [
-        ("bench darts_v1 --cells 3", "acatool.deploy.bench._pixels"),
+        ("bench darts_v1 --cells 3", "acatool.deploy.latency.random_pixels"),
         ("export darts_v1 --cells 3", "acatool.deploy.runtime._load"),
         ("train darts_v1 --image-size 16", "acatool.data.stores.resized"),
     ],

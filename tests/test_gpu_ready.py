@@ -13,11 +13,14 @@ from acatool.data import originals
 from acatool.deploy import runtime
 from acatool.devices import choose_device
 from acatool.genotype.spaces import make_space
-from acatool.kernels.join import channel_shuffle, shuffled_by_hand
-from acatool.kernels.precision import full_precision
+from acatool.kernels.backends import full_precision
 from acatool.nets.cells import layers
-from acatool.nets.cells.casting import call_with_cast_weights
-from acatool.nets.cells.supernet import MixWeights, SuperNet
+from acatool.nets.cells.supernet import (
+    MixWeights,
+    SuperNet,
+    call_with_cast_weights,
+    channel_shuffle,
+)
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from tests import standin
@@ -59,7 +62,7 @@ def test_the_shuffle_stays_channels_last(device):
     x = torch.rand(2, 8, 3, 5).contiguous(memory_format=torch.channels_last)
     shuffled = channel_shuffle(x.to(device), 4)
     assert shuffled.is_contiguous(memory_format=torch.channels_last)
-    assert torch.equal(shuffled_by_hand(x, 4), F.channel_shuffle(x, 4))
+    assert torch.equal(channel_shuffle(x, 4), F.channel_shuffle(x, 4))
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.cuda)])

@@ -6,11 +6,11 @@ from typing import Any, Unpack, cast
 from acatool.budget.fitting import Fitter, counted, measuring_fitter
 from acatool.config.budget import BudgetOptions, Footprint, single_budget
 from acatool.config.merge import parse_options
-from acatool.option import declared
 from acatool.console import warn
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source
+from acatool.option import declared
 from acatool.plan.network import Plan, resolve
 from acatool.plan.shape import COMPACT, MAX_CHANNELS, Shape, ShapeOptions
 

@@ -10,8 +10,8 @@ from acatool.config.budget import Budget, Footprint
 from acatool.errors import UserError
 from acatool.genotype.model import Cell, Edge, Genotype
 from acatool.genotype.spaces import PARAMETER_FREE, SKIP
-from acatool.plan.allocation import fixed_refill
 from acatool.plan.network import Plan, make_plan
+from acatool.plan.operations import fixed_refill
 from acatool.plan.shape import MAX_CHANNELS, Shape
 
 LATENCY_MARGIN = 0.04  # the share of a budget that is left unused, since timings vary
@@ -68,7 +68,7 @@ class Fitter:
     def footprint(self, plan: Plan) -> Footprint:
         """Measure a network, just once, so that a noisy timing cannot contradict itself."""
         edges = (edge for cell in plan.cells for node in cell.nodes for edge in node)
-        network = (plan.frame, *((each.edge.source, each.op) for each in edges))
+        network = (plan.skeleton, *((each.edge.source, each.op) for each in edges))
         key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
         if key not in self._known:
             self._known[key] = self.profiler(plan)

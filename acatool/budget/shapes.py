@@ -110,7 +110,9 @@ def smallest(shapes: Sequence[Shape], fixed: Mapping[str, Any]) -> Shape:
 def _narrower(widest: Shape) -> Iterable[Shape]:
     """Return a shape at each number of channels that gives other widths than the one before."""
     tried = [*range(1, FINE_CHANNELS), *range(FINE_CHANNELS, widest.channels, COARSE_STEP)]
-    shapes = [replace(widest, channels=channels) for channels in tried if channels < widest.channels]
+    shapes = [
+        replace(widest, channels=channels) for channels in tried if channels < widest.channels
+    ]
     return {tuple(map(shape.width, range(3))): shape for shape in [*shapes, widest]}.values()
 
 

@@ -8,12 +8,13 @@ from typing import Annotated
 
 import typer
 
-from acatool import __version__, ranks
+from acatool import ranks
 from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
-from acatool.cli.neighbours import share_busy_cores
 from acatool.cli.flags import with_plugins
+from acatool.cli.neighbours import share_busy_cores
 from acatool.console import say
 from acatool.errors import UserError, explaining_memory
+from acatool.version import __version__
 
 USER_ERROR = 2
 TRAINING_COMMANDS = ("run", "search", "train", "study", "nsa")

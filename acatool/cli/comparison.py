@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import PICK, SPACE_HELP, AsJson, GenotypeArgument, Nodes, only, taking
+from acatool.cli.flags import PICK, AsJson, GenotypeArgument, Nodes, only, taking
 from acatool.cli.genotypes import OutFile
 from acatool.cli.output import edge_text, print_json, show, show_genotype, show_table
+from acatool.config.options import SPACE_HELP
 from acatool.errors import UserError, require_whole
 from acatool.genotype.model import NB201, Edge, Genotype
 from acatool.genotype.native import to_json

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, RUN, TEACHER, THUMBNAILS, AsJson, Device, only, taking
+from acatool.cli.flags import DATA, RUN, AsJson, Device, only, taking, without
 from acatool.cli.output import print_json, show, show_table
 from acatool.console import clock, percent
 from acatool.files import shipped_files
@@ -61,7 +61,7 @@ def study(
         raise typer.Exit(1)
 
 
-@taking(THUMBNAILS, only(DATA, *(name for name in DATA if name != "data_dir")))
+@taking(only(RUN, "thumbnails"), DATA)
 def report(
     run: Annotated[Path, typer.Argument(help="The folder of any run or study.")],
     out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None,
@@ -84,7 +84,7 @@ def strengths(
     _show_written(acatool.strengths(run, out), as_json)
 
 
-@taking(only(DATA, *(name for name in DATA if name != "data")), only(TEACHER, "teacher"))
+@taking(without(DATA, "data"), only(RUN, "teacher"))
 def audit(
     data: Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")],
     out: Annotated[

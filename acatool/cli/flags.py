@@ -10,13 +10,22 @@ from typing import Annotated, Any, TypeVar, get_origin
 import typer
 
 from acatool.config.budget import BudgetOptions
-from acatool.config.options import DataOptions, ImageOptions, MethodOptions, ResultOptions, RunOptions, TeacherOptions, TimeOptions, WeightOptions
+from acatool.config.options import (
+    DataOptions,
+    ImageOptions,
+    MethodOptions,
+    ResultOptions,
+    RunOptions,
+    TeacherOptions,
+    TimeOptions,
+    WeightOptions,
+)
 from acatool.config.search import SearchRecipe
+from acatool.errors import UserError, brief
+from acatool.genotype.sources import Opened, open_source
 from acatool.option import declared, flag_of
 from acatool.plan.shape import ShapeOptions
 from acatool.plugins import run_plugins
-from acatool.errors import UserError, brief
-from acatool.genotype.sources import Opened, open_source
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Flags = Mapping[str, Any]  # a keyword argument's name to its annotation
@@ -66,7 +75,9 @@ def flags_of(group: Any) -> Flags:
     flags = {}
     for name, (kind, option) in declared(group).items():
         text = option.help + (f" By default {option.default}." if option.default else "")
-        panel = next((title for each, title in PANELS.items() if name in each.__annotations__), "Run")
+        panel = next(
+            (title for each, title in PANELS.items() if name in each.__annotations__), "Run"
+        )
         flags[name] = _flag(_typed_as(kind), text, panel, option.flag or flag_of(name))
     return flags
 

@@ -9,7 +9,17 @@ import typer
 import acatool
 from acatool import ranks
 from acatool.cli.deployment import with_numbers
-from acatool.cli.flags import DATA, PARTS, PICK, RUN, AsJson, flags_of, open_argument, taking, without
+from acatool.cli.flags import (
+    DATA,
+    PARTS,
+    PICK,
+    RUN,
+    AsJson,
+    flags_of,
+    open_argument,
+    taking,
+    without,
+)
 from acatool.cli.output import print_json, show, show_result, show_table, suggest
 from acatool.config.options import SearchOptions, TrainOptions
 from acatool.config.recipe import StochasticRecipe, TrainingRecipe
@@ -86,7 +96,9 @@ def search(as_json: AsJson = False, **flags: Any) -> None:
     found = acatool.run_search(**options)
     show_outcome(found, as_json)
     is_beaten = getattr(found, "chosen", "searched") != "searched"
-    repeated = [word for name in REPEATED if name in options for word in (flag_of(name), options[name])]
+    repeated = [
+        word for name in REPEATED if name in options for word in (flag_of(name), options[name])
+    ]
     suggest("train", found.folder / "chosen.json" if is_beaten else found.folder, *repeated)
 
 

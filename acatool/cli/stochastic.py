@@ -11,7 +11,7 @@ from acatool.cli.flags import DATA, AsJson, Device, flags_of, taking, with_plugi
 from acatool.cli.output import print_json, show, suggest
 from acatool.cli.runs import run_arguments, show_outcome
 from acatool.config.options import NsaOptions
-from acatool.genotype.counts import NSA_NODES
+from acatool.genotype.spaces import NSA_NODES
 
 
 @taking(without(flags_of(NsaOptions), "cells", "align", "se", "stem"))

@@ -81,15 +81,21 @@ class BudgetOptions(CountOptions, total=False):
 
     max_latency: Annotated[
         str | float | Sequence[str | float],
-        Option("For one image, as in 0.6ms. `run` takes several: 0.3ms,1ms.", parse=_parse_latencies),
+        Option(
+            "For one image, as in 0.6ms. `run` takes several: 0.3ms,1ms.", parse=_parse_latencies
+        ),
     ]
     max_size: Annotated[str | float, Option("Of the ONNX file, as in 500kB.", parse=SIZE.parse)]
-    provider: Annotated[str, Option("onnxruntime's, for the latency.", "cpu", parse=_parse_provider)]
+    provider: Annotated[
+        str, Option("onnxruntime's, for the latency.", "cpu", parse=_parse_provider)
+    ]
     threads: Annotated[int, Option("The threads for the latency.", 1, within=(1, MAX_THREADS))]
     measure_with: Annotated[str, Option("A command that prints an ONNX file's milliseconds.")]
     export_precision: Annotated[
         str,
-        Option("The file's: fp32, fp16 or int8.", "fp32", parse=_parse_precision, flag="--precision"),
+        Option(
+            "The file's: fp32, fp16 or int8.", "fp32", parse=_parse_precision, flag="--precision"
+        ),
     ]
 
 
@@ -163,7 +169,9 @@ def budgets_in(options: Mapping[str, Any]) -> list[Budget]:
     budgets = []
     for latency in given["max_latency"] or [None]:
         amounts = given | {"max_latency": latency}
-        limits = {name: amounts[each.option] for name, each in LIMITS.items() if amounts[each.option]}
+        limits = {
+            name: amounts[each.option] for name, each in LIMITS.items() if amounts[each.option]
+        }
         budgets.append(Budget(limits, *(given[name] for name in _RUNTIME)))
     if budgets == [NO_BUDGET]:
         return []

@@ -135,7 +135,9 @@ def merge(kind: RunKind, call: Mapping[str, Any], own: Sequence[str] = ()) -> Op
     changes: Changes = {phase: {} for phase in kind.phases}
     for layer in (defaults, file, call):
         given = parse_options(kind.options, layer)
-        flagged = {key: given.pop(name) for name, key in shortcuts_of(kind).items() if name in given}
+        flagged = {
+            key: given.pop(name) for name, key in shortcuts_of(kind).items() if name in given
+        }
         for settings in (flagged, given.pop("settings", {})):
             for phase, changed in by_phase(kind, settings, own).items():
                 changes[phase] |= changed

@@ -20,7 +20,8 @@ SIZES = ("channels", "cells")  # the parts of a shape that are settings of a rec
 LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # the others that data leaves open
 
 
-def _absolute(path: PathLike) -> str:
+def absolute(path: PathLike) -> str:
+    """Spell a path so that it means the same from any folder."""
     return str(Path(path).expanduser().resolve())
 
 
@@ -28,7 +29,7 @@ def _recipe_name(name: str) -> str:
     return MODERN if name.lower() == "timed" else name.lower()
 
 
-Location = partial(Option, parse=_absolute, free=True)  # files may move; their content is compared
+Location = partial(Option, parse=absolute, free=True)  # files may move; their content is compared
 PerCall = partial(Option, stored=False)
 
 
@@ -37,11 +38,15 @@ class DataOptions(TypedDict, total=False):
 
     data: Annotated[
         Any,  # in Python also a Dataset, or a dictionary of them
-        Option("A folder, table or .npz; digits, cifar10, cifar100, svhn, fashion-mnist.", free=True),
+        Option(
+            "A folder, table or .npz; digits, cifar10, cifar100, svhn, fashion-mnist.", free=True
+        ),
     ]
     data_dir: Annotated[PathLike, Location("Where named data sets are kept. By default ./data.")]
     images: Annotated[PathLike, Location("The folder of the files that a table lists.")]
-    file_column: Annotated[str, Option("The table's column of files, by name or number.", free=True)]
+    file_column: Annotated[
+        str, Option("The table's column of files, by name or number.", free=True)
+    ]
     label_column: Annotated[str, Option("The table's column of labels, likewise.", free=True)]
     group_column: Annotated[str, Option("The table's column of patients, specimens or bursts.")]
     group_by: Annotated[str, Option("A regular expression whose first capture is a path's group.")]
@@ -111,7 +116,8 @@ class WeightOptions(TypedDict, total=False):
     """Trained weights."""
 
     weights: Annotated[
-        PathLike, Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", free=True)
+        PathLike,
+        Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", free=True),
     ]
     mean: Annotated[Sequence[float], Option("Each channel's mean, for another program's weights.")]
     std: Annotated[Sequence[float], Option("Each channel's deviation, likewise.")]
@@ -121,7 +127,9 @@ class ResultOptions(TypedDict, total=False):
     """Files that show a test in detail."""
 
     errors: Annotated[PathLike, PerCall("List the mistakes in this .csv, the worst first.")]
-    confusion: Annotated[PathLike, PerCall("Draw the confusion matrix into this .svg, .png or .pdf.")]
+    confusion: Annotated[
+        PathLike, PerCall("Draw the confusion matrix into this .svg, .png or .pdf.")
+    ]
 
 
 class CommonOptions(ImageOptions, RecipeOptions, ProcessOptions, StackOptions, total=False):
@@ -157,7 +165,9 @@ class NsaOptions(CommonOptions, LabelOptions, ResultOptions, total=False):
 
     variant: Annotated[
         str,
-        Option("nsa, nsa-i, nsa-id, residual, mc-dropout, labels-only or pi.", "nsa-i", parse=str.lower),
+        Option(
+            "nsa, nsa-i, nsa-id, residual, mc-dropout, labels-only or pi.", "nsa-i", parse=str.lower
+        ),
     ]
     architectures: Annotated[int, Option("S: how many to train under.", sets="architectures")]
     nodes: Annotated[int, Option("The nodes in a stage: 8, or 4 in `quick`.", sets="cells")]
@@ -213,7 +223,9 @@ def with_shape(options: Options, shape: Mapping[str, Any]) -> Options:
 def asked_of_training(options: Options, *names: str) -> dict[str, Any]:
     """Return those of the named training settings that the user has changed, in their types."""
     changes = options["changes"].get("train", {})
-    asked = typed_changes(TrainingRecipe(), {name: changes[name] for name in names if name in changes})
+    asked = typed_changes(
+        TrainingRecipe(), {name: changes[name] for name in names if name in changes}
+    )
     TrainingRecipe(**asked)  # which checks their ranges
     return asked
 

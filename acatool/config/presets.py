@@ -169,9 +169,7 @@ _NSA = StochasticRecipe(
     weight_decay=5e-4,
     gradient_clip=0,
 )
-_NSA_FEW_LABELS = replace(
-    _NSA, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40
-)
+_NSA_FEW_LABELS = replace(_NSA, epochs=100, milestones=(0.4, 0.8), auxiliary_weight=0, patience=40)
 # Changing wirings slow the learning, and the more so with more nodes and a higher rate.
 _NSA_QUICK = replace(
     replace(_NSA, **MUON),

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from acatool.config.values import SWITCH, as_text, typed
 from acatool.errors import UserError, brief, choose, require_whole, unknown
-from acatool.genotype.counts import NSA_NODES
+from acatool.genotype.spaces import NSA_NODES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
 
@@ -16,7 +16,9 @@ OWN = "own_settings"  # the field of a search recipe that holds those which its 
 FREE_SETTINGS = ("cuda_graph", "compile")  # they change no result, so a resumed run may change them
 
 
-def setting(default: Any, help: str, least: float = 0, most: float = 1e30, follows: str = "") -> Any:
+def setting(
+    default: Any, help: str, least: float = 0, most: float = 1e30, follows: str = ""
+) -> Any:
     """Declare a setting. A number scales with the one that it `follows`, unless it is set too."""
     metadata = {"help": help, "range": (least, most), "follows": follows}
     return field(default=default, metadata=metadata)

@@ -1,13 +1,10 @@
 """How images become a net's input: their size, their colours and the scale of their values."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 
 from acatool.console import warn
-from acatool.errors import UserError, brief, require_whole
 from acatool.plan.layers import Size
-from acatool.plan.shape import MAX_SIDE
 
 PixelRange = tuple[float, float]  # the values that become 0 and 1
 USUAL_RANGES = ((0, 1), (0, 255))
@@ -39,25 +36,6 @@ class Preprocessing:
         """Return the size that images of the `native` size are brought to."""
         sides = self.sides or (native.height, native.width)
         return Size(self.channels or native.channels, *sides)
-
-
-def parse_image_size(value: int | str) -> tuple[int, int]:
-    """Return the height and width that `32` or `32x48` stands for."""
-    found = re.fullmatch(r"([0-9]{1,9})(?:\s*[x×,]\s*([0-9]{1,9}))?", str(value).strip().lower())
-    if not found:
-        raise UserError(f"--image-size is a side or height×width, as in 32x48, not {brief(value)}.")
-    sides = int(found[1]), int(found[2] or found[1])
-    for side in sides:
-        require_whole("--image-size", side, 1, MAX_SIDE)
-    return sides
-
-
-def spelled_size(value: int | str | None) -> str | None:
-    """Return the one spelling in which an --image-size is stored."""
-    if value is None:
-        return None
-    height, width = parse_image_size(value)
-    return str(height) if height == width else f"{height}x{width}"
 
 
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:

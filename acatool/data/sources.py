@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from torch.utils.data import Dataset
 
-from acatool.config.declared import DataOptions, absolute
+from acatool.config.options import DataOptions, absolute
 from acatool.data.adapters import DATASET_PREFIX, open_datasets
 from acatool.data.folders import image_files, list_folder
 from acatool.data.images import Images, ImageSource, without_labels

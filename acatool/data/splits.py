@@ -56,6 +56,7 @@ class Data:
     validation: Images | None  # α's, if the data has a split for it
     open_test: Callable[[], TestSplit]  # on demand, so that a search never reads it
     test_name: str
+    published: bool  # then its test set stays as it is
     statistics: Statistics
     fingerprint: str
     seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
@@ -222,6 +223,7 @@ def split(
         validation=as_read(validation, asked) if validation else None,
         open_test=open_test,
         test_name=own_test or HELD_OUT,
+        published=source.published,
         statistics=source.statistics or measure(train),
         fingerprint=fingerprint_of(source, compared),
         seen=replace(seen, complete=seen.complete and not source.changeable),

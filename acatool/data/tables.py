@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from acatool.config.declared import DataOptions
+from acatool.config.options import DataOptions
 from acatool.console import say, warn
 from acatool.data.columns import (
     MISSING,

@@ -3,27 +3,33 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 
-from acatool.config.declared import DataOptions
+from acatool.config.options import DataOptions
 from acatool.console import warn
 from acatool.data.folders import image_files
 from acatool.data.images import Images, ImageSource
-from acatool.data.sources import DATA_OPTIONS, DataSource, data_options, open_images
+from acatool.data.sources import DataSource, open_images
 from acatool.data.stores import as_read
 from acatool.deploy.novelty import REFERENCE_IMAGES, novelty_against
 from acatool.deploy.predict import picture_batches, readable
-from acatool.deploy.predictors import ModelAndDataOptions, Predictor, open_predictor
+from acatool.deploy.predictors import ModelAndDataOptions, Predictor, open_predictor, shape_and_data
 from acatool.draw.plots import Plot, plot_kind, reliability
-from acatool.evaluation.by_class import ClassResult, by_class
+from acatool.evaluation.by_class import ClassResult, DetailFiles, by_class
 from acatool.evaluation.calibration import Coverage, coverage
-from acatool.evaluation.mistakes import DetailFiles
-from acatool.evaluation.scoring import Scores, require_finite, score
-from acatool.evaluation.trust import accuracy_interval
-from acatool.evaluation.uncertainty import Bin, calibration_error, mutual_information, separation
+from acatool.evaluation.caveats import accuracy_interval
+from acatool.evaluation.scoring import (
+    Bin,
+    Scores,
+    calibration_error,
+    mutual_information,
+    require_finite,
+    score,
+    separation,
+)
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
 from acatool.nets.classifier import Passes, pooled
@@ -136,18 +142,6 @@ def score_test(predictor: Predictor, test: Images) -> Scores:
     return scores
 
 
-# ADAPTER
-from acatool.store.reopen import AskedData, Reopened  # noqa: E402
-
-
-def score_unseen(predictor: Predictor, data: AskedData) -> tuple[Reopened, Scores]:
-    source, test = open_test(predictor, data)
-    return Reopened(source, test), score_test(predictor, test.images)
-
-
-# END ADAPTER
-
-
 def evaluate(
     model: Source | torch.nn.Module,
     *,
@@ -168,8 +162,8 @@ def evaluate(
     `errors` names a CSV file for the images that it gets wrong, `confusion` a picture, and `plot`
     one for its reliability. `ood` names other data, to be told from the model's own.
     """
-    details, data = DetailFiles(errors, confusion), data_options(options)
-    shape: Any = {key: value for key, value in options.items() if key not in DATA_OPTIONS}
+    details = DetailFiles(errors, confusion)
+    shape, data = shape_and_data(options)
     of_model = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )

@@ -12,12 +12,10 @@ from torch import nn
 
 from acatool.config.budget import PRECISIONS
 from acatool.console import warn
-from acatool.data.hints import take_hints
-from acatool.data.sources import DataSource
 from acatool.deploy.emit_cells import emit_cells
 from acatool.deploy.emit_stochastic import emit_ensemble
 from acatool.deploy.graph import Graph
-from acatool.deploy.predictors import ModelAndDataOptions
+from acatool.deploy.predictors import ModelAndDataOptions, shape_and_data
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
@@ -30,7 +28,6 @@ from acatool.nets.nsa.ensemble import ArchitectureName, StochasticArchitecture
 from acatool.store.model import Model
 from acatool.store.model_file import describe
 from acatool.store.opening import ModelOptions, Weights, open_model
-from acatool.store.reopen import AskedData
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
@@ -112,11 +109,9 @@ def export(
     precision: str = "fp32",
     padded: bool | None = None,
     all_layers: bool = False,
-    data: DataSource | None = None,
-    data_dir: PathLike | None = None,
     architecture: ArchitectureName | None = None,
     passes: int | None = None,
-    **shape: Unpack[ModelAndDataOptions],
+    **options: Unpack[ModelAndDataOptions],
 ) -> Exported:
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
@@ -131,22 +126,22 @@ def export(
     precision = precision.lower()
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
-    asked = AskedData(data, data_dir, take_hints(shape))
-    if precision != INT8 and (data is not None or data_dir or asked.hints.given()):
+    shape, data = shape_and_data(options)
+    if precision != INT8 and data:
         raise UserError("--data is only for --precision int8, which is calibrated on it.")
     if all_layers and precision != INT8:
         raise UserError("--all-layers is only for --precision int8.")
-    options = ModelOptions(
+    opening = ModelOptions(
         shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
     )
-    model = open_model(genotype, options, random_seed=seed)
+    model = open_model(genotype, opening, random_seed=seed)
     if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
     model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
     proto, error = _checked_file(model, "fp32" if precision == INT8 else precision, padded)
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
-        content, error, quantisation = quantised(model, proto, asked, all_layers)
+        content, error, quantisation = quantised(model, proto, data, all_layers)
     cost = model.net.cost()
     return Exported(
         path=write_atomically(out, content),

@@ -15,11 +15,11 @@ import onnx
 from onnx import TensorProto, compose, helper, numpy_helper
 from torch import Tensor, nn
 
-from acatool import __version__
 from acatool.data.images import Statistics
 from acatool.genotype.stored import pack
 from acatool.nets.cells.custom import OPSET
 from acatool.plan.layers import Cost, Size
+from acatool.version import __version__
 
 INPUT, OUTPUT = "images", "logits"
 IR_VERSION = 8  # that of the operator set

@@ -36,13 +36,12 @@ from acatool.deploy.runtime import (
 from acatool.devices import choose_device, synchronise
 from acatool.errors import UserError, brief, choose, require_whole, unknown
 from acatool.genotype.sources import RESIDUAL, Source, load_shipped
-from acatool.kernels.precision import full_precision
-from acatool.kernels.tuning import tuned_kernels
+from acatool.kernels.backends import full_precision, tuned_kernels
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
-from acatool.plan.shape import COMPACT, ShapeOptions, make_shape, stems_for
+from acatool.plan.shape import COMPACT, ShapeOptions, make_shape, stem_for
 from acatool.store.model import ModelCard
 from acatool.store.opening import ModelOptions, open_model, random_model
 
@@ -266,7 +265,7 @@ class Profiler:
 
     def _reference(self, size: Size) -> tuple[Stopwatch, float]:
         if self.reference is None:
-            shape = make_shape({"layout": COMPACT, "input": size, "stem": stems_for(size)[0]})
+            shape = make_shape({"layout": COMPACT, "input": size, "stem": stem_for(size)})
             content = self._file(CellArchitecture(make_plan(load_shipped(RESIDUAL), shape)))
             stopwatch = Stopwatch(content, size, self.budget, self.device)
             self.reference = stopwatch, stopwatch.latency().quiet

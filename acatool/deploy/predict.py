@@ -16,8 +16,7 @@ from acatool.data.pictures import ImageInfo, range_of, read_picture
 from acatool.deploy.predictors import Predictor, open_predictor
 from acatool.errors import UserError, brief, require_whole
 from acatool.evaluation.calibration import threshold_for
-from acatool.evaluation.scoring import require_finite
-from acatool.evaluation.uncertainty import mutual_information
+from acatool.evaluation.scoring import mutual_information, require_finite
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
 from acatool.nets.classifier import pooled

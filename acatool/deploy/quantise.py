@@ -14,6 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
+from acatool.config.options import DataOptions
 from acatool.console import warn
 from acatool.data.images import Images
 from acatool.deploy.graph import INPUT
@@ -22,7 +23,7 @@ from acatool.errors import UserError
 from acatool.evaluation.scoring import score
 from acatool.plan.layers import Size
 from acatool.store.model import Model
-from acatool.store.reopen import AskedData, ModelHistory, reopen
+from acatool.store.reopen import open_test, reference_and_test, run_of
 
 INT8 = "int8"  # made from a checked float32 file, and judged on real images
 FLOAT32, ALL, DENSE, NONE = "float32", "all", "dense", "none"  # the last three are sets of layers
@@ -129,17 +130,6 @@ def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor], layers: str 
     return bytes(proto.SerializeToString())
 
 
-def _images(model: Model, data: AskedData) -> tuple[Images, Images, str]:
-    """Return the images to calibrate on, other images to test on, and the name of their split."""
-    history = ModelHistory(card=model.card, statistics=model.statistics(), file=model.file)
-    if data.source is None and history.run() is None:
-        raise UserError("int8 is calibrated on real images. Name them with --data.")
-    reopened = reopen(history, model.net.shape, data)
-    reading = model.card.reading(model.net.architecture.input)
-    calibration, test = reopened.reference_and_test(CALIBRATION_IMAGES, reading)
-    return calibration, test, reopened.test.name
-
-
 def _latencies(files: Mapping[str, bytes], size: Size) -> dict[str, float]:
     """Return each file's median milliseconds for one image, on one thread of the CPU."""
     with using_threads(1):
@@ -171,10 +161,13 @@ def _warn_of_losses(full: FileResult, small: FileResult, layers: str) -> None:
 
 
 def quantised(
-    model: Model, proto: onnx.ModelProto, data: AskedData, all_layers: bool
+    model: Model, proto: onnx.ModelProto, data: DataOptions, all_layers: bool
 ) -> tuple[bytes, float, Quantisation]:
     """Return the fastest int8 file, its largest change of a logit, and both files' results."""
-    calibration, test, test_name = _images(model, data)
+    if "data" not in data and run_of(model) is None:
+        raise UserError("int8 is calibrated on real images. Name them with --data.")
+    source, unseen = open_test(model, data)
+    calibration, test = reference_and_test(source, unseen.images, CALIBRATION_IMAGES)
     choices = [ALL] if all_layers else [NONE, DENSE, ALL]
     files = {FLOAT32: proto.SerializeToString()}
     for layers in choices:
@@ -188,5 +181,5 @@ def quantised(
     _warn_of_losses(full, small, layers)
     pixels, _ = next(test.chunks())
     change = Session(files[layers])(pixels) - Session(files[FLOAT32])(pixels)
-    found = Quantisation(len(calibration), len(test), test_name, full, small, layers)
+    found = Quantisation(len(calibration), len(test), unseen.name, full, small, layers)
     return files[layers], float(change.abs().max()), found

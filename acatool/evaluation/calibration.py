@@ -1,39 +1,19 @@
 """Temperature scaling, and the probability below which a model should not answer."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from acatool.console import say, warn
+from acatool.store.model import Answered, Calibration
 
 TEMPERATURES = (0.05, 20.0)  # the least and the most
 HALVINGS = 30  # of that range
 ROWS = 24  # that a model keeps of its held-out images' answers
 SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the images, that `eval` shows
 EXPECTED_MISTAKES = 3  # with fewer images than hold so many, a precision has not been seen
-
-
-class Answered(NamedTuple):
-    """The held-out images whose top probability is at least the threshold."""
-
-    threshold: float
-    images: int
-    right: int
-    probability: float  # their mean
-
-
-@dataclass(frozen=True)
-class Calibration:
-    temperature: float  # by which the weights have already been divided
-    answered: Sequence[Answered]  # from all images down to the surest few
-
-
-def read_calibration(stored: Mapping[str, Any]) -> Calibration:
-    rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored["answered"]]
-    return Calibration(float(stored["temperature"]), rows)
 
 
 @dataclass(frozen=True)

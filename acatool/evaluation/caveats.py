@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from acatool.data.images import Images
-from acatool.data.near_copies import MOST_ASKED, near_copies
+from acatool.data.seen import MOST_ASKED, near_copies
 from acatool.errors import brief
 from acatool.evaluation.comparison import variance_of_mean
 from acatool.evaluation.scoring import Scores

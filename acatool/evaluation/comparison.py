@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import sqrt
+from pathlib import Path
 from statistics import fmean, variance
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from acatool.store.files import ANSWERS_FILE, RIGHT_IN_FILE, read_result
 
 SIGNIFICANCE = 0.05
 TABLE_ROUNDING = 5e-5
@@ -37,6 +40,14 @@ class Comparison:
     p_value: float | None  # two-sided
     verdict: str  # better, worse, within noise, or too few seeds
     interval: tuple[float, float] | None = None  # of the difference, at 95%
+
+
+def read_test(folder: Path, accuracy: float, images: int) -> Tested:
+    """Return a training's test, with its ONNX file's answers if that has fewer bits."""
+    stored = read_result(folder, ANSWERS_FILE)
+    marks, groups = stored.get(RIGHT_IN_FILE, stored.get("right")), stored.get("groups")
+    right = np.array([mark == "1" for mark in marks]) if marks else None
+    return Tested(accuracy, images, right, np.array(groups) if groups else None)
 
 
 def variance_of_mean(values: NDArray[Any], groups: NDArray[np.int64] | None) -> float:

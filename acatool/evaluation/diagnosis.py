@@ -10,7 +10,7 @@ from typing import Unpack
 import torch
 from torch import Tensor
 
-from acatool.config.declared import DataOptions
+from acatool.config.options import DataOptions
 from acatool.console import progress
 from acatool.data.images import Images, evenly
 from acatool.data.seen import apart_from
@@ -18,17 +18,16 @@ from acatool.data.stores import as_read
 from acatool.devices import choose_device
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
 from acatool.errors import UserError, require_whole
-from acatool.evaluation.uncertainty import separation
+from acatool.evaluation.scoring import separation
 from acatool.files import PathLike, write_json
 from acatool.genotype.wiring import FIRST_UNSEEN_SEED, seeded_links
-from acatool.kernels.precision import full_precision
-from acatool.kernels.tuning import recycled_memory
+from acatool.kernels.backends import full_precision, recycled_memory
 from acatool.nets.nsa.ensemble import choice_of, ensemble_of
 from acatool.nets.nsa.network import Choice, StochasticNet
 from acatool.seeds import seeded
 from acatool.store.files import RESULT_HEADER, Record, read_history
+from acatool.store.opening import read_stochastic
 from acatool.store.reopen import open_test, run_of, seed_of
-from acatool.store.storage import read_stochastic
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
 FIXED_BATCH, MAX_COMPARED = 1000, 500
@@ -146,7 +145,7 @@ def nsa_diagnose(
         test, fixed = evenly(test, limit, 0), evenly(fixed, limit, 0)
     if len(test) < 2:
         raise UserError("batch statistics need at least 2 test images.")
-    trained_at = stored.batch_size if stored and stored.batch_size else 128
+    trained_at = stored.train.batch_size if stored and stored.train else 128
     fresh = _with_batch_statistics(net)
 
     def compare(title: str, choices: Sequence[Choice]) -> tuple[Accuracies, list[float]]:

@@ -11,7 +11,7 @@ from acatool import ranks
 from acatool.console import progress
 from acatool.data.images import Images
 from acatool.errors import UserError
-from acatool.kernels.precision import full_precision
+from acatool.kernels.backends import full_precision
 from acatool.nets.classifier import Classifier, pooled
 
 BINS = 15

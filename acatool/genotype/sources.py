@@ -62,11 +62,11 @@ def _shape_of_run(folder: Path) -> dict[str, Any]:
     if not (folder / stored.SETTINGS_FILE).is_file():
         return {}
     settings = stored.read_settings(folder)
-    shape: dict[str, Any] = settings.get("shape", {})
+    shape: dict[str, Any] = settings.get("shape") or {}
     if settings.get("kind") == "search":
         return {key: shape[key] for key in FROM_THE_DATA}
-    if settings.get("budget"):  # the genotype brings what the budget chose
-        return {}
+    if settings.get("kind") == "run":  # a budget may have narrowed the net that it had planned
+        return _shape_of_run(folder / "train") or shape
     return shape
 
 
@@ -128,6 +128,8 @@ def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
                     "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
                     "and eval, predict and export take its run."
                 )
+            if not {"genotype", "shape"} <= description.keys():
+                raise UserError("it holds no genotype, or its description is damaged.")
             genotypes = FoundGenotypes.of(from_dict(description["genotype"]))
             weights = path if kind == "safetensors" else None
             return _Contents(str(path), genotypes, description["shape"], weights, folder)

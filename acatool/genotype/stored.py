@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,6 @@ SEARCH_WEIGHTS = (
     "network can use them. Take the genotype from the search's log, and `acatool train` it."
 )
 ZIP, PICKLE, NPY = b"PK\x03\x04", b"\x80", b"\x93NUMPY"  # how such files start
-KEYS = ("shape", "classes", "crop_fraction")
-LATER_KEYS = ("pixel_range", "seen", "behaviours", "calibration")  # a file may lack these
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
 
 
@@ -85,16 +84,14 @@ def read_description(path: Path) -> dict[str, Any]:
     metadata = _metadata(path)
     if metadata.get("format") != FORMAT:
         raise UserError("acatool did not write this file, so it holds no genotype.")
-    try:
-        check_format({"format": FORMAT, "version": int(metadata["version"])}, FORMAT, VERSION)
-        entries = {"crop_fraction": "1", **metadata}
-        network = STOCHASTIC if STOCHASTIC in entries else "genotype"
-        later = (key for key in LATER_KEYS if key in entries)
-        return {key: json.loads(entries[key]) for key in (network, *KEYS, *later)}
-    except UserError:
-        raise
-    except (KeyError, ValueError) as error:
-        raise UserError(f"its description of the network is damaged ({error}).") from error
+    entries: dict[str, Any] = {"crop_fraction": 1}
+    for key, text in metadata.items():
+        with suppress(
+            ValueError
+        ):  # other programs, such as the quantiser, add entries of their own
+            entries[key] = json.loads(text)
+    check_format({**entries, "format": FORMAT}, FORMAT, VERSION)
+    return entries
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import networkx
 import torch
 from torch import Tensor
 
-from acatool.config.declared import DataOptions
+from acatool.config.options import DataOptions
 from acatool.config.recipe import TrainingRecipe
 from acatool.data.images import Images
 from acatool.data.preprocessing import Preprocessing
@@ -20,7 +20,7 @@ from acatool.data.stores import joined
 from acatool.devices import choose_device
 from acatool.errors import UserError
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
-from acatool.reports.audit import audit_page
+from acatool.reports.report import audit_page
 from acatool.store.folder import fresh_folder
 from acatool.training.teacher.distillation import fit_components, fit_head, for_teacher, sampled
 from acatool.training.teacher.features import RECOMMENDED, View, open_backbone

@@ -1,7 +1,7 @@
 """The networks that a run may deliver: proposing their cells, fitting them, and choosing one."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -11,12 +11,11 @@ from acatool.budget.planning import trial_epochs
 from acatool.budget.shapes import MOST_CHANNELS
 from acatool.config.budget import Footprint
 from acatool.config.options import asked_shape
-from acatool.config.search import SearchRecipe
 from acatool.console import say, warn
 from acatool.files import write_atomically, write_json
+from acatool.genotype.derive import sample
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict, to_dict, to_json
-from acatool.genotype.sampling import sample
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
 from acatool.jobs.planning import Planned
 from acatool.nets.cells.target import CellArchitecture
@@ -106,7 +105,9 @@ def _fit_other(planned: Planned, genotype: Genotype, family: str) -> Plan | None
 def _candidate_from(stored: Record) -> Candidate:
     plan = plan_source(from_dict(stored["genotype"]), {})
     trial = Trial(**stored["rounds"][-1]) if stored["rounds"] else None
-    return Candidate(stored["name"], stored["family"], plan, Footprint(**stored["footprint"]), trial)
+    return Candidate(
+        stored["name"], stored["family"], plan, Footprint(**stored["footprint"]), trial
+    )
 
 
 def _write_candidates(folder: Path, candidates: Sequence[Candidate], **entries: object) -> None:
@@ -132,7 +133,9 @@ def fit_residual(planned: Planned, out: Path) -> Candidate:
     return Candidate(RESIDUAL, RESIDUAL, plan, counted(plan))
 
 
-def _fit_all(planned: Planned, cells: Mapping[str, list[Genotype]], folder: Path) -> list[Candidate]:
+def _fit_all(
+    planned: Planned, cells: Mapping[str, list[Genotype]], folder: Path
+) -> list[Candidate]:
     """Fit the families that the search's folder does not list yet, and store them there."""
     stored, fitter = read_candidates(folder), planned.fitters[-1]
     candidates, too_large = list(map(_candidate_from, stored["candidates"])), stored["too_dear"]

@@ -8,7 +8,7 @@ from typing import Any, cast
 from acatool import ranks
 from acatool.budget.fitting import Fitter
 from acatool.config.budget import NO_BUDGET
-from acatool.config.options import RUN, Options, with_shape
+from acatool.config.options import RUN, Options
 from acatool.config.time_limit import TimePlan
 from acatool.console import warn
 from acatool.deploy.export import export
@@ -20,7 +20,6 @@ from acatool.draw.render import render
 from acatool.errors import UserError
 from acatool.evaluation.scoring import require_finite, score
 from acatool.genotype.model import Genotype
-from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.jobs.candidates import Candidate, fit_residual, fit_within
 from acatool.jobs.inputs import details_of, open_inputs
 from acatool.jobs.planning import Planned, in_shape
@@ -121,7 +120,9 @@ def train_net(
     job = replace(job, recipe=recipe, shape=shape)
     clock = ClockSchedule(timetable, number, most_epochs(options)) if timetable else None
     schedule = (lambda _: clock) if clock else None
-    return training_stage(options, planned.inputs, job, plan.genotype, schedule=schedule, nested=True)
+    return training_stage(
+        options, planned.inputs, job, plan.genotype, schedule=schedule, nested=True
+    )
 
 
 def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Trained, float]:
@@ -131,7 +132,9 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
     data: Any = {"data": planned.options.get("data")} if is_int8 else {}
     padded = False if budget.limits_counts else None
     # In int8 all layers compute so, as they did when the net was timed within the budget.
-    export(trained.folder, file, precision=budget.precision, padded=padded, all_layers=is_int8, **data)
+    export(
+        trained.folder, file, precision=budget.precision, padded=padded, all_layers=is_int8, **data
+    )
     predictor = open_predictor(file, usable_device(file, str(job.device)), ModelOptions())
     scores = score(predictor.members, job.data.open_test().images)
     require_finite(scores.losses)
@@ -201,7 +204,12 @@ def _train_other(
 
 
 def _lower_net(
-    planned: Planned, fitter: Fitter, cell: Genotype, folder: Path, timetable: Timetable | None, number: int
+    planned: Planned,
+    fitter: Fitter,
+    cell: Genotype,
+    folder: Path,
+    timetable: Timetable | None,
+    number: int,
 ) -> DeliveredFile:
     """Deliver the chosen cell within a lower budget of a ladder, or else the residual cell."""
     assert planned.plan is not None
@@ -209,10 +217,17 @@ def _lower_net(
     shape, inputs = make_shape(net.shape), planned.inputs
     options = in_shape(planned.options, shape)
     if shape.input != inputs.data.train.size:
-        inputs = open_inputs(RUN, options | {"resume": True, "out": folder}, chooses_on_validation=True, opened=inputs.source)
+        inputs = open_inputs(
+            RUN,
+            options | {"resume": True, "out": folder},
+            chooses_on_validation=True,
+            opened=inputs.source,
+        )
     job = training_job(options, inputs, epochs=net.epochs if timetable else None)
     lower = replace(planned, inputs=inputs, training=job, fitters=[fitter])
-    plan = ranks.on_leader(lambda: fit_within(fitter, cell, shape, out) or fit_residual(lower, out).plan)
+    plan = ranks.on_leader(
+        lambda: fit_within(fitter, cell, shape, out) or fit_residual(lower, out).plan
+    )
     trained = train_net(lower, plan, out, timetable, number)
     tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, out / ONNX_FILE))
     return ranks.on_leader(
@@ -230,6 +245,7 @@ def complete_within_limits(
     """Hold the file against its budget, and train the plan's other candidates and its ladder."""
     assert planned.plan is not None
     folder, (*lower_fitters, fitter) = outcome.folder, planned.fitters
+    first_lower = len(planned.plan.nets) - len(lower_fitters)  # its number in the plan
     main = ranks.on_leader(
         lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, outcome.test_accuracy, timetable)
     )
@@ -237,9 +253,10 @@ def complete_within_limits(
     options = {k: v for k, v in planned.options.items() if k not in ("errors", "confusion")}
     planned = replace(planned, options=cast(Options, options))
 
-    first_lower = len(planned.plan.nets) - len(lower_fitters)
     others = [each for each in finalists if each.family != chosen.family]
-    tests = {chosen.family: ("train", outcome.test_accuracy)}
+    tests: dict[str, tuple[str | None, float | None]] = {
+        chosen.family: ("train", outcome.test_accuracy)
+    }
     for number, each in zip(range(1, first_lower), others, strict=False):
         place = f"{OTHERS}/{each.family}"
         tests[each.family] = place, _train_other(planned, each, folder / place, timetable, number)
@@ -253,9 +270,11 @@ def complete_within_limits(
         costs = vars(each.footprint)
         if each.footprint.latency_ms is None:  # a lone candidate has not been timed
             costs = costs | {"latency_ms": main.latency_ms, "file_bytes": main.file_bytes}
-        place, accuracy = tests.get(each.family, (None, None))
+        trained_in, accuracy = tests.get(each.family, (None, None))
         validated = each.trial.accuracy if each.trial else None
-        results[each.family] = Finalist(each.family, validated, accuracy, folder=place, **costs)
+        results[each.family] = Finalist(
+            each.family, validated, accuracy, folder=trained_in, **costs
+        )
     return BudgetedOutcome(
         **vars(outcome),
         budget=fitter.budget.options() if fitter.budget.limits else {},

@@ -4,13 +4,12 @@ import platform
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from acatool import __version__, ranks
-from acatool.config.options import NSA, SEARCH, Options, RunKind, asked_of_training
+from acatool import ranks
+from acatool.config.options import NSA, SEARCH, Options, RunKind, absolute, asked_of_training
 from acatool.config.presets import MODERN
 from acatool.config.recipe import TrainingRecipe
 from acatool.config.values import as_text
@@ -25,9 +24,9 @@ from acatool.errors import UserError, choose, within
 from acatool.evaluation.by_class import DetailFiles
 from acatool.plan.shape import COMPACT, LAYOUTS, layout_for, parse_image_size
 from acatool.plugins import PLUGIN_FILES
-from acatool.store.folder import RunFolder, check_free, read_splits
+from acatool.store.folder import RunFolder, check_free
 from acatool.store.migration import comparable, stored_record
-from acatool.store.old_data import fingerprint_for, open_as_released
+from acatool.store.old_data import fingerprint_for, open_as_released, stored_test
 from acatool.store.record import (
     DATA_RULES,
     RunRecord,
@@ -37,6 +36,7 @@ from acatool.store.record import (
 )
 from acatool.training.teacher.distillation import Teacher, open_teacher
 from acatool.training.teacher.features import RECOMMENDED
+from acatool.version import __version__
 
 
 @dataclass(frozen=True)
@@ -124,10 +124,13 @@ def open_inputs(
     """
     device, stored = start_on_device(options), record_in(options)
     source = open_source(kind, options, preprocessing, opened)
-    members = ranks.on_leader(lambda: read_splits(options.get("out"))).get("test")
+    rules = stored.data_rules if stored else DATA_RULES
+    members = ranks.on_leader(lambda: stored_test(rules, options.get("out"), source))
     with ranks.one_first():
         seen = seen_in(source) if seen_in else None
-        data = split(source, seen, chooses_on_validation=chooses_on_validation, test_members=members)
+        data = split(
+            source, seen, chooses_on_validation=chooses_on_validation, test_members=members
+        )
     details_of(options).check(data.classes)
     if "limit" in options:
         data = limited(data, options["limit"], options["seed"])
@@ -145,8 +148,10 @@ def open_inputs(
         teacher = open_teacher(options["teacher"], side, source, data, unlabelled, device)
         data = teacher.data
     elif "unlabelled" in options:
-        raise UserError(f"only a teacher can make use of --unlabelled. Give --teacher {RECOMMENDED}.")
-    return Inputs(source, data, device, teacher, stored.data_rules if stored else DATA_RULES)
+        raise UserError(
+            f"only a teacher can make use of --unlabelled. Give --teacher {RECOMMENDED}."
+        )
+    return Inputs(source, data, device, teacher, rules)
 
 
 def record_of(kind: RunKind, options: Options, inputs: Inputs, **more_inputs: Any) -> RunRecord:
@@ -169,7 +174,7 @@ def record_of(kind: RunKind, options: Options, inputs: Inputs, **more_inputs: An
             "device": device_name(inputs.device),
             "ranks": ranks.count(),
             "versions": versions | {name: version(name) for name in ("torch", "numpy")},
-            "plugins": [str(Path(file).expanduser().resolve()) for file in PLUGIN_FILES],
+            "plugins": list(map(absolute, PLUGIN_FILES)),
         },
         data_rules=inputs.data_rules,
     )

@@ -50,7 +50,6 @@ from acatool.plan.shape import COMPACT, Shape, make_shape, parse_image_size
 from acatool.search.methods import BUDGET_METHOD, DEFAULT_METHOD, method_named
 from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
-from acatool.store.folder import check_free
 from acatool.store.migration import stored_plan
 from acatool.store.model import ModelCard
 from acatool.training.job import Job
@@ -85,7 +84,9 @@ def workload_of(options: Options, inputs: Inputs, recipe: TrainingRecipe) -> Wor
     """Count what each training of a run works through."""
     teacher_seconds = ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0
     images = inputs.images_in_an_epoch, len(inputs.open_test())
-    return Workload(*images, recipe.batch_size, most_epochs(options) or MOST_EPOCHS, teacher_seconds)
+    return Workload(
+        *images, recipe.batch_size, most_epochs(options) or MOST_EPOCHS, teacher_seconds
+    )
 
 
 def in_shape(options: Options, shape: Shape) -> Options:
@@ -149,12 +150,16 @@ def _labelled_images(options: Options, source: ImageSource) -> int:
     return min(filter(None, (source.outline().images, options.get("limit"), labels)))
 
 
-def _training_timer(options: Options, images: int, device: torch.device) -> Callable[[Shape], float]:
+def _training_timer(
+    options: Options, images: int, device: torch.device
+) -> Callable[[Shape], float]:
     """Return a function that times the residual net's training in a shape, once for each."""
     recipe = TRAINING_RECIPES["cifar"][MODERN]
     recipe = customised(recipe, typed_changes(recipe, options["changes"]["train"]))
     recipe = replace(recipe, batch_size=min(recipe.batch_size, images))
-    return cache(lambda shape: seconds_per_image(CellArchitecture(_residual(shape)), recipe, device))
+    return cache(
+        lambda shape: seconds_per_image(CellArchitecture(_residual(shape)), recipe, device)
+    )
 
 
 def _best_shape(

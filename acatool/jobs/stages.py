@@ -16,7 +16,14 @@ from acatool.config.options import (
     with_settings,
 )
 from acatool.config.presets import MODERN, TRAINING_RECIPES, for_length
-from acatool.config.recipe import FREE_SETTINGS, R, TrainingRecipe, customised, rescaled, typed_changes
+from acatool.config.recipe import (
+    FREE_SETTINGS,
+    R,
+    TrainingRecipe,
+    customised,
+    rescaled,
+    typed_changes,
+)
 from acatool.config.search import SearchRecipe
 from acatool.config.values import as_text
 from acatool.console import say, warn
@@ -40,7 +47,7 @@ from acatool.search.progressive import divided
 from acatool.search.run import Found, search_in
 from acatool.store.folder import read_splits
 from acatool.store.reopen import UNKNOWN_PAST, seen_by_model
-from acatool.store.timetable import ClockSchedule, Timetable
+from acatool.store.timetable import ClockSchedule
 from acatool.training.fine_tuning import Pretrained
 from acatool.training.finishing import calibration_split
 from acatool.training.job import Job, whole_batch
@@ -211,7 +218,14 @@ def training_stage(
             say("  too few new images can be held out to calibrate the probabilities")
         teacher, details = inputs.teacher, details_of(options)
         trained = train_fully(
-            job, net, images, calibrating, folder, teacher=teacher, by_clock=by_clock, details=details
+            job,
+            net,
+            images,
+            calibrating,
+            folder,
+            teacher=teacher,
+            by_clock=by_clock,
+            details=details,
         )
     if not job.data.seen.complete:
         warn(UNKNOWN_PAST)

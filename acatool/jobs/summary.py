@@ -8,14 +8,14 @@ from pathlib import Path
 from statistics import fmean, median_low, stdev
 
 from acatool.config.design import RANDOM, Design
-from acatool.evaluation.comparison import Comparison, Tested, compare
+from acatool.evaluation.comparison import Comparison, Tested, compare, read_test
 from acatool.files import write_atomically, write_json
 from acatool.genotype import benchmark
 from acatool.genotype.benchmark import DATA_SETS, RANDOM_CELL, BenchmarkScore, landmarks, score_of
+from acatool.genotype.derive import skip_share
 from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.sources import load
 from acatool.genotype.spaces import names_nb201
-from acatool.genotype.structure import skip_share
 from acatool.jobs.trials import ERROR_FILE, Arm, Trial
 from acatool.plan.network import make_plan
 from acatool.plan.shape import LAYOUTS
@@ -24,7 +24,7 @@ from acatool.reports.page import csv_text
 from acatool.reports.report import report
 from acatool.reports.study import TRUTH, row_names, study_plot, study_table
 from acatool.store import files
-from acatool.store.files import Record, read_history, read_result, read_test
+from acatool.store.files import Record, read_history, read_result
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
 COSTS = ("parameters", "macs", "skip_share", "search_seconds")
@@ -154,7 +154,7 @@ def scored_arms(design: Design, arms: Sequence[Arm]) -> list[Arm] | None:
 
     Random cells are left out, since the table knows their mean.
     """
-    if design.train or design.allocations or design.budget or not any(arm.method for arm in arms):
+    if design.train or design.allocations or not any(arm.method for arm in arms):
         return None
     if any(not names_nb201(arm.space) for arm in arms if arm.method):
         return None

@@ -54,7 +54,9 @@ def _warn_of_other_images(genotype: Genotype, own: Shape, size: Size) -> None:
     """A budget that chose the net was for its own images."""
     if "input" not in genotype.shape or own.input == size:
         return
-    before, after = (make_plan(genotype, replace(own, input=each)).cost for each in (own.input, size))
+    before, after = (
+        make_plan(genotype, replace(own, input=each)).cost for each in (own.input, size)
+    )
     warn(
         f"this net was shaped for images of {own.input}, and these are {size}. It takes "
         f"{after.macs:,} multiply-adds for {before.macs:,}, so its budget no longer holds. "
@@ -74,7 +76,11 @@ def _from_scratch(source: Source, options: Options) -> PlannedTraining:
             "To go on from its weights, give it as --weights."
         )
     if genotype.shape.get("layout") == shape.layout:  # its own shape comes before the recipe's
-        own = {name: value for name, value in shape.to_dict().items() if name in (*opened.shape, *SIZES)}
+        own = {
+            name: value
+            for name, value in shape.to_dict().items()
+            if name in (*opened.shape, *SIZES)
+        }
         options = with_shape(options, own | asked_shape(options))
     # Its search's folder may be gone, and then any val split may be the one that chose it.
     was_searched = isinstance(genotype.provenance, Mapping) and "data" in genotype.provenance
@@ -117,7 +123,10 @@ def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTr
     plan, _ = ranks.on_leader(lambda: read_plan(options.get("out")))
     if plan is None:
         job = training_job(planned.options, planned.inputs, planned.start)
-        net, work = make_plan(planned.genotype, job.shape), workload_of(options, planned.inputs, job.recipe)
+        net, work = (
+            make_plan(planned.genotype, job.shape),
+            workload_of(options, planned.inputs, job.recipe),
+        )
         speed = seconds_per_image(CellArchitecture(net), job.recipe, job.device)
         training = Training("the net", net, speed, exported=False)
         plan = ranks.on_leader(lambda: share_out(limit, [training], work))

@@ -3,36 +3,34 @@
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from acatool.budget.fitting import Fitter
-from acatool.config.design import RANDOM, Design
 from acatool.config.budget import single_budget
+from acatool.config.design import RANDOM, Design
 from acatool.config.merge import by_phase
 from acatool.config.options import STUDY, Options, with_settings, with_shape
-from acatool.config.recipe import TrainingRecipe
-from acatool.config.search import SearchRecipe
 from acatool.console import warn
 from acatool.errors import UserError, within
 from acatool.files import write_atomically
+from acatool.genotype.derive import sample
 from acatool.genotype.model import Genotype
-from acatool.genotype.sampling import sample
 from acatool.genotype.sources import GENOTYPE_FILE, load
+from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.stages import search_job, search_stage, training_job, training_stage
 from acatool.nets.behaviour import Behaviour
 from acatool.nets.cells.custom import behaviours_of, require_saved_whole
+from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import Plan, make_plan
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.search.preflight import try_own_operations
-from acatool.store.files import RESULT_FILE
-from acatool.jobs.inputs import Inputs, open_inputs
-from acatool.jobs.stages import search_job, search_stage, training_job, training_stage
-from acatool.nets.cells.target import CellArchitecture
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
-from acatool.training.job import Job
+from acatool.store.files import RESULT_FILE
 from acatool.training.timing import seconds_per_image
-from functools import cache
-import torch
 
 ERROR_FILE = "error.txt"
 
@@ -151,12 +149,16 @@ def arms_of(design: Design, options: Options, inputs: Inputs) -> list[Arm]:
     return [*dict.fromkeys(arms), *_fixed_arms(design, options, inputs), *random]
 
 
-def behaviours_of_arms(arms: Iterable[Arm], options: Options, inputs: Inputs) -> dict[str, Behaviour]:
+def behaviours_of_arms(
+    arms: Iterable[Arm], options: Options, inputs: Inputs
+) -> dict[str, Behaviour]:
     """Return what the user's own operations and methods among the arms do."""
     behaviours: dict[str, Behaviour] = {}
     for arm in arms:
         if arm.method:
-            behaviours |= behaviours_in(search_job(arm.searching(options), inputs).recipe, arm.method)
+            behaviours |= behaviours_in(
+                search_job(arm.searching(options), inputs).recipe, arm.method
+            )
         elif arm.genotype:
             behaviours |= behaviours_of(arm.genotype.operations)
     return behaviours

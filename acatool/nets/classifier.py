@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from acatool.errors import UserError
 from acatool.kernels.eager import channels_last
 from acatool.plan.layers import Cost, Size
-from acatool.plan.shape import Shape, make_shape
 
 MAX_PARAMETERS = 500_000_000
 
@@ -130,12 +129,3 @@ class Classifier(nn.Module, ABC):
     def exportable(self) -> "Classifier":
         """Return the net as far as an ONNX file can hold it."""
         return self
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of a net that has one. Code for any kind reads `architecture` instead."""
-        return make_shape(self.description()["shape"])
-
-    def description(self) -> dict[str, Any]:
-        """Return the architecture's entries in a model file."""
-        return self.architecture.to_dict()

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from acatool.config.time_limit import TimePlan
 from acatool.console import clock, percent, warn
 from acatool.data.images import Images
 from acatool.draw import plots
@@ -25,7 +26,6 @@ from acatool.plan.inspection import InspectedCell, Inspection, inspect
 from acatool.plan.shape import Shape
 from acatool.reports.page import Picture, Table
 from acatool.store.files import Record
-from acatool.store.timetable import TimePlan
 
 PAPER_PIXELS = 700  # A4, within its margins
 THUMBNAIL_SIDE = 128

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from acatool.data.hints import HintOptions, take_hints
+from acatool.config.merge import parse_options
+from acatool.config.options import DataOptions
 from acatool.data.images import Images
-from acatool.data.sources import DataSource
-from acatool.deploy.evaluate import score_unseen
+from acatool.deploy.evaluate import score_test
 from acatool.deploy.predictors import open_predictor
 from acatool.errors import UserError
+from acatool.evaluation.by_class import mistakes
 from acatool.evaluation.diagnosis import DIAGNOSIS_FILE
-from acatool.evaluation.mistakes import mistakes
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.benchmark import DATA_SETS
 from acatool.genotype.native import to_json
@@ -23,27 +23,23 @@ from acatool.reports.summary import Summary, read_summary
 from acatool.search.progressive import RETURNED_TO
 from acatool.store.files import DESIGN_FILE, REPORT_FILE, Record, read_result
 from acatool.store.opening import ModelOptions
-from acatool.store.reopen import AskedData
+from acatool.store.reopen import open_test
 from acatool.store.timetable import read_plan
 
 MISTAKES_SHOWN = 24
 AUDITED_SHOWN = 96  # images in a section
 
 
-def _mistakes(run: Summary, wanted: bool, data: DataSource | None, hints: HintOptions) -> Record:
+def _mistakes(run: Summary, data: Record) -> Record:
     """Test the model again for thumbnails of its mistakes, since a run stores no images."""
-    asked = AskedData(data, None, take_hints(hints))  # refuses an unknown keyword, wanted or not
-    if not wanted:
-        return {}
     if "test_accuracy" not in run.result:
         raise UserError(f"--thumbnails shows a model's mistakes, and {run.folder} has no model.")
     predictor = open_predictor(run.folder, "auto", ModelOptions())
-    reopened, scores = score_unseen(predictor, asked)
-    test = reopened.test.images
-    found = mistakes(scores, test, predictor.history.card.classes)
-    files = figures.thumbnails(test, [each.position for each in found[:MISTAKES_SHOWN]])
+    _, test = open_test(predictor, data)
+    found = mistakes(score_test(predictor, test.images), test.images, predictor.card.classes)
+    files = figures.thumbnails(test.images, [each.position for each in found[:MISTAKES_SHOWN]])
     worst = zip(found, files, strict=False)
-    return {"wrong": len(found), "images": len(test), "split": reopened.test.name, "worst": worst}
+    return {"wrong": len(found), "images": len(test.images), "split": test.name, "worst": worst}
 
 
 def _inputs(run: Summary) -> dict[str, str]:
@@ -60,14 +56,13 @@ def report(
     out: PathLike | None = None,
     *,
     thumbnails: bool = False,
-    data: DataSource | None = None,
-    **hints: Unpack[HintOptions],
+    **data: Unpack[DataOptions],
 ) -> Path:
     """Write a run's page, by default as report.html in its folder. It need not have finished.
 
     `thumbnails` puts the worst mistakes into it: images of the `data`, by default of the run's.
     """
-    folder = Path(run).expanduser()
+    folder, given = Path(run).expanduser(), parse_options(DataOptions, data)
     if not (folder / SETTINGS_FILE).is_file():
         raise UserError(f"{run} holds no {SETTINGS_FILE}. Name the folder of a run or a study.")
     file = Path(out or folder / REPORT_FILE)
@@ -78,7 +73,7 @@ def report(
     values = {
         "run": summary,
         "plan": plan,
-        "mistakes": _mistakes(summary, thumbnails, data, hints),
+        "mistakes": _mistakes(summary, given) if thumbnails else {},
         "diagnosis": read_result(folder, DIAGNOSIS_FILE),
         "inputs": _inputs(summary),
         "data_sets": DATA_SETS,

@@ -9,7 +9,7 @@ from acatool.config.budget import Budget
 from acatool.config.recipe import Recipe, SupervisedRecipe
 from acatool.console import percent, plural
 from acatool.errors import choose
-from acatool.evaluation.comparison import Comparison, compare_on_images
+from acatool.evaluation.comparison import Comparison, compare_on_images, read_test
 from acatool.genotype.benchmark import BenchmarkScore, landmarks, score_of
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
@@ -20,15 +20,16 @@ from acatool.reports.page import Table
 from acatool.store.files import (
     CANDIDATES_FILE,
     CHOSEN_FILE,
+    LADDER,
     ONNX_FILE,
+    SEARCHED,
     Record,
     read_history,
     read_result,
-    read_test,
 )
-from acatool.store.migration import CURRENT, read_run, read_study, release_of
+from acatool.store.migration import read_run, read_study
+from acatool.version import __version__
 
-SEARCHED, LADDER = "searched", "ladder"
 NETS = {SEARCHED: "a searched net", RESIDUAL: "a plain residual net"}
 RANDOM_NET = "a net of random cells"
 CANDIDATE_HEADERS = ("network", "shape", ">parameters", ">ms", "validation", ">test", "note")
@@ -196,8 +197,7 @@ class Summary:
     def _whether_the_search_paid(self) -> str:
         gain = self.search_gain
         if not self.result["searched"]:
-            reason = ", since the time was better spent on training" if self.is_timed else ""
-            return f"No cell was searched{reason}."
+            return "No cell was searched, since that pays only in a long run."
         if gain is None or gain.interval is None:
             return "Whether the search paid is not known. --compare would tell."
         low, high = (100 * each for each in gain.interval)
@@ -288,18 +288,18 @@ def _augments(recipe: Recipe) -> bool:
 def read_summary(folder: Path) -> Summary:
     """Read the folder of a run, a search, a training or a study."""
     run = read_run(folder)
-    used, recipe = run.circumstances, run.search or run.train
+    options, used, recipe = run.options, run.environment, run.search or run.train
     result = read_study(folder) if run.design else read_result(folder)
     titles = {
-        "search": f"{run.method} search",
+        "search": f"{options.get('method')} search",
         "train": "Training",
-        "run": f"{run.method} search and training",
-        "nsa": f"{run.variant} training",
+        "run": f"{options.get('method')} search and training",
+        "nsa": f"{options.get('variant')} training",
         "study": run.design.title if run.design else "",
     }
     if "chosen" in result:
         titles["run"] = f"{NETS.get(result['chosen'], RANDOM_NET).capitalize()}, as {ONNX_FILE}"
-    elif run.max_time or run.budget:
+    elif "max_time" in options or run.budget:
         titles["run"] = "A run within a budget"
     genotype = load(folder / GENOTYPE_FILE) if (folder / GENOTYPE_FILE).exists() else None
     shape = run.shape
@@ -313,13 +313,13 @@ def read_summary(folder: Path) -> Summary:
         kind=run.kind,
         title=choose("kind of run", run.kind, titles),
         note=run.design.note if run.design else "",
-        data=Path(used.data).name,
+        data=Path(options["data"]).name,
         command=command(run),
-        software={"device": used.device, **used.versions},
-        is_older=release_of(run) is not CURRENT,
-        missing_plugins=[] if used.plugins else list(run.behaviours),
+        software={"device": used["device"], **used["versions"]},
+        is_older=used["versions"].get("acatool") != __version__,
+        missing_plugins=[] if used["plugins"] else list(run.behaviours),
         budget=run.budget,
-        is_timed=bool(run.max_time),
+        is_timed="max_time" in options,
         epochs=run.search.all_epochs if run.search else trained_epochs,
         augments=recipe is not None and _augments(recipe),
         shape=shape,

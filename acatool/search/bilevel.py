@@ -17,15 +17,8 @@ from acatool.search.method import Method
 from acatool.search.model import SearchModel, WeightStep
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
-from acatool.training.balance import cross_entropy
-from acatool.training.optimiser import (
-    Metrics,
-    WeightOptimiser,
-    accuracy,
-    clip,
-    gradients,
-    restore_moments,
-)
+from acatool.training.loss import accuracy, cross_entropy
+from acatool.training.optimiser import Metrics, WeightOptimiser, clip, gradients, restore_moments
 
 TRAIN, VALIDATION = "train", "validation"
 ALPHA_BETAS = (0.5, 0.999)

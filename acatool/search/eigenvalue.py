@@ -12,7 +12,7 @@ from acatool.data.batches import Batch
 from acatool.kernels.backends import full_precision
 from acatool.search.bilevel import VALIDATION, BilevelStep, learning_only
 from acatool.store.files import Record
-from acatool.training.balance import cross_entropy
+from acatool.training.loss import cross_entropy
 
 IMAGES = 64  # at most. A second derivative takes several times a step's memory.
 TOLERANCE = 1e-4

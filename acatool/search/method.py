@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acatool.config.changes import customised, typed_changes
 from acatool.config.presets import IMAGENET_AUGMENTATION, MUON, NB201_QUICK_SEARCH, NB201_SEARCH
+from acatool.config.recipe import customised, typed_changes
 from acatool.config.search import SearchRecipe
 from acatool.errors import UserError, brief
 from acatool.genotype.model import NB201, Genotype

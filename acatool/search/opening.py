@@ -15,12 +15,12 @@ from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.method import Method
 from acatool.search.methods import METHODS, own_methods
-from acatool.search.methods.table import behaviours_in
-from acatool.search.searched import Searched
+from acatool.search.methods.table import SHIPPED, behaviours_in
+from acatool.search.model import Searched
 from acatool.seeds import seeded
-from acatool.store.record import RunRecord
 from acatool.store.files import read_checkpoint
 from acatool.store.migration import read_run, stored_record
+from acatool.store.record import RunRecord
 
 
 def search_folder(run: PathLike) -> Path:
@@ -40,7 +40,8 @@ def _method_of(stored: RunRecord, recipe: SearchRecipe) -> Method:
         require_unchanged(own, stored.behaviours[own], now[own])
     if is_missing:
         warn(f"your method {name} is not registered, so α's softmax stands for its mix.")
-    return METHODS["darts" if is_missing else name]
+        return SHIPPED["darts"]
+    return METHODS[name] if name in stored.behaviours else SHIPPED[name]
 
 
 def load_search(run: PathLike) -> Searched:

@@ -7,10 +7,9 @@ from acatool.config.search import SearchRecipe
 from acatool.errors import UserError
 from acatool.genotype.model import BY_STRENGTH, INPUTS
 from acatool.nets.cells.custom import OWN_OPERATIONS, require_saved_whole, why_not_exportable
-from acatool.plan.allocation import fixed_refill
 from acatool.plan.layers import block
 from acatool.plan.network import make_plan
-from acatool.plan.operations import operation
+from acatool.plan.operations import fixed_refill, operation
 from acatool.plan.shape import Shape
 
 
@@ -18,7 +17,7 @@ def try_own_operations(recipe: SearchRecipe, shape: Shape, allocation: str) -> N
     """At every width that the allocation could give them."""
     ops = [op for op in OWN_OPERATIONS if op in recipe.operations]
     require_saved_whole(ops)
-    slots = dict.fromkeys(make_plan(recipe.stand_in(), shape).frame.slots) if ops else ()
+    slots = dict.fromkeys(make_plan(recipe.stand_in(), shape).skeleton.slots) if ops else ()
     for op, slot, source in product(ops, slots, (0, INPUTS)):
         widths: Iterable[int] = [slot.width - fixed_refill(allocation)]
         if allocation in BY_STRENGTH:

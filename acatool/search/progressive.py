@@ -13,25 +13,23 @@ from acatool.console import say
 from acatool.data.batches import Batch
 from acatool.data.images import Images, share_of
 from acatool.errors import UserError, brief
-from acatool.genotype.derive import derive, pruned
+from acatool.genotype.derive import derive, pruned, skip_share
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
-from acatool.genotype.structure import skip_share
-from acatool.kernels.tuning import recycled_memory
+from acatool.kernels.backends import recycled_memory
 from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.supernet import SuperNetPlan, plan_supernet
-from acatool.search.architecture import by_kind
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
 from acatool.search.method import Method
-from acatool.search.searched import Searched
+from acatool.search.model import Searched, by_kind
 from acatool.seeds import seeded
 from acatool.store.files import Record
 from acatool.training.initialisation import initialise
+from acatool.training.job import Job
 from acatool.training.loop import STOP
 from acatool.training.optimiser import Metrics
-from acatool.training.job import Job
 
 RETURNED_TO = "returned_to_epoch"
 T = TypeVar("T")

@@ -1,19 +1,18 @@
 """A search in its folder, from the first epoch to the genotype, and what that will cost."""
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from acatool import __version__, ranks
+from acatool import ranks
 from acatool.config.search import SearchRecipe
 from acatool.console import say, warn
 from acatool.devices import device_name
 from acatool.files import write_atomically, write_json
+from acatool.genotype.derive import collapse_warning
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
-from acatool.genotype.structure import collapse_warning
 from acatool.search.eigenvalue import FIRST_TESTED
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch, divided
@@ -22,6 +21,7 @@ from acatool.store.folder import RunFolder
 from acatool.training.job import Job
 from acatool.training.loop import run_epochs
 from acatool.training.timing import endless, seconds_per_step
+from acatool.version import __version__
 
 WEIGHTS_ONLY_SHARE = 0.55  # of a whole search step
 

@@ -4,12 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from acatool.console import warn
 from acatool.errors import UserError, within
-from acatool.evaluation.comparison import Tested
 from acatool.files import as_json, check_format, load_tensors, write_atomically
 from acatool.genotype.sources import GENOTYPE_FILE, HISTORY_FILE, MODEL_FILE
 from acatool.genotype.stored import SETTINGS_FILE
@@ -87,11 +85,3 @@ def write_answers(folder: Path, right: Tensor, groups: Tensor | None, key: str =
         answers["groups"] = groups.unique(return_inverse=True)[1].tolist()
     before = {} if key == "right" else read_result(folder, ANSWERS_FILE)
     write_atomically(folder / ANSWERS_FILE, as_json(RESULT_HEADER | before | answers, indent=None))
-
-
-def read_test(folder: Path, accuracy: float, images: int) -> Tested:
-    """Return a training's test, with its ONNX file's answers if that has fewer bits."""
-    stored = read_result(folder, ANSWERS_FILE)
-    marks, groups = stored.get(RIGHT_IN_FILE, stored.get("right")), stored.get("groups")
-    right = np.array([mark == "1" for mark in marks]) if marks else None
-    return Tested(accuracy, images, right, np.array(groups) if groups else None)

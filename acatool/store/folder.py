@@ -18,7 +18,6 @@ from acatool.errors import UserError, within
 from acatool.files import PathLike, as_json, check_format, write_atomically, write_json
 from acatool.genotype.sources import HISTORY_FILE
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
-from acatool.store.record import RunRecord
 from acatool.store.files import (
     CHECKPOINT_FILE,
     CHECKPOINT_FORMAT,
@@ -30,7 +29,7 @@ from acatool.store.files import (
     read_checkpoint,
 )
 from acatool.store.migration import stored_record
-
+from acatool.store.record import RunRecord
 
 SPLITS_FORMAT = "acatool.splits"
 

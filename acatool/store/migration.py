@@ -28,7 +28,9 @@ METHODS_OF_VERSION_1 = (
 
 
 def _design_from(stored: Mapping[str, Any]) -> Design:
-    return Design(**{each.name: stored[each.name] for each in fields(Design) if each.name in stored})
+    return Design(
+        **{each.name: stored[each.name] for each in fields(Design) if each.name in stored}
+    )
 
 
 def _version_2_from_1(stored: Record) -> Record:
@@ -38,8 +40,13 @@ def _version_2_from_1(stored: Record) -> Record:
         methods = (method for _, method, _ in _design_from(stored["design"]).searches())
         names = [method for method in methods if method not in METHODS_OF_VERSION_1]
     size = stored.get("image_size")
-    own = {"image_size": spelled_size(size) if size else None, "behaviours": {n: {} for n in names}}
-    return {"data_rules": 1, "plugins": [], **stored, **own}
+    return {
+        "data_rules": 1,
+        "plugins": [],
+        **stored,
+        "image_size": spelled_size(size) if size else None,
+        "behaviours": {name: {} for name in names},
+    }
 
 
 def _changes_by_phase(stored: Record) -> Record:
@@ -54,7 +61,7 @@ def _changes_by_phase(stored: Record) -> Record:
 def _version_3_from_2(stored: Record, folder: Path) -> Record:
     """Version 3 has every option at the top, under its own name."""
     layout = {name: value for name, value in stored["changes"].items() if name in LAYOUT_OPTIONS}
-    new = stored | stored.get("hints", {}) | layout | (stored.get("budget") or {})
+    new: Record = stored | stored.get("hints", {}) | layout | (stored.get("budget") or {})
     new["changes"] = _changes_by_phase(stored)
     if "max_latency" in new:
         new["max_latency"] = [*(stored.get("lower_latencies") or ()), new["max_latency"]]

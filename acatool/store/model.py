@@ -74,23 +74,6 @@ class ModelCard:
         return entries
 
 
-# ADAPTER
-# store/opening.py and store/own.py call replace(card, classes=...), for card.with_classes(...).
-# deploy/quantise.py calls card.reading(size).
-_init_card = ModelCard.__init__
-
-
-def _init_with_classes(self: Any, *, classes: Any = None, **entries: Any) -> None:
-    if classes is not None:
-        entries["preprocessing"] = replace(entries["preprocessing"], classes=classes)
-    _init_card(self, **entries)
-
-
-ModelCard.__init__ = _init_with_classes  # type: ignore[method-assign]
-ModelCard.reading = lambda self, size: self.preprocessing.at(size)  # type: ignore[attr-defined]
-# END ADAPTER
-
-
 def read_card(description: Mapping[str, Any]) -> ModelCard:
     """Read the card among the entries of a model's file."""
     try:
@@ -125,10 +108,6 @@ class Model:
     file: Path | None = None  # where it was read from
     trained: bool = True  # else its weights are random
 
-    def description(self) -> dict[str, Any]:
-        """What its files carry besides the weights."""
-        return {**self.net.description(), "shape": self.net.shape.to_dict(), **self.card.to_dict()}
-
     def statistics(self) -> Statistics:
         """Return the means and deviations that it normalises with."""
         mean, std = (self.net.stored_part().get_buffer(name) for name in ("mean", "std"))
@@ -136,4 +115,4 @@ class Model:
 
     def preprocessing(self) -> Preprocessing:
         """Return how it reads images, at the size that its net takes."""
-        return self.card.preprocessing.at(self.net.shape.input)
+        return self.card.preprocessing.at(self.net.architecture.input)

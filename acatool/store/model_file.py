@@ -1,6 +1,5 @@
 """Model files: a trained net's weights, with its architecture and its card as metadata."""
 
-import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,14 @@ from typing import Any
 import safetensors.torch
 
 from acatool.errors import UserError, within
-from acatool.files import PathLike, check_format, write_atomically
+from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import MODEL_FILE
-from acatool.genotype.stored import FORMAT, VERSION, is_our_model, pack, stored_kind
+from acatool.genotype.stored import (
+    is_our_model,
+    pack,
+    read_description,
+    stored_kind,
+)
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture
 from acatool.nets.nsa.ensemble import StochasticArchitecture
@@ -57,13 +61,7 @@ def _damaged(cause: object) -> UserError:
 
 def _read_entries(path: Path) -> tuple[str, dict[str, Any]]:
     """Return a model file's kind of architecture, and its entries."""
-    with safetensors.safe_open(path, framework="pt") as file:
-        texts = {"crop_fraction": "1", **file.metadata()}
-    try:
-        entries = {key: json.loads(text) for key, text in texts.items() if key != "format"}
-    except ValueError as error:
-        raise _damaged(error) from error
-    check_format({**entries, "format": texts["format"]}, FORMAT, VERSION)
+    entries = read_description(path)
     for kind in ARCHITECTURES:
         if kind in entries:
             return kind, entries

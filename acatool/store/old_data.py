@@ -4,7 +4,6 @@
 """
 
 import hashlib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,8 +25,8 @@ from acatool.data.splits import Data, even_split, fingerprint_of, split
 from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.store.files import SPLITS_FILE
-
-CURRENT_DATA_RULES = 3
+from acatool.store.folder import read_splits
+from acatool.store.record import DATA_RULES
 
 
 def _names_from_zero(values: Any, names: Any) -> tuple[str, ...]:
@@ -52,7 +51,7 @@ def open_as_released(
         preprocessing = replace(preprocessing, eight_bits=True)
     data = given.get("data")
     is_plain_path = isinstance(data, str | os.PathLike) and given.keys() <= {"data", "data_dir"}
-    if data_rules < CURRENT_DATA_RULES and is_plain_path and not opened:
+    if data_rules < DATA_RULES and is_plain_path and not opened:
         path = Path(str(data)).expanduser()
         if path.is_file() and not path.name.lower().endswith(TABLE_SUFFIXES):
             opened = open_npz(path, preprocessing, for_testing, _names_from_zero)
@@ -74,7 +73,7 @@ def _first_fingerprints(source: ImageSource) -> list[str]:
 
 def fingerprint_for(data_rules: int, stored: str, source: ImageSource, data: Data) -> str:
     """Return a run's `stored` fingerprint if this is still its data, and else the data's own."""
-    if data_rules >= CURRENT_DATA_RULES:
+    if data_rules >= DATA_RULES:
         return data.fingerprint
     has_validation = data.validation and not source.changeable
     compared = [source.open(), source.open("val")] if has_validation else [source.open()]
@@ -84,22 +83,10 @@ def fingerprint_for(data_rules: int, stored: str, source: ImageSource, data: Dat
     return data.fingerprint if forms.isdisjoint(stored.split()) else stored
 
 
-def stored_members(folder: PathLike | None, name: str) -> list[Any] | None:
-    """Return the members of a split that the run in the folder held out, if it did."""
-    if folder is None or not Path(folder, SPLITS_FILE).is_file():
-        return None
-    path = Path(folder, SPLITS_FILE)
-    try:
-        members = json.loads(path.read_bytes()).get(name)
-        return None if members is None else list(members)
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or choose another --out.") from error
-
-
 def stored_test(data_rules: int, folder: PathLike | None, source: ImageSource) -> list[Any] | None:
-    """Return the `test_members` of a resumed run. An older one's cannot be worked out again."""
-    members = stored_members(folder, "test")
-    if members is None and data_rules < CURRENT_DATA_RULES and not source.test_name:
+    """Return the test images of a resumed run. An older one's cannot be worked out again."""
+    members = read_splits(folder).get("test")
+    if members is None and data_rules < DATA_RULES and not source.test_name:
         raise UserError(
             f"{folder} has no {SPLITS_FILE} that lists its test images, and its data has no test "
             "split. Restore the file or the split, or choose another --out."
@@ -123,7 +110,7 @@ def seen_without_record(
         ours, theirs = torch.tensor(statistics), torch.tensor(measure(train))
         if ours.shape == theirs.shape and torch.allclose(ours, theirs, rtol=1e-6, atol=0):
             return SeenImages().with_trained(train).with_held_out(test)
-    members = stored_members(folder, "test") or ()
+    members = read_splits(folder).get("test") or ()
     names = {name for name in members if isinstance(name, str)}  # a row's number tells nothing
     held = torch.tensor([name in names for name in pool.members()])
     if not held.any():
@@ -135,7 +122,7 @@ def seen_by_older_search(
     data_rules: int, fingerprint: str, folder: Path, source: ImageSource
 ) -> SeenImages:
     """Work out which images a search without a record has seen, if this is still its data."""
-    members = stored_members(folder, "test")
+    members = read_splits(folder).get("test")
     has_its_test = set(members) <= set(source.open().members()) if members else source.test_name
     if not has_its_test:
         return SeenImages()

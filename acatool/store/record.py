@@ -12,7 +12,7 @@ from acatool.config.recipe import FREE_SETTINGS, OWN, Recipe, SupervisedRecipe, 
 from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import TimeLimit
 from acatool.config.values import as_text
-from acatool.errors import UserError, brief
+from acatool.errors import UserError
 from acatool.genotype.stored import RUN_FORMAT, RUN_VERSION
 from acatool.nets.behaviour import Behaviour, require_unchanged
 from acatool.option import Option, declared
@@ -78,7 +78,9 @@ class RunRecord:
         whole, phases = asdict(self), KINDS[self.kind].phases
         recipes = {phase: whole[phase] for phase in phases}
         return {
-            **{"format": RUN_FORMAT, "version": RUN_VERSION, "kind": self.kind},
+            "format": RUN_FORMAT,
+            "version": RUN_VERSION,
+            "kind": self.kind,
             **self.options,
             "changes": self.changes,
             **(whole[next(iter(phases))] if len(phases) == 1 else recipes),

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
-from acatool.config.declared import DataOptions, absolute
+from acatool.config.options import DataOptions, absolute
 from acatool.console import say, warn
 from acatool.data.images import Images, ImageSource, Statistics, evenly
 from acatool.data.names import distinct, matched
@@ -20,9 +20,10 @@ from acatool.data.stores import as_read
 from acatool.errors import UserError, brief
 from acatool.genotype.model import Genotype
 from acatool.store.files import SEEN_FILE, read_result
-from acatool.store.migration import stored_description
+from acatool.store.migration import stored_record
 from acatool.store.model import ModelCard
 from acatool.store.old_data import open_as_released, seen_by_older_search, seen_without_record
+from acatool.store.record import RunRecord
 
 GROUP_OPTIONS = {"group_column", "group_by"}
 UNKNOWN_PAST = (
@@ -45,45 +46,23 @@ class TrainedModel(Protocol):
     def statistics(self) -> Statistics: ...
 
 
-class StoredRun(NamedTuple):
-    """What a run's folder says of its data."""
-
-    kind: str
-    options: DataOptions  # `data` is where that is now, if it has moved along with the run
-    seed: int
-    batch_size: int | None  # of its training
-    data_rules: int
-    fingerprint: str
-
-
-def stored_run(folder: Path) -> StoredRun | None:
-    """Read the run in a folder, if it holds one."""
-    run = stored_description(folder)
-    if run is None:
-        return None
-    used = run.circumstances
-    moved_along = folder / (used.data_from_run or used.data)
-    has_moved = not Path(used.data).exists() and moved_along.exists()
-    data = str(moved_along) if has_moved else used.data
-    return StoredRun(
-        kind=run.kind,
-        options=data_options({**used.hints, "data": data, "data_dir": used.data_dir}),
-        seed=run.seed,
-        batch_size=run.train.batch_size if run.train else None,
-        data_rules=run.data_rules,
-        fingerprint=run.data_fingerprint,
-    )
-
-
-def run_of(model: TrainedModel) -> StoredRun | None:
+def run_of(model: TrainedModel) -> RunRecord | None:
     """Read the run that holds a model's file, if there is one."""
-    return stored_run(model.file.parent) if model.file else None
+    return stored_record(model.file.parent) if model.file else None
+
+
+def _data_of(run: RunRecord, folder: Path) -> DataOptions:
+    """Return what a run has stored about its data, which may have moved along with its folder."""
+    data = run.options["data"]
+    moved_along = folder / (run.data_from_run or data)
+    has_moved = not Path(data).exists() and moved_along.exists()
+    return data_options({**run.options, "data": str(moved_along) if has_moved else data})
 
 
 def seed_of(model: TrainedModel) -> int:
     """Return the seed of the run that holds a model, or else 0."""
     run = run_of(model)
-    return run.seed if run else 0
+    return int(run.options["seed"]) if run else 0
 
 
 def seen_by_model(model: TrainedModel, source: ImageSource) -> SeenImages:
@@ -98,9 +77,11 @@ def seen_by_search(genotype: Genotype, source: ImageSource) -> SeenImages:
     for folder in (origin, origin / "search", origin.parent / "search") if origin else ():
         if record := read_result(folder, SEEN_FILE):
             return read_seen(record)
-        run = stored_run(folder)
+        run = stored_record(folder)
         if run and run.kind == "search":
-            return seen_by_older_search(run.data_rules, run.fingerprint, folder, source)
+            return seen_by_older_search(
+                run.data_rules, run.inputs["data_fingerprint"], folder, source
+            )
     return SeenImages()
 
 
@@ -153,16 +134,17 @@ def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
     """Open the data that the options name. The model's own is read as its run read it."""
     given: dict[str, Any] = dict(data_options(options))
     run, preprocessing = run_of(model), model.preprocessing()
-    if run is None:
+    if run is None or model.file is None:
         size = preprocessing.size_for(DIGITS_SIZE)
         if "data" not in given and size != DIGITS_SIZE:
             raise UserError(f"the network takes {size} images. Name its data with --data.")
         return open_images(given, preprocessing, for_testing=True)
-    if "data" in given and not _is_at(given["data"], run.options["data"]):
-        given.setdefault("data_dir", run.options.get("data_dir"))
+    own = _data_of(run, model.file.parent)
+    if "data" in given and not _is_at(given["data"], own["data"]):
+        given.setdefault("data_dir", own.get("data_dir"))
         return open_images(given, preprocessing, for_testing=True)
     replaced = GROUP_OPTIONS if GROUP_OPTIONS & given.keys() else ()
-    stored = {key: value for key, value in run.options.items() if key not in replaced}
+    stored = {key: value for key, value in own.items() if key not in replaced}
     return open_as_released(run.data_rules, stored | given, preprocessing, for_testing=True)
 
 
@@ -191,36 +173,3 @@ def reference_and_test(source: ImageSource, test: Images, count: int) -> tuple[I
     if not (len(reference) and len(test)):
         raise UserError("this needs some images to calibrate on, and others to test on.")
     return reference, test
-
-
-# ADAPTER
-# For deploy/export.py, deploy/quantise.py, reports/report.py and reports/classes.py.
-class AskedData(dict[str, Any]):
-    def __init__(self, source: Any = None, folder: Any = None, hints: Any = None) -> None:
-        super().__init__(hints.given() if hints else {}, data=source, data_dir=folder)
-        self.source, self.hints = source, hints
-
-
-class ModelHistory:
-    def __init__(self, card: ModelCard, statistics: Statistics, file: Path | None) -> None:
-        self.card, self.statistics, self.file = card, lambda: statistics, file
-        self.preprocessing = lambda: card.preprocessing
-
-    def run(self) -> StoredRun | None:
-        return run_of(self)
-
-
-class Reopened(NamedTuple):
-    source: ImageSource
-    test: TestSplit
-
-    def reference_and_test(self, count: int, _: object) -> tuple[Images, Images]:
-        return reference_and_test(self.source, self.test.images, count)
-
-
-def reopen(history: ModelHistory, shape: Any, asked: AskedData) -> Reopened:
-    history.preprocessing = lambda: history.card.preprocessing.at(shape.input)
-    return Reopened(*open_test(history, asked))
-
-
-# END ADAPTER

@@ -6,21 +6,16 @@ from typing import Any
 
 from torch import nn
 
-from acatool.files import PathLike
-from acatool.nets.classifier import Classifier
-
-from acatool.config.options import SIZES, Options
 from acatool.config.recipe import TrainingRecipe
-from acatool.config.values import as_text, typed
 from acatool.console import say, warn
 from acatool.data.names import matched
-from acatool.data.reading import Reading
 from acatool.errors import UserError, brief
+from acatool.files import PathLike
 from acatool.genotype.sources import Source
 from acatool.nets.cells.target import TargetNet
+from acatool.nets.classifier import Classifier
 from acatool.store.model import Model
 from acatool.store.opening import ModelOptions, open_model
-from acatool.store.reopen import ModelHistory
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
 CLASSIFIER = "head.0.linear."

@@ -15,7 +15,7 @@ from acatool.console import clock, progress, say
 from acatool.data.batches import Batches
 from acatool.devices import synchronise
 from acatool.errors import UserError, explaining_memory
-from acatool.kernels.tuning import recycled_memory, tuned_kernels
+from acatool.kernels.backends import recycled_memory, tuned_kernels
 from acatool.seeds import seeded
 from acatool.store.files import CHECKPOINT_FILE, Record
 from acatool.store.folder import RunFolder

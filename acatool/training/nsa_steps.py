@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acatool import ranks
-from acatool.config.stochastic import StochasticRecipe
+from acatool.config.recipe import StochasticRecipe
 from acatool.data.batches import Batch, Batches
 from acatool.data.images import Images
 from acatool.evaluation.scoring import in_torch, score
-from acatool.kernels.precision import autocast
+from acatool.kernels.backends import autocast
 from acatool.nets.nsa.ensemble import ensemble_of
 from acatool.nets.nsa.network import StochasticNet
 from acatool.seeds import seeded

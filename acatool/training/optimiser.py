@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
 from acatool.config.recipe import Recipe
-from acatool.training.loss import accuracy as accuracy  # SHIM
 
 PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
 LINEAR_TAIL = 5  # of those, the last ones fall more gently

@@ -8,21 +8,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from acatool.data.images import NO_LABEL
-from acatool.training.teacher.distillation import DistillationTargets, Head
 from torch import Tensor, nn
 
 from acatool.config.recipe import SupervisedRecipe, TrainingRecipe
 from acatool.console import clock, say
 from acatool.data.batches import Batch
+from acatool.data.images import NO_LABEL
 from acatool.devices import synchronise
-from acatool.kernels.precision import autocast
+from acatool.kernels.backends import autocast
 from acatool.nets.classifier import Classifier
 from acatool.store.files import Record
-from acatool.training.averaging import WeightAverage
-from acatool.training.balance import cross_entropy
-from acatool.training.optimiser import Metrics, WeightOptimiser, accuracy
-
+from acatool.training.loss import accuracy, cross_entropy
+from acatool.training.optimiser import Metrics, WeightAverage, WeightOptimiser
+from acatool.training.teacher.distillation import DistillationTargets, Head
 
 HINTED = 128  # of the teacher's components, which the net's last features must predict
 TEMPERATURE, LABEL_WEIGHT, TEACHER_WEIGHT, HINT_WEIGHT = 2, 0.5, 0.5, 4
@@ -144,7 +142,11 @@ class DistillationStep(ClassifierStep):
     """
 
     def __init__(
-        self, net: Classifier, recipe: TrainingRecipe, device: torch.device, targets: DistillationTargets
+        self,
+        net: Classifier,
+        recipe: TrainingRecipe,
+        device: torch.device,
+        targets: DistillationTargets,
     ) -> None:
         self.labels, self.components = targets.labels.to(device), targets.components.to(device)
         self.head = Head(*(each.to(device) for each in targets.head))

@@ -6,24 +6,26 @@ from typing import Any
 
 from acatool import ranks
 from acatool.console import warn
-from acatool.data.seen import TRAINING
-from acatool.evaluation.by_class import ClassResult, by_class
-from acatool.evaluation.calibration import Calibration
-from acatool.evaluation.mistakes import DetailFiles
-from acatool.evaluation.scoring import Scores, in_torch, require_finite, score
-from acatool.evaluation.trust import accuracy_interval, flip_warnings, near_copy_warnings
-from acatool.evaluation.uncertainty import Bin, calibration_error
+from acatool.data.splits import TRAINING
+from acatool.evaluation.by_class import ClassResult, DetailFiles, by_class
+from acatool.evaluation.caveats import accuracy_interval, flip_warnings, near_copy_warnings
+from acatool.evaluation.scoring import (
+    Bin,
+    Scores,
+    calibration_error,
+    require_finite,
+)
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost, Size
-from acatool.seeds import seeded
 from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
-from acatool.store.model import Model, ModelCard
-from acatool.store.storage import write_model
-from acatool.training.job import Job
+from acatool.store.model import Calibration, Model, ModelCard
+from acatool.store.model_file import write_model
 from acatool.training.finishing import score_on
-from acatool.training.teacher.teacher import teacher_warnings
+from acatool.training.job import Job
+from acatool.training.teacher.distillation import teacher_warnings
+
 
 @dataclass(frozen=True)
 class Trained:

@@ -14,8 +14,8 @@ from acatool.config.recipe import TrainingRecipe
 from acatool.console import warn
 from acatool.data.batches import Batch, Batches
 from acatool.devices import device_name, synchronise
+from acatool.kernels.backends import recycled_memory, tuned_kernels
 from acatool.kernels.eager import channels_last
-from acatool.kernels.tuning import recycled_memory, tuned_kernels
 from acatool.nets.classifier import Architecture
 from acatool.seeds import seeded
 from acatool.training.capture import WARM_UP_STEPS, Capturable, launcher

@@ -10,12 +10,12 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from acatool.budget.race import Rung
+from acatool.budget.trainer import ShortTrainer
 
 import acatool
 from acatool.budget import profiler
-from acatool.budget.race import Rung
-from acatool.budget.trainer import ShortTrainer
-from acatool.deploy.counting import cost_of_file
+from acatool.deploy.graph import cost_of_file
 from acatool.reports.command import command
 from acatool.store.migration import read_run
 from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, start
@@ -189,7 +189,7 @@ def test_a_count_holds_for_the_delivered_file_and_for_a_later_export(options, li
 
 def test_a_padded_file_is_counted_as_it_is_and_called_a_miss(options, monkeypatch):
     monkeypatch.setattr(
-        "acatool.deploy.delivery.export", lambda *given, **_: acatool.export(*given, padded=True)
+        "acatool.jobs.delivery.export", lambda *given, **_: acatool.export(*given, padded=True)
     )
     options["settings"] = SETTINGS | {"candidates": 1}
     outcome = acatool.run(**options, max_macs="50k", cells=2, stem=1)

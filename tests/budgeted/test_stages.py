@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 import pytest
+from acatool.budget.race import Race, Rung
 
 import acatool
-from acatool.budget import stages
 from acatool.budget.fitting import counted
-from acatool.budget.race import Race, Rung
 from acatool.config.budget import read_budget
 from acatool.config.options import Options
+from acatool.plan.inspection import stages
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 

@@ -9,23 +9,24 @@ from pathlib import Path
 import onnx
 import pytest
 import torch
+from acatool.budget.frames import Framed, all_frames, shortage
+from acatool.budget.stages import Rungs
 
 import acatool
 from acatool.budget import profiler
-from acatool.budget.frames import Framed, all_frames, best_at_each_cost, image_sizes, shortage
 from acatool.budget.planning import SearchCost, choose_frame
-from acatool.budget.stages import Rungs
-from acatool.budget.stopwatch import latency_of, time_by_command
+from acatool.budget.shapes import best_at_each_cost, image_sizes
 from acatool.config.budget import NO_BUDGET, Footprint, read_budget, read_ladder
 from acatool.config.presets import TRAINING_RECIPES, for_length
 from acatool.config.time_limit import TimeLimit, start_clock
+from acatool.deploy.latency import latency_of, time_by_command
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.reports.command import command
 from acatool.store.migration import read_run
-from acatool.training.averaging import WeightAverage
-from acatool.training.step import TargetStep
+from acatool.training.optimiser import WeightAverage
+from acatool.training.step import ClassifierStep
 from tests.helpers import ROOT, fill, history
 
 SMALL = {"batch_size": 8, "device": "cpu"}
@@ -50,8 +51,10 @@ class Machine:
 
 @pytest.fixture
 def machine(monkeypatch):
-    machine, step = Machine(), TargetStep.__call__
-    monkeypatch.setattr(TargetStep, "__call__", lambda *given: (machine.step(), step(*given))[1])
+    machine, step = Machine(), ClassifierStep.__call__
+    monkeypatch.setattr(
+        ClassifierStep, "__call__", lambda *given: (machine.step(), step(*given))[1]
+    )
     for module in ("training.train", "budgeted.timed"):
         monkeypatch.setattr(f"acatool.{module}.seconds_an_image", lambda *_: 1 / 8)
 
@@ -277,7 +280,7 @@ def test_a_command_that_fails_is_named_with_its_output(given, cause):
 
 
 def test_a_command_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr("acatool.budget.stopwatch.COMMAND_SECONDS", 0.1)
+    monkeypatch.setattr("acatool.deploy.latency.COMMAND_SECONDS", 0.1)
     with pytest.raises(acatool.UserError, match="did not end"):
         time_by_command(python("import time; time.sleep(60)"), b"")
 

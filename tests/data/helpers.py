@@ -1,8 +1,9 @@
 """Opening and splitting data in one step."""
 
-from acatool.data.preprocessing import Preprocessing, parse_image_size
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.sources import open_images
 from acatool.data.splits import split
+from acatool.plan.shape import parse_image_size
 
 
 def open_data(data, data_dir=None, image_size=None, **options):

@@ -5,21 +5,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from acatool.budget.trainer import ShortTrainer
+from acatool.training.temperature import set_aside
 from PIL import Image
 from scipy.stats import binomtest
 
 import acatool
-from acatool.budget.trainer import ShortTrainer
 from acatool.data.seen import SeenImages, near_copies
 from acatool.data.stores import resident
 from acatool.evaluation import comparison
-from acatool.evaluation.trust import accuracy_interval
-from acatool.jobs.pipeline import RUN
+from acatool.evaluation.caveats import accuracy_interval
 from acatool.search.progressive import divided
 from acatool.search.run import make_jobs
-from acatool.training.temperature import set_aside
 from tests.data.helpers import open_data
-from tests.helpers import blobs, setup_of
+from tests.helpers import blobs, inputs_of
 
 SPECIMENS, SHOTS = 100, 4
 SHORT = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 12, "batch_size": 32}
@@ -67,7 +66,7 @@ def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
 
 @pytest.mark.parametrize("grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}])
 def test_no_split_parts_a_group(bursts, grouping):
-    setup = setup_of(RUN, {"data": bursts, "recipe": "quick", **grouping})
+    setup = inputs_of({"data": bursts, "recipe": "quick", **grouping})
     search, training = make_jobs(setup)
     race = ShortTrainer(training)
     for first, second in (
@@ -85,7 +84,7 @@ def test_a_given_split_loses_the_images_of_groups_that_train(bursts, capsys):
     splits = ["train"] * 202 + ["val"] * 100 + ["test"] * 98
     lines = [f"{bursts.parent}/{row},{split}" for row, split in zip(rows, splits, strict=True)]
     Path("split.csv").write_text("\n".join([f"{header},split", *lines]))
-    data = setup_of(RUN, {"data": "split.csv", "group_column": "who"}).data
+    data = inputs_of({"data": "split.csv", "group_column": "who"}).data
     assert (len(data.validation), len(data.open_test().images)) == (98, 96)
     assert "share their groups" in capsys.readouterr().err
 
@@ -102,7 +101,7 @@ def test_a_given_split_loses_the_images_of_groups_that_train(bursts, capsys):
 )
 def test_groups_that_cannot_be_are_refused(bursts, options, cause):
     with pytest.raises(acatool.UserError, match=cause):
-        setup_of(RUN, {"data": bursts, **options})
+        inputs_of({"data": bursts, **options})
 
 
 def test_intervals_count_groups():

@@ -10,9 +10,8 @@ from PIL import Image
 import acatool
 from acatool.data.preprocessing import Preprocessing
 from acatool.store.old_data import open_as_released
-from acatool.training.train import TRAIN
 from tests.data.helpers import open_data
-from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, setup_of
+from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, inputs_of
 
 NAMES = ("ant", "bee", "cow")
 PIXELS, LABELS = blobs(36)
@@ -158,7 +157,7 @@ def test_images_and_their_masks_are_not_guessed_between():
     for data in ("set", "set/annotations/list.txt"):
         with pytest.raises(acatool.UserError, match=r"list\.txt.*could be .*--images"):
             open_data(data)
-        train = setup_of(TRAIN, {"data": data, "images": "set/images"}).data.train
+        train = inputs_of({"data": data, "images": "set/images"}).data.train
         assert all(name.endswith(".jpg") for name in train.members())
 
 

@@ -7,9 +7,8 @@ from unicodedata import normalize
 import pytest
 
 import acatool
-from acatool.training.train import TRAIN
 from tests.data.helpers import open_data
-from tests.helpers import fill, setup_of
+from tests.helpers import fill, inputs_of
 
 CLASSES = ("cat", "grúa, gris")
 
@@ -176,7 +175,7 @@ def test_two_columns_of_files_need_a_flag(rows):
 
 
 def classes_of(data, **hints):
-    return setup_of(TRAIN, {"data": data, **hints}).data.classes
+    return inputs_of({"data": data, **hints}).data.classes
 
 
 def test_a_slip_in_a_one_hot_column_does_not_drop_its_class(rows):

@@ -4,16 +4,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
+from acatool.jobs.design import read_design
 
 import acatool
 from acatool.config.design import RANDOM
+from acatool.evaluation.comparison import read_test
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.jobs import trials
-from acatool.jobs.design import read_design
 from acatool.reports.study import finding
-from acatool.store.files import read_history, read_result, read_test
-from tests.helpers import SMALL_CELL, setup_of, start
+from acatool.store.files import read_history, read_result
+from tests.helpers import SMALL_CELL, start
 
 SMALL = """
 recipe = "quick"
@@ -111,7 +112,7 @@ def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     search = trials.run_search_job
 
     def fail_once(job):
-        if job.setup.seed == 0:
+        if job.seed == 0:
             raise RuntimeError("<b>out of memory")
         return search(job)
 

@@ -2,10 +2,10 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from acatool.budget.proposals import proposals
 
 import acatool
 from acatool.budget.fitting import Fitter, counted
-from acatool.budget.proposals import proposals
 from acatool.config.budget import read_budget
 from acatool.genotype.derive import derive
 from acatool.genotype.spaces import make_space

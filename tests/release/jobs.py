@@ -19,6 +19,11 @@ from acatool.cli import app, main
 SMALL = {"recipe": "quick", "batch_size": 8, "channels": 4, "cells": 3, "device": "cpu"}
 DIGITS = SMALL | {"data": "digits", "limit": 40, "epochs": 2}
 SMALL_NSA = DIGITS | {"channels": 2, "cells": 2}
+# NSA's `quick` recipe in the first release.
+NSA_BY_SGD = {"optimiser": "sgd", "learning_rate": 0.00625, "warmup_epochs": 0.133333333333}
+NSA_BY_SGD |= {"schedule": "cosine", "initialisation": "random", "whitening": False}
+NSA_BY_SGD |= {"shift_rate": 1, "crop_padding": 1, "crop_fill": "black", "consistency": 20}
+NSA_BY_SGD |= {"alternating_flip": False, "precise_norm": False}
 
 CELL = acatool.Cell(
     [
@@ -97,10 +102,13 @@ INTERRUPTED = {
 METHODS = "aca darts darts-v2 darts-s darts-minus pc-darts p-darts p-aca pc-aca"
 SEEDED = {
     **{method: _search(method, nodes=2, added_cells=1) for method in METHODS.split()},
-    **{variant: _nsa(variant) for variant in ("nsa", "nsa-i", "residual", "mc-dropout")},
-    "nsa-id": _nsa("nsa-id", auxiliary_weight=0.1),
-    "pi": _nsa("pi", labels=16),
-    "labels-only": _nsa("labels-only", labels=16),
+    **{
+        variant: _nsa(variant, **NSA_BY_SGD)
+        for variant in ("nsa", "nsa-i", "residual", "mc-dropout")
+    },
+    "nsa-id": _nsa("nsa-id", auxiliary_weight=0.1, **NSA_BY_SGD),
+    "pi": _nsa("pi", labels=16, **NSA_BY_SGD),
+    "labels-only": _nsa("labels-only", labels=16, **NSA_BY_SGD | {"consistency": 0}),
     "paper": _published_training,
 }
 
@@ -141,7 +149,7 @@ def copy_here(stored):
 def direct_convolutions():
     """Winograd's convolutions round otherwise, and so part a max pool's ties in other ways. Their
     own twins hold them to the direct ones."""
-    return patch("acatool.nets.cells.fusing._dense_3x3", lambda *_, **__: None)
+    return patch("acatool.nets.cells.relu_conv_bn._dense_3x3", lambda *_, **__: None)
 
 
 @contextmanager
@@ -158,12 +166,6 @@ def killed_after(name, writes):
     with patch("os.replace", counting), suppress(KeyboardInterrupt):
         yield
     assert written.count(name) == writes
-
-
-def rungs(folder):
-    """The validation loss of every short training of a race."""
-    stored = json.loads(Path(folder, "search/candidates.json").read_text())["candidates"]
-    return {each["name"]: [rung["loss"] for rung in each["rounds"]] for each in stored}
 
 
 def losses(folder):

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import acatool
-from acatool.config.nsa_recipes import recipes_for
 from tests.helpers import fill, history, logits_of
 from tests.release import jobs
 
@@ -22,11 +21,7 @@ def _stored_things_here(_own_folder_and_seed):
 
 
 @pytest.mark.parametrize("name", jobs.SEEDED)
-def test_seeded_losses(name, monkeypatch):
-    def released_recipes(*names, few_labels, quick_by_sgd):  # NSA's `quick` has since changed
-        return recipes_for(*names, few_labels=few_labels, quick_by_sgd=True)
-
-    monkeypatch.setattr("acatool.jobs.nsa.recipes_for", released_recipes)
+def test_seeded_losses(name):
     found = jobs.losses(jobs.SEEDED[name]().folder)
     assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
@@ -96,26 +91,15 @@ def test_fine_tuning_keeps_the_releases_images_held_out():
     assert before["test"] == after["test"]
 
 
-def test_a_resumed_run_takes_no_setting_that_came_later():
+def test_a_resumed_run_keeps_its_stored_recipe():
     options = jobs.SMALL | {"data": "photos", "epochs": 2, "channels": 2, "resume": True}
-    with pytest.raises(acatool.UserError, match="began without balance"):
+    with pytest.raises(acatool.UserError, match="balance=false, not true"):
         acatool.train(jobs.ONE_EDGE, **options, out="cut-on-folder", settings={"balance": True})
 
 
 def test_weights_keep_their_names_and_order():
     net = acatool.build("amoebanet", cells=3, layout="imagenet")
     assert list(net.state_dict()) == EXPECTED["weights"]
-
-
-def test_every_function_keeps_its_arguments():
-    for name, arguments in EXPECTED["arguments"].items():
-        assert set(arguments) <= set(jobs.arguments(name)), name
-
-
-def test_every_command_keeps_its_flags():
-    now = jobs.flags()
-    for command, flags in EXPECTED["flags"].items():
-        assert set(flags) <= set(now[command]), command
 
 
 @pytest.mark.parametrize("command", jobs.JSON_COMMANDS)

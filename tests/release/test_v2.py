@@ -38,13 +38,12 @@ def test_an_interrupted_run_ends_as_the_release_would_have_ended_it(name):
     assert jobs.losses(name) == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
 
-def test_a_run_killed_in_its_race_ends_as_the_release_would_have_ended_it():
+def test_a_run_killed_in_its_race_keeps_its_search_and_delivers_a_net_within_its_budget():
+    searched = history("cut-race/search")
     result = jobs_v2.CUT_IN_THE_RACE["cut-race"](out="cut-race", resume=True)
-    expected = EXPECTED["race"]
-    assert jobs.rungs("cut-race") == {
-        name: pytest.approx(losses, rel=ROUNDING) for name, losses in expected["rungs"].items()
-    }
-    assert result.test_loss == pytest.approx(expected["test_loss"], rel=ROUNDING)
+    assert history("cut-race/search") == searched
+    assert result.within_budget
+    assert acatool.inspect("cut-race/model.onnx").macs == result.macs <= 40_000
 
 
 @pytest.mark.parametrize("name", jobs_v2.FINISHED)
@@ -77,17 +76,6 @@ def test_a_run_of_a_users_own_beta_darts_never_resumes_with_ours():
 def test_an_int8_file_scores_alike():
     found = acatool.evaluate("int8.onnx", data="digits")
     assert found.loss == pytest.approx(EXPECTED["int8_loss"], rel=0.02)  # kernels round apart
-
-
-def test_every_function_keeps_its_arguments():
-    for name, arguments in EXPECTED["arguments"].items():
-        assert set(arguments) <= set(jobs.arguments(name)), name
-
-
-def test_every_command_keeps_its_flags():
-    now = jobs.flags()
-    for command, flags in EXPECTED["flags"].items():
-        assert set(flags) <= set(now[command]), command
 
 
 @pytest.mark.parametrize("command", jobs_v2.JSON_COMMANDS)

@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
+from acatool.store.description import description_from, require_same
 
 import acatool
-from acatool.store.description import FREE_SETTINGS, description_from, require_same
+from acatool.config.recipe import FREE_SETTINGS
 from acatool.store.migration import read_run
 from tests.helpers import BRIEF, ROOT, SMALL_CELL
 

@@ -3,14 +3,14 @@
 import torch
 import torch.nn.functional as F
 
-from acatool.config.nsa_recipes import recipes_for
+from acatool.config.presets import nsa_recipes
 from acatool.nets.nsa.network import Family, StochasticNet
 from acatool.plan.layers import Size
 from acatool.plan.shape import Shape
 
 
 def build(variant, *, channels=4, nodes=4, size=(3, 7, 10), auxiliary=False, **changes):
-    recipe = vars(recipes_for(variant, "cifar", few_labels=False)["paper"]) | changes
+    recipe = vars(nsa_recipes(variant, "cifar", few_labels=False)["paper"]) | changes
     family = Family(**{name: recipe[name] for name in Family.__dataclass_fields__})
     shape = Shape(layout="cifar", channels=channels, cells=nodes, classes=10, input=Size(*size))
     return StochasticNet(shape, family, auxiliary=auxiliary)

@@ -10,9 +10,9 @@ from PIL import Image
 from scipy.stats import entropy, mannwhitneyu
 
 import acatool
-from acatool.config.nsa_recipes import NEED_LABELS, VARIANTS
+from acatool.config.presets import NSA_VARIANTS as VARIANTS
 from acatool.evaluation.diagnosis import mean_variance
-from acatool.evaluation.uncertainty import (
+from acatool.evaluation.scoring import (
     calibration_error,
     mutual_information,
     reliability_bins,
@@ -34,7 +34,7 @@ def run(small_data, tmp_path_factory):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_trains_and_exports_what_it_computes(variant, tiny):
-    labels = 12 if variant in NEED_LABELS else None
+    labels = 12 if variant in ("labels-only", "pi") else None
     folder = acatool.nsa_train(variant=variant, labels=labels, **tiny).folder
     pixels = torch.rand(3, 3, 8, 8)
     for architecture in (0, None) if "dropout" not in VARIANTS[variant] else (0,):

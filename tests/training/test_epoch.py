@@ -2,8 +2,7 @@ import weakref
 
 import torch
 
-from acatool.data.augmentation import Augmentation
-from acatool.data.batches import Batches
+from acatool.data.batches import Augmentation, Batches
 from acatool.data.stores import resident
 from acatool.training.loop import run_epoch
 

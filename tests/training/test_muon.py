@@ -8,14 +8,11 @@ import torch
 from torch import nn
 
 import acatool
-from acatool.config.changes import customised
-from acatool.config.recipe import Recipe
-from acatool.data.augmentation import Augmentation, shift_and_flip
-from acatool.data.batches import Batches
+from acatool.config.recipe import Recipe, customised
+from acatool.data.batches import Augmentation, Batches, shift_and_flip
 from acatool.training.initialisation import start_as_identity, start_whitening
 from acatool.training.optimiser import WeightOptimiser, learning_rate_at, orthogonalised
-from acatool.training.train import TRAIN
-from tests.helpers import DEVICES, SMALL_CELL, setup_of
+from tests.helpers import DEVICES, SMALL_CELL, inputs_of
 
 
 @pytest.mark.parametrize("shape", [(6, 20), (20, 6)])
@@ -70,7 +67,7 @@ def test_with_the_identity_start_a_convolution_passes_its_input_on():
 
 @torch.no_grad()
 def test_whitened_patches_are_uncorrelated_and_come_with_both_signs(tiny):
-    data, conv = setup_of(TRAIN, tiny).data, nn.Conv2d(3, 8, 3, bias=False)
+    data, conv = inputs_of(tiny).data, nn.Conv2d(3, 8, 3, bias=False)
     start_whitening(conv, data)
     pixels, _ = next(data.train.chunks())
     mean, std = (torch.tensor(values).view(-1, 1, 1) for values in data.statistics)
@@ -95,7 +92,7 @@ def test_only_the_shifts_of_batch_norms_learn_faster():
 
 
 def test_each_image_is_flipped_in_every_other_epoch(tiny):
-    train = setup_of(TRAIN, tiny).data.train
+    train = inputs_of(tiny).data.train
     stream = Batches(
         train, len(train), Augmentation(flip=True, alternates=True), torch.device("cpu")
     )

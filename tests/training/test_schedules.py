@@ -8,10 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import acatool
-from acatool.config.changes import customised
-from acatool.config.nsa_recipes import recipes_for
-from acatool.config.presets import TRAINING_RECIPES
-from acatool.config.recipe import Recipe, TrainingRecipe
+from acatool.config.presets import TRAINING_RECIPES, nsa_recipes
+from acatool.config.recipe import Recipe, TrainingRecipe, customised
 from acatool.nets.cells.mixed_op import StackedOp
 from acatool.nets.cells.relu_conv_bn import Stacked
 from acatool.nets.cells.supernet import SuperNet
@@ -21,13 +19,13 @@ from acatool.plan.network import plan_source
 from acatool.plan.supernet import CandidateOp
 from acatool.search.methods import METHODS
 from acatool.training.nsa_steps import ramp
-from acatool.training.schedules import learning_rate_at
-from acatool.training.step import TargetStep
+from acatool.training.optimiser import learning_rate_at
+from acatool.training.step import ClassifierStep
 from tests.helpers import history
 
 SCHEDULERS = torch.optim.lr_scheduler
 IMAGENET = TRAINING_RECIPES["imagenet"]
-NSA = recipes_for("nsa", "cifar", few_labels=False)["paper"]
+NSA = nsa_recipes("nsa", "cifar", few_labels=False)["paper"]
 
 
 @pytest.mark.parametrize(
@@ -132,6 +130,6 @@ def test_the_auxiliary_head_adds_its_weighted_loss():
     net = TargetNet(plan_source("darts_v1", {"channels": 2, "cells": 3}), auxiliary=True)
     recipe = TrainingRecipe(drop_path=0, auxiliary_weight=0.4, label_smoothing=0.1)
     images, labels = torch.rand(4, 3, 32, 32), torch.arange(4)
-    loss, metrics = TargetStep(net, recipe, torch.device("cpu")).measure((images, labels))
+    loss, metrics = ClassifierStep(net, recipe, torch.device("cpu")).measure((images, labels))
     main, auxiliary = (F.cross_entropy(h, labels, label_smoothing=0.1) for h in net.heads(images))
     torch.testing.assert_close([loss, metrics["train_loss"]], [main + 0.4 * auxiliary, main])

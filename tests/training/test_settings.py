@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import pytest
+from acatool.jobs.pipeline import RUN
 
 import acatool
 from acatool.config.merge import as_arguments, merge
-from acatool.jobs.pipeline import RUN
 from tests.helpers import TINY_FLAGS
 
 # Every way to set the search's epochs, from the weakest to the strongest.

@@ -13,12 +13,13 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from acatool.budget.trainer import ShortTrainer
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 import acatool
-from acatool.budget.trainer import ShortTrainer
+from acatool.jobs.stages import training_job
 from acatool.plan.network import make_plan
 from acatool.training.teacher.distillation import (
     NEIGHBOURS,
@@ -29,9 +30,9 @@ from acatool.training.teacher.distillation import (
     semi_supervised_head,
 )
 from acatool.training.teacher.features import Backbone, open_backbone
-from acatool.training.train import TRAIN, training_job, training_step
+from acatool.training.train import training_step
 from tests import standin
-from tests.helpers import LAUNCH, fill, finish, history, same, setup_of, start, state_of
+from tests.helpers import LAUNCH, fill, finish, history, inputs_of, same, start, state_of
 
 NET = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 3, "batch_size": 8}
 
@@ -115,7 +116,7 @@ def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
 
 
 def test_hidden_labels_and_those_of_the_race_reach_no_targets(taught):
-    trainer = ShortTrainer(training_job(setup_of(TRAIN, taught | {"labels": 15})))
+    trainer = ShortTrainer(training_job(inputs_of(taught | {"labels": 15})))
     targets = trainer.lesson
     assert (len(trainer.validation), len(targets.images)) == (3, 45)
     assert targets.labels.tolist() == trainer.train.labels.tolist() + [-1] * 33
@@ -137,7 +138,7 @@ def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
         )
     shutil.copytree("set/test/a", "more/copies")
     Image.open("set/test/b/1.png").resize((24, 24)).save("more/larger.jpg", quality=95)
-    setup = setup_of(TRAIN, taught | {"data": "set", "unlabelled": "more"})
+    setup = inputs_of(taught | {"data": "set", "unlabelled": "more"})
     assert setup.data.unlabelled.members() == [f"{number}.png" for number in range(30, 40)]
     targets = setup.teacher.targets(setup.data.train)
     assert len(targets.images) == len(targets.components) == 34
@@ -145,7 +146,7 @@ def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
 
 
 def test_the_loss_is_hintons(taught):
-    job = training_job(setup_of(TRAIN, taught | {"labels": 6}))
+    job = training_job(inputs_of(taught | {"labels": 6}))
     targets = job.setup.teacher.targets(job.setup.data.train)
     step = training_step(job, make_plan(acatool.load("resnet"), job.shape), lesson=targets)
     images, rows = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 10, 11])
@@ -208,7 +209,7 @@ def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
         now[0] += next(costs)
         return call(*given)
 
-    teacher = setup_of(TRAIN, taught).teacher
+    teacher = inputs_of(taught).teacher
     monkeypatch.setattr(Backbone, "__call__", timed)
     monkeypatch.setattr("acatool.training.teacher.features.time", Mock(perf_counter=lambda: now[0]))
     assert teacher.seconds() == 48 + 21
@@ -231,10 +232,10 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
         ({"labels": 49}, "more than the 48"),
     ]:
         with pytest.raises(acatool.UserError, match=cause):
-            setup_of(TRAIN, taught | change)
+            inputs_of(taught | change)
     monkeypatch.setattr("acatool.training.teacher.features.find_spec", lambda _: None)
     with pytest.raises(acatool.UserError, match="pip install timm"):
-        setup_of(TRAIN, taught)
+        inputs_of(taught)
 
 
 def test_a_downloaded_teacher_gives_timms_own_features(monkeypatch):

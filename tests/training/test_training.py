@@ -8,8 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import acatool
-from acatool.config.nsa_recipes import recipes_for
-from acatool.config.presets import TRAINING_RECIPES
+from acatool.config.presets import TRAINING_RECIPES, nsa_recipes
 from acatool.config.recipe import Recipe
 from acatool.evaluation.scoring import in_torch
 from acatool.training.optimiser import WeightOptimiser
@@ -66,7 +65,7 @@ def test_precise_statistics_are_the_means_over_the_batches(tiny, small_data):
 
 
 def test_only_our_own_recipes_recompute_them():
-    for recipes in (*TRAINING_RECIPES.values(), recipes_for("nsa", "cifar", few_labels=True)):
+    for recipes in (*TRAINING_RECIPES.values(), nsa_recipes("nsa", "cifar", few_labels=True)):
         for name, recipe in recipes.items():
             assert recipe.precise_norm == (name in ("quick", "modern", "timed"))
 

@@ -14,7 +14,8 @@ from acatool.kernels.eager import channels_last, is_eager, is_untouched
 from acatool.nets.cells.layers import DenseConv, DepthwiseConv
 from acatool.nets.cells.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.cells.relu_conv_bn import make_block
-from acatool.nets.stack import Stack, require_buildable
+from acatool.nets.cells.target import Stack
+from acatool.nets.classifier import require_buildable
 from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan, SuperNetPlan
 
 
@@ -146,7 +147,7 @@ class SuperNet(Stack):
     def __init__(self, plan: SuperNetPlan) -> None:
         require_buildable(plan.cost.parameters)
         cells = (SearchCell(cell, plan.settings) for cell in plan.cells)
-        super().__init__(plan.frame, cells, tracked=False)
+        super().__init__(plan.skeleton, cells, tracked=False)
         self.plan = plan
 
     @property

@@ -15,10 +15,10 @@ from acatool.nets.behaviour import require_unchanged
 from acatool.nets.cells.custom import IN_EVALUATION, behaviours_of
 from acatool.nets.cells.relu_conv_bn import Epilogue, ReLUConvBN, make_block
 from acatool.nets.classifier import Classifier, Normalising, require_buildable
-from acatool.plan.frame import Frame
 from acatool.plan.layers import Cost, Size
 from acatool.plan.network import CellPlan, EdgePlan, Plan, make_plan, plan_source
 from acatool.plan.shape import Shape, ShapeOptions, make_shape
+from acatool.plan.skeleton import Skeleton
 
 
 def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
@@ -106,7 +106,9 @@ class TargetCell(nn.Module):
 class Stack(Normalising):
     """The stems, the cells and the head, which the target net and the super-net both have."""
 
-    def __init__(self, frame: Frame, cells: Iterable[nn.Module], *, tracked: bool = True) -> None:
+    def __init__(
+        self, frame: Skeleton, cells: Iterable[nn.Module], *, tracked: bool = True
+    ) -> None:
         super().__init__(frame.stems[0].input.channels)
         self.stems = nn.ModuleList(make_block(s.layers, tracked=tracked) for s in frame.stems)
         self.cells = nn.ModuleList(cells)
@@ -124,7 +126,7 @@ class TargetNet(Stack, Classifier):
 
     def __init__(self, plan: Plan, *, auxiliary: bool = False) -> None:
         require_buildable(plan.cost.parameters)
-        super().__init__(plan.frame, map(TargetCell, plan.cells))
+        super().__init__(plan.skeleton, map(TargetCell, plan.cells))
         self.plan = plan
         self.auxiliary = make_block(plan.auxiliary.layers) if auxiliary else None
 
@@ -143,7 +145,7 @@ class TargetNet(Stack, Classifier):
 
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
         older, newer = self.first_inputs(images)
-        tapped = self.plan.frame.last_reduction
+        tapped = self.plan.skeleton.last_reduction
         auxiliary = []
         for index, cell in enumerate(self.cells):
             older, newer = newer, cell(older, newer, drop_path if self.training else None)

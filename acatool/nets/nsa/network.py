@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.errors import UserError, require_whole
-from acatool.genotype.counts import NSA_STAGES
+from acatool.genotype.spaces import NSA_STAGES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES, residual_links, seeded_links
 from acatool.kernels.eager import channels_last, is_eager
 from acatool.kernels.sums import FusedSums, PlainSums
 from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.nets.classifier import Normalising, require_buildable
-from acatool.plan.frame import auxiliary_head
 from acatool.plan.shape import Shape
+from acatool.plan.skeleton import auxiliary_head
 
 MAX_CONDITIONAL_PARAMETERS = 2**28
 STEMS = {"cifar": (3, 1), "imagenet": (7, 4)}  # kernel and stride

@@ -1,2 +1,0 @@
-from acatool.deploy.latency import Timing as Timing  # SHIM
-from acatool.deploy.latency import bench as bench  # SHIM

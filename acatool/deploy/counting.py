@@ -1,1 +1,0 @@
-from acatool.deploy.graph import cost_of_file as cost_of_file  # SHIM

@@ -1,1 +1,0 @@
-from acatool.genotype.derive import sample as sample  # SHIM

@@ -1,1 +1,0 @@
-from acatool.plan.operations import fixed_refill as fixed_refill  # SHIM

@@ -1,1 +1,0 @@
-from acatool.search.model import Searched as Searched  # SHIM

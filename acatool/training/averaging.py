@@ -1,1 +1,0 @@
-from acatool.training.optimiser import WeightAverage as WeightAverage  # SHIM

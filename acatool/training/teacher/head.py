@@ -1,1 +1,0 @@
-from acatool.training.teacher.distillation import Head as Head  # SHIM
