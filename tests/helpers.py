@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from acatool import Cell, Edge, Genotype, sample
-from acatool.config.merge import merge
+from acatool.config.budget import BudgetOptions, single_budget
+from acatool.config.merge import merge, parse_options
 from acatool.config.options import TRAIN
 from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
 from acatool.jobs.inputs import open_inputs
@@ -128,6 +129,10 @@ def forget_registrations():
     for name in own_methods():
         del METHODS[name]
     METHODS.update(SHIPPED)
+
+
+def budget_of(options):
+    return single_budget(parse_options(BudgetOptions, options))
 
 
 def inputs_of(call):

@@ -169,7 +169,7 @@ def test_faults_at_other_sizes_show_before_any_work(tiny):
     [
         (lambda: acatool.register_operation("sep_conv_3x3", nn.Identity), "taken"),
         (lambda: acatool.register_operation("=sum(a)", nn.Identity), "letters"),
-        (lambda: acatool.register_method("darts"), "taken"),
+        (lambda: acatool.register_method("random"), "taken"),
         (lambda: acatool.register_method("x", "nowhere"), "unknown method"),
         (lambda: acatool.register_method("x", settings={"speed": 1}), "unknown setting"),
         (lambda: acatool.register_method("x", penalty=0.5), "is a function"),

@@ -9,7 +9,7 @@ from acatool import ranks
 from acatool.budget.fitting import Fitter, counted
 from acatool.budget.planning import trial_epochs
 from acatool.budget.shapes import MOST_CHANNELS
-from acatool.config.budget import Footprint
+from acatool.config.budget import Budget, Footprint
 from acatool.config.options import asked_shape
 from acatool.console import say, warn
 from acatool.files import write_atomically, write_json
@@ -52,11 +52,12 @@ def _wiring(genotype: Genotype) -> list[list[tuple[int, int, str]]]:
     return [sorted((state, edge.source, edge.op) for state, edge in c.edges()) for c in cells]
 
 
-def _latest_cells(found: Found, count: int) -> list[Genotype]:
+def _latest_cells(found: Found, count: int, budget: Budget) -> list[Genotype]:
     """Return a search's own choice, and then those of its earlier epochs that differ."""
-    cells = [found.genotype]
+    provenance = {**found.genotype.provenance, "budget": str(budget)}
+    cells = [replace(found.genotype, provenance=provenance)]
     for record in reversed(read_history(found.folder)):
-        genotype = replace(from_dict(record["genotype"]), provenance=found.genotype.provenance)
+        genotype = replace(from_dict(record["genotype"]), provenance=provenance)
         if _wiring(genotype) not in map(_wiring, cells):
             cells.append(genotype)
     return cells[:count]
@@ -73,7 +74,7 @@ def proposed_cells(
         allocation = planned.options.get("allocation", "")
         return {SEARCHED: [resolve(found.genotype, {"allocation": allocation})[0]]}
     recipe = planned.search.recipe
-    cells = {SEARCHED: ranks.on_leader(lambda: _latest_cells(found, recipe.candidates)), **residual}
+    cells = {SEARCHED: _latest_cells(found, recipe.candidates, planned.budget), **residual}
     for number in range(1, recipe.random_baselines + 1):
         seed = (planned.search.seed * 1000 + number) % 2**63
         drawn = sample(recipe.space, seed=seed, nodes=recipe.nodes, chain=recipe.chain)

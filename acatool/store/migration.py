@@ -43,6 +43,7 @@ def _version_2_from_1(stored: Record) -> Record:
     return {
         "data_rules": 1,
         "plugins": [],
+        "changes": {"settings": {}},
         **stored,
         "image_size": spelled_size(size) if size else None,
         "behaviours": {name: {} for name in names},

@@ -10,15 +10,15 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from acatool.budget.race import Rung
-from acatool.budget.trainer import ShortTrainer
 
 import acatool
-from acatool.budget import profiler
+from acatool.deploy import latency
 from acatool.deploy.graph import cost_of_file
+from acatool.genotype.native import to_dict
 from acatool.reports.command import command
 from acatool.store.migration import read_run
-from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, start
+from acatool.training.train import Trial
+from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, history, start
 
 SMALL = {"epochs": 2, "batch_size": 8, "device": "cpu", "limit": 30}
 SETTINGS = {"candidates": 3, "search.channels": 4, "search.epochs": 1}
@@ -26,13 +26,13 @@ SETTINGS = {"candidates": 3, "search.channels": 4, "search.epochs": 1}
 
 @pytest.fixture
 def options(small_data, monkeypatch):
-    measure = profiler.FileProfiler.__call__
+    measure = latency.Profiler.__call__
 
     def made_up(self, plan):
         return replace(measure(self, plan), latency_ms=0.1 + plan.cost.macs / 1e6)
 
-    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 0.25)
-    monkeypatch.setattr(profiler.FileProfiler, "__call__", made_up)
+    monkeypatch.setattr(latency.Stopwatch, "burst", lambda _: 0.25)
+    monkeypatch.setattr(latency.Profiler, "__call__", made_up)
     return SMALL | {"data": small_data, "settings": SETTINGS}
 
 
@@ -55,6 +55,7 @@ def test_all_budgets_hold_and_the_best_on_validation_is_delivered(options, cli):
     assert result["within_budget"]
     for each in finalists.values():
         assert acatool.evaluate(outcome.folder / each["folder"]).accuracy == each["test_accuracy"]
+    assert {each["family"] for each in candidates(outcome.folder)} == finalists.keys()
     for each in candidates(outcome.folder):
         assert each["footprint"]["latency_ms"] <= 0.9
         assert each["footprint"]["parameters"] <= 60_000
@@ -68,31 +69,71 @@ def test_all_budgets_hold_and_the_best_on_validation_is_delivered(options, cli):
     assert resumed.json["test_loss"] == result["test_loss"]
 
 
-def test_a_better_baseline_is_delivered(options, monkeypatch):
-    def scored(self, name, plan, epochs):
-        return Rung(epochs, 0.9 if name.startswith("resnet") else 0.8, 1)
+@pytest.mark.parametrize(
+    ("searched", "residual", "chosen"),
+    [
+        ((0.8, 1), (0.9, 2), "resnet"),
+        ((0.9, 2), (0.9, 1), "resnet"),
+        ((0.9, 1), (0.9, 1), "searched"),
+    ],
+)
+def test_accuracy_chooses_and_then_the_loss(options, monkeypatch, searched, residual, chosen):
+    def scored(job, architecture, epochs, *_):
+        is_residual = architecture.plan.genotype == acatool.load("resnet")
+        return Trial(epochs, *(residual if is_residual else searched))
 
-    monkeypatch.setattr(ShortTrainer, "__call__", scored)
-    outcome = acatool.run(**options, max_macs="200k")
-    assert outcome.chosen == "resnet"
-    assert acatool.load(outcome.folder / "model.onnx") == acatool.load("resnet")
+    monkeypatch.setattr("acatool.jobs.candidates.train_briefly", scored)
+    outcome = acatool.run(**options | {"epochs": 1}, max_macs="200k")
+    assert outcome.chosen == chosen
+    is_residual = acatool.load(outcome.folder / "model.onnx") == acatool.load("resnet")
+    assert is_residual == (chosen == "resnet")
+    assert acatool.load(outcome.folder / "search/chosen.json") == outcome.genotype
+    assert not (outcome.folder / "others").exists()
+
+
+def test_a_search_fits_its_own_cell_and_trains_no_candidate(options, monkeypatch):
+    monkeypatch.setattr("acatool.jobs.candidates.train_briefly", lambda *_: 1 / 0)
+    options["settings"] = {"search.channels": 4, "train.cells": 2}
     found = acatool.run_search(**options, max_macs="200k")
-    assert found.chosen == "resnet"
-    assert found.chosen_genotype == acatool.load(found.folder / "chosen.json") == outcome.genotype
+    assert found.chosen == "searched"
+    assert found.genotype == found.chosen_genotype == acatool.load(found.folder / "chosen.json")
+    assert 150_000 < acatool.inspect(found.folder).macs <= 200_000
+    assert found.genotype.shape["cells"] == 2
+    assert acatool.run_search(**options, max_macs="200k", out=found.folder, resume=True) == found
+
+
+@pytest.mark.parametrize(("epochs", "searches"), [(2, False), (3, True)])
+def test_a_budget_alone_searches_only_in_a_long_run(options, monkeypatch, epochs, searches):
+    monkeypatch.setattr("acatool.budget.planning.SATURATED_EPOCHS", 3)
+    options |= {"settings": {}, "epochs": epochs, "limit": 12}
+    outcome = acatool.run(**options, max_macs="100k", cells=2, stem=1)
+    assert (outcome.searched is not None) == (outcome.folder / "search").exists() == searches
+    assert (outcome.plan, outcome.seconds) == (None, None)
+    assert len(history(outcome.folder / "train")) == epochs
+    assert ("--method" in command(read_run(outcome.folder))) == searches
+
+
+def test_each_further_candidate_is_another_cell_of_the_search(options):
+    options["settings"] = {"candidates": 3, "search.channels": 4, "search.epochs": 6}
+    found = acatool.run_search(**options, max_macs="200k")
+    tried = json.loads((found.folder / "candidates.json").read_text())["candidates"]
+    assert [each["name"] for each in tried] == ["searched", "searched-2", "searched-3"]
+    best = min(tried, key=lambda each: each["rounds"][0]["loss"])
+    assert to_dict(found.genotype) == best["genotype"]
 
 
 def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
     whole = acatool.run(**options, max_latency=0.9)
     with monkeypatch.context() as patch:
-        patch.setattr("acatool.budget.deliver.train_job", lambda *_: 1 / 0)
+        patch.setattr("acatool.jobs.run.train_net", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             acatool.run(**options, max_latency=0.9, out="cut")
     file = Path("cut/search/candidates.json")
     stored = json.loads(file.read_text())
-    for each in stored["candidates"][2:]:
+    for each in stored["candidates"][1:]:
         each["rounds"] = []
     file.write_text(json.dumps(stored))
-    monkeypatch.setattr(profiler.FileProfiler, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(latency.Profiler, "__call__", lambda *_: 1 / 0)
     assert (
         acatool.run(**options, max_latency=0.9, out="cut", resume=True).test_loss == whole.test_loss
     )
@@ -121,12 +162,12 @@ def test_an_impossible_budget_is_refused_at_once_with_one_that_works(options, op
         acatool.run(**options, **{option: 0.01 if unit == "ms" else 10})
     assert not Path("runs").exists()
     least = re.search(f"can be met is (\\S+) {unit}", str(refusal.value))[1]
-    found = acatool.run_search(**options, **{option: least})
-    assert found.genotype.shape["layout"] == "compact"
+    outcome = acatool.run(**options | {"settings": {}}, **{option: least})
+    assert outcome.within_budget or unit == "ms"  # its last timing here is made up otherwise
 
 
 def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, capsys):
-    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 5)
+    monkeypatch.setattr(latency.Stopwatch, "burst", lambda _: 5)
     assert not acatool.run(**options, max_latency=0.5, cells=2, stem=1).within_budget
     assert "misses the budget" in capsys.readouterr().err
 
@@ -206,7 +247,7 @@ def test_what_fit_gives_keeps_its_count_as_a_file(genotype, most):
     fitted = acatool.fit(genotype, max_macs=most, cells=3)
     _, macs = counted_by_onnxruntime(acatool.export(genotype, **fitted.shape).path)
     assert fitted.macs <= macs <= most
-    assert ("padded" not in fitted.shape) == ((genotype, most) == ("resnet", 10**7))
+    assert fitted.shape["padded"] == ((genotype, most) == ("resnet", 10**7))
 
 
 def test_every_figure_of_an_int8_run_is_the_files(options, monkeypatch):
@@ -215,6 +256,7 @@ def test_every_figure_of_an_int8_run_is_the_files(options, monkeypatch):
 
     monkeypatch.setattr("acatool.deploy.runtime.Session.members", one_class)
     options |= {"settings": SETTINGS | {"candidates": 1}, "cells": 2, "stem": 1, "epochs": 4}
+    options["compare"] = True
     outcome = acatool.run(**options, max_macs="200k", export_precision="int8", errors="wrong.csv")
     assert outcome.torch_accuracy > outcome.test_accuracy == outcome.onnx_accuracy == 1 / 3
     assert [each.recall for each in outcome.classes] == [1, 0, 0]

@@ -3,22 +3,27 @@
 import json
 import shlex
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
 import pytest
 import torch
-from acatool.budget.frames import Framed, all_frames, shortage
-from acatool.budget.stages import Rungs
 
 import acatool
-from acatool.budget import profiler
-from acatool.budget.planning import SearchCost, choose_frame
-from acatool.budget.shapes import best_at_each_cost, image_sizes
-from acatool.config.budget import NO_BUDGET, Footprint, read_budget, read_ladder
+from acatool.budget.planning import trial_epochs
+from acatool.budget.shapes import (
+    Costed,
+    best_at_each_cost,
+    image_sizes,
+    largest_that_trains_in_time,
+    penalty,
+    shapes_within,
+)
+from acatool.config.budget import NO_BUDGET, BudgetOptions, Footprint, budgets_in
+from acatool.config.merge import parse_options
 from acatool.config.presets import TRAINING_RECIPES, for_length
 from acatool.config.time_limit import TimeLimit, start_clock
+from acatool.deploy import latency
 from acatool.deploy.latency import latency_of, time_by_command
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
@@ -27,7 +32,7 @@ from acatool.reports.command import command
 from acatool.store.migration import read_run
 from acatool.training.optimiser import WeightAverage
 from acatool.training.step import ClassifierStep
-from tests.helpers import ROOT, fill, history
+from tests.helpers import ROOT, budget_of, fill, history
 
 SMALL = {"batch_size": 8, "device": "cpu"}
 NET = SMALL | {"layout": "compact", "channels": 4, "cells": 1}
@@ -55,14 +60,14 @@ def machine(monkeypatch):
     monkeypatch.setattr(
         ClassifierStep, "__call__", lambda *given: (machine.step(), step(*given))[1]
     )
-    for module in ("training.train", "budgeted.timed"):
-        monkeypatch.setattr(f"acatool.{module}.seconds_an_image", lambda *_: 1 / 8)
+    for module in ("train", "planning"):
+        monkeypatch.setattr(f"acatool.jobs.{module}.seconds_per_image", lambda *_: 1 / 8)
 
     def made_up(self, plan):
         return Footprint(plan.cost.parameters, plan.cost.macs, 0.1 + plan.cost.macs / 1e6, 1000)
 
-    monkeypatch.setattr(profiler.Stopwatch, "burst", lambda _: 0.125)
-    monkeypatch.setattr(profiler.FileProfiler, "__call__", made_up)
+    monkeypatch.setattr(latency.Stopwatch, "burst", lambda _: 0.125)
+    monkeypatch.setattr(latency.Profiler, "__call__", made_up)
     return machine
 
 
@@ -139,7 +144,7 @@ def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     machine, monkeypatch, cli
 ):
     fill("photos", 48, size=(48, 72, 3))
-    monkeypatch.setattr("acatool.budget.timed.slowest_pace", lambda *_: 1)
+    monkeypatch.setattr("acatool.budget.planning.slowest_training", lambda *_: 1)
     options = SMALL | {"data": "photos", "max_latency": "6ms,1.2ms", "out": "run"}
     outcome = acatool.run(**options, max_time=machine.limit(120))
     assert (outcome.chosen, outcome.searched, outcome.within_budget) == ("resnet", None, True)
@@ -153,9 +158,8 @@ def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
         sizes.append(onnx.load(each.path).graph.input[0].type.tensor_type.shape.dim[3].dim_value)
     assert sizes[0] < sizes[1] <= 72
     page = Path("run/report.html").read_text()
-    assert "The cell is not searched" in page
-    assert "No cell was searched" in page
-    assert "You got a file for each of 2 budgets, and for the largest a plain residual net" in page
+    assert "--compare" in page
+    assert "ladder/1.2ms/model.onnx" in page
     steps, again = machine.steps, shlex.split(command(read_run(outcome.folder)))[1:]
     resumed = cli(*again, "--device cpu --resume --json --out run").json
     assert (machine.steps, resumed["test_loss"]) == (steps, outcome.test_loss)
@@ -194,21 +198,22 @@ def test_the_estimate_writes_nothing(machine, small_data, cli):
     ("most_ms", "slowest", "expected"),
     [(40, 99, 40), (99, 25, 25), (3, 99, 3), (0, 9, None), (99, 0.1, 1)],
 )
-def test_the_frame_is_the_largest_that_fits_and_trains_fast_enough(most_ms, slowest, expected):
-    nets, timed = [Framed(number, number * 1e6) for number in range(1, 100)], []
+def test_the_shape_is_the_largest_that_fits_and_trains_fast_enough(most_ms, slowest, expected):
+    nets, timed = [Costed(number, number * 1e6) for number in range(1, 100)], []
 
-    def pace(number):
+    def timer(number):
         timed.append(number)
         return number
 
-    assert choose_frame(nets, lambda number: number <= most_ms, pace, slowest) == expected
+    best = largest_that_trains_in_time(nets, lambda number: number <= most_ms, timer, slowest)
+    assert (best and best.shape) == expected
     assert max(timed) <= max(5, slowest)
 
 
-def test_the_frames_equal_a_brute_force():
-    resnet, base = acatool.load("resnet"), make_shape({"layout": "compact", "align": 16})
-    frames = list(all_frames(base, [Size(3, 32, 32), Size(3, 64, 64)], {"cells": 3}))
-    best = best_at_each_cost(resnet, frames, 24, NO_BUDGET)
+def test_the_shapes_equal_a_brute_force():
+    resnet, fixed = acatool.load("resnet"), {"layout": "compact", "cells": 3, "channels": 24}
+    frames = shapes_within(NO_BUDGET, [Size(3, 32, 32), Size(3, 64, 64)], 10, fixed)
+    best = best_at_each_cost(resnet, frames, NO_BUDGET)
     shapes = [
         make_shape(frame.to_dict(), {"channels": c, "stem": frame.stem})
         for frame in frames
@@ -217,14 +222,12 @@ def test_the_frames_equal_a_brute_force():
     costs = {shape: make_plan(resnet, shape).cost.macs for shape in shapes}
     for most in (4e6, 1e7, 3e7):
         chosen = [each for each in best if each.macs <= most][-1].shape
-        assert shortage(chosen) == min(shortage(each) for each in shapes if costs[each] <= most)
+        assert penalty(chosen) == min(penalty(each) for each in shapes if costs[each] <= most)
 
 
-def test_small_images_get_no_hasty_stem_at_a_usual_cost():
-    base = make_shape({"layout": "compact", "align": 16})
-    best = best_at_each_cost(
-        acatool.load("resnet"), all_frames(base, [base.input], {}), 96, NO_BUDGET
-    )
+def test_small_images_get_no_stem_of_four_at_a_usual_cost():
+    shapes = shapes_within(NO_BUDGET, [Size(3, 32, 32)], 10, {"layout": "compact"})
+    best = best_at_each_cost(acatool.load("resnet"), shapes, NO_BUDGET)
     assert max(each.shape.stem for each in best if 8e6 < each.macs < 6e7) == 2
 
 
@@ -235,19 +238,39 @@ def test_no_image_is_enlarged_or_much_cropped():
         assert size.height * size.width < 240**2
 
 
-def test_a_search_takes_only_time_that_the_training_can_spare():
-    cost = SearchCost(supernet_seconds=100, epoch_seconds=10, rungs=Rungs(1, 3))
-    assert cost.seconds(8) == 100 + 10 * (9 + 4 * 3) + 22
-    assert [cost.pays(8, seconds, 1) for seconds in (1000, 1400)] == [False, True]
-    assert not cost.pays(8, 1400, 2)
-    assert [cost.affordable(8, seconds) for seconds in (10, 740, 5000)] == [1, 3, 8]
+def test_what_the_user_fixed_stays_fixed():
+    fixed = {"layout": "compact", "cells": 4, "stem": 2, "channels": 20, "align": 4}
+    (shape,) = shapes_within(NO_BUDGET, [Size(3, 32, 32)], 10, fixed)
+    assert shape.to_dict().items() >= fixed.items()
+
+
+@pytest.mark.parametrize(
+    ("seconds", "search_seconds", "searches"),
+    [(500, 1, False), (1000, 10, True), (4000, 1500, False), (700, 60, False)],
+)
+def test_a_search_takes_only_time_that_the_training_can_spare(
+    machine, small_data, monkeypatch, seconds, search_seconds, searches
+):
+    """An epoch takes six seconds here, so a hundred need 600."""
+    monkeypatch.setattr("acatool.jobs.planning.seconds_per_epoch", lambda *_: search_seconds / 6)
+    monkeypatch.setattr("acatool.budget.planning.LEAST_TRIAL_STEPS", 1)
+    plan = acatool.plan_time(data=small_data, max_time=machine.limit(seconds), **NET)
+    assert bool(plan.candidates) == searches
+    assert sum(seconds for seconds, _ in plan.steps()) == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize(
+    ("images", "epochs", "trial"), [(64_000, 10, 3), (640, 20, 10), (64, 5, 5)]
+)
+def test_a_trial_has_a_hundred_steps_unless_the_whole_training_has_fewer(images, epochs, trial):
+    assert trial_epochs(images, 64, epochs) == trial
 
 
 def test_a_ladder_is_not_a_thousands_separator():
-    ladder = read_ladder({"max_latency": "1,500us, 0.3ms,1ms"})
+    ladder = budgets_in(parse_options(BudgetOptions, {"max_latency": "1,500us, 0.3ms,1ms"}))
     assert [each.limits["latency_ms"] for each in ladder] == [0.3, 1, 1.5]
     with pytest.raises(acatool.UserError, match="only `run`"):
-        read_budget({"max_latency": "1ms,2ms"})
+        budget_of({"max_latency": "1ms,2ms"})
 
 
 def test_a_busy_moment_hardly_moves_a_latency():
@@ -309,6 +332,6 @@ def test_the_recipe_follows_the_length_of_the_run_and_the_size_of_the_data():
     short, often, long = (
         for_length(modern, *each) for each in ((10, 640), (40, 640), (10, 76_800))
     )
-    assert replace(short, average_over=0) == modern
+    assert short == modern
     assert (often.crop_padding, often.warp, often.learning_rate) == (4, 0.5, 0.1)
     assert (long.warp, long.learning_rate, long.muon_weight_decay) == (0, 0.05, 0.025)

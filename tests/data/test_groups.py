@@ -5,18 +5,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from acatool.budget.trainer import ShortTrainer
-from acatool.training.temperature import set_aside
 from PIL import Image
 from scipy.stats import binomtest
 
 import acatool
+from acatool.config.merge import merge
+from acatool.config.options import RUN
 from acatool.data.seen import SeenImages, near_copies
 from acatool.data.stores import resident
 from acatool.evaluation import comparison
 from acatool.evaluation.caveats import accuracy_interval
+from acatool.jobs.planning import plan_run
 from acatool.search.progressive import divided
-from acatool.search.run import make_jobs
+from acatool.training.finishing import calibration_split
 from tests.data.helpers import open_data
 from tests.helpers import blobs, inputs_of
 
@@ -66,14 +67,13 @@ def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
 
 @pytest.mark.parametrize("grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}])
 def test_no_split_parts_a_group(bursts, grouping):
-    setup = inputs_of({"data": bursts, "recipe": "quick", **grouping})
-    search, training = make_jobs(setup)
-    race = ShortTrainer(training)
+    planned = plan_run(RUN, merge(RUN, {"data": bursts, "recipe": "quick", **grouping}))
+    job = planned.training
     for first, second in (
-        (setup.data.train, setup.data.open_test().images),
-        divided(setup, search.recipe),
-        (race.train, race.validation),
-        set_aside(setup.data, 0, SeenImages()),
+        (job.data.train, job.data.open_test().images),
+        divided(planned.search),
+        job.hold_out("validation", job.data.train, 5),
+        calibration_split(job, SeenImages()),
     ):
         assert len(second) >= SHOTS
         assert specimens(first).isdisjoint(specimens(second))

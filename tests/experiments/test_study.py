@@ -4,14 +4,17 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
-from acatool.jobs.design import read_design
 
 import acatool
 from acatool.config.design import RANDOM
+from acatool.config.merge import merge
+from acatool.config.options import STUDY
 from acatool.evaluation.comparison import read_test
 from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.jobs import trials
+from acatool.jobs.inputs import open_inputs
+from acatool.jobs.study import read_study_file
 from acatool.reports.study import finding
 from acatool.store.files import read_history, read_result
 from tests.helpers import SMALL_CELL, start
@@ -109,15 +112,15 @@ def test_a_killed_study_resumes_without_redoing_a_trial(design):
 
 
 def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
-    search = trials.run_search_job
+    search = trials.search_stage
 
-    def fail_once(job):
+    def fail_once(options, inputs, job, nested):
         if job.seed == 0:
             raise RuntimeError("<b>out of memory")
-        return search(job)
+        return search(options, inputs, job, nested=nested)
 
     with monkeypatch.context() as patch:
-        patch.setattr(trials, "run_search_job", fail_once)
+        patch.setattr(trials, "search_stage", fail_once)
         answer = cli("study", design(), "--out out")
     assert answer.code == 1
     assert "seed-0: RuntimeError('<b>out of memory')" in answer.out
@@ -170,11 +173,9 @@ def test_a_bad_file_is_refused_before_any_trial(cli, design, head, message):
 
 @pytest.mark.parametrize("name", shipped_files("studies", ".toml"))
 def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
-    design = read_design(shipped_files("studies", ".toml")[name])
-    setup = setup_of(
-        trials.STUDY, trials.run_options(design, 0, "cpu") | {"data": small_data, "limit": None}
-    )
-    arms = trials.arms_of(design, setup)
+    design, given = read_study_file(shipped_files("studies", ".toml")[name])
+    options = merge(STUDY, given | {"data": small_data, "limit": None, "device": "cpu"})
+    arms = trials.arms_of(design, options, open_inputs(STUDY, options, chooses_on_validation=True))
     searched = {(arm.space, arm.nodes) for arm in arms if arm.method}
     baselines = {(arm.space, arm.nodes) for arm in arms if arm.name == RANDOM}
     assert searched == baselines != set()

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from acatool.training.temperature import set_aside
 from PIL import Image
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
@@ -18,7 +17,8 @@ from acatool.data.seen import SeenImages
 from acatool.deploy import novelty
 from acatool.evaluation.calibration import calibrate, coverage, fit_temperature, threshold_for
 from acatool.store.opening import read_model
-from tests.helpers import blobs, fill, inputs_of, state_of
+from acatool.training.finishing import calibration_split
+from tests.helpers import blobs, fill, job_of, state_of
 
 DIGITS = {"layout": "compact", "channels": 8, "cells": 2, "epochs": 2, "device": "cpu"}
 
@@ -86,14 +86,14 @@ def test_the_temperature_is_in_the_model_and_its_file(run):
 def test_it_is_fitted_on_images_that_neither_train_nor_test():
     (images, labels), (test, test_labels) = blobs(300), blobs(30, seed=1)
     np.savez("plain.npz", x_train=images, y_train=labels, x_test=test, y_test=test_labels)
-    data = inputs_of({"data": "plain.npz"}).data
-    train, own = set_aside(data, 0, SeenImages())
+    job = job_of({"data": "plain.npz", "recipe": "quick"})
+    train, own = calibration_split(job, SeenImages())
     assert sorted(train.members() + own.members()) == list(range(300))
     assert len(own) == 25
-    assert set_aside(data, 0, data.seen) == (data.train, None)  # earlier weights knew them all
+    assert calibration_split(job, job.data.seen) == (job.data.train, None)  # all were known
     val = {"x_val": np.concatenate([blobs(21, seed=2)[0], test]), "y_val": blobs(51)[1]}
     np.savez("val.npz", **np.load("plain.npz"), **val)
-    train, own = set_aside(inputs_of({"data": "val.npz"}).data, 0, SeenImages())
+    train, own = calibration_split(job_of({"data": "val.npz", "recipe": "quick"}), SeenImages())
     assert (len(train), own.members()) == (300, list(range(21)))
 
 

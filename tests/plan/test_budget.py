@@ -2,15 +2,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from acatool.budget.proposals import proposals
 
 import acatool
 from acatool.budget.fitting import Fitter, counted
-from acatool.config.budget import read_budget
 from acatool.genotype.derive import derive
 from acatool.genotype.spaces import make_space
 from acatool.plan.network import make_plan, resolve
-from tests.helpers import cell
+from tests.helpers import budget_of, cell
 
 
 @pytest.mark.parametrize(
@@ -24,13 +22,13 @@ from tests.helpers import cell
 )
 def test_amounts_as_people_write_them(option, texts, amount):
     for text in texts:
-        assert list(read_budget({option: text}).limits.values()) == [amount]
+        assert list(budget_of({option: text}).limits.values()) == [amount]
 
 
 @pytest.mark.parametrize("text", ["0,6ms", "0,600ms", "-1ms", "0", "fast", "1min", "nan", "1kB"])
 def test_doubtful_latencies_are_refused(text):
     with pytest.raises(acatool.UserError, match="--max-latency"):
-        read_budget({"max_latency": text})
+        budget_of({"max_latency": text})
 
 
 def by_arithmetic(plan):
@@ -40,10 +38,10 @@ def by_arithmetic(plan):
 @pytest.mark.parametrize("latency", [0.07, 0.2, 0.5])
 @pytest.mark.parametrize("parameters", ["100k", "5M"])
 def test_the_widest_is_that_of_brute_force(latency, parameters):
-    budget = read_budget({"max_latency": latency, "max_params": parameters})
+    budget = budget_of({"max_latency": latency, "max_params": parameters})
     genotype, shape = resolve("resnet", {"align": 8})
     plans = (make_plan(genotype, replace(shape, channels=channels)) for channels in range(1, 99))
-    *_, expected = (plan for plan in plans if budget.load(by_arithmetic(plan)) <= 1)
+    *_, expected = (plan for plan in plans if budget.share(by_arithmetic(plan)) <= 1)
     assert Fitter(budget, by_arithmetic).widest(genotype, shape) == expected
 
 
@@ -51,7 +49,7 @@ def shares_within(normal, share):
     genotype = acatool.Genotype(cell(normal), cell("id:1:1"), "none")
     _, shape = resolve(genotype, {"layout": "compact", "channels": 64, "cells": 6, "align": 4})
     limit = int(share * make_plan(genotype, shape).cost.macs)
-    plan = Fitter(read_budget({"max_macs": limit})).allocated(genotype, shape)
+    plan = Fitter(budget_of({"max_macs": limit})).allocated(genotype, shape)
     assert 0.93 * limit < plan.cost.macs <= limit
     assert all(edge.op_channels % 4 == 0 for node in plan.cells[0].nodes for edge in node)
     return [edge.strength for _, edge in plan.genotype.normal.edges()]
@@ -78,22 +76,23 @@ def test_a_chain_keeps_a_second_edge_only_if_it_beats_none():
     table = [[0.5, 0.3, 0.2], [0.6, 0.1, 0.3], [0.1, 0.4, 0.5], [0.1, 0.8, 0.1], [0.2, 0.3, 0.5]]
     genotype = derive({"normal": table, "reduce": table}, space, "none")
     assert genotype.normal == cell("conv_3x3:1:.3; conv_3x3:2:.5 id:1:.8", concat=[3])
-    drawn = list(proposals(genotype, {"normal": table, "reduce": table}, space, 0))
-    assert drawn[0] == genotype
-    assert len(set(drawn)) == len(drawn) > 20
-    assert {edge.strength for each in drawn for _, edge in each.normal.edges()} <= set().union(
-        *table
-    )
 
 
-def test_the_first_changes_to_the_residual_block_are_those_that_the_strengths_favour():
-    space = make_space("none,skip_connect,conv_3x3,sep_conv_3x3", 2, chain=True)
-    as_it_is = [[0.7, 0.1, 0.1, 0.1], [0.1, 0.1, 0.7, 0.1], [0.7, 0.1, 0.1, 0.1]]
-    table = [*as_it_is, [0.5, 0.3, 0.1, 0.1], [0.05, 0.05, 0.1, 0.8]]
-    strengths = {"normal": table, "reduce": table}
-    _, first, second, *_ = proposals(acatool.load("darts_v1"), strengths, space, 0)
-    assert first.reduce == cell("conv_3x3:1:.7; s3:2:.8 id:1:.3", concat=[3])
-    assert second.reduce == cell("conv_3x3:1:.7; conv_3x3:2:.1", concat=[3])
+def test_a_margin_of_the_latency_and_of_the_size_is_left_spare():
+    plan = make_plan(*resolve("resnet", {}))
+    footprint = replace(counted(plan), latency_ms=0.97, file_bytes=990)
+    for limit in ({"max_latency": 1}, {"max_size": 1000}):
+        assert Fitter(budget_of(limit), lambda _: footprint).fits(plan)
+        assert not Fitter(budget_of(limit), lambda _: footprint, 0.04, 20).fits(plan)
+
+
+def test_allocation_buys_a_wider_net_within_the_same_budget():
+    genotype = acatool.Genotype(*[cell("conv_3x3:1:.4; conv_3x3:2:.1")] * 2, "none")
+    _, shape = resolve(genotype, {"layout": "compact"})
+    fitter = Fitter(budget_of({"max_macs": "8M"}))
+    plain, allocated = fitter.widest(genotype, shape), fitter.widest_allocated(genotype, shape)
+    assert allocated.shape.channels >= 1.1 * plain.shape.channels
+    assert allocated.cost.macs <= 8_000_000
 
 
 def test_random_chains_are_drawn_evenly():

@@ -2,13 +2,22 @@
 
 import itertools
 import json
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Annotated
 
 import pytest
-from acatool.jobs.pipeline import RUN
+import typer
+from typer.testing import CliRunner
 
 import acatool
-from acatool.config.merge import as_arguments, merge
+from acatool.cli.flags import flags_of, taking
+from acatool.config.merge import merge
+from acatool.config.options import RUN, TRAIN, TrainOptions
+from acatool.config.recipe import StochasticRecipe, TrainingRecipe
+from acatool.config.search import SearchRecipe
+from acatool.option import Option
+from acatool.store.record import options_to_store
 from tests.helpers import TINY_FLAGS
 
 # Every way to set the search's epochs, from the weakest to the strongest.
@@ -31,32 +40,59 @@ def test_the_later_layer_wins(weaker, stronger):
             own = IN_A_CALL[way - len(IN_A_FILE)](way)
             call |= own | {"settings": call["settings"] | own.get("settings", {})}
     Path("mine.toml").write_text("\n".join(lines))
-    assert merge(RUN, call).changes["search"]["epochs"] == stronger
+    assert merge(RUN, call)["changes"]["search"]["epochs"] == stronger
 
 
 def test_a_run_keeps_the_files_super_net_and_takes_the_command_lines_rate(cli, small_data):
     Path("mine.toml").write_text(
         "[search]\nlearning_rate = 0.5\ncells = 4\nnodes = 1\nchannels = 4"
     )
-    command = f"run {TINY_FLAGS} --epochs 1 --data {small_data} --config mine.toml --set lr=0.01"
+    command = f"run {TINY_FLAGS} --epochs 1 --data {small_data} --config mine.toml --set learning_rate=0.01"
     assert cli(command, "--out run").code == 0
     stored = json.loads(Path("run/settings.json").read_text())
     found = [stored[phase][name] for phase in RUN.phases for name in ("cells", "learning_rate")]
     assert found == [4, 0.01, 3, 0.01]
 
 
-def test_the_stored_arguments_merge_into_the_same_changes():
-    Path("mine.toml").write_text("epochs = 4\nmomentum = 0.5\n[search]\nepochs = 2\ncells = 4")
-    changes = merge(RUN, {"config": "mine.toml", "cells": 3, "batch_size": 8}).changes
-    again = merge(RUN, as_arguments(changes, RUN.shortcuts)).changes
-    for phase in changes:
-        assert {name: float(value) for name, value in again[phase].items()} == changes[phase]
+def test_one_declaration_gives_the_flag_the_key_the_range_and_the_stored_setting():
+    class More(TrainOptions, total=False):
+        rounds: Annotated[int, Option("How often.", 3, within=(1, 9))]
+
+    kind = replace(TRAIN, options=More)
+    app = typer.Typer()
+
+    @app.command()
+    @taking(flags_of(More))
+    def show(**flags):
+        print(options_to_store(kind, merge(kind, flags))["rounds"])
+
+    Path("mine.toml").write_text("rounds = 5")
+    for words, printed in [
+        ("", 3),
+        ("--config mine.toml", 5),
+        ("--config mine.toml --rounds 7", 7),
+    ]:
+        assert CliRunner().invoke(app, words).output == f"{printed}\n"
+    assert "--rounds" in str(CliRunner().invoke(app, "--rounds 10").exception)
+    assert (
+        "How often. By default 3." in CliRunner(env={"COLUMNS": "200"}).invoke(app, "--help").output
+    )
+
+
+def test_every_setting_is_listed_with_its_meaning(cli):
+    listed = cli("train --set help").out
+    for recipe in (SearchRecipe, TrainingRecipe, StochasticRecipe):
+        for setting in (each for each in fields(recipe) if each.name != "own_settings"):
+            assert setting.name in listed
+            assert setting.metadata["help"] in listed
 
 
 def test_a_file_as_an_editor_saves_it(cli, small_data):
-    text = 'method = "pc-darts"\r\nepochs = 1\rnodes = 1\nK = 4\r\nshuffle = false\r\n'
+    text = 'method = "pc-darts"\r\nepochs = 1\rnodes = 1\nPartial = 4\r\nshuffle = false\r\n'
     Path("mine.toml").write_text(text, encoding="utf-8-sig")
-    answer = cli(f"search {TINY_FLAGS} --data {small_data} --config mine.toml --set k=2 --out run")
+    answer = cli(
+        f"search {TINY_FLAGS} --data {small_data} --config mine.toml --set partial=2 --out run"
+    )
     assert answer.code == 0, answer.err
     stored = json.loads(Path("run/settings.json").read_text())
     assert (stored["method"], stored["partial"], stored["shuffle"]) == ("pc-darts", 2, False)
@@ -65,7 +101,7 @@ def test_a_file_as_an_editor_saves_it(cli, small_data):
 def test_a_switch_in_quotes_is_read_and_not_just_true():
     Path("mine.toml").write_text('se = "false"\nresume = "yes"')
     options = merge(RUN, {"config": "mine.toml"})
-    assert (options.se, options.resume) == (False, True)
+    assert (options["se"], options["resume"]) == (False, True)
 
 
 def test_the_limit_of_a_toml_file_counts_bytes(cli):

@@ -13,13 +13,12 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from acatool.budget.trainer import ShortTrainer
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 
 import acatool
-from acatool.jobs.stages import training_job
+from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import make_plan
 from acatool.training.teacher.distillation import (
     NEIGHBOURS,
@@ -30,9 +29,9 @@ from acatool.training.teacher.distillation import (
     semi_supervised_head,
 )
 from acatool.training.teacher.features import Backbone, open_backbone
-from acatool.training.train import training_step
+from acatool.training.train import fresh_net, train_briefly, training_step
 from tests import standin
-from tests.helpers import LAUNCH, fill, finish, history, inputs_of, same, start, state_of
+from tests.helpers import LAUNCH, fill, finish, history, inputs_of, job_of, same, start, state_of
 
 NET = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 3, "batch_size": 8}
 
@@ -115,13 +114,16 @@ def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
     assert shared["test_accuracy"] > 0.6
 
 
-def test_hidden_labels_and_those_of_the_race_reach_no_targets(taught):
-    trainer = ShortTrainer(training_job(inputs_of(taught | {"labels": 15})))
-    targets = trainer.lesson
-    assert (len(trainer.validation), len(targets.images)) == (3, 45)
-    assert targets.labels.tolist() == trainer.train.labels.tolist() + [-1] * 33
-    assert set(trainer.validation.members()).isdisjoint(targets.images.members())
-    assert trainer("any", make_plan(acatool.load("resnet"), trainer.job.shape), 2).accuracy > 0.6
+def test_hidden_labels_and_those_that_choose_a_candidate_reach_no_targets(taught, monkeypatch):
+    brief = Mock(wraps=train_briefly)
+    monkeypatch.setattr("acatool.jobs.candidates.train_briefly", brief)
+    settings = taught["settings"] | {"search.channels": 4, "search.epochs": 1}
+    options = taught | {"settings": settings, "epochs": 2, "channels": 4}
+    acatool.run(**options, labels=15, max_macs="1M")
+    *_, images, validation, targets = brief.call_args.args
+    assert (len(validation), len(targets.images)) == (3, 45)
+    assert targets.labels.tolist() == images.labels.tolist() + [-1] * 33
+    assert set(validation.members()).isdisjoint(targets.images.members())
 
 
 def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
@@ -146,9 +148,10 @@ def test_held_out_images_among_the_unlabelled_are_not_taught_on(taught):
 
 
 def test_the_loss_is_hintons(taught):
-    job = training_job(inputs_of(taught | {"labels": 6}))
-    targets = job.setup.teacher.targets(job.setup.data.train)
-    step = training_step(job, make_plan(acatool.load("resnet"), job.shape), lesson=targets)
+    job = job_of(taught | {"labels": 6})
+    targets = inputs_of(taught | {"labels": 6}).teacher.targets(job.data.train)
+    architecture = CellArchitecture(make_plan(acatool.load("resnet"), job.shape))
+    step = training_step(job, fresh_net(job, architecture), targets)
     images, rows = torch.rand(4, 3, 8, 8), torch.tensor([0, 1, 10, 11])
     loss, _ = step.measure((images, rows))
     ours, components = step.net(images), targets.components[rows].float()

@@ -1,4 +1,5 @@
 import json
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -67,13 +68,13 @@ def test_precise_statistics_are_the_means_over_the_batches(tiny, small_data):
 def test_only_our_own_recipes_recompute_them():
     for recipes in (*TRAINING_RECIPES.values(), nsa_recipes("nsa", "cifar", few_labels=True)):
         for name, recipe in recipes.items():
-            assert recipe.precise_norm == (name in ("quick", "modern", "timed"))
+            assert recipe.precise_norm == (name in ("quick", "modern"))
 
 
 @pytest.mark.parametrize(("seconds", "warns"), [(1, False), (3600, True)])
 def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, capsys):
-    clock = SimpleNamespace(perf_counter=iter([0, 2 * seconds]).__next__)  # over two steps
-    monkeypatch.setattr("acatool.training.pace.time", clock)
+    clock = SimpleNamespace(perf_counter=count(0, seconds).__next__)
+    monkeypatch.setattr("acatool.training.timing.time", clock)
     acatool.train(SMALL_CELL, **tiny | {"recipe": "paper"})
     before_first_epoch = " ".join(capsys.readouterr().err.partition("epoch 1/")[0].split())
     assert (
@@ -84,8 +85,8 @@ def test_a_run_of_many_hours_says_so_early(seconds, warns, tiny, monkeypatch, ca
 
 
 def test_a_whole_run_speaks_of_its_training_before_it_searches(tiny, monkeypatch, capsys):
-    monkeypatch.setattr("acatool.training.pace.MANY_HOURS", 0)
-    monkeypatch.setattr("acatool.jobs.pipeline.run_search_job", lambda _: 1 / 0)
+    monkeypatch.setattr("acatool.training.timing.MANY_HOURS", 0)
+    monkeypatch.setattr("acatool.jobs.run.search_stage", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         acatool.run(**tiny | {"recipe": "paper"})
     assert "the train epochs will take" in capsys.readouterr().err
