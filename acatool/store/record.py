@@ -128,8 +128,9 @@ def _changed_options(stored: RunRecord, now: RunRecord) -> Iterator[Difference]:
     shape = stored.shape.to_dict() if stored.shape else {}
     for name, option in _stored_options(KINDS[stored.kind]).items():
         before, after = stored.options.get(name), now.options.get(name)
-        if after is not None and name in LAYOUT_OPTIONS and after == shape.get(name):
-            continue
+        is_as_built = after is not None and after == shape.get(name)
+        if name in LAYOUT_OPTIONS and (is_as_built or "weights" in now.options):
+            continue  # trained weights bring their own layout, and are compared themselves
         if before != after and not option.free:
             yield name, before, after
 

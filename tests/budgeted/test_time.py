@@ -252,7 +252,8 @@ def test_a_search_takes_only_time_that_the_training_can_spare(
     machine, small_data, monkeypatch, seconds, search_seconds, searches
 ):
     """An epoch takes six seconds here, so a hundred need 600."""
-    monkeypatch.setattr("acatool.jobs.planning.seconds_per_epoch", lambda *_: search_seconds / 6)
+    monkeypatch.setattr("acatool.jobs.planning.seconds_per_epoch", lambda *_: search_seconds)
+    monkeypatch.setattr("acatool.jobs.planning.first_stage_epochs", lambda _: 1)
     monkeypatch.setattr("acatool.budget.planning.LEAST_TRIAL_STEPS", 1)
     plan = acatool.plan_time(data=small_data, max_time=machine.limit(seconds), **NET)
     assert bool(plan.candidates) == searches

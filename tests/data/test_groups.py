@@ -19,7 +19,7 @@ from acatool.jobs.planning import plan_run
 from acatool.search.progressive import divided
 from acatool.training.finishing import calibration_split
 from tests.data.helpers import open_data
-from tests.helpers import blobs, inputs_of
+from tests.helpers import TINY, blobs, inputs_of
 
 SPECIMENS, SHOTS = 100, 4
 SHORT = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 12, "batch_size": 32}
@@ -84,7 +84,9 @@ def test_a_given_split_loses_the_images_of_groups_that_train(bursts, capsys):
     splits = ["train"] * 202 + ["val"] * 100 + ["test"] * 98
     lines = [f"{bursts.parent}/{row},{split}" for row, split in zip(rows, splits, strict=True)]
     Path("split.csv").write_text("\n".join([f"{header},split", *lines]))
-    data = inputs_of({"data": "split.csv", "group_column": "who"}).data
+    data = plan_run(
+        RUN, merge(RUN, {"data": "split.csv", "group_column": "who", **TINY})
+    ).inputs.data
     assert (len(data.validation), len(data.open_test().images)) == (98, 96)
     assert "share their groups" in capsys.readouterr().err
 

@@ -73,7 +73,11 @@ def test_the_temperature_is_in_the_model_and_its_file(run):
     model = read_model(run.folder)
     key = next(name for name in model.net.state_dict() if name.endswith("linear.weight"))
     folded = model.net.state_dict()[key] * model.card.calibration.temperature
-    torch.testing.assert_close(folded, state_of(run.folder)["net"][key])
+    state = state_of(run.folder)  # the model has the average of the last weights
+    last, averages = state["net"][key], state["average"]["weights"].values()
+    (average,) = (each for each in averages if each.shape == last.shape)
+    forgotten = -math.expm1((state["average"]["done"] - 1) / 0.05)
+    torch.testing.assert_close(folded, average.lerp(last, forgotten))
     in_file = acatool.evaluate(run.folder / "model.onnx", plot="plot.svg")
     assert in_file.calibration_error == pytest.approx(run.calibration_error, abs=1e-4)
     assert in_file.coverage[0].accuracy == in_file.accuracy

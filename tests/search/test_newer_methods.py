@@ -39,7 +39,7 @@ def test_it_resumes_bit_for_bit_and_its_strengths_allocate(method, tiny, monkeyp
     whole = acatool.run_search(method, **options)
     with monkeypatch.context() as patch:  # it is cut after every epoch, and in the selection
         patch.setattr("acatool.store.folder.RunFolder.log", lambda *_: 1 / 0)
-        patch.setattr("acatool.search.run.store_search", lambda *_: 1 / 0)
+        patch.setattr("acatool.search.run._store", lambda *_: 1 / 0)
         for _ in range(len(history(whole.folder)) + 1):
             with pytest.raises(ZeroDivisionError):
                 acatool.run_search(method, **options, out="cut", resume=True)

@@ -10,7 +10,7 @@ from tests.training import halves
 WORKER = """
 import os, torch, acatool
 from acatool.training.optimiser import WeightOptimiser
-from acatool.search.architecture import ArchitectureParameters
+from acatool.search.model import ArchitectureParameters
 
 kept, minimise, forward = {}, WeightOptimiser.minimise, ArchitectureParameters.edge_weights
 def spy(self, measure, batch):

@@ -118,7 +118,7 @@ def test_a_training_raises_drop_path_and_lowers_the_rate(tiny, monkeypatch):
     options = tiny | {
         "recipe": "paper",
         "epochs": 4,
-        "settings": {"lr": 0.02, "auxiliary_weight": 0},
+        "settings": {"learning_rate": 0.02, "auxiliary_weight": 0},
     }
     trained = acatool.train(acatool.sample(nodes=1), **options)
     assert list(dict.fromkeys(seen)) == pytest.approx([0, 0.05, 0.1, 0.15])

@@ -117,9 +117,9 @@ def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
 def test_hidden_labels_and_those_that_choose_a_candidate_reach_no_targets(taught, monkeypatch):
     brief = Mock(wraps=train_briefly)
     monkeypatch.setattr("acatool.jobs.candidates.train_briefly", brief)
-    settings = taught["settings"] | {"search.channels": 4, "search.epochs": 1}
+    settings = taught["settings"] | {"search.epochs": 1}
     options = taught | {"settings": settings, "epochs": 2, "channels": 4}
-    acatool.run(**options, labels=15, max_macs="1M")
+    acatool.run("chain", **options, labels=15, max_macs="1M")
     *_, images, validation, targets = brief.call_args.args
     assert (len(validation), len(targets.images)) == (3, 45)
     assert targets.labels.tolist() == images.labels.tolist() + [-1] * 33

@@ -23,7 +23,7 @@ def test_a_net_learns_and_its_folder_is_whole(tiny, device):
     epochs = history(trained.folder)
     assert trained.test_accuracy > 0.9
     assert {"epoch", "seconds", "images", "train_loss", "train_accuracy"} <= epochs[0].keys()
-    for name, version in {"settings.json": 2, "genotype.json": 1, "result.json": 1}.items():
+    for name, version in {"settings.json": 3, "genotype.json": 1, "result.json": 1}.items():
         assert json.loads((trained.folder / name).read_text())["version"] == version
     logged = EventAccumulator(str(trained.folder / "tensorboard")).Reload().Scalars("train_loss")
     assert [each.value for each in logged] == pytest.approx([e["train_loss"] for e in epochs])
