@@ -1,17 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test
+.PHONY: demo lint quick test
 
 demo: .venv/installed
-	$(BIN)/acatool run --max-macs 60k --limit 300 --set random_baselines=1
+	$(BIN)/acatool run --data digits
 
-test: .venv/installed
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: .venv/installed
+	$(PYTEST) --quiet -m "not slow"
+
+test: lint
+	$(PYTEST)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -19,24 +19,27 @@ LEAVING_SECONDS = 0.2
 
 
 def count() -> int:
+    """Return the number of ranks."""
     return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
 
 
 def own() -> int:
+    """Return this process's rank."""
     return int(os.environ["RANK"]) if count() > 1 else 0
 
 
 def local() -> int:
-    """The process's number on its machine."""
+    """Return the process's number on its machine."""
     return int(os.environ.get("LOCAL_RANK", "0")) if count() > 1 else 0
 
 
 def on_this_machine() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if count() > 1 else 1
 
 
 def leads() -> bool:
-    """One rank speaks and writes."""
+    """Say whether this is the leader, the one rank that prints and writes."""
     return own() == 0
 
 
@@ -47,6 +50,7 @@ def _group() -> Any:
 
 
 def join(place: "device") -> None:
+    """Join the other ranks, if there are any."""
     if count() > 1 and not _group().is_initialized():
         backend = "cpu:gloo,cuda:nccl" if place.type == "cuda" else "gloo"
         _group().init_process_group(backend, timeout=PATIENCE)
@@ -61,7 +65,7 @@ def _leave() -> None:
 
 
 def total(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:
-    """Each tensor's sum over the ranks, in one exchange."""
+    """Return each tensor's sum over the ranks, in one exchange."""
     if count() == 1:
         return tensors
     import torch
@@ -73,6 +77,7 @@ def total(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:
 
 
 def mean(tensors: Sequence["Tensor"]) -> Sequence["Tensor"]:
+    """Return each tensor's mean over the ranks."""
     return tensors if count() == 1 else [tensor / count() for tensor in total(tensors)]
 
 

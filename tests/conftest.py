@@ -1,4 +1,5 @@
 import json
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,28 @@ from tests.helpers import TINY, blobs, forget_registrations
 from tests.twins import require_kernel
 
 torch.set_num_threads(1)  # the suite runs a process on each core
+
+
+# What a machine that runs CI may lack. There, any other skip would hide a failure.
+EXPECTED_SKIPS = ("needs a CUDA GPU", "this processor lacks it", "needs a compiler for x86")
+
+
+def _fail_if_unexpectedly_skipped(report):
+    if report.skipped and os.environ.get("CI"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if reason not in EXPECTED_SKIPS:
+            report.outcome, report.longrepr = "failed", f"CI does not expect the skip: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_unexpectedly_skipped((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_unexpectedly_skipped((yield))
 
 
 def pytest_collection_modifyitems(items):

@@ -9,7 +9,7 @@ from PIL import Image
 import acatool
 from tests.helpers import ROOT, blobs, cell
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):

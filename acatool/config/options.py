@@ -199,6 +199,8 @@ TRAIN = RunKind("train", TrainOptions, {"train": TrainingRecipe}, "train")
 NSA = RunKind("nsa", NsaOptions, {"train": StochasticRecipe}, "train")
 RUN = RunKind("run", RunOptions, {**SEARCH.phases, **TRAIN.phases}, "train")
 STUDY = replace(RUN, name="study", options=_Study)
+# The net that a search fits to a budget takes its size from the `train.` settings.
+FITTED_SEARCH = replace(SEARCH, phases=RUN.phases)
 KINDS = {kind.name: kind for kind in (SEARCH, TRAIN, NSA, RUN, STUDY)}
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from acatool import ranks
-from acatool.budget.fitting import Fitter, counted
+from acatool.budget.fitting import counted
 from acatool.budget.planning import trial_epochs
 from acatool.budget.shapes import MOST_CHANNELS
 from acatool.config.budget import Budget, Footprint
@@ -20,7 +20,6 @@ from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
 from acatool.jobs.planning import Planned
 from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import Plan, make_plan, plan_source, resolve
-from acatool.plan.shape import Shape
 from acatool.search.run import Found
 from acatool.store.files import (
     CANDIDATES_FILE,
@@ -70,7 +69,7 @@ def proposed_cells(
     residual = {RESIDUAL: [load_shipped(RESIDUAL)]} if with_residual else {}
     if found is None or planned.search is None:
         return residual
-    if planned.budget is None:
+    if planned.plan is None:
         allocation = planned.options.get("allocation", "")
         return {SEARCHED: [resolve(found.genotype, {"allocation": allocation})[0]]}
     recipe = planned.search.recipe
@@ -82,8 +81,9 @@ def proposed_cells(
     return cells
 
 
-def fit_within(fitter: Fitter, genotype: Genotype, shape: Shape, out: Path) -> Plan | None:
-    """Return a cell's widest net in a planned shape, or the one whose training began in `out`."""
+def fit_within(planned: Planned, genotype: Genotype, out: Path) -> Plan | None:
+    """Return a cell's widest net in the planned shape, or the one whose training began in `out`."""
+    fitter, shape = planned.fitters[-1], planned.training.shape
     if (out / GENOTYPE_FILE).exists():  # whatever this machine would measure now
         return plan_source(load(out / GENOTYPE_FILE), {})
     shaped = replace(genotype, shape=shape.to_dict())
@@ -127,10 +127,9 @@ def _write_candidates(folder: Path, candidates: Sequence[Candidate], **entries: 
 
 
 def fit_residual(planned: Planned, out: Path) -> Candidate:
-    """Fit the residual cell. Planning has found that it fits, at the least at its narrowest."""
-    fitter, shape = planned.fitters[-1], planned.training.shape
-    residual = replace(load_shipped(RESIDUAL), shape=shape.to_dict())
-    plan = fit_within(fitter, residual, shape, out) or fitter.narrowest(residual, shape)
+    """Fit the residual cell. Planning has made sure that at least its narrowest net fits."""
+    residual, shape = load_shipped(RESIDUAL), planned.training.shape
+    plan = fit_within(planned, residual, out) or planned.fitters[-1].narrowest(residual, shape)
     return Candidate(RESIDUAL, RESIDUAL, plan, counted(plan))
 
 
@@ -168,7 +167,7 @@ def fit_candidates(
     planned: Planned, cells: Mapping[str, list[Genotype]], found: Found | None, out: Path
 ) -> list[Candidate]:
     """Give each cell the widths that the budget allows. The chosen one will train in `out`."""
-    if planned.budget is None:
+    if planned.plan is None:
         plan = make_plan(cells[SEARCHED][0], planned.training.shape)
         return [Candidate(SEARCHED, SEARCHED, plan, counted(plan))]
     if found is None:
@@ -213,7 +212,7 @@ def choose(
 
     Within a family the loss decides, which is steadier. No test image is read.
     """
-    if found is None or planned.budget is None:
+    if found is None or planned.plan is None:
         return candidates[0], candidates
     if len(candidates) > 1 and not all(each.trial for each in candidates):
         candidates = _with_trials(planned, candidates, found.folder)

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from acatool import ranks
 from acatool.budget.fitting import Fitter
-from acatool.config.budget import NO_BUDGET
-from acatool.config.options import RUN, Options
-from acatool.config.time_limit import TimePlan
+from acatool.config.options import RUN
+from acatool.config.time_limit import PlannedNet, TimePlan
 from acatool.console import warn
 from acatool.deploy.export import export
 from acatool.deploy.latency import Timing, bench, measure_file
@@ -38,7 +37,7 @@ from acatool.store.files import (
     write_answers,
 )
 from acatool.store.opening import ModelOptions
-from acatool.store.timetable import ClockSchedule, Timetable
+from acatool.store.timetable import ClockSchedule
 from acatool.training.testing import Trained, beside_teacher, report_test
 
 SECONDS, HURRIED_SECONDS = 1.0, 0.1  # to time each batch size; the second under a time limit
@@ -108,26 +107,24 @@ def draw_cells(plan: Plan, folder: Path) -> None:
         warn(f"no diagram was drawn: {error}")
 
 
-def train_net(
-    planned: Planned, plan: Plan, out: Path, timetable: Timetable | None, number: int = 0
-) -> Trained:
+def train_net(planned: Planned, plan: Plan, out: Path, number: int = 0) -> Trained:
     """Train one of a run's nets in full. It has that `number` in the run's plan."""
-    options, job, shape = planned.options | {"out": out}, planned.training, plan.shape
+    job, shape, timetable = planned.training, plan.shape, planned.timetable
+    options = planned.options | {"out": out, "recipe": job.recipe_name}
     if planned.plan:
         options = in_shape(options, shape)
-    options["recipe"] = job.recipe_name
     recipe = replace(job.recipe, channels=shape.channels, cells=shape.cells)
     job = replace(job, recipe=recipe, shape=shape)
-    clock = ClockSchedule(timetable, number, most_epochs(options)) if timetable else None
-    schedule = (lambda _: clock) if clock else None
-    return training_stage(
-        options, planned.inputs, job, plan.genotype, schedule=schedule, nested=True
-    )
+
+    def schedule(_: Path) -> ClockSchedule | None:
+        return ClockSchedule(timetable, number, most_epochs(options)) if timetable else None
+
+    return training_stage(options, planned.inputs, job, plan.genotype, schedule, nested=True)
 
 
 def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Trained, float]:
     """Return the figures to report, which with fewer bits are the file's, and its accuracy."""
-    budget, job = planned.budget or NO_BUDGET, planned.training
+    budget, job = planned.budget, planned.training
     is_int8 = budget.precision == INT8
     data: Any = {"data": planned.options.get("data")} if is_int8 else {}
     padded = False if budget.limits_counts else None
@@ -155,9 +152,9 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
     timed = bench(
         file,
         device=usable_device(file, str(planned.training.device)),
-        providers=[budget.provider] if budget else [],
-        threads=budget.threads if budget else None,
-        seconds=HURRIED_SECONDS if "max_time" in planned.options else SECONDS,
+        providers=[budget.provider] if planned.plan else [],
+        threads=budget.threads if planned.plan else None,
+        seconds=HURRIED_SECONDS if planned.timetable else SECONDS,
     )
     return Outcome(
         **vars(replace(tested, folder=folder)),
@@ -168,13 +165,13 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
     )
 
 
-def _measure(
-    planned: Planned, plan: Plan, file: Path, accuracy: float, timetable: Timetable | None
-) -> DeliveredFile:
+def _measure(planned: Planned, plan: Plan, file: Path, accuracy: float) -> DeliveredFile:
+    """Time a trained file, and warn if it misses its budget."""
+    budget, timetable, device = planned.budget, planned.timetable, str(planned.training.device)
+
     def has_time() -> bool:
         return timetable is None or timetable.left() > -OVERTIME * timetable.limit.seconds
 
-    budget, device = planned.fitters[-1].budget, str(planned.training.device)
     final, latency = measure_file(file, CellArchitecture(plan), budget, device, has_time)
     if budget.share(final) > 1:
         warn(
@@ -193,97 +190,79 @@ def _measure(
     )
 
 
-def _train_other(
-    planned: Planned, candidate: Candidate, out: Path, timetable: Timetable | None, number: int
-) -> float:
+def _train_other(planned: Planned, candidate: Candidate, out: Path, number: int) -> float:
     """Train a candidate that was not chosen, and return its accuracy in the chosen one's bits."""
-    trained = train_net(planned, candidate.plan, out, timetable, number)
-    if planned.fitters[-1].budget.precision == "fp32":
+    trained = train_net(planned, candidate.plan, out, number)
+    if planned.budget.precision == "fp32":
         return trained.test_accuracy
-    return ranks.on_leader(lambda: _export_and_test(planned, trained, out / ONNX_FILE))[1]
+    _, accuracy = ranks.on_leader(lambda: _export_and_test(planned, trained, out / ONNX_FILE))
+    return accuracy
 
 
-def _lower_net(
-    planned: Planned,
-    fitter: Fitter,
-    cell: Genotype,
-    folder: Path,
-    timetable: Timetable | None,
-    number: int,
-) -> DeliveredFile:
-    """Deliver the chosen cell within a lower budget of a ladder, or else the residual cell."""
-    assert planned.plan is not None
-    net, out = planned.plan.nets[number], folder / LADDER / fitter.budget.name
+def _for_lower_budget(planned: Planned, fitter: Fitter, net: PlannedNet) -> Planned:
+    """Narrow a run to a lower budget of its ladder, whose net may take smaller images."""
     shape, inputs = make_shape(net.shape), planned.inputs
-    options = in_shape(planned.options, shape)
+    options = in_shape(planned.options, shape) | {"resume": True}  # for the run's own test split
     if shape.input != inputs.data.train.size:
-        inputs = open_inputs(
-            RUN,
-            options | {"resume": True, "out": folder},
-            chooses_on_validation=True,
-            opened=inputs.source,
-        )
-    job = training_job(options, inputs, epochs=net.epochs if timetable else None)
-    lower = replace(planned, inputs=inputs, training=job, fitters=[fitter])
-    plan = ranks.on_leader(
-        lambda: fit_within(fitter, cell, shape, out) or fit_residual(lower, out).plan
-    )
-    trained = train_net(lower, plan, out, timetable, number)
-    tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, out / ONNX_FILE))
-    return ranks.on_leader(
-        lambda: _measure(lower, plan, out / ONNX_FILE, tested.test_accuracy, timetable)
-    )
+        inputs = open_inputs(RUN, options, chooses_on_validation=True, opened=inputs.source)
+    job = training_job(options, inputs, epochs=net.epochs if planned.timetable else None)
+    return replace(planned, inputs=inputs, training=job, fitters=[fitter])
+
+
+def _deliver_lower(lower: Planned, cell: Genotype, folder: Path, number: int) -> DeliveredFile:
+    """Deliver the chosen cell within a lower budget, or the residual cell if that does not fit."""
+    out = folder / LADDER / lower.budget.name
+    plan = ranks.on_leader(lambda: fit_within(lower, cell, out) or fit_residual(lower, out).plan)
+    trained, file = train_net(lower, plan, out, number), out / ONNX_FILE
+    tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, file))
+    return ranks.on_leader(lambda: _measure(lower, plan, file, tested.test_accuracy))
+
+
+def _finalist(candidate: Candidate, folder: str | None, accuracy: float | None) -> Finalist:
+    validated = candidate.trial.accuracy if candidate.trial else None
+    costs = vars(candidate.footprint)
+    return Finalist(candidate.family, validated, accuracy, folder=folder, **costs)
 
 
 def complete_within_limits(
-    planned: Planned,
-    outcome: Outcome,
-    chosen: Candidate,
-    finalists: Sequence[Candidate],
-    timetable: Timetable | None,
+    planned: Planned, outcome: Outcome, chosen: Candidate, candidates: Sequence[Candidate]
 ) -> BudgetedOutcome:
     """Hold the file against its budget, and train the plan's other candidates and its ladder."""
     assert planned.plan is not None
-    folder, (*lower_fitters, fitter) = outcome.folder, planned.fitters
-    first_lower = len(planned.plan.nets) - len(lower_fitters)  # its number in the plan
-    main = ranks.on_leader(
-        lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, outcome.test_accuracy, timetable)
-    )
-    # The files about the test are the chosen net's alone.
-    options = {k: v for k, v in planned.options.items() if k not in ("errors", "confusion")}
-    planned = replace(planned, options=cast(Options, options))
+    folder, nets, timetable = outcome.folder, planned.plan.nets, planned.timetable
+    accuracy = outcome.test_accuracy
+    main = ranks.on_leader(lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, accuracy))
+    finalists = {each.family: _finalist(each, None, None) for each in candidates}
+    delivered = _finalist(chosen, "train", accuracy)
+    if delivered.latency_ms is None:  # a lone candidate is timed only now
+        delivered = replace(delivered, latency_ms=main.latency_ms, file_bytes=main.file_bytes)
+    finalists[chosen.family] = delivered
 
-    others = [each for each in finalists if each.family != chosen.family]
-    tests: dict[str, tuple[str | None, float | None]] = {
-        chosen.family: ("train", outcome.test_accuracy)
-    }
+    options = planned.options.copy()
+    options.pop("errors", None)  # the files about the test are the chosen net's alone
+    options.pop("confusion", None)
+    planned = replace(planned, options=options)
+    lower_fitters = planned.fitters[:-1]
+    first_lower = len(nets) - len(lower_fitters)  # the nets between it and the first are others
+    others = [each for each in candidates if each.family != chosen.family]
     for number, each in zip(range(1, first_lower), others, strict=False):
         place = f"{OTHERS}/{each.family}"
-        tests[each.family] = place, _train_other(planned, each, folder / place, timetable, number)
-    ladder = [
-        _lower_net(planned, each, outcome.genotype, folder, timetable, number)
-        for number, each in enumerate(lower_fitters, first_lower)
-    ]
+        tested = _train_other(planned, each, folder / place, number)
+        finalists[each.family] = _finalist(each, place, tested)
+    ladder = []
+    for number, fitter in enumerate(lower_fitters, first_lower):
+        lower = _for_lower_budget(planned, fitter, nets[number])
+        ladder.append(_deliver_lower(lower, outcome.genotype, folder, number))
 
-    results = {}
-    for each in finalists:
-        costs = vars(each.footprint)
-        if each.footprint.latency_ms is None:  # a lone candidate has not been timed
-            costs = costs | {"latency_ms": main.latency_ms, "file_bytes": main.file_bytes}
-        trained_in, accuracy = tests.get(each.family, (None, None))
-        validated = each.trial.accuracy if each.trial else None
-        results[each.family] = Finalist(
-            each.family, validated, accuracy, folder=trained_in, **costs
-        )
     return BudgetedOutcome(
         **vars(outcome),
-        budget=fitter.budget.options() if fitter.budget.limits else {},
+        budget=planned.budget.options() if planned.budget.limits else {},
         within_budget=all(each.within_budget for each in (*ladder, main)),
         latency_ms=main.latency_ms,
         file_bytes=main.file_bytes,
         chosen=chosen.family,
-        searched=results.pop(SEARCHED, None),
-        baselines=list(results.values()),
+        searched=finalists.pop(SEARCHED, None),
+        baselines=list(finalists.values()),
         latency_range_ms=main.latency_range_ms,
         ladder=[*ladder, main] if ladder else None,
         plan=planned.plan if timetable else None,

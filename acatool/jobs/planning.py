@@ -52,6 +52,7 @@ from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
 from acatool.store.migration import stored_plan
 from acatool.store.model import ModelCard
+from acatool.store.timetable import Timetable
 from acatool.training.job import Job
 from acatool.training.timing import seconds_per_image, warn_if_long
 
@@ -68,11 +69,12 @@ class Planned:
     training: Job[TrainingRecipe]  # of the chosen net, in the planned shape
     plan: TimePlan | None = None  # this and the fitters are there within limits
     fitters: Sequence[Fitter] = ()  # one for each budget, rising
+    timetable: Timetable | None = None  # once a run under a time limit has its folder
 
     @property
-    def budget(self) -> Budget | None:
-        """The budget of the main net. Under a time limit alone, it limits nothing."""
-        return self.fitters[-1].budget if self.fitters else None
+    def budget(self) -> Budget:
+        """The budget of the main net, which may limit nothing."""
+        return self.fitters[-1].budget if self.fitters else NO_BUDGET
 
 
 def limit_of(options: Options) -> TimeLimit | None:
@@ -214,14 +216,11 @@ def _with_room_for_card(fitter: Fitter, inputs: Inputs) -> Fitter:
     return replace(fitter, spare_bytes=SPARE_BYTES + card_bytes)
 
 
-def _require_feasible(fitter: Fitter, options: Options, shape: Shape) -> None:
-    residual = load_shipped(RESIDUAL)
-    if fitter.fits(make_plan(residual, shape)):
-        return
-    least = fitter.narrowest(residual, shape)
-    if not fitter.fits(least):
-        cure = "Raise the budget" + (", or lower --image-size." if "image_size" in options else ".")
-        raise fitter.refusal(least, cure)
+def _require_feasible(fitter: Fitter, net: Plan) -> None:
+    """Refuse a budget that a planned net misses, and that it would miss at any width."""
+    least = fitter.narrowest(net.genotype, net.shape)
+    if not (fitter.fits(net) or fitter.fits(least)):
+        raise fitter.refusal(least, "Raise the budget.")
 
 
 def _share_time(
@@ -258,18 +257,19 @@ def _within_limits(kind: RunKind, asked: Options) -> Planned:
     options, must_search = _with_defaults_of_limits(asked), _asks_for_a_search(kind, asked)
     device = start_on_device(options)
     fitters = [measuring_fitter(each, str(device)) for each in budgets_in(options) or [NO_BUDGET]]
-    plan, source = ranks.on_leader(lambda: stored_plan(options.get("out"))), None
-    if plan is None:
-        source = open_source(kind, options)
-        nets = _planned_nets(kind, options, source, fitters, must_search)
+    plan = ranks.on_leader(lambda: stored_plan(options.get("out")))
+    source = None if plan else open_source(kind, options)
+    nets = _planned_nets(kind, options, source, fitters, must_search) if source else []
     shape = make_shape(plan.nets[0].shape) if plan else nets[0].plan.shape
+
     shaped = in_shape(options, shape)
     inputs = open_inputs(kind, shaped, chooses_on_validation=True, opened=source)
     fitters = [_with_room_for_card(each, inputs) for each in fitters]
     if plan is None:
-        lowest = min(nets, key=lambda net: net.plan.cost.macs).plan.shape
-        ranks.on_leader(lambda: _require_feasible(fitters[0], options, lowest))
+        cheapest = min((net.plan for net in nets), key=lambda net: net.cost.macs)
+        ranks.on_leader(lambda: _require_feasible(fitters[0], cheapest))
         plan = _share_time(options, inputs, nets, must_search)
+
     search = search_job(shaped, inputs) if plan.candidates else None
     epochs = plan.nets[0].epochs if plan.seconds else None
     training = as_stored(training_job(shaped, inputs, epochs=epochs), options, "train")

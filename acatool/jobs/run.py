@@ -21,7 +21,7 @@ from acatool.jobs.train import plan_training
 from acatool.reports.report import report
 from acatool.search.methods.table import behaviours_in, declared_settings
 from acatool.store.folder import RunFolder, check_free
-from acatool.store.timetable import Timetable, start_timetable, write_plan
+from acatool.store.timetable import start_timetable, write_plan
 from acatool.training.testing import write_result
 
 
@@ -31,28 +31,32 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
     A budget or a time limit also chooses the image size and the shape. The residual cell is then
     a candidate too, and the only one unless a search is asked for or the run is long.
     """
-    asked = merge(RUN, {"method": method, **options}, declared_settings())
-    planned = plan_run(RUN, asked)
-
+    # Data: open and split the images, and plan the shapes and the time.
+    planned = plan_run(RUN, merge(RUN, {"method": method, **options}, declared_settings()))
     with _open(planned) as opened:
         folder = opened.path
-        timetable = _announce(planned, folder)
+        planned = _start(planned, folder)
 
+        # Candidates: the cells of any search, and within limits the residual and random ones.
         found = None
         if planned.search:
             searching = planned.options | {"out": folder / "search"}
             found = search_stage(searching, planned.inputs, planned.search, nested=True)
         cells = proposed_cells(planned, found, with_residual=True)
+
+        # Fit each to the budget, and choose one on validation images.
         candidates = fit_candidates(planned, cells, found, folder / "train")
         chosen, finalists = choose(planned, candidates, found)
-
         ranks.on_leader(lambda: draw_cells(chosen.plan, folder))
-        trained = train_net(planned, chosen.plan, folder / "train", timetable)
-        outcome = ranks.on_leader(lambda: export_net(planned, chosen.plan, trained, folder))
-        if planned.budget:
-            outcome = complete_within_limits(planned, outcome, chosen, finalists, timetable)
 
-        thumbnails, data = asked.get("thumbnails", False), asked.get("data")
+        # Train and export it, and then any other nets that the plan holds.
+        trained = train_net(planned, chosen.plan, folder / "train")
+        outcome = ranks.on_leader(lambda: export_net(planned, chosen.plan, trained, folder))
+        if planned.plan:
+            outcome = complete_within_limits(planned, outcome, chosen, finalists)
+
+        # Report.
+        thumbnails, data = planned.options.get("thumbnails", False), planned.options.get("data")
         ranks.on_leader(lambda: write_result(outcome))
         ranks.on_leader(lambda: report(folder, thumbnails=thumbnails, data=data))
     return outcome
@@ -72,18 +76,17 @@ def _open(planned: Planned) -> RunFolder:
     return open_folder(record, options, inputs)
 
 
-def _announce(planned: Planned, folder: Path) -> Timetable | None:
-    """Store and print the plan of a run within limits, and start its timetable if it has one."""
+def _start(planned: Planned, folder: Path) -> Planned:
+    """Give a run its folder, store and print any plan, and start the timetable of a time limit."""
     say(f"Running into {folder}", style="bold")
-    plan, limit = planned.plan, limit_of(planned.options)
-    if plan is None:
-        return None
-    if str(plan):
+    plan, limit, timetable = planned.plan, limit_of(planned.options), None
+    if plan and str(plan):
         say(str(plan))
-    if limit is None:
+    if plan and limit:
+        timetable = start_timetable(folder, plan, limit)
+    elif plan:
         write_plan(folder, plan)
-        return None
-    return start_timetable(folder, plan, limit)
+    return replace(planned, options=planned.options | {"out": folder}, timetable=timetable)
 
 
 def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:

@@ -5,7 +5,7 @@ from typing import Unpack
 
 from acatool.config.budget import single_budget
 from acatool.config.merge import merge
-from acatool.config.options import RUN, SEARCH, SearchOptions
+from acatool.config.options import FITTED_SEARCH, SEARCH, SearchOptions
 from acatool.genotype.benchmark import BenchmarkScore, score_of
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
@@ -16,9 +16,6 @@ from acatool.search.methods import DEFAULT_METHOD
 from acatool.search.methods.table import declared_settings
 from acatool.search.run import Found
 from acatool.store.timetable import write_plan
-
-# The net that is fitted to a budget takes its size from the `train.` settings.
-FITTED_SEARCH = replace(SEARCH, phases=RUN.phases)
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
     planned = plan_run(FITTED_SEARCH, asked)
     assert planned.search is not None
     assert planned.plan is not None
-    found = search_stage(planned.options, planned.inputs, planned.search)
+    found = search_stage(planned.options, planned.inputs, planned.search, FITTED_SEARCH)
     write_plan(found.folder, planned.plan)
     cells = proposed_cells(planned, found, with_residual=False)
     chosen, finalists = choose(planned, fit_candidates(planned, cells, found, found.folder), found)

@@ -12,6 +12,7 @@ from acatool.config.options import (
     SEARCH,
     TRAIN,
     Options,
+    RunKind,
     asked_of_training,
     with_settings,
 )
@@ -129,12 +130,17 @@ def search_job(options: Options, inputs: Inputs) -> Job[SearchRecipe]:
 
 
 def search_stage(
-    options: Options, inputs: Inputs, job: Job[SearchRecipe], *, nested: bool = False
+    options: Options,
+    inputs: Inputs,
+    job: Job[SearchRecipe],
+    kind: RunKind = SEARCH,
+    *,
+    nested: bool = False,
 ) -> Found:
     """Run a search in --out, or what is left of it."""
     job, method = as_stored(job, options, "search"), options["method"]
     record = replace(
-        record_of(SEARCH, options, replace(inputs, teacher=None)),
+        record_of(kind, options, replace(inputs, teacher=None)),
         search=job.recipe,
         shape=job.shape,
         behaviours=behaviours_in(job.recipe, method),
@@ -173,9 +179,9 @@ def training_stage(
     inputs: Inputs,
     job: Job[TrainingRecipe],
     genotype: Genotype,
+    schedule: Callable[[Path], ClockSchedule | None] = lambda _: None,
     *,
     start: Pretrained | None = None,
-    schedule: Callable[[Path], ClockSchedule] | None = None,
     nested: bool = False,
 ) -> Trained:
     """Train a genotype's network in --out, or what is left of that.
@@ -209,7 +215,7 @@ def training_stage(
     with open_folder(record, options, inputs, held_out, nested=nested) as folder:
         text = to_json(plan.genotype)
         ranks.on_leader(lambda: write_atomically(folder.path / GENOTYPE_FILE, text))
-        by_clock = schedule(folder.path) if schedule else None
+        by_clock = schedule(folder.path)
         say(f"Training on {job.data} into {folder.path}", style="bold")
         say(f"  {plan}\n  {job}")
         if calibrating:

@@ -142,13 +142,12 @@ def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Tr
     planned = plan_training(genotype, options)
     asked, inputs, start, plan = planned.options, planned.inputs, planned.start, planned.plan
     limit = limit_of(asked)
-    if plan is None or limit is None:
-        job = training_job(asked, inputs, start)
-        return training_stage(asked, inputs, job, planned.genotype, start=start)
 
-    def schedule(folder: Path) -> ClockSchedule:
+    def schedule(folder: Path) -> ClockSchedule | None:
+        if plan is None or limit is None:
+            return None
         say(str(plan))
         return ClockSchedule(start_timetable(folder, plan, limit), 0, most_epochs(asked))
 
-    job = training_job(asked, inputs, start, epochs=plan.nets[0].epochs)
-    return training_stage(asked, inputs, job, planned.genotype, start=start, schedule=schedule)
+    job = training_job(asked, inputs, start, epochs=plan.nets[0].epochs if plan else None)
+    return training_stage(asked, inputs, job, planned.genotype, schedule, start=start)

@@ -47,8 +47,8 @@ def test_a_run_keeps_the_files_super_net_and_takes_the_command_lines_rate(cli, s
     Path("mine.toml").write_text(
         "[search]\nlearning_rate = 0.5\ncells = 4\nnodes = 1\nchannels = 4"
     )
-    command = f"run {TINY_FLAGS} --epochs 1 --data {small_data} --config mine.toml --set learning_rate=0.01"
-    assert cli(command, "--out run").code == 0
+    command = f"run {TINY_FLAGS} --epochs 1 --data {small_data} --config mine.toml"
+    assert cli(command, "--set learning_rate=0.01 --out run").code == 0
     stored = json.loads(Path("run/settings.json").read_text())
     found = [stored[phase][name] for phase in RUN.phases for name in ("cells", "learning_rate")]
     assert found == [4, 0.01, 3, 0.01]
