@@ -1,7 +1,7 @@
 """An audit of a data set: labels that are probably wrong, copies, and files that cannot be read."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Unpack
@@ -22,8 +22,8 @@ from acatool.errors import UserError
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.reports.report import audit_page
 from acatool.store.folder import fresh_folder
-from acatool.training.teacher.distillation import fit_components, fit_head, for_teacher, sampled
-from acatool.training.teacher.features import RECOMMENDED, View, open_backbone
+from acatool.training.distillation import fit_components, fit_head, for_teacher, sampled
+from acatool.training.teacher_features import RECOMMENDED, View, open_backbone
 
 FOLDS, LEAST_SHARE = 10, 0.1  # the second of the images, that are listed as suspects
 TABLE_FILE, PAGE_FILE = "audit.csv", "audit.html"
@@ -55,6 +55,8 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class Audit:
+    """What an audit has found, and the files that it wrote."""
+
     images: int
     agreement: float  # the share whose label a head that had not seen them found likeliest
     suspects: list[Suspect]  # the worst first
@@ -106,19 +108,6 @@ def _unseen_probabilities(view: View, folds: Tensor, classes: int) -> Tensor:
     return probabilities
 
 
-def _suspects(
-    probabilities: Tensor, labels: Tensor, listed: Sequence[Listed], classes: Sequence[str]
-) -> list[Suspect]:
-    """Give every image the likeliest class that is not its label."""
-    of_label = probabilities.gather(1, labels[:, None])[:, 0]
-    of_rival, rivals = probabilities.scatter(1, labels[:, None], -1).max(1)
-    rows = zip(listed, rivals.tolist(), of_rival.tolist(), of_label.tolist(), strict=True)
-    return [
-        Suspect(each.image, each.split, each.label, classes[rival], theirs, ours)
-        for each, rival, theirs, ours in rows
-    ]
-
-
 def _rows(found: Audit) -> Iterator[list[object]]:
     for each in found.suspects:
         probability = round(each.probability, 4)
@@ -128,10 +117,6 @@ def _rows(found: Audit) -> Iterator[list[object]]:
         yield [finding, first.image, first.split, first.label, second.label, "", second.image]
     for file in found.unreadable:
         yield ["unreadable", file, "", "", "", "", ""]
-
-
-def _duplicate(first: Listed, second: Listed, exact: bool) -> Duplicate:
-    return Duplicate(first, second, exact, first.label != second.label, first.split != second.split)
 
 
 def audit(
@@ -168,26 +153,37 @@ def audit(
     ]
     images = joined(list(splits.values()))
 
-    copies = {
-        (first, second): _duplicate(listed[first], listed[second], exact)
-        for (first, second), exact in _copies(images).items()
-    }
+    copies = {}
+    for pair, exact in _copies(images).items():
+        one, other = listed[pair[0]], listed[pair[1]]
+        across = one.label != other.label, one.split != other.split
+        copies[pair] = Duplicate(one, other, exact, *across)
     by_harm = sorted(
         copies, key=lambda pair: (not copies[pair].across_classes, not copies[pair].across_splits)
     )
     view = View(backbone, images, source.preprocessing.pixel_range, place)
     probabilities = _unseen_probabilities(view, _folds(images, copies), len(classes))
-    suspects = _suspects(probabilities, images.labels, listed, classes)
-    margins = [each.label_probability - each.probability for each in suspects]
-    doubted = sum(margin < 0 for margin in margins)
+    of_label = probabilities.gather(1, images.labels[:, None])[:, 0]
+    of_rival, rivals = probabilities.scatter(1, images.labels[:, None], -1).max(1)
+    margins = of_label.double() - of_rival
+    doubted = int((margins < 0).sum())
     count = max(doubted, math.ceil(LEAST_SHARE * len(images)))
-    worst = sorted(range(len(images)), key=margins.__getitem__)[:count]
+    worst = margins.argsort(stable=True)[:count].tolist()
+    suspects = [
+        Suspect(
+            **asdict(listed[each]),
+            suggested=classes[rivals[each]],
+            probability=float(of_rival[each]),
+            label_probability=float(of_label[each]),
+        )
+        for each in worst
+    ]
 
     folder = Path(out) if out else fresh_folder("audit")
     found = Audit(
         images=len(images),
         agreement=1 - doubted / len(images),
-        suspects=[suspects[each] for each in worst],
+        suspects=suspects,
         duplicates=[copies[pair] for pair in by_harm],
         unreadable=unreadable,
         table=Path(csv or folder / TABLE_FILE),

@@ -20,7 +20,7 @@ from sklearn.neighbors import NearestNeighbors
 import acatool
 from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import make_plan
-from acatool.training.teacher.distillation import (
+from acatool.training.distillation import (
     NEIGHBOURS,
     PENALTY,
     _spread,
@@ -28,7 +28,7 @@ from acatool.training.teacher.distillation import (
     nearest_neighbours,
     semi_supervised_head,
 )
-from acatool.training.teacher.features import Backbone, open_backbone
+from acatool.training.teacher_features import Backbone, open_backbone
 from acatool.training.train import fresh_net, train_briefly, training_step
 from tests import standin
 from tests.helpers import LAUNCH, fill, finish, history, inputs_of, job_of, same, start, state_of
@@ -51,7 +51,7 @@ def teacher(tmp_path_factory):
 
 @pytest.fixture
 def taught(teacher, small_data, monkeypatch):
-    monkeypatch.setattr("acatool.training.teacher.features.cache_folder", Path.cwd)
+    monkeypatch.setattr("acatool.training.teacher_features.cache_folder", Path.cwd)
     return NET | {
         "data": small_data,
         "teacher": teacher,
@@ -170,7 +170,7 @@ def test_the_head_is_scikit_learns():
 
 
 def test_neighbours_are_scikit_learns(monkeypatch):
-    monkeypatch.setattr("acatool.training.teacher.distillation.COMPARED_AT_ONCE", 7)
+    monkeypatch.setattr("acatool.training.distillation.COMPARED_AT_ONCE", 7)
     points = torch.randn(40, 5)
     theirs = NearestNeighbors(n_neighbors=NEIGHBOURS, metric="cosine").fit(points)
     assert nearest_neighbours(points).tolist() == theirs.kneighbors()[1].tolist()
@@ -188,7 +188,7 @@ def test_neighbours_mend_the_guesses_of_a_head_with_few_labels():
 
 
 def test_spreading_ends_at_the_solution_of_its_equations(monkeypatch):
-    monkeypatch.setattr("acatool.training.teacher.distillation.SPREADING_ROUNDS", 100)
+    monkeypatch.setattr("acatool.training.distillation.SPREADING_ROUNDS", 100)
     guesses, labels = torch.randn(30, 3).softmax(1), torch.tensor([2, 0, 1, 1])
     neighbours = nearest_neighbours(torch.randn(30, 4))
     # spread = 0.8 · its mean over the neighbours + 0.2 · guesses, but for the labelled images
@@ -205,7 +205,7 @@ def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
 
 
 def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
-    monkeypatch.setattr("acatool.training.teacher.features.BATCH_SIZE", 4)
+    monkeypatch.setattr("acatool.training.teacher_features.BATCH_SIZE", 4)
     now, costs, call = [0], chain([400], repeat(4)), Backbone.__call__
 
     def timed(*given):
@@ -214,7 +214,7 @@ def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
 
     teacher = inputs_of(taught).teacher
     monkeypatch.setattr(Backbone, "__call__", timed)
-    monkeypatch.setattr("acatool.training.teacher.features.time", Mock(perf_counter=lambda: now[0]))
+    monkeypatch.setattr("acatool.training.teacher_features.time", Mock(perf_counter=lambda: now[0]))
     assert teacher.seconds() == 48 + 21
 
 
@@ -236,7 +236,7 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
     ]:
         with pytest.raises(acatool.UserError, match=cause):
             inputs_of(taught | change)
-    monkeypatch.setattr("acatool.training.teacher.features.find_spec", lambda _: None)
+    monkeypatch.setattr("acatool.training.teacher_features.find_spec", lambda _: None)
     with pytest.raises(acatool.UserError, match="pip install timm"):
         inputs_of(taught)
 

@@ -1,1 +1,0 @@
-"""A frozen pretrained model, what it says of each image, and a small head on top of that."""
