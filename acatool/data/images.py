@@ -130,7 +130,7 @@ def measure(split: Images) -> Statistics:
 
 
 def _by_class(labels: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The positions, shuffled within each class; and each one's rank and class size."""
+    """Return the positions, shuffled within each class, and each one's rank and class size."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     counts = labels.bincount()
     ranks = torch.cat([torch.arange(count) for count in counts.tolist()])

@@ -1,13 +1,15 @@
-"""Image files with their classes, however they were listed."""
+"""Image files with their classes: listing those of class folders, and opening any listing."""
 
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import compress
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -16,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acatool.console import progress, say
+from acatool.console import progress, say, warn
 from acatool.data.images import Images, ImageSource, Outline
-from acatool.data.names import warn_of_twins
-from acatool.data.pictures import ImageInfo, file_info, range_of, read_picture
+from acatool.data.names import USUAL_SPLIT_NAMES, numbered, split_named, warn_of_twins
+from acatool.data.pictures import ImageInfo, file_info, is_picture, range_of, read_picture
 from acatool.data.preprocessing import Preprocessing, warn_if_cropped
 from acatool.data.seen import digests_of_groups
 from acatool.data.stores import Streamed
@@ -30,6 +32,22 @@ from acatool.plan.shape import LAYOUTS, layout_for
 LARGEST_DEFAULT_SIDE = LAYOUTS["imagenet"].input.height
 IMAGENET_CROP_FRACTION = 224 / 256
 CHECKED_AT_ONCE = 1024
+MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
+HIDDEN = (".", "__MACOSX", "@eaDir")
+NOT_PICTURES = (
+    ".txt",
+    ".md",
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".db",
+    ".ini",
+    ".xmp",
+    ".aae",
+)
 
 OnUnreadable = Callable[[str, str], None]  # is told a file's name and its fault
 
@@ -40,28 +58,172 @@ class Listing:
 
     root: Path
     names: Any  # one array of bytes: a list of a million paths would be copied into every worker
-    counts: dict[str, int]  # by class, in the order of `names`
+    labels: Sequence[str]
     groups: Tensor | None = None  # a digest for each file, if a table gives them
 
     def path(self, row: int) -> Path:
+        """Return where a file is."""
         return self.root / os.fsdecode(self.names[row])
+
+    def labelled(self) -> dict[bytes, str]:
+        """Return each file's class."""
+        return dict(zip(self.names, self.labels, strict=True))
 
 
 Listers = Mapping[str, Callable[[], Listing]]  # by split. Each lists its files on demand.
 
 
-def make_listing(
-    root: Path, files: Mapping[str, Sequence[Path]], groups: Mapping[Path, str] | None = None
-) -> Listing:
-    """List each class's paths, which are relative to the root."""
-    paths = [file for own in files.values() for file in own]
-    counts = {name: len(own) for name, own in files.items()}
-    digests = digests_of_groups(groups[path] for path in paths) if groups else None
-    return Listing(root, np.array(list(map(os.fsencode, paths))), counts, digests)
+def make_listing(root: Path, rows: Sequence[tuple[Path, str, str | None]]) -> Listing:
+    """List files by their paths from the root, their classes and any groups."""
+    paths, labels, groups = zip(*rows, strict=True)
+    digests = None if None in groups else digests_of_groups(groups)
+    return Listing(root, np.array(list(map(os.fsencode, paths))), labels, digests)
+
+
+def _visible(folder: Path) -> list[Path]:
+    entries = (entry for entry in folder.iterdir() if not entry.name.startswith(HIDDEN))
+    return sorted(entries, key=_class_name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """Return the visible folders in a folder, sorted by name."""
+    return [entry for entry in _visible(folder) if entry.is_dir()]
+
+
+def _class_name(folder: Path) -> str:
+    """Return a name with its accents composed, which macOS stores apart."""
+    return unicodedata.normalize("NFC", os.fsencode(folder.name).decode(errors="replace"))
+
+
+def _files_below(folder: Path, depth: int = 0) -> Iterator[Path]:
+    if depth > MAX_DEPTH:
+        raise UserError(f"{folder} is more than {MAX_DEPTH} folders deep. Does a link loop?")
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _files_below(entry, depth + 1)
+        else:
+            yield entry
+
+
+def _images_among(files: Iterable[Path], omitted: dict[str, list[Path]]) -> list[Path]:
+    """Return the image files. Whatever else may be one is added to `omitted`, by the reason."""
+    images = []
+    for file in files:
+        if not file.exists():
+            omitted["links that lead nowhere"].append(file)
+        elif is_picture(file.name):
+            images.append(file)
+        elif file.suffix.lower() not in NOT_PICTURES:
+            kind = f"{file.suffix.lower()} files" if file.suffix else "files without a suffix"
+            omitted[f"{kind}, which acatool does not read"].append(file)
+    return images
+
+
+def _warn_of(omitted: Mapping[str, list[Path]]) -> None:
+    for reason, files in omitted.items():
+        warn(f"left out: {reason} ({len(files):,}), such as {files[0]}.")
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Return all image files below a folder, and warn of what else may be one."""
+    omitted: dict[str, list[Path]] = defaultdict(list)
+    files = _images_among(_files_below(folder), omitted)
+    _warn_of(omitted)
+    return files
+
+
+def list_classes(root: Path, folder: Path) -> Listing:
+    """List the images of each class folder in `folder`, by their paths from `root`."""
+    omitted: dict[str, list[Path]] = defaultdict(list)
+    rows = []
+    for each in subfolders(folder):
+        files, label = _images_among(_files_below(each), omitted), _class_name(each)
+        rows += [(file.relative_to(root), label, None) for file in files]
+        if not files:
+            say(f"{each} holds no images, so it is not a class.")
+    loose = _images_among((entry for entry in _visible(folder) if not entry.is_dir()), omitted)
+    if rows and loose:
+        omitted["images outside any class folder"] = loose
+    _warn_of(omitted)
+    if not rows:
+        raise UserError(
+            f"{folder} holds no class folders with images. Put each class's images in a folder "
+            f"named after it, as in {folder / 'cat' / '1.jpg'}, or list each with its label "
+            "in a CSV file. A file's name is not read for its class."
+        )
+    return make_listing(root, rows)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Step into `seg_train/seg_train`, which unpacking an archive often gives."""
+    match subfolders(folder):
+        case [inner] if inner.name.lower() == folder.name.lower() and subfolders(inner):
+            return inner
+    return folder
+
+
+def _candidates(folders: list[Path]) -> dict[str, list[Path]]:
+    """Return the folders that are named like each split. A usual name comes before any other."""
+    usual: dict[str, list[Path]] = defaultdict(list)
+    others: dict[str, list[Path]] = defaultdict(list)
+    for folder in folders:
+        if folder.name.lower() in USUAL_SPLIT_NAMES:
+            usual[USUAL_SPLIT_NAMES[folder.name.lower()]].append(folder)
+        elif split := split_named(folder.name):
+            others[split].append(folder)
+    if not usual and len(others) == 1 and len(folders) > 1:  # such as a class `freight_train`
+        return {}
+    return others | usual
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders = subfolders(root)
+    candidates = _candidates(folders)
+    named = [folder for each in candidates.values() for folder in each]
+    # A class may be called train. A split holds folders, and a class holds images.
+    all_usual = all(folder.name.lower() in USUAL_SPLIT_NAMES for folder in folders)
+    if not named or not (all_usual or any(map(subfolders, named))):
+        inner = {tuple(each.name for each in subfolders(folder)) for folder in folders}
+        if len(folders) > 1 and len(inner) == 1 and len(inner.pop()) > 1:
+            warn(
+                f"the folders in {root} are taken for classes, although each holds the same "
+                "folders. If either level is the splits, lay them out as train/CLASS and so on."
+            )
+        return {"train": root}
+    if "train" not in candidates:
+        raise UserError(f"{root} has {', '.join(f.name for f in named)} but no train folder.")
+    splits = {}
+    for split, (first, *rivals) in candidates.items():
+        if rivals:
+            raise UserError(
+                f"{first} and {rivals[0].name} could both be the {split} split. "
+                "Merge them, or rename one."
+            )
+        splits[split] = _unwrapped(first)
+    if unused := [folder.name for folder in folders if folder not in named]:
+        warn(f"left out of {root}, as no train, val or test split: {', '.join(unused)}.")
+    if "test" in splits:
+        own = [folder.name for folder in subfolders(splits["test"])]
+        if len(own) < 2 and not any((splits["train"] / name).is_dir() for name in own):
+            say(f"{splits.pop('test')} has no class folders, and so no labels. It is left out.")
+    return splits
+
+
+def labelled_splits(root: Path) -> dict[str, Path]:
+    """Return the folder of each split that has class folders."""
+    named = _candidates(subfolders(root)).items()
+    folders = [(split, _unwrapped(folder)) for split, own in named for folder in reversed(own)]
+    return {split: folder for split, folder in folders if len(subfolders(folder)) > 1}
+
+
+def list_folder(root: Path) -> Listers:
+    """Find the splits of a folder whose classes are its class folders."""
+    folders = _split_folders(_unwrapped(root))
+    return {split: partial(list_classes, root, folder) for split, folder in folders.items()}
 
 
 def _grouped_by(listing: Listing, pattern: str | None) -> Listing:
-    """A file's group is the first capture of the pattern in its path, or else the whole match."""
+    """Group the files by the pattern's first capture in their paths, or else by its match."""
     if pattern is None:
         return listing
     try:
@@ -95,6 +257,11 @@ def infos_or_faults(files: Sequence[Path]) -> Generator[ImageInfo | UserError, N
             advance(len(batch))
 
 
+def _median_size(infos: Sequence[ImageInfo]) -> Size:
+    channels, heights, widths = zip(*(info.size for info in infos), strict=True)
+    return Size(max(channels), median_low(heights), median_low(widths))
+
+
 def common_size(infos: Iterable[ImageInfo], preprocessing: Preprocessing) -> Size:
     """Choose the images' own size if they share one, else a square of up to 224 pixels."""
     sizes = [info.size for info in infos]
@@ -112,23 +279,7 @@ def say_how_resized(infos: Sequence[ImageInfo], size: Size, preprocessing: Prepr
     sides = f"{size.height}×{size.width}"
     if preprocessing.sides is None and any(info.size[1:] != size[1:] for info in infos):
         say(f"The images are resized to {sides}; --image-size chooses another size.")
-    warn_if_cropped(_outline(infos).size, size)
-
-
-@dataclass(frozen=True)
-class Files:
-    listing: Listing
-    size: Size
-    preprocessing: Preprocessing
-    is_thread_safe = True
-
-    def read(self, row: int, crop: Tensor | None) -> Tensor:
-        return read_picture(self.listing.path(row), self.size, self.preprocessing, crop)
-
-
-def _outline(infos: Sequence[ImageInfo]) -> Outline:
-    channels, heights, widths = zip(*(info.size for info in infos), strict=True)
-    return Outline(Size(max(channels), median_low(heights), median_low(widths)), len(infos))
+    warn_if_cropped(_median_size(infos), size)
 
 
 def _checked(
@@ -145,34 +296,11 @@ def _checked(
             else:
                 on_unreadable(os.fsdecode(listing.names[row]), str(each))
                 kept[row] = False
-    if kept.all():
-        return listing, infos
     if not infos:
         raise UserError(f"no image of a split in {listing.root} can be read.")
-    counts = Counter(np.repeat(list(listing.counts), list(listing.counts.values()))[kept].tolist())
     groups = None if listing.groups is None else listing.groups[kept]
-    return Listing(listing.root, listing.names[kept], dict(counts), groups), infos
-
-
-def _images(reader: Files, infos: list[ImageInfo], classes: Sequence[str]) -> Images:
-    listing = reader.listing
-    numbers = {name: number for number, name in enumerate(classes)}
-    if strangers := [name for name in listing.counts if name not in numbers]:
-        raise UserError(
-            f"the class {brief(strangers[0])} of {listing.root} has no training images. "
-            "Add some, or remove the class."
-        )
-    labels = torch.tensor([numbers[name] for name in listing.counts])
-    return Streamed(
-        reader=reader,
-        rows=torch.arange(len(infos)),
-        labels=labels.repeat_interleave(torch.tensor(list(listing.counts.values()))),
-        size=reader.size,
-        white=1 if reader.preprocessing.pixel_range else 255,
-        names=listing.names,
-        all_groups=listing.groups,
-        all_digests=torch.tensor([info.digests for info in infos]),
-    ).kept_if_small()
+    labels = list(compress(listing.labels, kept))
+    return Listing(listing.root, listing.names[kept], labels, groups), infos
 
 
 def open_listings(
@@ -185,16 +313,17 @@ def open_listings(
     """Open the files that are listed for `train`, and perhaps for `val` and `test`."""
     listed = cache(lambda split: _grouped_by(listers[split](), preprocessing.group_by))
     checked = cache(lambda split: _checked(listed(split), on_unreadable))
-    warn_of_twins(list(listed("train").counts))
     # A class whose files are all left out is no class.
-    classes = tuple((checked("train")[0] if on_unreadable else listed("train")).counts)
+    train = checked("train")[0] if on_unreadable else listed("train")
+    classes = tuple(dict.fromkeys(train.labels))
+    warn_of_twins(classes)
 
     def read_as(asked: Preprocessing) -> ImageSource:
         if for_testing and asked.sides and asked.channels:  # the training files need not be read
             size, pixel_range, outline = Size(asked.channels, *asked.sides), asked.pixel_range, None
         else:
             _, infos = checked("train")
-            size, outline = common_size(infos, asked), _outline(infos)
+            size, outline = common_size(infos, asked), Outline(_median_size(infos), len(infos))
             pixel_range = range_of(infos, asked, for_testing)
         # Training images stay whole for the random crop, and so does a test held out of them.
         zooms = layout_for(size) == "imagenet" and len(listers) > 1
@@ -208,7 +337,17 @@ def open_listings(
                 own = replace(found, crop_fraction=1)
             else:
                 own = replace(found, pixel_range=range_of(infos, found, for_testing))
-            return _images(Files(listing, size, own), infos, classes)
+            return Streamed(
+                read=lambda row, crop: read_picture(listing.path(row), size, own, crop),
+                is_thread_safe=True,
+                rows=torch.arange(len(infos)),
+                labels=numbered(listing.labels, classes, split),
+                size=size,
+                white=1 if own.pixel_range else 255,
+                names=listing.names,
+                all_groups=listing.groups,
+                all_digests=torch.tensor([info.digests for info in infos]),
+            ).kept_if_small()
 
         splits = {split: cache(partial(open_split, split)) for split in listers}
         return ImageSource(

@@ -3,10 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
 
 from acatool.console import warn
-from acatool.errors import brief
+from acatool.errors import UserError, brief
 
 USUAL_SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -42,6 +45,17 @@ def distinct(classes: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def numbered(labels: Sequence[object], classes: Sequence[object], split: str) -> Tensor:
+    """Return each label's place among the training `classes`, and refuse any other."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    if strangers := [label for label in labels if label not in numbers]:
+        raise UserError(
+            f"the class {brief(strangers[0])} of the {split} split has no training images. "
+            "Add some, or remove the class."
+        )
+    return torch.tensor([numbers[label] for label in labels])
+
+
 def _loosely(name: str) -> str:
     name = name.strip().casefold()
     return name.lstrip("0") or "0" if name.isdecimal() else name
@@ -57,18 +71,21 @@ def matched(classes: Sequence[str], known: Sequence[str]) -> list[int | None]:
 
 
 def _bare(name: str) -> str:
-    """Without accents, case, separators and leading zeros."""
+    """Return a name without accents, case, separators and leading zeros."""
     letters = unicodedata.normalize("NFKD", _loosely(name))
     return re.sub(r"[\u0300-\u036f]|(?<=\D)[\s_-](?=.)", "", letters)
 
 
+def twins(names: Sequence[str], spelling: Callable[[str], str]) -> Iterator[tuple[str, str]]:
+    """Yield the pairs of different names that have one `spelling`."""
+    firsts: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        first = firsts.setdefault(spelling(name), name)
+        if first != name and len(name) + len(first) > 2:  # `A` and `a` are letters to tell apart
+            yield first, name
+
+
 def warn_of_twins(classes: Sequence[str]) -> None:
     """Warn of two classes whose names differ only in their spelling."""
-    firsts: dict[str, str] = {}
-    for name in classes:
-        first = firsts.setdefault(_bare(name), name)
-        if first != name and len(name) + len(first) > 2:  # `A` and `a` are letters to tell apart
-            warn(
-                f"{brief(first)} and {brief(name)} are probably the same class. If so, spell them "
-                "alike."
-            )
+    for one, other in twins(classes, _bare):
+        warn(f"{brief(one)} and {brief(other)} are probably the same class. Spell them alike.")

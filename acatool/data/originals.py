@@ -1,7 +1,7 @@
 """The published data sets: downloading them, and reading their original files.
 
-torchvision's CIFAR reader unpickles, so it only reads what it has downloaded and checked by its
-MD5 sum. A user's own files are read here, where no pickle is run.
+torchvision downloads them. Its CIFAR reader unpickles, so a user's own files are read here, where
+no pickle is run.
 """
 
 import gzip
@@ -9,10 +9,10 @@ import pickletools
 import re
 import sys
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from http.client import HTTPException
 from itertools import takewhile
 from pathlib import Path
@@ -53,12 +53,15 @@ DOWNLOADS = {
     "svhn": "SVHN",
 }
 DIGITS, DIGITS_SIZE = "digits", Size(1, 8, 8)
-# Where each unpacks to, and where torchvision puts it.
+# Where each unpacks to. torchvision puts it into the first.
 SUBFOLDERS = {
     "cifar10": ("cifar-10-batches-py", "cifar-10-batches-bin"),
     "cifar100": ("cifar-100-python", "cifar-100-binary"),
     "fashion-mnist": ("FashionMNIST/raw", "fashion-mnist", "raw"),
 }
+FASHION = "fashion-mnist"
+CLASS_COUNTS = {"cifar10": 10, "cifar100": 100, FASHION: 10}
+CIFAR10_FILES = {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
 CIFAR_SIZE, CIFAR_BYTES, MAX_FILE_BYTES = (3, 32, 32), 3072, 2**30
 PLAIN_OPCODE = re.compile("INT|STRING|UNICODE|BYTES")
 
@@ -76,7 +79,7 @@ def _content(path: Path) -> bytes:
 
 
 def _pickled(path: Path) -> list[Any]:
-    """The whole numbers and strings in a pickle, in order. Its opcodes are read, never run."""
+    """Return the whole numbers and strings in a pickle. Its opcodes are read, never run."""
     opcodes = pickletools.genops(_content(path))
     values = (value for opcode, value, _ in opcodes if PLAIN_OPCODE.search(opcode.name))
     texts = (each.decode("latin-1") if isinstance(each, bytes) else each for each in values)
@@ -87,7 +90,8 @@ def _after(key: str, values: list[Any]) -> list[Any]:
     return values[values.index(key) + 1 :]
 
 
-def _cifar_file(path: Path, label_bytes: int) -> Arrays:
+def _cifar_file(path: Path, name: str) -> Arrays:
+    label_bytes = 1 if name == "cifar10" else 2
     if path.suffix == ".bin":
         records = np.frombuffer(_content(path), np.uint8).reshape(-1, label_bytes + CIFAR_BYTES)
         pixels, labels = records[:, label_bytes:], records[:, label_bytes - 1]
@@ -100,7 +104,7 @@ def _cifar_file(path: Path, label_bytes: int) -> Arrays:
     return pixels.reshape(-1, *CIFAR_SIZE).transpose(0, 2, 3, 1), labels
 
 
-def _cifar_classes(folder: Path, count: int) -> Sequence[str]:
+def _class_names(folder: Path, count: int) -> Sequence[str]:
     for name in ("batches.meta.txt", "fine_label_names.txt"):
         if (folder / name).is_file():
             return (folder / name).read_text("utf-8-sig").split()
@@ -110,71 +114,56 @@ def _cifar_classes(folder: Path, count: int) -> Sequence[str]:
     return list(map(str, range(count)))
 
 
-def _idx(path: Path) -> Any:
-    content = _content(path)
+def _idx(folder: Path, name: str) -> Any:
+    files = sorted(filter(Path.is_file, folder.glob(f"{name}[-.]idx?-ubyte*")))
+    content = _content(files[0]) if files else b""
     if content[:3] != b"\0\0\x08":
-        raise ValueError(f"{path.name} is not an IDX file of bytes")
+        raise ValueError(f"{name} is missing, or is no IDX file of bytes")
     shape = np.frombuffer(content, ">u4", content[3], 4)
     return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
 
 
-def _idx_pair(folder: Path, split: str) -> Arrays:
-    def read(part: str) -> Any:
-        files = sorted(filter(Path.is_file, folder.glob(f"{split}-{part}[-.]idx?-ubyte*")))
-        if not files:
-            raise ValueError(f"{split}-{part} is missing")
-        return _idx(files[0])
-
-    return read("images")[..., None], read("labels")
-
-
-def _split(folder: Path, classes: int, read: Callable[[], list[Arrays]]) -> Images:
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
     try:
-        images, labels = map(np.concatenate, zip(*read(), strict=True))
-        if len(images) != len(labels):
-            raise ValueError(f"it has {len(images):,} images and {len(labels):,} labels")
-        if not 0 <= labels.min() <= labels.max() < classes:
-            raise ValueError(f"its labels are not all from 0 to {classes - 1}")
-        return resident(torch.from_numpy(images), torch.from_numpy(labels), 255)
+        yield
     except (ValueError, IndexError, EOFError, OSError, zlib.error) as error:
         raise UserError(
             f"cannot read the data set in {folder}: {error}. Fetch it again."
         ) from error
 
 
-def _open_cifar(folder: Path, name: str, train: list[Path], test: Path) -> ImageSource:
-    count, label_bytes = (10, 1) if name == "cifar10" else (100, 2)
+def _read_split(folder: Path, name: str, suffix: str, split: str) -> Images:
+    """Read the train or test images of a data set. The `suffix` tells CIFAR's two forms apart."""
+    with _reading(folder):
+        if name == FASHION:
+            prefix = "train" if split == "train" else "t10k"
+            images = _idx(folder, f"{prefix}-images")[..., None]
+            parts = [(images, _idx(folder, f"{prefix}-labels"))]
+        else:
+            stems = CIFAR10_FILES[split] if name == "cifar10" else [split]
+            parts = [_cifar_file(folder / f"{stem}{suffix}", name) for stem in stems]
+        images, labels = map(np.concatenate, zip(*parts, strict=True))
+        if len(images) != len(labels):
+            raise ValueError(f"it has {len(images):,} images and {len(labels):,} labels")
+        if not 0 <= labels.min() <= labels.max() < CLASS_COUNTS[name]:
+            raise ValueError(f"its labels are not all from 0 to {CLASS_COUNTS[name] - 1}")
+        return resident(torch.from_numpy(images), torch.from_numpy(labels), 255)
 
-    def split(files: list[Path]) -> Images:
-        return _split(folder, count, lambda: [_cifar_file(file, label_bytes) for file in files])
 
-    images = split(train)
-    try:
-        classes = _cifar_classes(folder, count)
-    except ValueError as error:
-        raise UserError(f"cannot read the class names in {folder}: {error}.") from error
-    if len(classes) != count:
-        raise UserError(f"{folder} names {len(classes)} classes, not {count}. Fetch it again.")
+def _source(folder: Path, name: str, suffix: str, *, is_fashion: bool = False) -> ImageSource:
+    with _reading(folder):
+        classes = FASHION_CLASSES if is_fashion else _class_names(folder, CLASS_COUNTS[name])
+        if len(classes) != CLASS_COUNTS[name]:
+            raise ValueError(f"it names {len(classes)} classes")
+    read = cache(partial(_read_split, folder, name, suffix))
     return ImageSource(
         name=str(folder.resolve()),
-        preprocessing=Preprocessing(classes=tuple(classes)),
-        splits={"train": lambda: images, "test": cache(lambda: split([test]))},
-        statistics=STATISTICS[name],
-        published=True,
-    )
-
-
-def _open_idx(folder: Path, *, fashion: bool) -> ImageSource:
-    """MNIST and Fashion-MNIST have the same file names, so only the folder's name tells."""
-    classes = FASHION_CLASSES if fashion else tuple(map(str, range(len(FASHION_CLASSES))))
-
-    def split(name: str) -> Images:
-        return _split(folder, len(classes), lambda: [_idx_pair(folder, name)])
-
-    return ImageSource(
-        name=str(folder.resolve()),
-        preprocessing=Preprocessing(classes=classes, flip=fashion),
-        splits={"train": cache(lambda: split("train")), "test": cache(lambda: split("t10k"))},
+        preprocessing=Preprocessing(
+            classes=tuple(classes), flip=is_fashion if name == FASHION else None
+        ),
+        splits={split: partial(read, split) for split in ("train", "test")},
+        statistics=STATISTICS.get(name),
         published=True,
     )
 
@@ -184,37 +173,29 @@ def open_originals(root: Path, name: str | None = None) -> ImageSource | None:
     names = [name] if name else list(SUBFOLDERS)
     for folder in (root, *(root / sub for each in names for sub in SUBFOLDERS.get(each, ()))):
         for suffix in ("", ".bin"):
-            batches = [folder / f"data_batch_{number}{suffix}" for number in range(1, 6)]
+            batches = (folder / f"{stem}{suffix}" for stem in CIFAR10_FILES["train"])
             if "cifar10" in names and any(map(Path.is_file, batches)):
-                return _open_cifar(folder, "cifar10", batches, folder / f"test_batch{suffix}")
-            train = folder / f"train{suffix}"
-            if "cifar100" in names and train.is_file():
-                return _open_cifar(folder, "cifar100", [train], folder / f"test{suffix}")
-        if "fashion-mnist" in names and any(folder.glob("train-images[-.]idx3-ubyte*")):
+                return _source(folder, "cifar10", suffix)
+            if "cifar100" in names and (folder / f"train{suffix}").is_file():
+                return _source(folder, "cifar100", suffix)
+        if FASHION in names and any(folder.glob("train-images[-.]idx3-ubyte*")):
+            # MNIST has the same file names, so only the folder's name tells.
             is_fashion = bool(name) or "fashion" in str(folder.resolve()).lower()
-            return _open_idx(folder, fashion=is_fashion)
+            return _source(folder, FASHION, "", is_fashion=is_fashion)
     return None
 
 
-def _fetch_again(dataset: Any, folder: Path) -> None:
-    """torchvision takes the MNIST family's unpacked files for whole if they are there at all."""
-    from torchvision.datasets import utils
-
-    raw = str(folder / dataset.__name__ / "raw")
-    for file, md5 in dataset.resources:
-        utils.download_and_extract_archive(dataset.mirrors[0] + file, raw, filename=file, md5=md5)
-
-
-def _download(name: str, folder: Path, split: str, *, damaged: bool = False) -> Any:
+def _download(name: str, folder: Path, **which: str) -> Any:
     from torchvision import datasets
 
-    which = {"split": split} if name == "svhn" else {"train": split == "train"}
     dataset = getattr(datasets, DOWNLOADS[name])
     try:
         with redirect_stdout(sys.stderr):
-            if damaged and hasattr(dataset, "mirrors"):
-                _fetch_again(dataset, folder)
-            return dataset(folder, download=True, **which)
+            if name != FASHION:
+                return dataset(folder, download=True, **which)
+            raw = folder / SUBFOLDERS[name][0]
+            for file, md5 in dataset.resources:  # the class itself would keep a damaged file
+                datasets.utils.download_and_extract_archive(dataset.mirrors[0] + file, raw, md5=md5)
     except (OSError, RuntimeError, EOFError, HTTPException) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(
@@ -223,39 +204,37 @@ def _download(name: str, folder: Path, split: str, *, damaged: bool = False) -> 
         ) from error
 
 
-def _open_downloaded(name: str, folder: Path, *, damaged: bool) -> ImageSource:
-    def images(dataset: Any) -> Images:
-        stored = torch.as_tensor(dataset.data)
-        if name == "svhn":
-            return resident(stored.permute(0, 2, 3, 1), torch.as_tensor(dataset.labels), 255)
-        stored = stored.unsqueeze(3) if stored.ndim == 3 else stored
-        return resident(stored, torch.as_tensor(dataset.targets), 255)
+def _open_svhn(folder: Path) -> ImageSource:
+    @cache
+    def read(split: str) -> Images:
+        dataset = _download("svhn", folder, split=split)
+        images = torch.as_tensor(dataset.data).permute(0, 2, 3, 1)
+        return resident(images, torch.as_tensor(dataset.labels), 255)
 
-    train = _download(name, folder, "train", damaged=damaged)
-    classes = tuple(getattr(train, "classes", map(str, range(10))))
+    read("train")
     return ImageSource(
-        name=name,
-        preprocessing=Preprocessing(classes=classes, flip=name != "svhn"),
-        splits={
-            "train": cache(lambda: images(train)),
-            "test": cache(lambda: images(_download(name, folder, "test"))),
-        },
-        statistics=STATISTICS.get(name),
+        name="svhn",
+        preprocessing=Preprocessing(classes=tuple(map(str, range(10))), flip=False),
+        splits={split: partial(read, split) for split in ("train", "test")},
+        statistics=STATISTICS["svhn"],
         published=True,
     )
 
 
 def open_named(name: str, folder: Path) -> ImageSource:
     """Open a data set in the folder, and download it first if it is missing or damaged."""
+    if name == "svhn":
+        return _open_svhn(folder)
     try:
-        found = open_originals(folder, name)
-        if found:  # a download may have stopped in any of its files
-            found.open("train")
+        if found := open_originals(folder, name):
+            found.open("train")  # a download may have stopped in any of its files
             found.open("test")
+            return replace(found, name=name)
     except UserError as error:
         say(f"Fetching {name} again: {error}")
-        return _open_downloaded(name, folder, damaged=True)
-    return replace(found, name=name) if found else _open_downloaded(name, folder, damaged=False)
+    _download(name, folder)
+    fetched = _source(folder / SUBFOLDERS[name][0], name, "", is_fashion=name == FASHION)
+    return replace(fetched, name=name)
 
 
 def open_digits() -> ImageSource:

@@ -13,14 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from acatool.data.batches import crop_boxes
-from acatool.data.preprocessing import (
-    BULK,
-    PixelRange,
-    Preprocessing,
-    range_for,
-    warn_if_crushed,
-    warn_if_model_was_deeper,
-)
+from acatool.data.preprocessing import BULK, DeepValues, PixelRange, Preprocessing, range_for
 from acatool.data.seen import Digests, digest_of_jpeg, digests_of_image
 from acatool.data.stores import in_colours
 from acatool.errors import UserError
@@ -48,6 +41,11 @@ FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
+def is_picture(name: str) -> bool:
+    """Tell whether a name ends as an image file's does."""
+    return name.lower().endswith(SUFFIXES)
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
@@ -68,7 +66,7 @@ def _is_grey(image: Image.Image) -> bool:
 
 
 def _other_bytes(image: Image.Image) -> Image.Image | None:
-    """Of 16-bit colour, Pillow keeps the high bytes. With the order swapped, it gives the low."""
+    """Read the low bytes of 16-bit colour, by swapping their order: Pillow keeps the high ones."""
     tiles = getattr(image, "tile", None) or ()
     arguments = [each.args if isinstance(each.args, tuple) else (each.args,) for each in tiles]
     if not tiles or not re.fullmatch(r"RGBA?;16[BLN]", str(arguments[0][0])):
@@ -82,7 +80,7 @@ def _other_bytes(image: Image.Image) -> Image.Image | None:
 
 
 def _deep_values(image: Image.Image) -> NDArray[Any] | None:
-    """H×W×C, if the image has more than 8 bits. Pillow's own conversions would crush those."""
+    """Return the H×W×C values of an image with more than 8 bits, which Pillow would crush."""
     if image.mode.startswith(("I", "F")):
         values = np.asarray(ImageOps.exif_transpose(image))[..., None]
         return np.where(np.isfinite(values), values, 0) if image.mode == "F" else values
@@ -91,15 +89,6 @@ def _deep_values(image: Image.Image) -> NDArray[Any] | None:
         return None
     high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
     return np.asarray(256 * high + np.asarray(low))[..., :3]
-
-
-class DeepValues(NamedTuple):
-    """Of an image that has more than 8 bits."""
-
-    extremes: PixelRange
-    bulk: PixelRange
-    whole: bool  # whether they are integers
-    image: str  # its file, if it has one
 
 
 class ImageInfo(NamedTuple):
@@ -134,29 +123,18 @@ def file_info(path: Path) -> ImageInfo:
         return info._replace(digests=digests)
 
 
-def _spanning(ranges: Sequence[PixelRange]) -> PixelRange:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
-
-
 def range_of(
     infos: Sequence[ImageInfo], preprocessing: Preprocessing, for_testing: bool
 ) -> PixelRange | None:
     """Choose the one scale of all images that have more than 8 bits, if any has."""
     deep = [info.deep for info in infos if info.deep]
-    if for_testing and not deep:
-        warn_if_model_was_deeper(preprocessing.pixel_range)
-    if not deep or preprocessing.eight_bits:
+    if deep and preprocessing.eight_bits:
         return preprocessing.pixel_range
-    extremes = _spanning([each.extremes for each in deep])
-    if preprocessing.pixel_range is None:
-        wildest = max(deep, key=lambda each: each.extremes[1] - each.extremes[0])
-        warn_if_crushed(extremes, _spanning([each.bulk for each in deep]), wildest.image)
-    whole = all(each.whole for each in deep)
-    return range_for(*extremes, whole, preprocessing.pixel_range, for_testing)
+    return range_for(deep, preprocessing.pixel_range, for_testing)
 
 
 def _as_eight_bits(image: Image.Image) -> Image.Image:
-    """Models that record no scale were trained on deep images that were scaled like this."""
+    """Cut a deep image to bytes, as was done for the models that record no scale."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, np.float32))
@@ -176,7 +154,7 @@ def _in_mode(image: Image.Image, channels: int) -> Image.Image:
 
 
 def _resized(image: Image.Image, size: Size, crop_fraction: float, crop: Tensor | None) -> Tensor:
-    """H×W×C: the centre at the wanted proportions, or the crop that the draws choose."""
+    """Resize the centre at the wanted proportions, or the crop that the draws choose."""
     width, height = image.size
     if crop is None:
         scale = crop_fraction * min(width / size.width, height / size.height)

@@ -1,7 +1,9 @@
 """How images become a net's input: their size, their colours and the scale of their values."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from acatool.console import warn
 from acatool.plan.layers import Size
@@ -38,6 +40,19 @@ class Preprocessing:
         return Size(self.channels or native.channels, *sides)
 
 
+class DeepValues(NamedTuple):
+    """The spread of values that are not bytes, in one image or in one array of images."""
+
+    extremes: PixelRange
+    bulk: PixelRange
+    whole: bool  # whether they are integers
+    wildest: str  # the image to blame for the extremes
+
+
+def _spanning(ranges: Sequence[PixelRange]) -> PixelRange:
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
     for _, white in USUAL_RANGES:
         inside = -OVERSHOOT * white <= least and most <= (1 + OVERSHOOT) * white
@@ -49,11 +64,28 @@ def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
 
 
 def range_for(
-    least: float, most: float, whole: bool, given: PixelRange | None, for_testing: bool
-) -> PixelRange:
-    """Choose one scale for all values. A `given` one wins, with a warning if it suits ill."""
+    deep: Sequence[DeepValues], given: PixelRange | None, for_testing: bool
+) -> PixelRange | None:
+    """Choose one scale for all deep values. A `given` one wins, with a warning if it suits ill."""
+    if not deep:
+        if for_testing and given and given not in USUAL_RANGES:
+            warn(
+                f"these images have 8 bits, and the model trained on values from "
+                f"{_in_words(given)}. Black and white are taken for those two."
+            )
+        return given
+    least, most = _spanning([each.extremes for each in deep])
+    whole = all(each.whole for each in deep)
     own = _fitting_range(least, most, whole)
     if given is None:
+        low, high = _spanning([each.bulk for each in deep])
+        if most - least > CRUSHED * (high - low) > 0:
+            culprit = max(deep, key=lambda each: each.extremes[1] - each.extremes[0]).wildest
+            warn(
+                f"nearly all values lie from {_in_words((low, high))}, but with {culprit} they run "
+                f"from {_in_words((least, most))}, which flattens every image. Replace marks for "
+                "missing data."
+            )
         if for_testing and own not in USUAL_RANGES:
             warn(f"the model trained on 8-bit images. These are scaled from {_in_words(own)}.")
         return own
@@ -70,15 +102,6 @@ def range_for(
     return given
 
 
-def warn_if_crushed(extremes: PixelRange, bulk: PixelRange, culprit: object) -> None:
-    """Warn if one wild value flattens all images, which share their scale."""
-    if extremes[1] - extremes[0] > CRUSHED * (bulk[1] - bulk[0]) > 0:
-        warn(
-            f"nearly all values lie from {_in_words(bulk)}, but with {culprit} they run from "
-            f"{_in_words(extremes)}, which flattens every image. Replace marks for missing data."
-        )
-
-
 def warn_if_cropped(native: Size, size: Size) -> None:
     """Warn if resizing, which keeps an image's centre, loses much of it."""
     stretch = (native.width / native.height) / (size.width / size.height)
@@ -88,15 +111,6 @@ def warn_if_cropped(native: Size, size: Size) -> None:
         warn(
             f"at {size.height}×{size.width}, {lost:.0%} of a typical image is cropped away. "
             f"--image-size {max(height, 1)}x{max(width, 1)} keeps the whole of it."
-        )
-
-
-def warn_if_model_was_deeper(pixel_range: PixelRange | None) -> None:
-    """Warn that 8-bit images are shown to a model that trained on another scale."""
-    if pixel_range and pixel_range not in USUAL_RANGES:
-        warn(
-            f"these images have 8 bits, and the model trained on values from "
-            f"{_in_words(pixel_range)}. Black and white are taken for those two."
         )
 
 

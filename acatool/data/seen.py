@@ -9,7 +9,7 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +18,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from acatool.console import say, warn
 from acatool.data.images import Images
-from acatool.errors import UserError
 
 # Among a million images, a stranger is mistaken for one of them once in a million times.
 DIGEST_BYTES = 5
 ROUNDING = 1e-3  # of a value that was divided by its white, in half precision at worst
+NO_DIGESTS = torch.zeros(0, dtype=torch.int64)
 JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the markers of application segments and comments
 
 SIDE = 12  # of the thumbnails that are compared
@@ -49,7 +48,7 @@ def _digest(content: bytes) -> int:
 
 
 def _digest_of_values(pixels: NDArray[Any]) -> int:
-    """A grey image is the same one with one channel or three."""
+    """Compute a digest that is the same for a grey image with one channel or three."""
     if pixels.shape[2] == 3 and (pixels == pixels[..., :1]).all():
         pixels = pixels[..., :1]
     if pixels.dtype != np.uint8:
@@ -58,7 +57,7 @@ def _digest_of_values(pixels: NDArray[Any]) -> int:
 
 
 def _as_levels(pixels: NDArray[Any]) -> NDArray[Any]:
-    """The whole numbers that the values stand for, as bytes if they fit. Else the values."""
+    """Return the whole numbers that the values stand for, if any, as bytes if they fit."""
     values = pixels.astype(np.float64)
     is_scaled = pixels.dtype.kind in "fb" and values.max() <= 1
     for white in (255, 65535) if is_scaled else (1,):
@@ -126,8 +125,7 @@ def _thumbnails(images: Images) -> Tensor:
 
 
 def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
-    """Find the images with a near copy among the `known`, or else among each other. The closest
-    come first."""
+    """Find the images with a near copy among the `known` or else each other, the closest first."""
     asked = _sampled(images, MOST_ASKED if known else MOST_KNOWN)
     among = _sampled(known, MOST_KNOWN) if known else asked
     ours = _thumbnails(images.select(asked))
@@ -158,12 +156,8 @@ def _unpacked(text: str) -> Tensor:
     return torch.from_numpy(whole.view("<i8").ravel().astype(np.int64))
 
 
-def _no_digests() -> Tensor:
-    return torch.zeros(0, dtype=torch.int64)
-
-
 def _marks(images: Images) -> Tensor:
-    """For each image, the digests by which it or its group is known again."""
+    """Return for each image the digests by which it or its group is known again."""
     groups = images.groups()
     return images.digests() if groups is None else torch.column_stack([images.digests(), groups])
 
@@ -176,17 +170,17 @@ def _are_among(images: Images, digests: Tensor) -> Tensor:
     return torch.isin(_marks(images), digests).any(1)
 
 
-def apart_from(images: Images, others: Images) -> Images:
+def apart_from(images: Images, *others: Images) -> Images:
     """Keep the images that are no copy of any of the others, and share no group with them."""
-    return images.select(~_are_among(images, _marks(others)))
+    return images.select(~_are_among(images, _joined(NO_DIGESTS, others)))
 
 
 @dataclass(frozen=True, eq=False)
 class SeenImages:
     """The images that a model or a genotype has trained on, and those that it has held out."""
 
-    trained: Tensor = field(default_factory=_no_digests)  # could teach weights or α, or choose
-    held_out: Tensor = field(default_factory=_no_digests)
+    trained: Tensor = NO_DIGESTS  # could teach weights or α, or choose
+    held_out: Tensor = NO_DIGESTS
     complete: bool = True  # else it has also trained on images that are not known
 
     def with_trained(self, *splits: Images) -> "SeenImages":
@@ -218,27 +212,3 @@ def read_seen(stored: Mapping[str, Any]) -> SeenImages:
     """Read the record that `to_dict` gives."""
     trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
     return SeenImages(trained, held_out, stored["complete"])
-
-
-def outside_groups_of(validation: Images, train: Images) -> Images | None:
-    """Keep the val images of groups that do not train, and warn of the others."""
-    ours, theirs = validation.groups(), train.groups()
-    if ours is None or theirs is None:
-        return validation
-    shared = torch.isin(ours, theirs)
-    if shared.any():
-        warn(
-            f"{int(shared.sum()):,} of the {len(ours):,} val images are of a group that trains, "
-            "and are left out."
-        )
-    return None if shared.all() else validation.select(~shared)
-
-
-def without_held_out(train: Images, seen: SeenImages) -> Images:
-    """Keep the training images that no earlier model has held out."""
-    known = seen.has_held_out(train)
-    if known.all():
-        raise UserError("the model has held all of these images out, so none is left to train on.")
-    if known.any():
-        say(f"{int(known.sum()):,} training images were held out before, and stay out.")
-    return train.select(~known)

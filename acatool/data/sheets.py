@@ -13,21 +13,20 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from acatool.data.folders import HIDDEN, MAX_DEPTH
+from acatool.data.listings import HIDDEN, MAX_DEPTH
 from acatool.data.names import split_named, words_of
-from acatool.data.pictures import SUFFIXES
+from acatool.data.pictures import SUFFIXES, is_picture
 from acatool.errors import UserError, brief
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")  # only to be refused by name
 DATA_SUFFIXES = (".csv", ".tsv", ".jsonl")
 NOTE_SUFFIXES = (".txt", ".lst", ".ndjson", ".json", ".labels")  # such a file may be no table
 TABLE_SUFFIXES = DATA_SUFFIXES + NOTE_SUFFIXES + WORKBOOK_SUFFIXES
-MAX_BYTES, MAX_PATH = 256 * 2**20, 1024
+MAX_BYTES = 256 * 2**20
 DELIMITERS = (",", ";", "\t", "|", " ")
-FENCE = "```"  # around a table that was copied from a page
-SAMPLED_LINES = 100  # a title above the header may take half of them
+SAMPLED_ROWS = 100  # a title above the header may take half of them
 FILE_HEADER = r"(image|img|photo)?(file(name|path)?|path|fname)s?|(image|img|photo)s?(name|id)?"
 # In a plain list a path may hold spaces, and ends with its suffix.
 PATH_WITH_SPACES = re.compile(rf"(?i)\s*(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?!\S)(.*)")
@@ -37,14 +36,9 @@ class NoImagesListed(UserError):
     """The file may well be no table at all."""
 
 
-def is_picture(name: str) -> bool:
-    """Tell whether a name ends as an image file's does."""
-    return name.lower().endswith(SUFFIXES)
-
-
 def _key(text: str) -> str:
-    """macOS stores an accent as a character of its own, and Windows ignores case."""
-    return unicodedata.normalize("NFC", text).casefold()
+    """Spell a path one way: macOS stores accents apart, and Windows ignores case."""
+    return unicodedata.normalize("NFC", text.replace("\\", "/").removeprefix("./")).casefold()
 
 
 @dataclass
@@ -66,23 +60,20 @@ class Disk:
             )
             for name in sorted(filter(is_picture, names)):
                 path = Path(folder, name)
-                for last in () if name.startswith(HIDDEN) else (name, name.rpartition(".")[0]):
+                for last in () if name.startswith(HIDDEN) else (name, path.stem):
                     for first in range(len(above) + 1):
                         index["/".join([*above[first:], _key(last)])].append(path)
         return dict(index)
 
     def at_path(self, cell: str) -> list[Path]:
         """Return the file that the cell spells out, which needs no search."""
-        if "." not in cell or len(cell) > MAX_PATH:
-            return []
         paths = (start / cell.replace("\\", "/") for start in self.starts)
-        return list(islice(filter(os.path.isfile, paths), 1))
+        return list(islice(filter(os.path.isfile, paths), 1)) if "." in cell else []
 
     def find(self, cell: str) -> list[Path]:
         """Return all the files that the cell may mean."""
         if cell not in self.known:
-            ending = _key(cell.replace("\\", "/").removeprefix("./"))
-            self.known[cell] = self.at_path(cell) or self.by_ending.get(ending, [])
+            self.known[cell] = self.at_path(cell) or self.by_ending.get(_key(cell), [])
         return self.known[cell]
 
     def one(self, cell: str, split: str) -> Path:
@@ -94,7 +85,8 @@ class Disk:
                 "If the images lie elsewhere, name their folder with --images."
             )
         if len(found) > 1:
-            found = [file for file in found if self._split_of(file) == split] or found
+            folders = {file: str(file.parent.relative_to(self.searched)) for file in found}
+            found = [file for file in found if split_named(folders[file]) == split] or found
         if len(found) > 1:
             raise UserError(
                 f"{brief(cell)} could be {found[0]} or {found[1]}. "
@@ -102,16 +94,15 @@ class Disk:
             )
         return found[0]
 
-    def _split_of(self, file: Path) -> str | None:
-        splits = map(split_named, file.parent.relative_to(self.searched).parts)
-        return next(filter(None, splits), None)
 
+class Row(NamedTuple):
+    """The cells of one line of a table, or of one JSON record."""
 
-class Line(NamedTuple):
     number: int  # 0 for the keys of JSON records
     cells: list[str]
 
     def at(self, column: int) -> str:
+        """Return a cell, which is blank beyond the row's end."""
         return self.cells[column] if column < len(self.cells) else ""
 
 
@@ -122,7 +113,7 @@ class Sheet:
     path: Path
     disk: Disk
     header: list[str]  # empty if it has none
-    rows: list[Line]
+    rows: list[Row]
     files: int  # the column
 
     @property
@@ -131,7 +122,7 @@ class Sheet:
 
     def name(self, column: int) -> str:
         """Return a column's name as a flag takes it. Without a header they count from 1."""
-        return Line(0, self.header).at(column) or str(column + 1)
+        return Row(0, self.header).at(column) or str(column + 1)
 
     def values(self, column: int) -> list[str]:
         """Return a column's cells."""
@@ -165,34 +156,29 @@ def _read_text(path: Path) -> str:
         raise UserError("it is a workbook. Save its sheet as 'CSV UTF-8'.")
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"the limit for a list of images is {MAX_BYTES // 2**20} MiB.")
-    content = path.read_bytes()
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content[:4])).read()
+        return path.read_text(json.detect_encoding(path.read_bytes()))
     except UnicodeError as error:
         raise UserError("it is not in UTF-8. Save it as 'CSV UTF-8'.") from error
 
 
-def _unclosed_quote(line: int) -> UserError:
-    return UserError(f"line {line:,} opens a quote and does not close it.")
-
-
-def _lines(text: str, delimiter: str) -> Iterator[Line]:
-    """Yield the lines that hold anything."""
+def _delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
+    """Yield the rows that hold anything."""
     if delimiter == " ":
         for number, line in enumerate(io.StringIO(text), 1):
             found = PATH_WITH_SPACES.match(line)
             if line.strip():
-                yield Line(number, [found[1], *found[2].split()] if found else line.split())
+                yield Row(number, [found[1], *found[2].split()] if found else line.split())
         return
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     number = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield Line(number, [cell.strip() for cell in cells])
+                yield Row(number, [cell.strip() for cell in cells])
             number = reader.line_num + 1
     except csv.Error as error:  # a value has grown beyond any real one
-        raise (_unclosed_quote(number) if '"' in text else UserError(f"{error}.")) from error
+        raise UserError(f"line {number:,} opens a quote, or is too long ({error}).") from error
 
 
 def _as_cell(key: str, value: object) -> str:
@@ -203,120 +189,64 @@ def _as_cell(key: str, value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _json_records(text: str) -> list[tuple[int, Any]]:
-    """Return each record with its line, or in a JSON array with its place."""
+def _json_rows(text: str) -> list[Row]:
+    """Return the keys as a header, and then the records of a JSON array or of JSON Lines."""
+    if text.lstrip().startswith("{"):  # a string holds no line break, so these lie between records
+        text = "[" + re.sub(r"\}(?=\s*\n\s*\{)", "},", text) + "]"
     try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
-            raise
-        lines = enumerate(io.StringIO(text), 1)
-        return [(number, _json_line(line, number)) for number, line in lines if line.strip()]
-    inner = whole.values() if isinstance(whole, dict) else [whole]
-    lists = [each for each in inner if isinstance(each, list)]
-    if len(lists) > 1:
-        raise UserError("it holds several lists. Give one record for each image, with its label.")
-    return list(enumerate(lists[0] if lists else [whole], 1))
-
-
-def _json_line(line: str, number: int) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"line {number:,} is not JSON ({error.msg}).") from error
-
-
-def _json_as_lines(text: str) -> list[Line]:
-    """Return the keys as a header, and then the records. Text of another kind gives nothing."""
-    text = re.sub("(?m)^(#|//).*", "", text)
-    if not re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return []
-    try:
-        records = _json_records(text)
+        records = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise UserError(f"it is not JSON ({error}).") from error
-    if odd := [number for number, record in records if not isinstance(record, dict)]:
-        raise UserError(f"record {odd[0]:,} is not an object with a file and a label.")
-    keys = list(dict.fromkeys(key for _, record in records for key in record))
-    rows = [Line(n, [_as_cell(key, record.get(key)) for key in keys]) for n, record in records]
-    return [Line(0, keys), *rows]
+    if not all(isinstance(record, dict) for record in records):
+        raise UserError("each record must be an object with a file and a label.")
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    cells = ([_as_cell(key, record.get(key)) for key in keys] for record in records)
+    return [Row(number, own) for number, own in enumerate([keys, *cells])]
 
 
-def _file_counts(sample: Sequence[Line], find: Callable[[str], list[Path]]) -> Counter[int]:
+def _file_counts(sample: Sequence[Row], find: Callable[[str], list[Path]]) -> Counter[int]:
     """Count the different files that each column names."""
-    found = {
-        (column, file)
-        for line in sample
-        for column, cell in enumerate(line.cells)
-        for file in find(cell)[:1]
-    }
+    cells = (pair for row in sample for pair in enumerate(row.cells))
+    found = {(column, file) for column, cell in cells for file in find(cell)[:1]}
     return Counter(sorted(column for column, _ in found))
 
 
-def _split_into_lines(text: str, disk: Disk) -> tuple[list[Line], Counter[int]]:
-    """Use the delimiter under which the most files appear. Whole paths are tried before names."""
-    records = _json_as_lines(text)
-    samples = {"": records[:SAMPLED_LINES]}
+def _rows(text: str, disk: Disk) -> tuple[list[Row], Counter[int]]:
+    """Split the text by the delimiter under which the most files appear, and count those."""
+    uncommented = re.sub("(?m)^(#|//).*", "", text)
+    records = _json_rows(uncommented) if re.match(r'\s*(\[\s*)?\{\s*"', uncommented) else []
+    samples = {"": records[:SAMPLED_ROWS]}
     for delimiter in () if records else DELIMITERS:
         samples[delimiter] = []
         with suppress(UserError):  # a quote that is open, if this is the delimiter at all
-            samples[delimiter].extend(islice(_lines(text, delimiter), SAMPLED_LINES))
-    for find in (disk.at_path, disk.find):
+            samples[delimiter].extend(islice(_delimited_rows(text, delimiter), SAMPLED_ROWS))
+    for find in (disk.at_path, disk.find):  # whole paths first, since ids may match by chance
         counts = {each: _file_counts(sample, find) for each, sample in samples.items()}
         best = max(counts, key=lambda each: max(counts[each].values(), default=0))
         if counts[best]:
-            return records or list(_lines(text, best)), counts[best]
-    cells = (cell for sample in samples.values() for line in sample for cell in line.cells)
-    pictures = sorted(filter(is_picture, cells), key=len)
-    example = f", such as {brief(pictures[0])}," if pictures else ""
+            return records or list(_delimited_rows(text, best)), counts[best]
     raise NoImagesListed(
-        f"no column names image files{example} that are in or below {disk.searched.resolve()}. "
+        f"no column names image files that are in or below {disk.searched.resolve()}. "
         "List each image with its label, and name their folder with --images if it is another."
     )
 
 
-def _is_a_row(line: Line, column: int, below: Sequence[Line]) -> bool:
-    """Tell a row whose file is missing from a header, above the first file that exists."""
-    cell = line.at(column)
-    is_heading = re.fullmatch(f"|#.*|{FILE_HEADER}|id|name", cell.lower().replace("_", ""))
-    if is_heading or not line.number:
-        return False
-    others = [(place, value) for place, value in enumerate(line.cells) if value and place != column]
-    recurs = any(value == row.at(place) for place, value in others for row in below)
-    return is_picture(cell) or recurs
-
-
-def _sheet(path: Path, disk: Disk, lines: list[Line], column: int) -> Sheet:
-    first = next(place for place, line in enumerate(lines) if disk.find(line.at(column)))
-    below = lines[first : first + SAMPLED_LINES]
-    while first and _is_a_row(lines[first - 1], column, below):
-        first -= 1
-    rows = [row for row in lines[first:] if row.at(0)[:1] != "#" or disk.find(row.at(column))]
-    header = [cell.lstrip("# ") for cell in lines[first - 1].cells] if first else []
-    is_title = sum(map(bool, header)) < min(2, sum(map(bool, rows[0].cells)))
-    return Sheet(path, disk, [] if is_title else header, rows, column)
-
-
-def _require_whole_rows(sheet: Sheet) -> None:
-    """Refuse a quote that swallows the rows after it, and a comma that splits a label."""
-    for row in sheet.rows:
-        for line in (line for cell in row.cells for line in cell.split("\n")[1:]):
-            cells = re.split(r'"?[,;\t|] ?"?', line.strip('" '))
-            if len(cells) > max(sheet.files, 1) and sheet.disk.find(cells[sheet.files]):
-                raise _unclosed_quote(row.number)
-        if any(row.cells[len(sheet.columns) :]):
-            raise UserError(
-                f"line {row.number:,} has more values than the header. Quote its label."
-            )
+def _is_header(row: Row, column: int, below: Sequence[Row]) -> bool:
+    """Tell a header from a row whose file is missing: the values of a header do not recur."""
+    cell = row.at(column)
+    if not row.number or re.fullmatch(f"|#.*|{FILE_HEADER}|id|name", cell.lower().replace("_", "")):
+        return True
+    others = [(place, value) for place, value in enumerate(row.cells) if value and place != column]
+    recurs = any(value == each.at(place) for place, value in others for each in below)
+    return not (is_picture(cell) or recurs)
 
 
 def _file_column(sheet: Sheet, counts: Counter[int]) -> int:
-    """Prefer names to bare ids, since a column of numbers may name files by chance."""
+    """Prefer names to bare ids, and then a known header. Refuse what is still in doubt."""
     rivals = [each for each in counts if 2 * counts[each] > max(counts.values())]
     rivals = [each for each in rivals if is_picture(sheet.rows[0].at(each))] or rivals
-    rivals = sheet.headed("file", rivals) or sheet.headed(FILE_HEADER, rivals) or rivals
-    rivals = [each for each in rivals if counts[each] == max(counts[other] for other in rivals)]
-    sample = sheet.rows[:SAMPLED_LINES]
+    rivals = sheet.headed(FILE_HEADER, rivals) or rivals
+    sample = sheet.rows[:SAMPLED_ROWS]
     first, *others = ([sheet.disk.find(row.at(each))[:1] for row in sample] for each in rivals)
     if any(other != first for other in others):
         raise UserError(
@@ -327,12 +257,29 @@ def _file_column(sheet: Sheet, counts: Counter[int]) -> int:
 
 def read_sheet(path: Path, disk: Disk, file_column: str | None) -> Sheet:
     """Read a table. `file_column` is the user's choice, if there is one."""
-    text = re.sub(f"(?m)^{FENCE}.*", "", _read_text(path))
-    lines, counts = _split_into_lines(text, disk)
-    sheet = _sheet(path, disk, lines, max(counts, key=counts.__getitem__))
+    text = re.sub("(?m)^```.*", "", _read_text(path))  # the fence of a table copied from a page
+    lines, counts = _rows(text, disk)
+    files = max(counts, key=counts.__getitem__)
+    first = next(place for place, row in enumerate(lines) if disk.find(row.at(files)))
+    below = lines[first : first + SAMPLED_ROWS]
+    while first and not _is_header(lines[first - 1], files, below):
+        first -= 1
+    rows = [row for row in lines[first:] if row.at(0)[:1] != "#" or disk.find(row.at(files))]
+    header = [cell.lstrip("# ") for cell in lines[first - 1].cells] if first else []
+    is_title = sum(map(bool, header)) < min(2, sum(map(bool, rows[0].cells)))
+    sheet = Sheet(path, disk, [] if is_title else header, rows, files)
     if file_column is None:
-        sheet = replace(sheet, files=_file_column(sheet, counts))
+        files = _file_column(sheet, counts)
     else:
-        sheet = replace(sheet, files=sheet.column(file_column, "--file-column"))
-    _require_whole_rows(sheet)
-    return sheet
+        files = sheet.column(file_column, "--file-column")
+
+    for row in rows:  # a quote may swallow the rows after it, and a comma may split a label
+        for line in (line for cell in row.cells for line in cell.split("\n")[1:]):
+            cells = re.split(r'"?[,;\t|] ?"?', line.strip('" '))
+            if len(cells) > max(files, 1) and disk.find(cells[files]):
+                raise UserError(f"line {row.number:,} opens a quote and does not close it.")
+        if any(row.cells[len(sheet.columns) :]):
+            raise UserError(
+                f"line {row.number:,} has more values than the header. Quote its label."
+            )
+    return replace(sheet, files=files)

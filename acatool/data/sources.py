@@ -9,11 +9,15 @@ from typing import Any, cast
 from torch.utils.data import Dataset
 
 from acatool.config.options import DataOptions, absolute
-from acatool.data.adapters import DATASET_PREFIX, open_datasets
-from acatool.data.folders import image_files, list_folder
+from acatool.data.arrays import DATASET_PREFIX, open_datasets, open_npz
 from acatool.data.images import Images, ImageSource, without_labels
-from acatool.data.listings import OnUnreadable, make_listing, open_listings
-from acatool.data.npz import open_npz
+from acatool.data.listings import (
+    OnUnreadable,
+    image_files,
+    list_folder,
+    make_listing,
+    open_listings,
+)
 from acatool.data.originals import DIGITS, DOWNLOADS, open_digits, open_named, open_originals
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.sheets import TABLE_SUFFIXES
@@ -74,19 +78,6 @@ def _open(
     return open_listings(str(path.resolve()), listers, preprocessing, for_testing, on_unreadable)
 
 
-def with_preprocessing(source: ImageSource, asked: Preprocessing) -> ImageSource:
-    """Give a source the preprocessing that was asked for, with what it has found filled in."""
-    found = source.preprocessing
-    filled = replace(
-        asked,
-        classes=found.classes,
-        crop_fraction=found.crop_fraction or 1,
-        pixel_range=found.pixel_range,
-        flip=found.flip if asked.flip is None else asked.flip,
-    )
-    return replace(source, preprocessing=filled)
-
-
 def open_images(
     options: Mapping[str, Any],
     preprocessing: Preprocessing | None = None,
@@ -117,7 +108,15 @@ def open_images(
     flags = [flag_of(key) for key in (*TABLE_OPTIONS, "group_by") if key in given]
     if flags and not source.reopen:
         raise UserError(f"{flags[0]} is for image files, and {source.name} holds arrays.")
-    return with_preprocessing(source, asked)
+    found = source.preprocessing
+    filled = replace(
+        asked,
+        classes=found.classes,
+        crop_fraction=found.crop_fraction or 1,
+        pixel_range=found.pixel_range,
+        flip=found.flip if asked.flip is None else asked.flip,
+    )
+    return replace(source, preprocessing=filled)
 
 
 def open_unlabelled(folder: PathLike, preprocessing: Preprocessing) -> Images:
@@ -126,6 +125,6 @@ def open_unlabelled(folder: PathLike, preprocessing: Preprocessing) -> Images:
     files = image_files(root) if root.is_dir() else []
     if not files:
         raise UserError(f"--unlabelled names {folder}, which is no folder with images.")
-    listing = make_listing(root, {"": [file.relative_to(root) for file in files]})
+    listing = make_listing(root, [(file.relative_to(root), "", None) for file in files])
     ungrouped = replace(preprocessing, group_by=None)
     return without_labels(open_listings(str(root), {"train": lambda: listing}, ungrouped).open())

@@ -21,15 +21,7 @@ from acatool.data.images import (
 )
 from acatool.data.names import distinct
 from acatool.data.preprocessing import Preprocessing, warn_if_cropped
-from acatool.data.seen import (
-    MOST_ASKED,
-    SeenImages,
-    apart_from,
-    copies_among,
-    near_copies,
-    outside_groups_of,
-    without_held_out,
-)
+from acatool.data.seen import MOST_ASKED, SeenImages, apart_from, copies_among, near_copies
 from acatool.data.stores import Resident, as_read
 from acatool.errors import UserError, brief, require_whole
 
@@ -131,28 +123,32 @@ def split_by_members(images: Images, members: Sequence[Any]) -> tuple[Images, Im
     return images.select(~is_listed), images.select(listed)
 
 
+def _without(images: Images, unwanted: Tensor, reason: str) -> Images:
+    """Drop some images, and warn of how many they are. The `reason` says what they are."""
+    if unwanted.any():
+        warn(f"{int(unwanted.sum()):,} of the {len(images):,} {reason}, and are left out.")
+    return images.select(~unwanted)
+
+
 def _without_trained(test: Images, name: str, seen: SeenImages, *, published: bool) -> TestSplit:
-    """No image is scored as held out if it, or a copy of it, trained or chose anything."""
+    """Leave out the test images that trained or chose anything, with their copies and groups."""
     known = seen.has_trained_on(test)
-    count = int(known.sum())
-    if not count:
-        return TestSplit(test, name)
-    is_grouped = test.groups() is not None
-    if count == len(test):
-        seen_all = "images or on their groups" if is_grouped else "images"
+    if known.all():
         warn(
-            f"the model trained on all of these {seen_all}, so its figures say nothing of new ones."
+            "the model trained on all of these images or on their groups, so its figures say "
+            "nothing of new ones."
         )
         return TestSplit(test, TRAINING)
-    copies = (
-        f"{count:,} of the {len(test):,} {name} images are copies of training images, "
-        f"or of those that chose the net{', or share their groups' if is_grouped else ''}"
-    )
-    if published:
-        warn(f"{copies}. They stay in, so that the figures compare with published ones.")
+    reason = f"{name} images are copies of training images, or of those that chose the net"
+    if test.groups() is not None:
+        reason += ", or share their groups"
+    if published and known.any():
+        warn(
+            f"{int(known.sum()):,} of the {len(test):,} {reason}. They stay in, so that the "
+            "figures compare with published ones."
+        )
         return TestSplit(test, name)
-    warn(f"{copies}, and are left out.")
-    return TestSplit(test.select(~known), name)
+    return TestSplit(_without(test, known, reason), name)
 
 
 def _warn_of_copies_in_two_classes(images: Images, classes: Sequence[str]) -> None:
@@ -191,7 +187,12 @@ def split(
     if test_members is not None:
         train, held_out["test"] = split_by_members(pool, test_members)
     elif own_test:
-        train = without_held_out(pool, seen)
+        known = seen.has_held_out(pool)
+        if known.all():
+            raise UserError("the model has held all of these images out, so none can train.")
+        if known.any():
+            say(f"{int(known.sum()):,} training images were held out before, and stay out.")
+        train = pool.select(~known)
     elif source.published or source.changeable:
         train, held_out["test"] = even_split(pool)
     else:
@@ -199,8 +200,10 @@ def split(
     if isinstance(pool, Resident) and not source.reopen:
         warn_if_cropped(pool.size, asked.size_for(pool.size))
     _warn_of_copies_in_two_classes(pool, source.classes)
-    if validation:
-        validation = outside_groups_of(validation, train)
+    ours, theirs = validation.groups() if validation else None, train.groups()
+    if validation and ours is not None and theirs is not None:
+        shared = torch.isin(ours, theirs)
+        validation = _without(validation, shared, "val images are of a group that trains")
     seen = seen.with_trained(train)
     if validation and chooses_on_validation:
         seen = seen.with_trained(validation)
@@ -253,9 +256,8 @@ def limited(data: Data, limit: int, seed: int) -> Data:
 def _safe(images: Images, data: Data) -> Images:
     """Drop copies of any image that is held out, or that may yet be: those with labels."""
     kept = replace(images.select(~data.seen.has_held_out(images)), all_groups=None)
-    for part in filter(None, (data.open_test().images, data.validation, data.train)):
-        kept = apart_from(kept, part)
-    return kept
+    parts = (data.open_test().images, data.validation, data.train, data.hidden)
+    return apart_from(kept, *filter(None, parts))
 
 
 def with_few_labels(data: Data, count: int, seed: int) -> Data:
@@ -279,8 +281,6 @@ def _are_near(images: Images, known: Images) -> Tensor:
 def with_unlabelled(data: Data, images: Images) -> Data:
     """Add unlabelled images, but no copy of the data's own and no near copy of a held-out one."""
     kept = _safe(images, data)
-    if data.hidden:
-        kept = apart_from(kept, data.hidden)
     for part in filter(None, (data.open_test().images, data.validation)):
         kept = kept.select(~_are_near(kept, part))
     if copies := len(images) - len(kept):

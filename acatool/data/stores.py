@@ -2,16 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from acatool import ranks
 from acatool.console import progress
@@ -27,6 +28,9 @@ MAX_RESIZED_BYTES = 16 * 2**30
 MAX_WORKERS, LEAST_FOR_WORKERS = 16, 512
 # Elsewhere threads read the files: a spawned process would run the user's script again.
 FORKS = sys.platform == "linux"
+
+# Gives a row's H×W×C image, or with draws the random resized crop that they choose.
+Reader = Callable[[int, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,69 +112,48 @@ def resized(images: Tensor, height: int, width: int) -> Tensor:
     return scaled.permute(0, 2, 3, 1)
 
 
-class Reader(Protocol):
-    @property
-    def is_thread_safe(self) -> bool: ...
-
-    def read(self, row: int, crop: Tensor | None) -> Tensor:
-        """An H×W×C image; with `crop`, the random resized crop that those draws choose."""
-
-
-class _Order(NamedTuple):
-    """One batch to read."""
-
-    rows: list[int]
-    crop_seed: int | None
-
-
-class _Orders(Dataset[Tensor | UserError]):
-    """Each item is a whole batch. A refusal is returned, or the loader would wrap it in a trace."""
-
-    def __init__(self, reader: Reader, threads: int) -> None:
-        self.reader, self.threads = reader, threads
-
-    def __getitem__(self, order: _Order) -> Tensor | UserError:
-        crops: Sequence[Tensor | None] = [None] * len(order.rows)
-        if order.crop_seed is not None:
-            generator = torch.Generator().manual_seed(order.crop_seed)
-            crops = torch.rand(len(order.rows), CROP_DRAWS, generator=generator).unbind()
-        try:
-            with ThreadPoolExecutor(self.threads) as pool:
-                each = pool.map if self.threads > 1 else map
-                return torch.stack(list(each(self.reader.read, order.rows, crops)))
-        except UserError as error:
-            return error
+def _read_batch(read: Reader, threads: int, order: tuple[Tensor, int | None]) -> Tensor | UserError:
+    """Read a batch's rows. A refusal is returned, or the loader would wrap it in a trace."""
+    rows, crop_seed = order
+    crops: Sequence[Tensor | None] = [None] * len(rows)
+    if crop_seed is not None:
+        generator = torch.Generator().manual_seed(crop_seed)
+        crops = torch.rand(len(rows), CROP_DRAWS, generator=generator).unbind()
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            each = pool.map if threads > 1 else map
+            return torch.stack(list(each(read, rows.tolist(), crops)))
+    except UserError as error:
+        return error
 
 
 @dataclass(frozen=True, kw_only=True)
 class Streamed(Images):
     """Images that are read anew for each batch."""
 
-    reader: Reader
+    read: Reader
+    is_thread_safe: bool
 
     def to(self, device: torch.device) -> Images:
         return replace(self, labels=self.labels.to(device))
 
-    def _orders(self, batches: Sequence[Tensor], resized_crop: bool) -> Iterator[_Order]:
+    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
+        if not batches:
+            return
         # Seeded here, so that the result does not depend on the number of workers.
         seeds: list[int | None] = [None] * len(batches)
         if resized_crop:
             seeds = torch.randint(2**62, (len(batches),)).tolist()
         rows = self.rows[torch.cat([*batches]).cpu()]  # one read from the device for all
-        of_batches = torch.split(rows, [len(batch) for batch in batches])
-        return (_Order(own.tolist(), seed) for own, seed in zip(of_batches, seeds, strict=True))
-
-    def fetch(self, batches: Sequence[Tensor], *, resized_crop: bool = False) -> Iterator[Tensor]:
-        if not batches:
-            return
-        device, many = self.labels.device, sum(map(len, batches)) >= LEAST_FOR_WORKERS
+        orders: Any = list(zip(rows.split([len(each) for each in batches]), seeds, strict=True))
+        device, many = self.labels.device, len(rows) >= LEAST_FOR_WORKERS
         workers = min(_cores(), MAX_WORKERS) if many else 0
-        threads = workers if self.reader.is_thread_safe and not FORKS else 0
+        threads = max(workers, 1) if self.is_thread_safe and not FORKS else 1
         processes = workers if FORKS else 0
-        loader = DataLoader(
-            _Orders(self.reader, max(threads, 1)),
+        loader: DataLoader[Any] = DataLoader(
+            orders,
             batch_size=None,
-            sampler=self._orders(batches, resized_crop),
+            collate_fn=partial(_read_batch, self.read, threads),
             num_workers=processes,
             multiprocessing_context="fork" if processes else None,
             pin_memory=device.type == "cuda",

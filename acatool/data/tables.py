@@ -1,120 +1,218 @@
-"""Tables of labels as listed files: one table, or those that a folder holds."""
+"""Tables of labels as listed files: the role of each column, and the tables that a folder holds.
+
+Whatever is in doubt is refused.
+"""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from acatool.config.options import DataOptions
 from acatool.console import say, warn
-from acatool.data.columns import (
-    MISSING,
-    NoLabels,
-    check_labels,
-    find_labels,
-    find_splits,
-    go_together,
-    headed_as_labels,
-    suggest_groups,
-)
-from acatool.data.folders import HIDDEN, labelled_split, list_classes, subfolders
-from acatool.data.listings import Listers, Listing, make_listing
-from acatool.data.names import split_named, words_of
-from acatool.data.sheets import (
-    DATA_SUFFIXES,
-    TABLE_SUFFIXES,
-    Disk,
-    NoImagesListed,
-    Sheet,
-    is_picture,
-    read_sheet,
-)
+from acatool.data import listings, sheets
+from acatool.data.listings import Listers, Listing
+from acatool.data.names import SPLIT_WORDS, split_named, twins, words_of
+from acatool.data.pictures import is_picture
+from acatool.data.sheets import Disk, Sheet
 from acatool.errors import UserError, brief, within
 from acatool.option import flag_of
 
 TABLE_OPTIONS = ("images", "file_column", "label_column", "group_column")
+# The first pattern that any column matches wins.
+LABEL_HEADERS = (
+    "label",
+    r"(class)?labels?(name)?|class(name)?|category|species|target",
+    r"(class|label|category)(id|idx|index|number)",
+)
+NO_LABEL_HEADER = r"k?folds?|width|height"
+SPLIT_HEADER = r"split|set|subset|partition"
+SWITCH_HEADER = r"is(train|training|val|valid|validation|test)(image|img)?"  # as fastai's is_valid
+YES, NO = ("true", "1", "yes", "y"), ("false", "0", "no", "n", "")
+MISSING = ("", "#N/A", "N/A", "n/a", "NA", "<NA>", "nan", "NaN", "null", "NULL")
+SLIPS_ONE_IN = 10  # of a one-hot column's cells, at most
 FOLDER_OF_TABLES = r"annotations?|labels?|meta(data)?|lists?|splits?|imagesets"  # beside images
+# A word in the name of a folder that holds images for want of room or by their kind.
+STORAGE_WORD = r"images?|imgs?|pictures|photos|data|files|part|batch|shard|chunk|annotations|masks"
 MAX_TABLES = 20  # in one folder. More are notes on single images.
-# Folders that hold images for want of room or by their kind, and are no classes.
-STORAGE_WORDS = {
-    *("image", "images", "img", "imgs", "pictures", "photos", "data", "files"),
-    *("part", "batch", "shard", "chunk", "annotations", "masks"),
-}
+
+
+class NoLabels(UserError):
+    """The table lists images only, as that of a competition's test split does."""
 
 
 class Entry(NamedTuple):
-    line: int
-    spelled: str  # its file, as the table has it
+    """What a table says of one file."""
+
     label: str
     split: str
     group: str | None
 
 
-Table = dict[Path, Entry]  # by file
+def _splits_in(sheet: Sheet, column: int) -> list[str] | None:
+    """Return each row's split, if the column holds it. Where no row says train, a blank does."""
+    values, header = sheet.values(column), "".join(words_of(sheet.name(column)))
+    switch = re.fullmatch(SWITCH_HEADER, header)
+    if switch and all(value.lower() in YES + NO for value in values):
+        own = SPLIT_WORDS[switch[1]]
+        other = "test" if own == "train" else "train"
+        return [own if value.lower() in YES else other for value in values]
+    named = {value: split_named(value) for value in set(values) if value}
+    is_mostly_splits = 2 * sum(bool(named.get(value)) for value in values) > sum(map(bool, values))
+    is_plain = len(named) <= len(SPLIT_WORDS) and not any(map(is_picture, named))
+    if not named or not (re.fullmatch(SPLIT_HEADER, header) or (is_mostly_splits and is_plain)):
+        return None
+    if "train" not in named.values():
+        named[""] = "train"
+    for row, value in zip(sheet.rows, values, strict=True):
+        if not named.get(value):
+            raise UserError(
+                f"line {row.number:,}: a split is train, val or test, not {brief(value)}. "
+                f"They are read from {brief(sheet.name(column))}."
+            )
+    return [str(named[value]) for value in values]
 
 
-def _read_table(sheet: Sheet, options: DataOptions, split: str) -> Table:
-    """Read a sheet's entries. They are in that `split`, unless a column says otherwise."""
-    groups = None
+def _tick(cell: str) -> float | None:
+    """Return 0 or 1, however it is written. A blank is 0."""
+    with suppress(ValueError):
+        number = float(cell.replace(",", ".") or 0)
+        if number in (0, 1):
+            return number
+    return None
+
+
+def _one_hot(sheet: Sheet, columns: Sequence[int]) -> list[str] | None:
+    """Return each row's ticked class. A column with a slip still counts, or its class would go."""
+    ticks = {column: list(map(_tick, sheet.values(column))) for column in columns}
+    own = [each for each in columns if ticks[each].count(None) <= len(sheet.rows) // SLIPS_ONE_IN]
+    if len(own) < 2 or not sheet.header:
+        return None
+    if len(set(map(sheet.name, own))) < len(own):
+        raise UserError("the header must give each one-hot column a name of its own.")
+    labels = []
+    for place, row in enumerate(sheet.rows):
+        marked = [each for each in own if ticks[each][place] != 0]
+        if [ticks[each][place] for each in marked] not in ([], [1]):
+            cells = (f"{brief(row.at(each))} under {brief(sheet.name(each))}" for each in marked)
+            raise UserError(
+                f"line {row.number:,} has {', '.join(cells)}, where one-hot labels have a single "
+                "1. If one column holds the class, name it with --label-column."
+            )
+        labels.append(sheet.name(marked[0]) if marked else "")
+    return labels
+
+
+def _may_be_labels(sheet: Sheet, column: int) -> bool:
+    """Tell whether a column repeats as classes do, and is neither a measurement nor an id."""
+    values = set(sheet.values(column)) - {""}
+    is_measured = any(re.fullmatch(r"-?\d*[.,]0*[1-9]\d*", value) for value in values)
+    is_id = words_of(sheet.name(column))[-1:] == ["id"]
+    return 1 < len(values) <= len(sheet.rows) / 2 and not (is_measured or is_id)
+
+
+def _headed_as_labels(sheet: Sheet, columns: Sequence[int]) -> list[int]:
+    return next(filter(None, (sheet.headed(pattern, columns) for pattern in LABEL_HEADERS)), [])
+
+
+def _labels(sheet: Sheet, free: Sequence[int], rivals: Sequence[int]) -> tuple[list[str], str]:
+    """Return each row's label, and their origin: one of the `rivals`, or else of the `free`."""
+    if not free and not rivals:  # a list of nothing but paths, such as `cat/1.jpg`
+        folders = [Path(cell.replace("\\", "/")).parent.name for cell in sheet.values(sheet.files)]
+        if all(folders) and len(set(folders)) > 1 and not all(map(split_named, set(folders))):
+            return folders, "the files' folders"
+    if not rivals:
+        free = [each for each in free if any(sheet.values(each))]
+        if ticked := _one_hot(sheet, free):
+            return ticked, "one-hot columns"
+        free = [each for each in free if not sheet.headed(NO_LABEL_HEADER, [each])]
+        rivals = [each for each in free if len(sheet.columns) == 2 or _may_be_labels(sheet, each)]
+    if len(rivals) > 1:
+        raise UserError(
+            f"the labels could be in {sheet.show(rivals)}. Name one with --label-column."
+        )
+    if not rivals:
+        shown = sheet.show(sheet.columns)
+        raise NoLabels(f"no column holds labels. It has {shown}: name one with --label-column.")
+    cells = (unicodedata.normalize("NFC", cell) for cell in sheet.values(rivals[0]))
+    labels = [re.sub(r"^(\d+)[.,]0+$", r"\1", cell) for cell in cells]  # a spreadsheet's 3.0 is 3
+    return labels, f"column {brief(sheet.name(rivals[0]))}"
+
+
+def _as_typed(label: str) -> str:
+    """Return a label without the usual slips in typing: case, spaces and a full stop."""
+    return re.sub(r"[\s\0]|\.$", "", unicodedata.normalize("NFKC", label).casefold())
+
+
+def _check_labels(sheet: Sheet, labels: Sequence[str]) -> None:
+    """Count the rows without a label, and refuse two labels that differ by a slip in typing."""
+    lines = [row.number for row, each in zip(sheet.rows, labels, strict=True) if each in MISSING]
+    if len(lines) == len(labels):
+        raise NoLabels("it lists no image with a label.")
+    if lines:
+        marks = "".join(f", or with {mark}" for mark in MISSING if mark and mark in labels)
+        warn(f"left out: rows without a label{marks} ({len(lines):,}), from line {lines[0]}.")
+    for one, other in twins([each for each in labels if each not in MISSING], _as_typed):
+        first, second = (sheet.rows[labels.index(each)].number for each in (one, other))
+        raise UserError(
+            f"line {first:,} has the label {brief(one)}, and line {second:,} {brief(other)}. "
+            "Spell one class alike, or name two more distinctly."
+        )
+
+
+def _read_table(sheet: Sheet, options: DataOptions, split: str, root: Path) -> dict[str, Listing]:
+    """List a sheet's files by split. They are in that `split`, unless a column says otherwise."""
+    groups = []
     if "group_column" in options:
-        groups = sheet.column(options["group_column"], "--group-column")
-    free = [each for each in sheet.columns if each not in (sheet.files, groups)]
-    rivals = headed_as_labels(sheet, free)
+        groups = [sheet.column(options["group_column"], "--group-column")]
+    free = [each for each in sheet.columns if each not in (sheet.files, *groups)]
+    rivals = _headed_as_labels(sheet, free)
     if "label_column" in options:
         rivals = [sheet.column(options["label_column"], "--label-column")]
-    splits = find_splits(sheet, [each for each in free if each not in rivals])
-    free = [each for each in free if each not in splits]
-    labels, origin = find_labels(sheet, free, rivals)
-    check_labels(sheet, labels)
+    free = [each for each in free if each not in rivals]
+    tried = {each: _splits_in(sheet, each) for each in sheet.headed("split", free) or free}
+    splits = {column: found for column, found in tried.items() if found}
+    if len(set(map(tuple, splits.values()))) > 1:
+        raise UserError(f"the split could be in {sheet.show(splits)}. Head the right one 'split'.")
+    labels, origin = _labels(sheet, [each for each in free if each not in splits], rivals)
+    _check_labels(sheet, labels)
 
-    table: Table = {}
+    table: dict[Path, Entry] = {}
+    spelled: dict[Path, str] = {}
     of_rows = next(iter(splits.values()), [split] * len(labels))
     for row, label, own in zip(sheet.rows, labels, of_rows, strict=True):
         if label in MISSING:
             continue
-        cell = row.at(sheet.files)
-        group = None if groups is None else row.at(groups)
+        cell, entry = row.at(sheet.files), Entry(label, own, row.at(groups[0]) if groups else None)
         with within(f"line {row.number:,}"):
             file = sheet.disk.one(cell, own if splits else split_named(sheet.path.stem) or split)
-        if group == "":
-            raise UserError(f"line {row.number:,} has no group in {options['group_column']!r}.")
-        entry = Entry(row.number, cell.replace("\\", "/"), label, own, group)
-        first = table.setdefault(file, entry)
-        if (first.label, first.split, first.group) != (label, own, group):
-            raise UserError(
-                f"lines {first.line:,} and {row.number:,} disagree on {brief(entry.spelled)}. "
-                "An image has one label, one split and one group."
-            )
+            if entry.group == "":
+                raise UserError(f"it has no group in {options['group_column']!r}.")
+            if table.setdefault(file, entry) != entry:
+                raise UserError(f"{brief(cell)} had another label, split or group before.")
+        spelled.setdefault(file, cell.replace("\\", "/"))
 
     roles = [f"files from column {brief(sheet.name(sheet.files))}", f"labels from {origin}"]
     roles += [f"the split from column {brief(sheet.name(each))}" for each in splits]
-    if groups is not None:
-        roles.append(f"groups from column {brief(sheet.name(groups))}")
+    roles += [f"groups from column {brief(sheet.name(each))}" for each in groups]
     say(f"Reading {sheet.path}: {', '.join(roles)}.")
-    if groups is None:
-        suggest_groups(sheet, free, labels)
-    return table
 
-
-def _listings(table: Table, root: Path) -> dict[str, Listing]:
-    """List each split's files in the order that a folder of them would have."""
-    files: dict[str, dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
-    groups: dict[Path, str] = {}
-    for file, entry in sorted(table.items(), key=lambda pair: (pair[1].label, pair[1].spelled)):
-        is_below = file.is_relative_to(root) and not Path(entry.spelled).is_absolute()
+    rows: dict[str, list[tuple[Path, str, str | None]]] = {}
+    for file in sorted(table, key=lambda file: (table[file].label, spelled[file])):  # as in folders
+        is_below = file.is_relative_to(root) and not Path(spelled[file]).is_absolute()
         name = file.relative_to(root) if is_below else file.absolute()
-        files[entry.split][entry.label].append(name)
-        if entry.group is not None:
-            groups[name] = entry.group
-    return {split: make_listing(root, own, groups) for split, own in files.items()}
+        label, own, group = table[file]
+        rows.setdefault(own, []).append((name, label, group))
+    return {split: listings.make_listing(root, own) for split, own in rows.items()}
 
 
-def _listers(listings: dict[str, Listing], place: Path) -> Listers:
-    if "train" not in listings:
-        raise UserError(f"{place}: no image is in the train split.")
-    return {split: partial(listings.__getitem__, split) for split in listings}
+def _listers(found: dict[str, Listing], place: Path) -> Listers:
+    if "train" not in found:
+        raise UserError(f"{place}: no image with a label is in the train split.")
+    return {split: partial(found.__getitem__, split) for split in found}
 
 
 def _disk_for(folder: Path, root: Path, options: DataOptions) -> Disk:
@@ -134,112 +232,90 @@ def list_table(path: Path, options: DataOptions) -> Listers:
     """List the files of one table, by split."""
     with within(path):
         disk = _disk_for(path.parent, path.parent, options)
-        table = _read_table(read_sheet(path, disk, options.get("file_column")), options, "train")
-    return _listers(_listings(table, disk.starts[0]), path)
+        sheet = sheets.read_sheet(path, disk, options.get("file_column"))
+        found = _read_table(sheet, options, "train", disk.starts[0])
+    return _listers(found, path)
 
 
-def _may_be_tables(folder: Path) -> list[Path]:
-    """A note that is named after an image is no table, nor is a competition's sample submission."""
-    names = sorted(each.name for each in folder.iterdir() if not each.name.startswith(HIDDEN))
+def _sheets_in(folder: Path, disk: Disk, file_column: str | None) -> Iterator[Sheet]:
+    """Read a folder's tables, but no note on one image, sample submission or output of ours."""
+    names = sorted(each.name for each in folder.iterdir())
     of_images = {name.rpartition(".")[0] for name in names if is_picture(name)}
-    files = [folder / name for name in names if name.lower().endswith(TABLE_SUFFIXES)]
+    files = [folder / name for name in names if name.lower().endswith(sheets.TABLE_SUFFIXES)]
     files = [each for each in files if each.stem not in of_images and each.is_file()]
-    files = [each for each in files if "submission" not in each.name.lower()]
-    return files if len(files) <= MAX_TABLES else []
+    files = [each for each in files if not re.search(r"(?i)^\.|submission", each.name)]
+    for path in files if len(files) <= MAX_TABLES else ():
+        try:
+            sheet = sheets.read_sheet(path, disk, file_column)
+        except UserError as error:
+            is_note = isinstance(error, sheets.NoImagesListed)
+            if path.suffix.lower() in sheets.DATA_SUFFIXES or not is_note:
+                warn(f"{path} is not read: {error}")
+            continue
+        listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
+        if 2 * listed > len(sheet.rows) > 1 and "probability" not in sheet.header:
+            yield sheet
 
 
-def _sheets_in(root: Path, options: DataOptions) -> Iterator[Sheet]:
-    for folder in (root, *subfolders(root)):
-        disk = _disk_for(folder, root, options)
-        for path in _may_be_tables(folder):
-            try:
-                sheet = read_sheet(path, disk, options.get("file_column"))
-            except UserError as error:
-                if path.suffix.lower() in DATA_SUFFIXES or not isinstance(error, NoImagesListed):
-                    warn(f"{path} is not read: {error}")
-                continue
-            listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
-            is_ours = "probability" in sheet.header  # as `predict`, `eval` and `audit` write
-            if 2 * listed > len(sheet.rows) > 1 and not is_ours:
-                yield sheet
-
-
-def _are_storage(names: Iterable[str]) -> bool:
-    return all(STORAGE_WORDS.intersection(words_of(n)) or split_named(n) for n in set(names))
+def _is_storage(name: str) -> bool:
+    return bool(split_named(name)) or any(re.fullmatch(STORAGE_WORD, w) for w in words_of(name))
 
 
 def _gives_classes(sheet: Sheet, root: Path) -> bool:
     """Tell labels from what lies beside class folders, such as the photographers' credits."""
     files = (sheet.disk.find(cell) for cell in sheet.values(sheet.files))
-    folders = [found[0].parent if found else Path() for found in files]
+    folders = [found[0].parent.name if found else "" for found in files]
+    names = set(folders) - {""}
+    if all(map(_is_storage, names)):
+        return True
     others = [sheet.values(each) for each in sheet.columns if each != sheet.files]
-    for level in ([each.name for each in folders], [each.parent.name for each in folders]):
-        is_repeated = not others or any(go_together(level, each) for each in others)
-        if len(set(level)) > 1 and is_repeated and not _are_storage(level):
-            return False
-    names = {each.name for each in folders} - {""}
-    if len(subfolders(root)) < 2 or _are_storage(names):
+    repeats_folders = not others or any(
+        len(set(each)) == len(set(folders)) == len(set(zip(each, folders, strict=True)))
+        for each in others
+    )
+    if len(names) > 1 and repeats_folders:
+        return False
+    if len(listings.subfolders(root)) < 2:
         return True
     without_numbers = {re.sub(r"\d+", "", name) for name in names}
     are_numbered = len(names) > 1 and len(without_numbers) == 1
-    if not (are_numbered or headed_as_labels(sheet, sheet.columns)):
+    if not (are_numbered or _headed_as_labels(sheet, sheet.columns)):
         return False
-    warn(
-        f"the folders of {root} are not taken for classes, since {sheet.path.name} gives others. "
-        "To use them, move that file out."
-    )
+    warn(f"the folders are not taken for classes. To use them, move {sheet.path} out.")
     return True
-
-
-def _table_of(sheets: Sequence[Sheet], options: DataOptions, split: str) -> Table:
-    """Read the tables of one split. Several must say the same, as two forms of one table do."""
-    tables = {}
-    for sheet in sheets:
-        with within(sheet.path):
-            try:
-                tables[str(sheet.path)] = _read_table(sheet, options, split)
-            except NoLabels:
-                if split == "train" and len(sheets) == 1:
-                    raise
-                say(f"{sheet.path} has no labels, and is left out.")
-    contents = {
-        frozenset((file, entry.label, entry.split) for file, entry in table.items())
-        for table in tables.values()
-    }
-    if len(contents) > 1:
-        names = ", ".join(tables)
-        raise UserError(f"the labels could be those of {names}. Give one of them as --data.")
-    return next(iter(tables.values()), {})
 
 
 def list_tables_in(root: Path, options: DataOptions) -> Listers | None:
     """List a folder's files by its tables, unless they add nothing to its class folders."""
-    sheets = list(_sheets_in(root, options))
+    tables: list[Sheet] = []
+    for folder in (root, *listings.subfolders(root)):
+        tables += _sheets_in(folder, _disk_for(folder, root, options), options.get("file_column"))
     flags = [flag_of(key) for key in TABLE_OPTIONS if key in options]
-    if flags and not sheets:
+    if flags and not tables:
         raise UserError(f"{flags[0]} is for a table, and {root} holds none that lists its images.")
-    if not flags and not any(_gives_classes(sheet, root) for sheet in sheets):
-        for sheet in sheets:
+    if not flags and not any(_gives_classes(sheet, root) for sheet in tables):
+        for sheet in tables:
             warn(
                 f"the classes are the folders' names, and {sheet.path} is not read. To use its "
                 "labels or its split, give it as --data."
             )
         return None
-    by_split = defaultdict(list)
-    for sheet in sheets:
+
+    found: dict[str, Listing] = {}
+    for sheet in tables:
         of_folder = split_named(sheet.path.parent.name) if sheet.path.parent != root else None
-        by_split[of_folder or split_named(sheet.path.stem) or "train"].append(sheet)
-    listings: dict[str, Listing] = {}
-    for split in ("train", "val", "test"):
-        own = by_split[split]
-        more = _listings(_table_of(own, options, split), Path(options.get("images", root)))
-        if twice := more.keys() & listings.keys():
-            raise UserError(
-                f"{own[0].path} and another table both give {twice.pop()} images. Give one of "
-                "them as --data."
-            )
-        listings |= more
-        folder = None if own or split in listings else labelled_split(root, split)
-        if folder:  # a split that has no table may still have class folders
-            listings[split] = list_classes(root, folder)
-    return _listers(listings, root)
+        split = of_folder or split_named(sheet.path.stem) or "train"
+        with within(sheet.path):
+            try:
+                own = _read_table(sheet, options, split, Path(options.get("images", root)))
+            except NoLabels as error:
+                say(f"{sheet.path} is left out: {error}")
+                continue
+        for split, listing in own.items():  # two forms of one table say the same
+            if found.setdefault(split, listing).labelled() != listing.labelled():
+                names = ", ".join(str(each.path) for each in tables)
+                raise UserError(f"the labels differ in {names}. Give one of them as --data.")
+    for split, folder in listings.labelled_splits(root).items():
+        if split not in found:  # a split that has no table may still have class folders
+            found[split] = listings.list_classes(root, folder)
+    return _listers(found, root)

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from acatool.data.folders import list_folder
+from acatool.data.arrays import class_names, open_npz
 from acatool.data.images import ImageSource, Statistics, measure
-from acatool.data.listings import open_listings
-from acatool.data.npz import class_names, open_npz
+from acatool.data.listings import list_folder, open_listings
 from acatool.data.originals import DIGITS, DOWNLOADS, open_originals
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import UNKNOWN, SeenImages
@@ -30,7 +29,7 @@ from acatool.store.record import DATA_RULES
 
 
 def _names_from_zero(values: Any, names: Any) -> tuple[str, ...]:
-    """Labels that might as well count from 1 were taken to count from 0."""
+    """Name the classes as if the labels counted from 0, even where they might count from 1."""
     is_numbered = names is not None and values.dtype.kind in "ui"
     if is_numbered and values[0] > 0 and values[-1] < names.size:
         names = names.ravel()[values]
@@ -62,7 +61,7 @@ def open_as_released(
 
 
 def _first_fingerprints(source: ImageSource) -> list[str]:
-    """The class names came as a list from some sources, and as a tuple from others."""
+    """Compute the first release's fingerprints: its class names were a list, or a tuple."""
     pool = source.open()
     ends = next(pool.fetch([torch.tensor([0, len(pool) - 1])])).numpy().tobytes()
     contents = (

@@ -98,19 +98,15 @@ def _are_places(names: Sequence[str]) -> bool:
     return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
-def _pair_in_order(ours: Sequence[str], theirs: Sequence[str]) -> bool:
-    """Other numbers are names, such as angles. So are those that both sides use."""
-    counted = [_are_places(ours), _are_places(theirs)]
-    share_none = set(ours).isdisjoint(theirs)
-    return len(ours) == len(theirs) and (all(counted) or (any(counted) and share_none))
-
-
 def _class_numbers(source: ImageSource, labels: list[int], classes: Sequence[str]) -> list[int]:
     """Return the model's number for each class of the data. `labels` must all have one."""
     names = distinct(source.classes)
     places = matched(names, classes)
     strangers = [names[label] for label in labels if places[label] is None]
-    if None in places and _pair_in_order(names, classes):
+    # Other numbers are names, such as angles. So are those that both sides use.
+    counted = [_are_places(names), _are_places(classes)]
+    only_counts = all(counted) or (any(counted) and set(names).isdisjoint(classes))
+    if None in places and len(names) == len(classes) and only_counts:
         pairs = dict(zip(_in_numeric_order(names), _in_numeric_order(classes), strict=True))
         shown = (f"{names[ours]} = {classes[theirs]}" for ours, theirs in list(pairs.items())[:3])
         warn(
@@ -126,10 +122,6 @@ def _class_numbers(source: ImageSource, labels: list[int], classes: Sequence[str
     return [place or 0 for place in places]
 
 
-def _is_at(data: object, place: str) -> bool:
-    return isinstance(data, str | Path) and absolute(data) == absolute(place)
-
-
 def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
     """Open the data that the options name. The model's own is read as its run read it."""
     given: dict[str, Any] = dict(data_options(options))
@@ -140,7 +132,8 @@ def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
             raise UserError(f"the network takes {size} images. Name its data with --data.")
         return open_images(given, preprocessing, for_testing=True)
     own = _data_of(run, model.file.parent)
-    if "data" in given and not _is_at(given["data"], own["data"]):
+    data = given.get("data", own["data"])
+    if not isinstance(data, str | Path) or absolute(data) != absolute(own["data"]):
         given.setdefault("data_dir", own.get("data_dir"))
         return open_images(given, preprocessing, for_testing=True)
     replaced = GROUP_OPTIONS if GROUP_OPTIONS & given.keys() else ()

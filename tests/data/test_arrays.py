@@ -119,3 +119,17 @@ def test_a_failed_download_names_the_cure(cli, monkeypatch):
     monkeypatch.setattr("torchvision.datasets.SVHN.download", offline)
     answer = cli("search --data svhn")
     assert (answer.code, "--data-dir" in answer.err) == (2, True)
+
+
+def test_damaged_files_are_fetched_again_and_then_read(monkeypatch):
+    def download(folder, download):
+        (folder / "cifar-100-python").mkdir()
+        batch = {b"fine_labels": LABELS.tolist(), b"data": PLANES.reshape(30, -1)}
+        for file in ("train", "test"):
+            (folder / "cifar-100-python" / file).write_bytes(pickle.dumps(batch, 2))
+
+    monkeypatch.setattr("torchvision.datasets.CIFAR100", download)
+    Path("train").write_bytes(b"cut short")
+    data = open_data("cifar100", ".")
+    assert data.name == "cifar100"
+    assert_holds(data.open_test().images, IMAGES, LABELS)

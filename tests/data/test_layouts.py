@@ -110,7 +110,7 @@ def records_in_each_split():
             {"path": "{name}.{n}.png".format(**row), "label": {"label": row["name"]}}
             for row in rows
         ]
-        Path("set", split, "info.labels").write_text(json.dumps({"version": 1, "files": files}))
+        Path("set", split, "info.labels").write_text(json.dumps(files))
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_a_split_column(rows, capsys):
     ("change", "cause"),
     [
         (lambda text: text + "images/gone.png,cat", "line 32: there is no file"),
-        (lambda text: text + "images/cat/0.png,dog", "disagree on 'images/cat/0.png'"),
+        (lambda text: text + "images/cat/0.png,dog", "line 32: .*'images/cat/0.png'"),
         (lambda text: text + "images/cat/0.png,Cat", "'cat', and line 32 'Cat'"),
         (lambda text: text + "images/cat/0.png,cat,tabby", "more values than the header"),
         (lambda text: text.replace("label", "class,category", 1), "Name one with --label-column"),
@@ -86,6 +86,8 @@ def test_a_split_column(rows, capsys):
         ),
         (lambda text: text + "images/cat/0.png,cat.", "'cat', and line 32 'cat.'"),
         (lambda text: "file,split\nimages/cat/0.png,train", "no column holds labels"),
+        (lambda text: '{"files": [{"file": "images/cat/0.png"}]}', "no column names image files"),
+        (lambda text: '{"file": "images/cat/0.png"}\n{"file": }', "not JSON.*line 2"),
         (lambda text: "a,b\nc,d", "no column names image files"),
     ],
 )
