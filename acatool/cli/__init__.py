@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from acatool import ranks
-from acatool.cli import comparison, deployment, evidence, genotypes, runs, stochastic
-from acatool.cli.flags import with_plugins
+from acatool.cli import deployment, evidence, genotypes, runs
 from acatool.cli.neighbours import share_busy_cores
 from acatool.console import say
 from acatool.errors import UserError, explaining_memory
@@ -26,10 +25,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (runs, genotypes, comparison, deployment, evidence):
-    for name, command in module.COMMANDS.items():
-        app.command(name, rich_help_panel=module.PANEL)(with_plugins(command))
-app.add_typer(stochastic.app, name="nsa", rich_help_panel=runs.PANEL)
+for module in (runs, genotypes, deployment, evidence):
+    for command in module.COMMANDS:  # list_ and eval_ keep clear of Python's built-in names
+        app.command(command.__name__.rstrip("_"), rich_help_panel=module.PANEL)(command)
+app.add_typer(runs.nsa, name="nsa", rich_help_panel=runs.PANEL)
 
 
 @app.callback(invoke_without_command=True)
@@ -50,6 +49,7 @@ def _interrupt(*_: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake exits with status 2 and no traceback."""
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond the terminal
         sys.stdout.reconfigure(errors="backslashreplace")

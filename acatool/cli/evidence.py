@@ -2,105 +2,80 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, RUN, AsJson, Device, only, taking, without
+from acatool.cli.flags import DATA, DEVICE, RUN, flag, flags_of, taking
 from acatool.cli.output import print_json, show, show_table
+from acatool.config.options import DataOptions
 from acatool.console import clock, percent
 from acatool.files import shipped_files
 
-if TYPE_CHECKING:
-    from acatool.jobs.summary import Study
-
 SHOWN_SUSPECTS = 10
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))
+StudyFile = Annotated[str, typer.Argument(help=f"A TOML file, or a shipped study: {SHIPPED}.")]
+AnyRun = Annotated[Path, typer.Argument(help="The folder of any run or study.")]
+Search = Annotated[Path, typer.Argument(help="The folder of a search, or of a whole run.")]
+Data = Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")]
 
 
-def _show_written(path: Path, as_json: bool) -> None:
-    if as_json:
-        print_json({"path": path})
-    else:
-        show(f"Wrote {path}")
-
-
-def _show_study(outcome: "Study", folder: Path) -> None:
+@taking(
+    DATA,
+    device=flag(str, "auto for all GPUs, the default; cpu; or a list such as cuda:0,cuda:2."),
+    estimate_only=flag(bool, "Only say what it costs.", "--estimate"),
+    out=RUN["out"],
+    resume=RUN["resume"],
+)
+def study(file: StudyFile, as_json: bool, **flags: Any) -> None:
+    """Compare methods over seeds, beside random genotypes."""
     from acatool.reports.study import finding, noise_of, study_table
 
-    result = asdict(outcome)
-    table = study_table(result)
-    show_table(table.headers, table.rows)
-    show("\n".join(["", *table.notes[1:], noise_of(result), ""]))
-    show(finding(result), style="bold")
-    for trial, cause in outcome.failures.items():
-        show(f"Failed: {trial}: {cause}", style="red")
-    show(f"Wrote report.html, and the results as CSV, LaTeX, SVG and PDF, in {folder}")
-
-
-@taking(DATA, only(RUN, "out", "resume"))
-def study(
-    file: Annotated[str, typer.Argument(help=f"A TOML file, or a shipped study: {SHIPPED}.")],
-    device: Annotated[
-        str, typer.Option(help="auto for all GPUs, cpu, or a list such as cuda:0,cuda:2.")
-    ] = "auto",
-    estimate: Annotated[bool, typer.Option("--estimate", help="Only say what it costs.")] = False,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
-    """Compare methods over seeds, beside random genotypes."""
-    outcome = acatool.study(file, device=device, estimate_only=estimate, **options)
+    outcome = acatool.study(file, **flags)
     if as_json:
         print_json(outcome)
     elif outcome.folder is None:
         show(f"{outcome.trials} trials would take about {clock(outcome.estimated_seconds)}.")
     else:
-        _show_study(outcome, outcome.folder)
+        result = asdict(outcome)
+        table = study_table(result)
+        show_table(table.headers, table.rows)
+        show("\n".join(["", *table.notes[1:], noise_of(result), ""]))
+        show(finding(result), style="bold")
+        for trial, cause in outcome.failures.items():
+            show(f"Failed: {trial}: {cause}", style="red")
+        show(f"Wrote report.html, and the results as CSV, LaTeX, SVG and PDF, in {outcome.folder}")
     if outcome.failures:
         raise typer.Exit(1)
 
 
-@taking(only(RUN, "thumbnails"), DATA)
-def report(
-    run: Annotated[Path, typer.Argument(help="The folder of any run or study.")],
-    out: Annotated[Path | None, typer.Option(help="By default report.html in the folder.")] = None,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
+@taking(DATA, out=flag(Path, "By default report.html in the folder."), thumbnails=RUN["thumbnails"])
+def report(run: AnyRun, **flags: Any) -> object:
     """Write one HTML page about a run, which needs no other file and no network."""
-    thumbnails = bool(options.pop("thumbnails"))
-    _show_written(acatool.report(run, out, thumbnails=thumbnails, **options), as_json)
+    path = acatool.report(run, **flags)
+    show(f"Wrote {path}")
+    return {"path": path}
 
 
-def strengths(
-    run: Annotated[Path, typer.Argument(help="The folder of a search, or of a whole run.")],
-    out: Annotated[
-        Path, typer.Option("--out", "-o", help="Its suffix picks SVG, PNG, PDF or CSV.")
-    ] = Path("strengths.svg"),
-    as_json: AsJson = False,
-) -> None:
+@taking(out=flag(Path, "An SVG, PNG, PDF or CSV file. By default strengths.svg.", "--out", "-o"))
+def strengths(run: Search, out: Path = Path("strengths.svg")) -> object:
     """Write a search's strengths over its epochs, as a figure or as a table."""
-    _show_written(acatool.strengths(run, out), as_json)
+    path = acatool.strengths(run, out)
+    show(f"Wrote {path}")
+    return {"path": path}
 
 
-@taking(without(DATA, "data"), only(RUN, "teacher"))
-def audit(
-    data: Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")],
-    out: Annotated[
-        Path | None, typer.Option(help="A folder. By default a fresh one under ./runs.")
-    ] = None,
-    csv: Annotated[Path | None, typer.Option(help="By default audit.csv in that folder.")] = None,
-    device: Device = "auto",
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
+@taking(
+    flags_of(DataOptions, "data"),
+    out=flag(Path, "A folder. By default a fresh one under ./runs."),
+    csv=flag(Path, "By default audit.csv in that folder."),
+    device=DEVICE,
+    teacher=RUN["teacher"],
+)
+def audit(data: Data, **flags: Any) -> object:
     """Find labels that are probably wrong, copies, and files that cannot be read."""
-    given = {name: value for name, value in options.items() if value is not None}
-    found = acatool.audit(data, out=out, csv=csv, device=device, **given)
-    if as_json:
-        print_json(found)
-        return
+    found = acatool.audit(data, **flags)
     rows = (
         (str(each.image), each.label, each.suggested, percent(each.probability))
         for each in found.suspects[:SHOWN_SUSPECTS]
@@ -112,7 +87,7 @@ def audit(
         f"{len(found.unreadable):,}."
     )
     show(f"Wrote {found.table} and {found.page}")
+    return found
 
 
-PANEL = "Studies and reports"
-COMMANDS = {"study": study, "report": report, "strengths": strengths, "audit": audit}
+PANEL, COMMANDS = "Studies and reports", (study, report, strengths, audit)

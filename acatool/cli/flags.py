@@ -1,165 +1,127 @@
-"""Arguments and groups of flags that several commands share."""
+"""The flags that commands share, and the decorator that makes a function a command."""
 
-import inspect
+import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from contextlib import redirect_stdout
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_origin
+from typing import Annotated, Any, get_origin
 
 import typer
 
+from acatool.cli.output import print_json
+from acatool.config import options
 from acatool.config.budget import BudgetOptions
-from acatool.config.options import (
-    DataOptions,
-    ImageOptions,
-    MethodOptions,
-    ResultOptions,
-    RunOptions,
-    TeacherOptions,
-    TimeOptions,
-    WeightOptions,
-)
-from acatool.config.search import SearchRecipe
 from acatool.errors import UserError, brief
 from acatool.genotype.sources import Opened, open_source
 from acatool.option import declared, flag_of
 from acatool.plan.shape import ShapeOptions
 from acatool.plugins import run_plugins
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Command = Callable[..., object]
 Flags = Mapping[str, Any]  # a keyword argument's name to its annotation
 
-GenotypeArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="GENOTYPE",
-        help="A genotype file, a shipped name, a run folder, a model, an nb201 string, or -.",
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
-Plugins = Annotated[
-    list[Path] | None,
-    typer.Option(help="A Python file that registers your own operations and methods."),
-]
-Nodes = Annotated[int, typer.Option(help="The nodes in a cell.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-
+SOURCES = "A genotype file, a shipped name, a run folder, a model, an nb201 string, or -."
+GenotypeArgument = Annotated[str, typer.Argument(metavar="GENOTYPE", help=SOURCES)]
 
 PANELS = {  # of the help. An option stands in that of the first group that has it.
     BudgetOptions: "Budget",
-    TimeOptions: "Budget",
-    ImageOptions: "Data",
-    TeacherOptions: "Few labels",
-    MethodOptions: "Method",
+    options.TimeOptions: "Budget",
+    options.ImageOptions: "Data",
+    options.TeacherOptions: "Few labels",
+    options.MethodOptions: "Method",
     ShapeOptions: "Network",
-    WeightOptions: "Weights",
-    ResultOptions: "Results",
+    options.WeightOptions: "Weights",
+    options.ResultOptions: "Results",
 }
 
 
-def _flag(kind: Any, text: str, panel: str, *spellings: str) -> Any:
-    """Annotate a flag. Without a value it is None, so that a file or a default may give one."""
+def flag(kind: Any, text: str, *spellings: str, panel: str | None = None) -> Any:
+    """Declare a flag. Its default is that of the function which receives it."""
     return Annotated[kind | None, typer.Option(*spellings, help=text, rich_help_panel=panel)]
 
 
-def _typed_as(kind: Any) -> Any:
-    """Return the type in which the command line reads an option of this Python type."""
-    if kind in (bool, int):
-        return kind
-    return list[str] if get_origin(kind) in (Mapping, Sequence) else str
-
-
-def flags_of(group: Any) -> Flags:
-    """Derive a flag from each option that a TypedDict declares."""
+def flags_of(group: Any, *left_out: str) -> Flags:
+    """Derive a flag from each option that a TypedDict declares, apart from the named ones."""
     flags = {}
     for name, (kind, option) in declared(group).items():
+        if kind not in (bool, int):
+            kind = list[str] if get_origin(kind) in (Mapping, Sequence) else str
         text = option.help + (f" By default {option.default}." if option.default else "")
-        panel = next(
-            (title for each, title in PANELS.items() if name in each.__annotations__), "Run"
-        )
-        flags[name] = _flag(_typed_as(kind), text, panel, option.flag or flag_of(name))
-    return flags
+        panels = (title for each, title in PANELS.items() if name in each.__annotations__)
+        flags[name] = flag(kind, text, option.flag or flag_of(name), panel=next(panels, "Run"))
+    return {name: each for name, each in flags.items() if name not in left_out}
 
 
-def only(flags: Flags, *names: str) -> Flags:
-    """Keep the named flags."""
-    return {name: flags[name] for name in names}
-
-
-def without(flags: Flags, *names: str) -> Flags:
-    """Leave the named flags out."""
-    return {name: flag for name, flag in flags.items() if name not in names}
-
-
-DATA, SHAPE, BUDGET = flags_of(DataOptions), flags_of(ShapeOptions), flags_of(BudgetOptions)
-WEIGHTS, RESULTS, RUN = flags_of(WeightOptions), flags_of(ResultOptions), flags_of(RunOptions)
-# The settings of a search that have flags of their own.
-_PARTS = ("nodes", "partial", "shuffle", "auxiliary_skip", "edge_normalisation", "chain", "order")
-PARTS = {
-    each.name: _flag(each.type, each.metadata["help"], "Method")
-    for each in fields(SearchRecipe)
-    if each.name in _PARTS
-}
+DATA, SHAPE = flags_of(options.DataOptions), flags_of(ShapeOptions)
+RUN = flags_of(options.RunOptions)
+DEVICE = flag(str, "auto, cpu, cuda or cuda:N. By default auto.")
 PICK = {
-    "pick": _flag(str, "Which of several: a name, a number from 1, or -1.", "Genotype file"),
-    "ops": _flag(str, "α's columns: darts, pt.darts, a space's name, or a list.", "Genotype file"),
+    "pick": flag(str, "Which of several: a name, a number from 1, or -1.", panel="Genotype file"),
+    "ops": flag(str, "α's columns: darts, pt.darts, a space, or a list.", panel="Genotype file"),
 }
-MEMBERS = {
-    "architecture": _flag(str, "One, not the ensemble: an index, seed:N or a file.", "NSA runs"),
-    "passes": _flag(int, "The most architectures in the ensemble. By default 100.", "NSA runs"),
-}
-UNCERTAINTY = {
-    "ood": _flag(str, "Other data or any folder of images, to tell from its own.", "Results"),
-    "plot": _flag(Path, "Draw the reliability plot into this .svg, .png or .pdf.", "Results"),
+COMMON = {
+    "as_json": flag(bool, "Print one JSON value and nothing else.", "--json"),
+    "plugin": flag(list[Path], "A Python file that registers your own operations and methods."),
 }
 
 
-def taking(*groups: Flags) -> Callable[[Command], Command]:
-    """Make groups of flags the `**options` of a command."""
+def taking(*groups: Flags, **own: Any) -> Callable[[Command], Command]:
+    """Make a function a command with these flags, and with --json and --plugin.
 
-    def decorate(command: Command) -> Command:
-        signature = inspect.signature(command)
-        *own, _ = signature.parameters.values()
-        flags = {name: annotation for group in groups for name, annotation in group.items()}
-        shared = (
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            for name, kind in flags.items()
-        )
-        vars(command)["__signature__"] = signature.replace(parameters=[*own, *shared])
-        command.__annotations__.update(flags)
+    The function receives only the flags that were given. It prints its result for people and
+    returns it, and under --json the returned value replaces that text. A function that takes
+    `as_json` does its own printing.
+    """
+    flags = {name: each for group in (own, *groups, COMMON) for name, each in group.items()}
+
+    def decorate(function: Command) -> Command:
+        named = signature(function).parameters
+
+        @wraps(function)
+        def command(as_json: bool | None, plugin: list[Path] | None, **arguments: Any) -> None:
+            run_plugins(plugin or [])
+            given = {name: value for name, value in arguments.items() if value is not None}
+            if "as_json" in named:
+                function(as_json=bool(as_json), **given)
+            elif as_json:
+                with redirect_stdout(io.StringIO()):
+                    result = function(**given)
+                print_json(result)
+            else:
+                function(**given)
+
+        others = (each for name, each in named.items() if name not in flags)
+        shown = [each for each in others if each.kind is not Parameter.VAR_KEYWORD]
+        for name, kind in flags.items():
+            shown.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+        vars(command)["__signature__"] = Signature(shown)  # typer reads both of these
+        command.__annotations__ = {each.name: each.annotation for each in shown}
         return command
 
     return decorate
 
 
-def with_plugins(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flag --plugin, and run those files before it."""
-
-    @wraps(command)
-    def run(plugin: list[Path] | None = None, **arguments: Any) -> None:
-        run_plugins(plugin or [])
-        command(**arguments)
-
-    signature = inspect.signature(command)
-    flag = inspect.Parameter(
-        "plugin", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Plugins
-    )
-    vars(run)["__signature__"] = signature.replace(
-        parameters=[*signature.parameters.values(), flag]
-    )
-    run.__annotations__ = {**command.__annotations__, "plugin": Plugins}
-    return run
+def open_argument(name: str, flags: dict[str, Any]) -> Opened:
+    """Open a genotype, taking the `PICK` flags out of `flags`."""
+    return open_source(name, pick=flags.pop("pick", None), ops=flags.pop("ops", None))
 
 
-def open_argument(name: str, options: dict[str, Any]) -> Opened:
-    """Open a genotype, taking the `PICK` flags out of `options`."""
-    return open_source(name, pick=options.pop("pick"), ops=options.pop("ops"))
+def words(texts: Sequence[str]) -> list[str]:
+    """Return a flag's values, whether it was repeated or given a list."""
+    return " ".join(texts).replace(",", " ").split()
 
 
-def numbers(flag: str, texts: list[str]) -> list[float]:
-    """Return a flag's numbers, whether it was repeated or given a list."""
-    try:
-        return [float(part) for text in texts for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise UserError(f"{flag} takes numbers with commas between, not {brief(texts)}.") from None
+def with_numbers(flags: dict[str, Any], *names: str, kind: type = float) -> dict[str, Any]:
+    """Return the flags with the named ones parsed as lists of numbers."""
+    parsed = dict(flags)
+    for name in flags.keys() & names:
+        try:
+            parsed[name] = list(map(kind, words(flags[name])))
+        except ValueError:
+            wanted = "whole numbers" if kind is int else "numbers"
+            raise UserError(
+                f"{flag_of(name)} takes {wanted} with commas between, not {brief(flags[name])}."
+            ) from None
+    return parsed

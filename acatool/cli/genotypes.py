@@ -1,4 +1,4 @@
-"""The commands that work on one genotype without running it."""
+"""The commands that work on genotypes without running them."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,29 +8,42 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import (
-    BUDGET,
-    PICK,
-    SHAPE,
-    AsJson,
-    GenotypeArgument,
-    only,
-    open_argument,
-    taking,
-)
-from acatool.cli.output import print_json, show, show_table
+from acatool.cli.flags import PICK, SHAPE, GenotypeArgument, flag, flags_of, open_argument, taking
+from acatool.cli.output import edge_text, show, show_genotype, show_table
+from acatool.config.budget import BudgetOptions
+from acatool.config.options import SPACE_HELP
 from acatool.console import warn
-from acatool.errors import UserError
+from acatool.errors import UserError, require_whole
 from acatool.files import write_atomically
-from acatool.genotype.model import NB201
-from acatool.genotype.sources import shipped
+from acatool.genotype.model import NB201, Edge, Genotype
+from acatool.genotype.native import to_json
+from acatool.genotype.sources import load_all, shipped
+from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
 from acatool.genotype.stored import require_expendable
-from acatool.plan.shape import make_shape
+from acatool.plan.shape import ShapeOptions, make_shape
 
 if TYPE_CHECKING:
-    from acatool.plan.inspection import InspectedCell, Inspection, StageCost
+    from acatool.genotype.diversity import Diversity, Population
+    from acatool.plan.inspection import InspectedCell, Inspection
 
-OutFile = Annotated[Path | None, typer.Option("--out", "-o", help="By default standard output.")]
+MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
+OUT_FILE = flag(Path, "By default standard output.", "--out", "-o")
+Genotypes = Annotated[list[str] | None, typer.Argument(help="Genotypes, or files with many.")]
+
+
+@taking()
+def list_() -> object:
+    """List the genotypes that come with acatool."""
+    entries = []
+    for name, path in shipped().items():
+        genotype = acatool.load(path)
+        found = acatool.inspect(genotype)
+        origin = {key: genotype.provenance[key] for key in ("source", "note")}
+        entries.append({"name": name, "parameters": found.parameters, "macs": found.macs, **origin})
+    headers = ("name", ">parameters", ">multiply-adds", "source", "note")
+    show_table(headers, (entry.values() for entry in entries))
+    show(f"\nSizes are for {make_shape()}, unless a genotype has a shape of its own.")
+    return entries
 
 
 def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) -> None:
@@ -49,18 +62,15 @@ def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) ->
     show_table((">state", ">from", "operation", ">strength", *widths), rows)
 
 
-def _show_costs(found: "Inspection", activation_bytes: int) -> None:
-    def figures(cost: "Inspection | StageCost", memory: int) -> tuple[object, ...]:
-        return cost.parameters, cost.macs, f"{memory / 1e6:,.2f} MB"
-
-    rows: list[tuple[object, ...]] = []
-    for stage in found.stages:
-        place = stage.kind, stage.cells or None, stage.channels, stage.output
-        rows.append(place + figures(stage, stage.activation_bytes))
-    rows.append(("total", None, None, None, *figures(found, activation_bytes)))
-    costs = (">parameters", ">multiply-adds", ">activations")
+def _show_costs(found: "Inspection") -> None:
+    places = [(each.kind, each.cells or None, each.channels, each.output) for each in found.stages]
+    costs: list[Any] = [*found.stages, found]
+    rows = []
+    for place, cost in zip([*places, ("total", None, None, None)], costs, strict=True):
+        rows.append((*place, cost.parameters, cost.macs, f"{cost.activation_bytes / 1e6:,.2f} MB"))
+    headers = ("stage", ">cells", ">width", "output", ">parameters", ">multiply-adds")
     show()
-    show_table(("stage", ">cells", ">width", "output", *costs), rows)
+    show_table((*headers, ">activations"), rows)
     show(
         f"\nFor one image, in float32. The auxiliary head, used only in training, "
         f"adds {found.auxiliary_parameters:,} parameters."
@@ -68,112 +78,222 @@ def _show_costs(found: "Inspection", activation_bytes: int) -> None:
 
 
 @taking(SHAPE, PICK)
-def inspect(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
+def inspect(genotype: GenotypeArgument, **flags: Any) -> object:
     """Show a genotype's edges, their allocated widths, and the network's exact cost."""
-    opened = open_argument(genotype, options)
-    found = acatool.inspect(opened, **options)
-    if as_json:
-        print_json(found)
-    else:
-        show(f"{make_shape(found.shape)}, allocation {found.allocation}")
-        for kind, cell in found.cells.items():
-            _show_cell(kind, cell, replace(opened.genotype, shape=found.shape).shown)
-        if found.activation_bytes is not None:
-            _show_costs(found, found.activation_bytes)
-        if found.benchmark:
-            show(f"\n{found.benchmark}")
+    opened = open_argument(genotype, flags)
+    found = acatool.inspect(opened, **flags)
+    show(f"{make_shape(found.shape)}, allocation {found.allocation}")
+    for kind, cell in found.cells.items():
+        _show_cell(kind, cell, replace(opened.genotype, shape=found.shape).shown)
+    if found.activation_bytes is not None:
+        _show_costs(found)
+    if found.benchmark:
+        show(f"\n{found.benchmark}")
     for warning in found.warnings:
         warn(warning)
+    return found
 
 
-@taking(SHAPE, PICK)
-def render(
-    genotype: GenotypeArgument,
-    out: Annotated[
-        Path, typer.Option("--out", "-o", help="Its suffix picks SVG, PNG, PDF or DOT.")
-    ] = Path("cells.svg"),
-    strengths: Annotated[
-        bool, typer.Option("--strengths", help="Show each edge's strength and channel share.")
-    ] = False,
-    cell: Annotated[str, typer.Option(help="normal, reduce or both.")] = "both",
-    network: Annotated[
-        bool, typer.Option("--network", help="Draw the stacked network, with shapes and costs.")
-    ] = False,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
+@taking(
+    SHAPE,
+    PICK,
+    out=flag(Path, "An SVG, PNG, PDF or DOT file. By default cells.svg.", "--out", "-o"),
+    strengths=flag(bool, "Show each edge's strength and channel share.", "--strengths"),
+    cell=flag(str, "normal, reduce or both. By default both."),
+    network=flag(bool, "Draw the stacked network, with shapes and costs.", "--network"),
+)
+def render(genotype: GenotypeArgument, **flags: Any) -> object:
     """Draw a genotype. With --channels, each edge shows its channel counts."""
-    source = open_argument(genotype, options)
-    path = acatool.render(source, out, strengths=strengths, cell=cell, network=network, **options)
-    if as_json:
-        print_json({"path": path})
-    else:
-        show(f"Wrote {path}")
+    path = acatool.render(open_argument(genotype, flags), **flags)
+    show(f"Wrote {path}")
+    return {"path": path}
 
 
-@taking(PICK)
-def convert(
-    genotype: GenotypeArgument,
-    out: OutFile = None,
-    to: Annotated[
-        str | None,
-        typer.Option(help="json, darts, nni or nb201. By default darts for .py and .txt."),
-    ] = None,
-    as_json: AsJson = False,
-    **options: Any,
-) -> None:
+@taking(
+    PICK,
+    out=OUT_FILE,
+    to=flag(str, "json, darts, nni or nb201. By default darts for .py and .txt."),
+)
+def convert(genotype: GenotypeArgument, out: Path | None = None, **flags: Any) -> object:
     """Write a genotype in another form, and say what that form loses."""
-    opened = open_argument(genotype, options)
+    opened = open_argument(genotype, flags)
     as_text = NB201 if opened.genotype.is_nb201 else "darts"
-    form = to or (as_text if out and out.suffix.lower() in (".py", ".txt") else "json")
+    form = flags.get("to", as_text if out and out.suffix.lower() in (".py", ".txt") else "json")
     converted = acatool.convert(opened, form)
     if out:
         if out.exists() and Path(genotype).exists() and out.samefile(genotype):
             raise UserError(f"{out} is the file being read. Give -o another name.")
         require_expendable(out)
         write_atomically(out, converted.text)
-    if as_json:
-        print_json({"path": out, "format": form.lower(), **vars(converted)})
-    else:
-        print(f"Wrote {out}\n" if out else converted.text, end="")
+    print(f"Wrote {out}\n" if out else converted.text, end="")
     if converted.losses:
         warn(f"the {form} form loses {'; '.join(converted.losses)}.")
+    return {"path": out, "format": form.lower(), **vars(converted)}
 
 
-@taking(BUDGET, only(SHAPE, *(name for name in SHAPE if name != "channels")), PICK)
-def fit(genotype: GenotypeArgument, as_json: AsJson = False, **options: Any) -> None:
+@taking(flags_of(BudgetOptions), flags_of(ShapeOptions, "channels"), PICK)
+def fit(genotype: GenotypeArgument, **flags: Any) -> object:
     """Find the most channels that keep a network within a budget."""
-    fitted = acatool.fit(open_argument(genotype, options), **options)
-    if as_json:
-        print_json(fitted)
-        return
+    fitted = acatool.fit(open_argument(genotype, flags), **flags)
     show(f"{make_shape(fitted.shape)}")
     show(f"{fitted.parameters:,} parameters, {fitted.macs:,} multiply-adds")
     if fitted.latency_ms is not None:
         show(f"Its ONNX file: {fitted.latency_ms:.3g} ms an image, {fitted.file_bytes:,} bytes")
+    return fitted
 
 
-def list_shipped(as_json: AsJson = False) -> None:
-    """List the genotypes that come with acatool."""
-    entries = []
-    for name, path in shipped().items():
-        genotype = acatool.load(path)
-        found = acatool.inspect(genotype)
-        origin = {key: genotype.provenance[key] for key in ("source", "note")}
-        entries.append({"name": name, "parameters": found.parameters, "macs": found.macs, **origin})
-    if as_json:
-        print_json(entries)
+def _side(value: object, genotype: Genotype) -> object:
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
+    return edge_text(value, genotype) if isinstance(value, Edge) else value
+
+
+@taking(
+    out=flag(Path, "Draw the changes: SVG, PNG, PDF or DOT.", "--out", "-o"),
+    pick=flag(list[str], "Once for the first genotype, again for the second."),
+    ops=PICK["ops"],
+)
+def diff(
+    first: GenotypeArgument, second: GenotypeArgument, out: Path | None = None, **flags: Any
+) -> object:
+    """Show what changed between two genotypes, and whether they are the same graph."""
+    picks = dict(enumerate(flags.pop("pick", ())))
+    if len(picks) > 2:
+        raise UserError("give --pick at most twice: once for each genotype.")
+    old = acatool.load(first, pick=picks.get(0), **flags)
+    new = acatool.load(second, pick=picks.get(1), **flags)
+    found = acatool.diff(old, new)
+    if found.changes:
+        rows = []
+        for change in found.changes:
+            state = None if change.state is None else old.shown(change.state)
+            before, after = _side(change.before, old), _side(change.after, old)
+            rows.append((change.cell, state, change.kind, before, after))
+        show_table(("cell", ">state", "change", "first", "second"), rows)
+        show()
+    if found.isomorphic:
+        show("Identical." if found.identical else "The same graph, up to renumbering the nodes.")
     else:
-        headers = ("name", ">parameters", ">multiply-adds", "source", "note")
-        show_table(headers, (entry.values() for entry in entries))
-        show(f"\nSizes are for {make_shape()}, unless a genotype has a shape of its own.")
+        edits = "" if found.edit_distance is None else f" Edit distance: {found.edit_distance}."
+        show(f"Different graphs.{edits}")
+    if out:
+        from acatool.draw.cells import changes_graph
+        from acatool.draw.dot import write_picture
+
+        write_picture(changes_graph(old, new, (first, second)), out)
+        show(f"Wrote {out}")
+    return found
 
 
-PANEL = "Genotypes"
-COMMANDS = {
-    "list": list_shipped,
-    "inspect": inspect,
-    "render": render,
-    "convert": convert,
-    "fit": fit,
-}
+def _show_space(counts: "Diversity") -> None:
+    ways, ratios = counts.allocations, counts.ratio_to_darts
+    classes, reductions = counts.cells_up_to_isomorphism, counts.reduce_cells_up_to_isomorphism
+    rows = [
+        ("cells", counts.cells, "two sources for each node, and an operation on each"),
+        ("up to isomorphism", classes, "cells that differ only by numbering count once"),
+        ("architectures", counts.architectures, "a normal and a reduction cell"),
+        ("allocations: lower bound", ways.lower_bound, "a weaker edge takes 1 to C channels"),
+        ("allocations: one width", ways.one_width, "either edge may be the weaker"),
+        ("allocations: network", ways.network, "as the last stage, at 4C, tells them apart"),
+    ]
+    if reductions != classes:
+        rows.insert(2, ("reduction cells", reductions, "likewise"))
+    title = f"Space {counts.space}, {counts.nodes} nodes, C = {counts.channels} channels"
+    show(title, style="bold")
+    for name, count, meaning in rows:
+        show(f"  {name:<25}{count:,}  ({meaning})")
+    show(
+        f"Against DARTS's space: {ratios['architectures']:.3g} times the architectures; with "
+        f"allocation {ratios['lower_bound']:.3g}, {ratios['one_width']:.3g} or "
+        f"{ratios['network']:.3g} times."
+    )
+    show(f"NSA's wirings, for comparison: {counts.nsa_wirings:,} (--space nsa)")
+
+
+def _show_nb201(counts: "Diversity") -> None:
+    show("NAS-Bench-201's space: one of five operations on each of six edges", style="bold")
+    show(f"  cells              {counts.cells:,}")
+    show(f"  up to isomorphism  {counts.cells_up_to_isomorphism:,}  (none is no edge)")
+
+
+def _count_wirings(nodes: int) -> object:
+    from acatool.genotype.diversity import count_wirings
+    from acatool.genotype.wiring import MAX_NODES
+
+    require_whole("nodes", nodes, 1, MAX_NODES)
+    count = count_wirings(nodes)
+    skips = count.bit_length() - 1
+    show(f"NSA's space, {NSA_STAGES} stages of {nodes} nodes", style="bold")
+    show(f"  architectures  {count:,}  (each of {skips} skips is there or is not)")
+    return {"space": "nsa", "nodes": nodes, "skips": skips, "architectures": count}
+
+
+def _show_population(found: "Population") -> None:
+    show(
+        f"\nGenotypes: {found.genotypes:,}; distinct: {found.distinct:,}; "
+        f"up to renumbering: {found.distinct_up_to_isomorphism:,}",
+        style="bold",
+    )
+    if found.distances is None:
+        show("There are too many, or their cells are too large, for pairwise edit distances.")
+    elif len(found.distances) > 1:
+        largest = max(map(max, found.distances))
+        show(f"Edit distance between those: mean {found.mean_distance:.2f}, largest {largest}")
+        if len(found.distances) <= MAX_MATRIX_SHOWN:
+            numbers = [f"#{number}" for number in found.representatives]
+            rows = ((number, *row) for number, row in zip(numbers, found.distances, strict=True))
+            show_table(("", *(f">{number}" for number in numbers)), rows)
+    for kind, counts in found.operations.items():
+        show()
+        shares = ((op, n, f"{n / sum(counts.values()):.0%}") for op, n in counts.items())
+        show_table((f"{kind} operation", ">edges", ">share"), shares)
+        topologies = found.topologies[kind]
+        show(f"\n{kind} topologies: {len(topologies):,}")
+        wirings = []
+        for each in topologies[:MAX_TOPOLOGIES_SHOWN]:
+            sources = "  ".join("+".join(map(str, node)) for node in each.sources)
+            wirings.append((sources, each.depth, f"{each.width:.3g}", each.count))
+        show_table(("each node's sources", ">depth", ">width", ">cells"), wirings)
+
+
+@taking(
+    PICK,
+    space=flag(str, f"{SPACE_HELP} Or nsa, for NSA's wirings."),
+    nodes=flag(int, "The nodes in a cell: by default 4, and 8 for nsa."),
+    channels=flag(int, "The width of the first cells. By default 36."),
+)
+def diversity(genotypes: Genotypes = None, space: str = "", **flags: Any) -> object:
+    """Count a space exactly, and measure the variety among given genotypes."""
+    if space.strip().lower() == "nsa" and not genotypes:
+        return _count_wirings(flags.get("nodes", NSA_NODES))
+    pick, ops, population = flags.pop("pick", None), flags.pop("ops", None), []
+    for name in genotypes or ():
+        population += [acatool.load(name, pick=pick, ops=ops)] if pick else load_all(name, ops=ops)
+    space = space or (NB201 if population and all(g.is_nb201 for g in population) else "s6")
+    counts = acatool.diversity(*population, space=space, **flags)
+    show_counts = _show_nb201 if names_nb201(space) else _show_space
+    show_counts(counts)
+    if counts.population:
+        _show_population(counts.population)
+    return counts
+
+
+@taking(
+    space=flag(str, f"{SPACE_HELP} By default s6."),
+    seed=flag(int, "The same seed gives the same genotype. By default 0."),
+    nodes=flag(int, "The nodes in a cell. By default 4."),
+    allocation=flag(str, "By default adaptive if the space has no skip, else none."),
+    chain=flag(bool, "Cells as a search within a budget makes them.", "--chain"),
+    out=OUT_FILE,
+)
+def sample(out: Path | None = None, **flags: Any) -> object:
+    """Draw a random genotype: the baseline that a search has to beat."""
+    genotype = acatool.sample(**flags)
+    if out:
+        acatool.save(genotype, out)
+        show_genotype(genotype)
+    print(f"Wrote {out}\n" if out else to_json(genotype), end="")
+    return genotype
+
+
+PANEL, COMMANDS = "Genotypes", (list_, inspect, render, convert, fit, diff, diversity, sample)
