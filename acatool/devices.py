@@ -1,4 +1,4 @@
-"""Choosing a device."""
+"""Choosing the device that torch computes on."""
 
 import re
 import shutil
@@ -11,7 +11,7 @@ from acatool.errors import UserError, brief
 
 
 def parse_device(name: str) -> tuple[str, int]:
-    """`auto`, `cpu` or `cuda`, and the GPU's number."""
+    """Return `auto`, `cpu` or `cuda`, and the GPU's number."""
     found = re.fullmatch(r"(auto|cpu|cuda)|cuda:([0-9]{1,4})", name.strip().lower())
     if not found:
         raise UserError(f"unknown device {brief(name)}. Use auto, cpu, cuda or cuda:N.")
@@ -20,17 +20,22 @@ def parse_device(name: str) -> tuple[str, int]:
 
 
 def _why_unusable() -> str | None:
-    """Why torch cannot use a GPU that the driver lists, as when that driver is too old."""
-    if torch.cuda.is_available() or not torch.cuda.device_count():
+    """Say why torch cannot use a GPU that this machine seems to have, if that is so."""
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None and shutil.which("nvidia-smi"):
+        return f"torch {torch.__version__} is built without CUDA. See pytorch.org for one with it."
+    if not torch.cuda.device_count():
         return None
     try:
         torch.cuda.init()
-    except RuntimeError as error:
+    except RuntimeError as error:  # as when the driver is too old
         return " ".join(str(error).split())
     return "torch gives no reason."
 
 
 def find_device(name: str) -> torch.device:
+    """Return the named device. `auto` falls back to the CPU; `cuda` is refused without a GPU."""
     kind, index = parse_device(name)
     if kind == "cpu":
         return torch.device("cpu")
@@ -39,17 +44,12 @@ def find_device(name: str) -> torch.device:
             f"--device {name} would put every rank on one GPU. Use --device cuda, which gives "
             "each its own, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
-    if reason := _why_unusable():
+    reason = _why_unusable()
+    if reason:
         if kind == "cuda":
             raise UserError(f"--device {name} was asked for, but torch cannot use it: {reason}")
         warn(f"this machine has a GPU, but torch cannot use it, so the CPU runs instead: {reason}")
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not count and torch.version.cuda is None and shutil.which("nvidia-smi"):
-        cause = f"torch {torch.__version__} is built without CUDA, as PyPI's for Windows is"
-        cure = "pytorch.org names the build to install"
-        if kind == "cuda":
-            raise UserError(f"--device {name} was asked for, but {cause}. {cure}.")
-        warn(f"this machine has a GPU's driver, but {cause}, so the CPU runs instead. {cure}.")
     if kind == "auto" and not count:
         return torch.device("cpu")
     if index >= count:
@@ -59,7 +59,7 @@ def find_device(name: str) -> torch.device:
 
 
 def choose_device(name: str) -> torch.device:
-    """A GPU also becomes the current one, which graphs, pinned memory and NCCL all go by."""
+    """Return the named device and make it current, as graphs, pinned memory and NCCL need."""
     device = find_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -67,11 +67,13 @@ def choose_device(name: str) -> torch.device:
 
 
 def device_name(device: torch.device) -> str:
+    """Name a GPU with its model, or the CPU with its threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
     return f"cpu (threads: {torch.get_num_threads()})"
 
 
 def synchronise(device: torch.device) -> None:
+    """Wait until the device has done the work that is queued on it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -12,6 +12,8 @@ from typing import Any, get_args, get_type_hints
 
 @dataclass(frozen=True)
 class Option:
+    """An option's help, default and range, and how it is parsed and stored."""
+
     help: str
     default: Any = None
     within: tuple[int, int] | None = None  # the least and the most of a whole number

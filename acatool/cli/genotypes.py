@@ -210,12 +210,6 @@ def _show_space(counts: "Diversity") -> None:
     show(f"NSA's wirings, for comparison: {counts.nsa_wirings:,} (--space nsa)")
 
 
-def _show_nb201(counts: "Diversity") -> None:
-    show("NAS-Bench-201's space: one of five operations on each of six edges", style="bold")
-    show(f"  cells              {counts.cells:,}")
-    show(f"  up to isomorphism  {counts.cells_up_to_isomorphism:,}  (none is no edge)")
-
-
 def _count_wirings(nodes: int) -> object:
     from acatool.genotype.diversity import count_wirings
     from acatool.genotype.wiring import MAX_NODES
@@ -271,8 +265,12 @@ def diversity(genotypes: Genotypes = None, space: str = "", **flags: Any) -> obj
         population += [acatool.load(name, pick=pick, ops=ops)] if pick else load_all(name, ops=ops)
     space = space or (NB201 if population and all(g.is_nb201 for g in population) else "s6")
     counts = acatool.diversity(*population, space=space, **flags)
-    show_counts = _show_nb201 if names_nb201(space) else _show_space
-    show_counts(counts)
+    if names_nb201(space):
+        show("NAS-Bench-201's space: one of five operations on each of six edges", style="bold")
+        show(f"  cells              {counts.cells:,}")
+        show(f"  up to isomorphism  {counts.cells_up_to_isomorphism:,}  (none is no edge)")
+    else:
+        _show_space(counts)
     if counts.population:
         _show_population(counts.population)
     return counts

@@ -1,6 +1,6 @@
 """Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,6 @@ from acatool.console import warn
 from acatool.deploy.emit_cells import emit_cells
 from acatool.deploy.emit_stochastic import emit_ensemble
 from acatool.deploy.graph import Graph
-from acatool.deploy.predictors import ModelAndDataOptions, shape_and_data
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
@@ -23,11 +22,9 @@ from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source
 from acatool.nets.cells.layers import Filler
 from acatool.nets.cells.target import CellArchitecture
-from acatool.nets.classifier import Classifier
-from acatool.nets.nsa.ensemble import ArchitectureName, StochasticArchitecture
-from acatool.store.model import Model
-from acatool.store.model_file import describe
-from acatool.store.opening import ModelOptions, Weights, open_model
+from acatool.nets.nsa.ensemble import StochasticArchitecture
+from acatool.store.model import Model, describe
+from acatool.store.opening import ModelAndDataOptions, model_and_data, open_model
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
@@ -64,53 +61,42 @@ def to_onnx(
     return graph.finish(logits, architecture.input, architecture.classes, describe(model))
 
 
+def _noise_layers(model: Model) -> list[Filler]:
+    return [each for each in model.net.modules() if isinstance(each, Filler) and each.noisy]
+
+
 @torch.no_grad()
-def _checked_error(net: Classifier, proto: onnx.ModelProto, precision: str) -> float:
-    """Return the largest difference from torch's logits, and refuse one that is too large."""
-    onnx.checker.check_model(proto)
-    session, errors = Session(proto.SerializeToString()), []
+def _checked(model: Model, precision: str, padded: bool | None) -> tuple[onnx.ModelProto, float]:
+    """Return a graph and its largest difference from torch's logits. A large one is refused."""
+    proto = checked = to_onnx(model, precision, padded=padded)
+    if _noise_layers(model):  # no two runs agree, so compare without
+        model = deepcopy(model)
+        for layer in _noise_layers(model):
+            layer.noisy = False
+        checked = to_onnx(model, precision, padded=padded)
+    onnx.checker.check_model(checked)
+    session, errors = Session(checked.SerializeToString()), []
     generator = torch.Generator().manual_seed(0)
     for batch_size in CHECKED_BATCH_SIZES:
-        pixels = torch.rand(batch_size, *net.architecture.input, generator=generator)
-        expected = net(pixels)
+        pixels = torch.rand(batch_size, *model.net.architecture.input, generator=generator)
+        expected = model.net(pixels)
         errors.append(float((session(pixels) - expected).abs().max()))
         if not errors[-1] <= TOLERANCES[precision] * max(float(expected.abs().max()), 1):
             raise UserError(
                 f"onnxruntime's logits differ from torch's by {errors[-1]:.3g}, so nothing was "
                 f"written. Check that the weights are finite in {precision}."
             )
-    return max(errors)
-
-
-def _fillers(model: Model) -> list[Filler]:
-    return [module for module in model.net.modules() if isinstance(module, Filler)]
-
-
-def _checked_file(
-    model: Model, precision: str, padded: bool | None
-) -> tuple[onnx.ModelProto, float]:
-    proto = checked = to_onnx(model, precision, padded=padded)
-    if any(filler.noisy for filler in _fillers(model)):  # no two runs agree, so compare without
-        model = deepcopy(model)
-        for filler in _fillers(model):
-            filler.noisy = False
-        checked = to_onnx(model, precision, padded=padded)
-    return proto, _checked_error(model.net, checked, precision)
+    return proto, max(errors)
 
 
 def export(
     genotype: Source | nn.Module,
     out: PathLike = "model.onnx",
     *,
-    weights: Weights | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
     seed: int = 0,
     precision: str = "fp32",
     padded: bool | None = None,
     all_layers: bool = False,
-    architecture: ArchitectureName | None = None,
-    passes: int | None = None,
     **options: Unpack[ModelAndDataOptions],
 ) -> Exported:
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
@@ -126,19 +112,14 @@ def export(
     precision = precision.lower()
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
-    shape, data = shape_and_data(options)
-    if precision != INT8 and data:
-        raise UserError("--data is only for --precision int8, which is calibrated on it.")
-    if all_layers and precision != INT8:
-        raise UserError("--all-layers is only for --precision int8.")
-    opening = ModelOptions(
-        shape=shape, weights=weights, mean=mean, std=std, architecture=architecture, passes=passes
-    )
+    opening, data = model_and_data(options)
+    if precision != INT8 and (data or all_layers):
+        raise UserError("--data and --all-layers are only for --precision int8.")
     model = open_model(genotype, opening, random_seed=seed)
     if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
     model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
-    proto, error = _checked_file(model, "fp32" if precision == INT8 else precision, padded)
+    proto, error = _checked(model, "fp32" if precision == INT8 else precision, padded)
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
         content, error, quantisation = quantised(model, proto, data, all_layers)

@@ -34,7 +34,7 @@ from acatool.deploy.runtime import (
     using_threads,
 )
 from acatool.devices import choose_device, synchronise
-from acatool.errors import UserError, brief, choose, require_whole, unknown
+from acatool.errors import UserError, brief, choose, require_whole
 from acatool.genotype.sources import RESIDUAL, Source, load_shipped
 from acatool.kernels.backends import full_precision, tuned_kernels
 from acatool.nets.cells.target import CellArchitecture
@@ -87,13 +87,13 @@ def _timing(model: str, provider: str, batch_size: int, run: Run, seconds: float
     return Timing(model, provider, batch_size, median_ms, p90, p99, rate, len(times))
 
 
-def _sessions(path: Path, device: str, name: str) -> Iterator[Session]:
-    if name != ALL:
-        yield Session(path, device, listed_providers()[name] if name else "")
+def _sessions(path: Path, device: str, provider: str) -> Iterator[Session]:
+    if provider != ALL:
+        yield Session(path, device, provider)
         return
-    for provider in listed_providers().values():
+    for each in listed_providers().values():
         with suppress(ProviderError):
-            yield Session(path, device, provider)
+            yield Session(path, device, each)
 
 
 def _time_file(
@@ -129,14 +129,6 @@ def _time_net(
         yield _timing(name, f"torch {chosen.type}", batch_size, run, seconds)
 
 
-def _provider_name(typed: str) -> str:
-    name = typed.lower().removesuffix("executionprovider")
-    known = [*listed_providers(), ALL, TORCH]
-    if name not in known:
-        raise unknown("provider", typed, known)
-    return name
-
-
 def bench(
     *models: Source,
     batch_sizes: Sequence[int] = BATCH_SIZES,
@@ -150,7 +142,9 @@ def bench(
 
     An ONNX file runs on each of the `providers`, or else on the one that suits the device.
     """
-    engines = list(map(_provider_name, providers)) or [""]
+    known = listed_providers() | {ALL: ALL, TORCH: TORCH}
+    names = (typed.lower().removesuffix("executionprovider") for typed in providers)
+    engines = [choose("provider", name, known) for name in names] or [""]
     for batch_size in batch_sizes:
         require_whole("a batch size", batch_size, 1, MAX_BATCH_SIZE)
     if not 0 <= seconds <= MAX_SECONDS:
@@ -289,19 +283,6 @@ class Profiler:
         return Footprint(cost.parameters, cost.macs, latency_ms, len(content))
 
 
-def _final_latency(
-    content: bytes, size: Size, budget: Budget, device: str, has_time: Callable[[], bool]
-) -> Latency:
-    if budget.command:
-        times = sorted(time_by_command(budget.command, content) for _ in range(TIMINGS_BY_COMMAND))
-        return Latency(median(times), times[0], times[-1])
-    stopwatch, most = Stopwatch(content, size, budget, device), budget.limits.get("latency_ms")
-    latencies = [stopwatch.latency()]
-    while most and latencies[-1].quiet > most and len(latencies) < TIMINGS and has_time():
-        latencies.append(stopwatch.latency())
-    return min(latencies)
-
-
 def measure_file(
     file: Path,
     architecture: Architecture,
@@ -311,6 +292,15 @@ def measure_file(
 ) -> tuple[Footprint, Latency]:
     """Count and time the trained file. One that is too slow is timed again while `has_time`."""
     content = file.read_bytes()
-    latency = _final_latency(content, architecture.input, budget, device, has_time)
+    if budget.command:
+        times = sorted(time_by_command(budget.command, content) for _ in range(TIMINGS_BY_COMMAND))
+        latency = Latency(median(times), times[0], times[-1])
+    else:
+        stopwatch = Stopwatch(content, architecture.input, budget, device)
+        latency = stopwatch.latency()
+        for _ in range(TIMINGS - 1):
+            if latency.quiet <= budget.limits.get("latency_ms", math.inf) or not has_time():
+                break
+            latency = min(latency, stopwatch.latency())
     counts = _larger_counts(architecture, onnx.load_from_string(content))
     return replace(counts, latency_ms=latency.quiet, file_bytes=len(content)), latency

@@ -4,7 +4,7 @@ A net is often sure of a class for an image that is of none. Its early layers st
 colours and textures are foreign, so the features come from all depths.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,10 +12,18 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from acatool.config.options import DataOptions
+from acatool.data.folders import image_files
+from acatool.data.images import Images, ImageSource
+from acatool.data.sources import DataSource, open_images
+from acatool.data.stores import as_read
 from acatool.deploy.graph import INPUT
+from acatool.deploy.predict import Predictor, read_files
 from acatool.deploy.runtime import Session
-from acatool.evaluation.scoring import in_torch
-from acatool.nets.classifier import Classifier
+from acatool.evaluation.scoring import Members, Scores, mutual_information, separation
+from acatool.nets.classifier import Classifier, pooled
+from acatool.seeds import forked_random, seeded
+from acatool.store.reopen import reference_and_test, run_of, seed_of
 
 LAYERS = 12  # that are read, evenly over the depth
 REFERENCE_IMAGES = 2000
@@ -33,10 +41,9 @@ def _pooled(maps: Iterable[Tensor]) -> Tensor:
     return torch.cat([part for pair in pairs for part in pair], 1).cpu()
 
 
-def features_in_torch(net: Classifier, device: torch.device) -> Features:
+def _features_in_torch(net: Classifier, members: Members) -> Features:
     """Return a function that reads features after the batch norms of a net's first member."""
     norms = [each for each in net.modules() if isinstance(each, nn.BatchNorm2d)]
-    members = in_torch(net, device)
 
     def features(pixels: Tensor) -> Tensor:
         maps: dict[nn.Module, Tensor] = {}
@@ -53,7 +60,7 @@ def features_in_torch(net: Classifier, device: torch.device) -> Features:
     return features
 
 
-def features_in_file(path: Path) -> Features:
+def _features_in_file(path: Path) -> Features:
     """Return a function that reads features after an ONNX file's convolutions."""
     proto = onnx.load(path)
     outputs = [node.output[0] for node in proto.graph.node if node.op_type == "Conv"]
@@ -79,3 +86,52 @@ def novelty_against(reference: Tensor) -> Callable[[Tensor], Tensor]:
         return torch.cat([torch.cdist(part, known).amin(1) for part in parts])
 
     return novelty
+
+
+def other_images(data: DataSource, options: DataOptions, predictor: Predictor) -> Iterator[Tensor]:
+    """Read any folder of images, or a data set's test split, in the network's size and colours."""
+    is_folder = isinstance(data, str | Path) and Path(data).is_dir()
+    files = image_files(Path(str(data))) if is_folder else []
+    if files:
+        _, batches = read_files(files, predictor)
+        return batches
+    run = run_of(predictor)
+    folder = options.get("data_dir") or (run.options.get("data_dir") if run else None)
+    preprocessing = predictor.preprocessing()
+    source = open_images({"data": data, "data_dir": folder}, preprocessing, for_testing=True)
+    images = as_read(source.open(source.test_name or "train"), preprocessing)
+    return (pixels for pixels, _ in images.chunks())
+
+
+def detection_aucs(
+    predictor: Predictor,
+    source: ImageSource,
+    test: Images,
+    scores: Scores,
+    others: Iterator[Tensor],
+) -> dict[str, float]:
+    """Return how well `features`, `probability` and `information` tell others from test images."""
+    reference, own = reference_and_test(source, test, REFERENCE_IMAGES)
+    if predictor.net:
+        features = _features_in_torch(predictor.net, predictor.members)
+    else:
+        features = _features_in_file(Path(str(predictor.file)))
+
+    def features_of(images: Images) -> Tensor:
+        return torch.cat([features(pixels) for pixels, _ in images.chunks()])
+
+    logits, theirs = [], []
+    with seeded(predictor.device, seed_of(predictor), 0):
+        for pixels in others:
+            logits.append(predictor.members(pixels))
+            with forked_random(predictor.device):  # so that dropout's next passes are unaffected
+                theirs.append(features(pixels))
+        novelty = novelty_against(features_of(reference))
+        ours = features_of(own)
+    members = torch.cat(logits)
+    doubts = {
+        "features": (novelty(torch.cat(theirs)), novelty(ours)),
+        "probability": (-pooled(members.double()).amax(1).exp(), -scores.confidence),
+        "information": (mutual_information(members), scores.information),
+    }
+    return {way: separation(high.tolist(), low.tolist()) for way, (high, low) in doubts.items()}

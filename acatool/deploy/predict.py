@@ -1,6 +1,6 @@
-"""Class names and probabilities for image files."""
+"""Running a trained model in torch or in onnxruntime, and naming the classes of image files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,26 +11,99 @@ from torch import Tensor
 
 from acatool.console import progress, warn
 from acatool.data.folders import image_files
+from acatool.data.images import Statistics
 from acatool.data.listings import infos_or_faults
-from acatool.data.pictures import ImageInfo, range_of, read_picture
-from acatool.deploy.predictors import Predictor, open_predictor
-from acatool.errors import UserError, brief, require_whole
+from acatool.data.pictures import range_of, read_picture
+from acatool.data.preprocessing import Preprocessing
+from acatool.deploy.graph import statistics_of
+from acatool.deploy.runtime import Session, is_onnx
+from acatool.devices import choose_device
+from acatool.errors import UserError, brief, require_whole, within
 from acatool.evaluation.calibration import threshold_for
-from acatool.evaluation.scoring import mutual_information, require_finite
+from acatool.evaluation.scoring import Members, in_torch, mutual_information, require_finite
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
-from acatool.nets.classifier import pooled
+from acatool.genotype.stored import read_description
+from acatool.nets.classifier import Classifier, pooled
 from acatool.nets.nsa.ensemble import ArchitectureName
+from acatool.plan.layers import Size
 from acatool.plan.shape import MAX_CLASSES
 from acatool.seeds import seeded
-from acatool.store.opening import ModelOptions
+from acatool.store.model import ModelCard, read_card
+from acatool.store.opening import ModelOptions, open_model
 
-BATCH_SIZE, MOST_NAMED = 32, 20  # the second of files that cannot be read
+BATCH_SIZE = 32
 HEADER = ("image", "label", "probability")
 
 
 @dataclass(frozen=True)
+class Predictor:
+    """A trained network that is ready to classify, with what is known of it."""
+
+    members: Members
+    card: ModelCard
+    size: Size  # of its images
+    statistics: Callable[[], Statistics]  # those that it normalises with
+    file: Path | None
+    provider: str
+    device: torch.device  # whose random numbers it draws
+    net: Classifier | None = None  # unless onnxruntime runs the file
+
+    def preprocessing(self) -> Preprocessing:
+        """Return how it reads images."""
+        return self.card.preprocessing.at(self.size)
+
+
+def open_predictor(
+    source: Source | torch.nn.Module, device: str, options: ModelOptions
+) -> Predictor:
+    """Open an ONNX file in onnxruntime, and any other model in torch."""
+    if is_onnx(source) and options.weights is None:
+        options.refuse_members()
+        file, cpu = Path(str(source)), torch.device("cpu")
+        session = Session(file, device)
+        with within(file):
+            card = read_card(read_description(file))
+        size, statistics = Size(*session.inputs[0].shape[1:]), partial(statistics_of, file)
+        return Predictor(session.members, card, size, statistics, file, session.provider, cpu)
+    chosen, model = choose_device(device), open_model(source, options)
+    net, provider = model.net, f"torch {chosen.type}"
+    members, size = in_torch(net, chosen), net.architecture.input
+    return Predictor(members, model.card, size, model.statistics, model.file, provider, chosen, net)
+
+
+def read_files(files: Sequence[Path], predictor: Predictor) -> tuple[list[Path], Iterator[Tensor]]:
+    """Return the files that can be read, and batches of their pixels. The others are named."""
+    readable, infos, faults = [], [], []
+    for file, info in zip(files, infos_or_faults(files), strict=True):
+        if isinstance(info, UserError):
+            faults.append(info)
+        else:
+            readable.append(file)
+            infos.append(info)
+    if faults and not readable:
+        raise faults[0]
+    for fault in faults:
+        warn(f"left out: {fault}")
+
+    def batches() -> Iterator[Tensor]:
+        own = predictor.preprocessing()
+        scaled = replace(own, pixel_range=range_of(infos, own, for_testing=True))
+        read = partial(read_picture, size=predictor.size, preprocessing=scaled)
+        with progress("predict", len(readable)) as advance, ThreadPoolExecutor() as pool:
+            for start in range(0, len(readable), BATCH_SIZE):
+                batch = list(pool.map(read, readable[start : start + BATCH_SIZE]))
+                pixels = torch.stack(batch).permute(0, 3, 1, 2)
+                yield pixels if pixels.is_floating_point() else pixels / 255
+                advance(len(batch))
+
+    return readable, batches()
+
+
+@dataclass(frozen=True)
 class Prediction:
+    """An image's likeliest classes."""
+
     image: Path
     label: str
     probability: float
@@ -39,54 +112,19 @@ class Prediction:
     unsure: bool | None = None  # whether it falls below the precision that was asked for
 
 
-def _files(images: tuple[PathLike, ...]) -> Iterator[Path]:
-    for path in map(Path, images):
-        files = image_files(path) if path.is_dir() else [path]
-        if not files:
-            raise UserError(f"{path} holds no images.")
-        yield from files
-
-
-def readable(files: Sequence[Path]) -> dict[Path, ImageInfo]:
-    """Check the files. One that cannot be read is named, and does not cost the others' results."""
-    found = dict(zip(files, infos_or_faults(files), strict=True))
-    faults = [each for each in found.values() if isinstance(each, UserError)]
-    if faults and len(faults) == len(found):
-        raise faults[0]
-    for fault in faults[:MOST_NAMED]:
-        warn(f"left out: {fault}")
-    if len(faults) > MOST_NAMED:
-        warn(f"left out: {len(faults) - MOST_NAMED:,} more images that cannot be read.")
-    return {file: info for file, info in found.items() if isinstance(info, ImageInfo)}
-
-
-def picture_batches(
-    infos: Mapping[Path, ImageInfo], predictor: Predictor, files: Sequence[Path] = ()
-) -> Iterator[Tensor]:
-    """Yield the pixels of the `files`, by default of all, as the predictor takes them."""
-    own, files = predictor.preprocessing(), files or list(infos)
-    scaled = replace(own, pixel_range=range_of(list(infos.values()), own, for_testing=True))
-    read = partial(read_picture, size=predictor.size, preprocessing=scaled)
-    with progress("predict", len(files)) as advance, ThreadPoolExecutor() as pool:
-        for start in range(0, len(files), BATCH_SIZE):
-            batch = list(pool.map(read, files[start : start + BATCH_SIZE]))
-            pixels = torch.stack(batch).permute(0, 3, 1, 2)
-            yield pixels if pixels.is_floating_point() else pixels / 255
-            advance(len(batch))
-
-
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
     """Make a prediction from one image's 1×T×K logits."""
     require_finite(members)
     best = pooled(members)[0].exp().topk(min(top, len(predictor.card.classes)))
     names = [predictor.card.classes[number] for number in best.indices]
     probabilities = best.values.tolist()
+    is_ensemble = predictor.net and predictor.net.passes
     return Prediction(
         image=file,
         label=names[0],
         probability=probabilities[0],
         probabilities=dict(zip(names, probabilities, strict=True)),
-        mutual_information=float(mutual_information(members)) if predictor.passes else None,
+        mutual_information=float(mutual_information(members)) if is_ensemble else None,
     )
 
 
@@ -119,14 +157,17 @@ def predict(
         )
     if csv:
         require_ours_or_new(Path(csv), HEADER, "predictions")
-    files = list(_files(images))
+    files: list[Path] = []
+    for path in map(Path, images):
+        found = image_files(path) if path.is_dir() else [path]
+        if not found:
+            raise UserError(f"{path} holds no images.")
+        files += found
     options = ModelOptions(architecture=architecture, passes=passes)
     predictor = open_predictor(model, device, options)
-    infos = readable(files)
-    files = [file for file in files if file in infos]
+    files, batches = read_files(files, predictor)
     with seeded(predictor.device, 0):
-        batches = map(predictor.members, picture_batches(infos, predictor, files))
-        by_image = (members for batch in batches for members in batch.split(1))
+        by_image = (members for batch in batches for members in predictor.members(batch).split(1))
         pairs = zip(files, by_image, strict=True)
         predictions = [_prediction(file, members, predictor, top) for file, members in pairs]
     if min_precision is not None:

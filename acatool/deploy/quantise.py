@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -54,16 +55,6 @@ class Quantisation:
     layers: str = ALL  # that compute in int8
 
 
-class _Feeds:
-    """The calibration images, as onnxruntime asks for them."""
-
-    def __init__(self, batches: Iterable[Tensor]) -> None:
-        self.feeds = ({INPUT: pixels.contiguous().numpy()} for pixels in batches)
-
-    def get_next(self) -> object:
-        return next(self.feeds, None)
-
-
 @contextmanager
 def _without_advice() -> Iterator[None]:
     """Silence the quantiser's advice to fold batch norms, which our graphs already have."""
@@ -92,33 +83,32 @@ def _store_weights_in_int8(proto: onnx.ModelProto) -> None:
         graph.node.insert(0, helper.make_node("Cast", [stored], [cast], to=onnx.TensorProto.FLOAT))
 
 
-def _dense_convolutions(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
-    """Return those that mix channels and pixels, and so compute most per converted value."""
-    sizes = {each.name: each.dims for each in proto.graph.initializer}
-    weights = (
-        (node, sizes.get(node.input[1])) for node in proto.graph.node if node.op_type == "Conv"
-    )
-    return [node for node, size in weights if size and size[1] > 1 and size[2] * size[3] > 1]
+def _name_dense_convolutions(proto: onnx.ModelProto) -> list[str]:
+    """Name those that mix channels and pixels, and so compute most per converted value."""
+    sizes, names = {each.name: each.dims for each in proto.graph.initializer}, []
+    for node in proto.graph.node:
+        size = sizes.get(node.input[1]) if node.op_type == "Conv" else None
+        if size and size[1] > 1 and size[2] * size[3] > 1:
+            node.name = node.output[0]
+            names.append(node.name)
+    return names
 
 
 def quantise(proto: onnx.ModelProto, calibration: Iterable[Tensor], layers: str = ALL) -> bytes:
     """Return a file that stores all weights in int8, and whose `layers` compute in it too."""
     from onnxruntime.quantization import QuantType, quantize_static
 
-    proto, names = deepcopy(proto), None
-    if layers == DENSE:
-        dense = _dense_convolutions(proto)
-        for node in dense:
-            node.name = node.output[0]
-        names = [node.name for node in dense]
+    proto = deepcopy(proto)
+    names = _name_dense_convolutions(proto) if layers == DENSE else None
     if layers == ALL or names:
+        feeds = ({INPUT: pixels.contiguous().numpy()} for pixels in calibration)
         with _without_advice(), tempfile.TemporaryDirectory() as folder:
             source, target = Path(folder, "float32.onnx"), Path(folder, "int8.onnx")
             onnx.save(proto, source)
             quantize_static(
                 source,
                 target,
-                _Feeds(calibration),
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
                 nodes_to_quantize=names,
                 per_channel=True,
                 reduce_range=True,  # with 8-bit weights, x86 without VNNI overflows its sums

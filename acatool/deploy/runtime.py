@@ -56,33 +56,27 @@ def _providers(provider: str, index: int) -> list[Any]:
     return [cuda if provider == CUDA else provider, CPU]
 
 
-def _why_not_loaded(provider: str) -> str:
-    theirs, ours = getattr(onnxruntime, "cuda_version", ""), torch.version.cuda or ""
-    if provider in ON_GPU and theirs and theirs.split(".")[0] != ours.split(".")[0]:
-        return (
-            f"onnxruntime-gpu is built for CUDA {theirs}, and torch brings CUDA {ours}. "
-            "Install builds that match"
-        )
-    return "onnxruntime's own message is above"
-
-
 def _load_on(model: Path | bytes, provider: str, index: int) -> Any:
     """Load on the provider or refuse. Left alone, onnxruntime quietly runs on the CPU."""
+    refusal = f"{provider} does not load"
     if provider not in listed_providers().values():
-        cause = "this build of onnxruntime lacks it"
-        cause += "; install onnxruntime-gpu" if provider in ON_GPU else ""
-    elif provider in ON_GPU and not torch.cuda.is_available():
-        cause = "it needs a GPU and its driver"
-    else:
-        try:
-            session = _load(model, _providers(provider, index))
-        except Exception as error:  # onnxruntime's errors have no base class of their own
-            cause = " ".join(str(error).split())[-MAX_MESSAGE:].rstrip(".")
-        else:
-            if provider in session.get_providers():
-                return session
-            cause = _why_not_loaded(provider)
-    raise ProviderError(f"{provider} does not load: {cause}.")
+        raise ProviderError(f"{refusal}: it is not in this build. Install onnxruntime-gpu.")
+    if provider in ON_GPU and not torch.cuda.is_available():
+        raise ProviderError(f"{refusal}: it needs a GPU and its driver.")
+    try:
+        session = _load(model, _providers(provider, index))
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        cause = " ".join(str(error).split())[-MAX_MESSAGE:].rstrip(".")
+        raise ProviderError(f"{refusal}: {cause}.") from error
+    if provider in session.get_providers():
+        return session
+    theirs, ours = getattr(onnxruntime, "cuda_version", ""), torch.version.cuda or ""
+    if provider in ON_GPU and theirs and theirs.split(".")[0] != ours.split(".")[0]:
+        raise ProviderError(
+            f"{refusal}: onnxruntime-gpu is built for CUDA {theirs}, and torch brings CUDA {ours}. "
+            "Install builds that match."
+        )
+    raise ProviderError(f"{refusal}: onnxruntime's own message is above.")
 
 
 def _load_on_cpu(model: Path | bytes) -> Any:

@@ -40,32 +40,31 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     return temperature
 
 
-def _thresholds(confidence: Tensor, shares: Iterable[float]) -> list[float]:
+def _answered(confidence: Tensor, right: Tensor, shares: Iterable[float]) -> list[Answered]:
+    """Count the answers and the right ones among each share of the surest images."""
     surest_first = confidence.sort(descending=True).values
     counts = (max(round(share * len(confidence)), 1) for share in shares)
-    return sorted({float(surest_first[count - 1]) for count in counts})
+    rows = []
+    for threshold in sorted({float(surest_first[count - 1]) for count in counts}):
+        own = confidence >= threshold
+        mean = round(float(confidence[own].mean()), 4)
+        rows.append(Answered(threshold, int(own.sum()), int(right[own].sum()), mean))
+    return rows
 
 
 def coverage(confidence: Tensor, right: Tensor) -> list[Coverage]:
     """Return the accuracy on the surest 100%, 90% and so on of the images."""
-    rows = []
-    for threshold in _thresholds(confidence, SHARES):
-        answered = confidence >= threshold
-        share, accuracy = (float(each.double().mean()) for each in (answered, right[answered]))
-        rows.append(Coverage(threshold, share, accuracy))
-    return rows
+    rows = _answered(confidence, right, SHARES)
+    return [Coverage(least, images / len(right), hits / images) for least, images, hits, _ in rows]
 
 
 def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
     """Fit a temperature to held-out images' N×K logits, and tabulate how often they are right."""
     temperature = fit_temperature(logits, labels)
     confidence, predictions = (logits.double() / temperature).softmax(1).max(1)
-    right, rows = predictions == labels, []
-    for threshold in _thresholds(confidence, (1 - row / ROWS for row in range(ROWS))):
-        own = confidence >= threshold
-        mean = round(float(confidence[own].mean()), 4)
-        rows.append(Answered(round(threshold, 4), int(own.sum()), int(right[own].sum()), mean))
-    return Calibration(round(temperature, 6), rows)
+    rows = _answered(confidence, predictions == labels, (1 - row / ROWS for row in range(ROWS)))
+    rounded = [row._replace(threshold=round(row.threshold, 4)) for row in rows]
+    return Calibration(round(temperature, 6), rounded)
 
 
 def threshold_for(calibration: Calibration | None, precision: float) -> float:

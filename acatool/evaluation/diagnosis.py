@@ -1,8 +1,8 @@
-"""The paper's diagnostics of a trained net. They read a run's model and never write it."""
+"""The NSA paper's diagnostics of a trained net. They read a run's model and never write it."""
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Unpack
@@ -35,7 +35,7 @@ FIXED_BATCH, MAX_COMPARED = 1000, 500
 
 @dataclass(frozen=True)
 class Accuracies:
-    """Of each architecture on the test images, under the two kinds of batch-norm statistics."""
+    """Each architecture's test accuracy, under the two kinds of batch-norm statistics."""
 
     running: list[float]
     batch: list[float]
@@ -43,6 +43,8 @@ class Accuracies:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """The measurements of `nsa_diagnose`, and the figure that shows them."""
+
     figure: Path
     test_images: int
     learning_curves: list[Record]
@@ -132,10 +134,8 @@ def nsa_diagnose(
     """Write diagnosis.json and diagnosis.svg, by default into the run. `limit` caps the images."""
     require_whole("--architectures", architectures, 2, MAX_COMPARED)
     model, net = read_stochastic(run)
-    place, file = choose_device(device), model.file or Path(run)
+    place, stored = choose_device(device), run_of(model)
     net.to(place)
-    model = replace(model, file=file)
-    stored = run_of(model)
     source, unseen_images = open_test(model, data)
     test, pool = unseen_images.images, source.open()
     pool = apart_from(pool, test) or pool  # var(μ) is measured on training images, if there are any
@@ -167,7 +167,8 @@ def nsa_diagnose(
             auc = {mode: separation(vars(seen)[mode], vars(unseen)[mode]) for mode in vars(seen)}
         images = torch.cat([pixels for pixels, _ in fixed.chunks()]).to(place)
         variance = mean_variance(net, images, architectures)
-    folder, history = Path(out or file.parent), read_history(file.parent)
+    home = model.file.parent if model.file else Path(run)
+    folder, history = Path(out or home), read_history(home)
     gap = fmean(abs(a - b) for a, b in zip(seen.batch, seen.running, strict=True))
     diagnosis = Diagnosis(
         figure=folder / FIGURE_FILE,

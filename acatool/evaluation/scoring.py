@@ -51,15 +51,8 @@ def reliability_bins(confidence: Tensor, right: Tensor) -> list[Bin]:
     bins = []
     for place in places.unique().tolist():
         inside = places == place
-        bins.append(
-            Bin(
-                low=place / BINS,
-                high=(place + 1) / BINS,
-                images=int(inside.sum()),
-                confidence=float(confidence[inside].mean()),
-                accuracy=float(right[inside].double().mean()),
-            )
-        )
+        sure, accuracy = (float(each[inside].double().mean()) for each in (confidence, right))
+        bins.append(Bin(place / BINS, (place + 1) / BINS, int(inside.sum()), sure, accuracy))
     return bins
 
 

@@ -1,16 +1,29 @@
-"""The one kind of model: a net of any sort, with what it takes to use it on images."""
+"""A model, which is a net with what it takes to use it on images, and the file that stores it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import safetensors.torch
 
 from acatool.data.images import Statistics
 from acatool.data.names import distinct
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import UNKNOWN, SeenImages, read_seen
-from acatool.errors import UserError
-from acatool.nets.classifier import Classifier
+from acatool.errors import UserError, within
+from acatool.files import PathLike, write_atomically
+from acatool.genotype.sources import MODEL_FILE
+from acatool.genotype.stored import is_our_model, pack, read_description, stored_kind
+from acatool.nets.cells.target import CellArchitecture
+from acatool.nets.classifier import Architecture, Classifier
+from acatool.nets.nsa.ensemble import StochasticArchitecture
+
+# A file's kind is the one of these names that it has an entry for.
+ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
+    CellArchitecture.kind: CellArchitecture.from_dict,
+    StochasticArchitecture.kind: StochasticArchitecture.from_dict,
+}
 
 
 class Answered(NamedTuple):
@@ -30,13 +43,7 @@ class Calibration:
     answered: Sequence[Answered]  # from all images down to the surest few
 
 
-def read_calibration(stored: Mapping[str, Any]) -> Calibration:
-    """Read a calibration as a model's file has it."""
-    rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored["answered"]]
-    return Calibration(float(stored["temperature"]), rows)
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ModelCard:
     """What a model's files say of it, besides its net."""
 
@@ -46,11 +53,8 @@ class ModelCard:
 
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names of the logits."""
         return self.preprocessing.classes
-
-    def with_classes(self, classes: tuple[str, ...]) -> "ModelCard":
-        """Return the card with other names for the classes."""
-        return replace(self, preprocessing=replace(self.preprocessing, classes=classes))
 
     def for_deployment(self) -> "ModelCard":
         """Drop the record of the images that were held out, which only further training needs."""
@@ -84,12 +88,12 @@ def read_card(description: Mapping[str, Any]) -> ModelCard:
             pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
             eight_bits="pixel_range" not in description,  # later ones record that they have none
         )
-        is_calibrated = "calibration" in description
-        return ModelCard(
-            preprocessing=preprocessing,
-            seen=None if seen is None else read_seen(seen),
-            calibration=read_calibration(description["calibration"]) if is_calibrated else None,
-        )
+        calibration = description.get("calibration")
+        if calibration is not None:
+            temperature, stored = calibration["temperature"], calibration["answered"]
+            rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored]
+            calibration = Calibration(float(temperature), rows)
+        return ModelCard(preprocessing, calibration, None if seen is None else read_seen(seen))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"its description of the model is damaged ({error}).") from error
 
@@ -116,3 +120,54 @@ class Model:
     def preprocessing(self) -> Preprocessing:
         """Return how it reads images, at the size that its net takes."""
         return self.card.preprocessing.at(self.net.architecture.input)
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """Return the entries that a model file or an ONNX file carries besides the weights."""
+    return model.net.architecture.to_dict() | model.card.to_dict()
+
+
+def write_model(model: Model, path: PathLike) -> Path:
+    """Write a model file. The auxiliary head is left out, since it only serves training."""
+    tensors = {
+        name: tensor.cpu().contiguous().clone()  # safetensors refuses weights that are tied
+        for name, tensor in model.net.stored_part().state_dict().items()
+        if not name.startswith("auxiliary.")
+    }
+    return write_atomically(path, safetensors.torch.save(tensors, pack(describe(model))))
+
+
+def find_model_file(source: object) -> Path | None:
+    """Return the model file that a path or a run folder holds, or None for any other source."""
+    if not isinstance(source, str | Path):
+        return None
+    given = Path(source).expanduser()
+    for path in (given, given / MODEL_FILE, given / "train" / MODEL_FILE):
+        if path.is_file():
+            with within(path), path.open("rb") as file:
+                is_model = stored_kind(file.read(9)) == "safetensors" and is_our_model(path)
+            return path if is_model else None
+    return None
+
+
+def read_model_file(path: Path) -> Model:
+    """Read a model onto the CPU, in evaluation mode."""
+    with within(path):
+        entries = read_description(path)
+        kind = next((kind for kind in ARCHITECTURES if kind in entries), None)
+        if kind is None:
+            raise UserError(
+                f"its description is damaged: it has none of {', '.join(ARCHITECTURES)}."
+            )
+        try:
+            architecture = ARCHITECTURES[kind](entries)
+        except (KeyError, TypeError) as error:
+            raise UserError(f"its description of the network is damaged ({error}).") from error
+        net = architecture.build()
+        try:
+            net.stored_part().load_state_dict(safetensors.torch.load_file(path))
+        except RuntimeError as error:
+            raise UserError("its weights do not fit the network that it describes.") from error
+        card = read_card(entries)
+    net.stored_card = card.to_dict()
+    return Model(net.eval(), card, path)

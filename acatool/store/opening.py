@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import safetensors.torch
 import torch
 from torch import nn
 
+from acatool.config.options import DataOptions
+from acatool.data.sources import data_options
 from acatool.errors import UserError, within
 from acatool.files import PathLike, load_tensors
 from acatool.genotype.sources import MODEL_FILE, Opened, Source, open_source
@@ -25,11 +27,19 @@ from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture, Classifier
 from acatool.nets.nsa.ensemble import ArchitectureName, Ensemble, ensemble_of
 from acatool.nets.nsa.network import StochasticNet
+from acatool.option import declared
 from acatool.plan.network import plan_source, resolve
 from acatool.plan.shape import ShapeOptions
 from acatool.seeds import seeded
-from acatool.store.model import Model, ModelCard, read_card, unnamed_card
-from acatool.store.model_file import find_model_file, kind_of, read_model_file, write_model
+from acatool.store.model import (
+    Model,
+    ModelCard,
+    find_model_file,
+    read_card,
+    read_model_file,
+    unnamed_card,
+    write_model,
+)
 from acatool.store.state_dicts import OUR_STEM, darts_net, our_net, unwrapped
 
 CALIBRATION_IMAGES = 8
@@ -62,6 +72,24 @@ class ModelOptions:
             )
 
 
+class ModelAndDataOptions(ShapeOptions, DataOptions, total=False):
+    """The keyword arguments that say which model is meant, and on which data to use it."""
+
+    weights: Weights | None
+    mean: Sequence[float] | None
+    std: Sequence[float] | None
+    architecture: ArchitectureName | None
+    passes: int | None
+
+
+def model_and_data(options: Mapping[str, Any]) -> tuple[ModelOptions, DataOptions]:
+    """Split `ModelAndDataOptions`. Unknown ones count as a shape's, which refuses them."""
+    shape = {name: value for name, value in options.items() if name not in declared(DataOptions)}
+    names = ("weights", "mean", "std", "architecture", "passes")
+    own = {name: shape.pop(name, None) for name in names}
+    return ModelOptions(shape=cast(ShapeOptions, shape), **own), data_options(options)
+
+
 def random_model(architecture: Architecture, seed: int) -> Model:
     """Build a model with random weights, and with batch norms fitted to random pixels.
 
@@ -83,16 +111,12 @@ def read_model(source: Source) -> Model:
     """Read the trained model of a run folder or a model file."""
     path = find_model_file(source) or open_source(source).weights
     if path is None:
-        raise _no_weights(source)
+        name = source if isinstance(source, str | Path) else "this genotype"
+        raise UserError(
+            f"{name} holds no trained weights. Name a training run or its model.safetensors; "
+            "`acatool train` makes one."
+        )
     return read_model_file(path)
-
-
-def _no_weights(source: Source) -> UserError:
-    name = source if isinstance(source, str | Path) else "this genotype"
-    return UserError(
-        f"{name} holds no trained weights. Name a training run or its model.safetensors; "
-        "`acatool train` makes one."
-    )
 
 
 def read_stochastic(run: PathLike) -> tuple[Model, StochasticNet]:
@@ -214,24 +238,16 @@ def _from_genotype(source: Source, options: ModelOptions, random_seed: int | Non
             if state is not None:
                 return replace(_from_state_dict(opened, state, options), file=Path(weights))
     options.refuse_normalisation()
-    if weights is not None or opened.weights is not None:
-        model = read_model(weights or opened)
-        _require_match(model.net.architecture, opened, options.shape)
-        return model
-    if random_seed is None:
-        raise _no_weights(source)
-    return random_model(CellArchitecture(plan_source(opened, options.shape)), random_seed)
+    if weights is None and opened.weights is None and random_seed is not None:
+        return random_model(CellArchitecture(plan_source(opened, options.shape)), random_seed)
+    model = read_model(weights or opened)
+    _require_match(model.net.architecture, opened, options.shape)
+    return model
 
 
-def _from_file_without_genotype(path: Path, options: ModelOptions) -> Model:
-    if options.weights or options.mean or options.std or any(options.shape.values()):
-        raise UserError(f"{path} brings its own weights and shape. Leave those options out.")
-    model = read_model_file(path)
-    if not isinstance(model.net, Ensemble):
-        options.refuse_members()
-        return model
-    ensemble = ensemble_of(model.net.net, options.architecture, options.passes)
-    return replace(model, net=ensemble.eval())
+def _holds_genotype(path: Path) -> bool:
+    with within(path):
+        return CellArchitecture.kind in read_description(path)
 
 
 def open_model(
@@ -239,8 +255,15 @@ def open_model(
 ) -> Model:
     """Open a model with the given weights, else the source's, else random ones if given a seed."""
     path = find_model_file(source)
-    if path and kind_of(path) != CellArchitecture.kind:
-        return _from_file_without_genotype(path, options)
+    if path and not _holds_genotype(path):
+        if options.weights or options.mean or options.std or any(options.shape.values()):
+            raise UserError(f"{path} brings its own weights and shape. Leave those options out.")
+        model = read_model_file(path)
+        if isinstance(model.net, Ensemble):
+            ensemble = ensemble_of(model.net.net, options.architecture, options.passes)
+            return replace(model, net=ensemble.eval())
+        options.refuse_members()
+        return model
     options.refuse_members()
     if isinstance(source, Mapping):
         raise UserError("a state dict holds no genotype. Name that, and give this as `weights`.")

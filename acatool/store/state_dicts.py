@@ -29,9 +29,9 @@ OUR_STEM, OUR_CLASSIFIER = "stems.0.0.weight", "head.0.linear.weight"
 UNUSED = re.compile(r"^auxiliary_head\.|(num_batches_tracked|total_ops|total_params)$")
 REDUCE_NAMES = {"1.convs.0.": "conv_1.", "1.convs.1.": "conv_2.", "2.": "bn."}
 BY_NODE = re.compile(r"\._ops\.\d+\.\d+\.\d+\.")  # FairDARTS: by node, source and repetition
-OTHER_FORK = (
-    "They come from a fork that builds its layers differently, which may change more than weights "
-    "can show. Export them with that fork's own code, or train the genotype anew."
+MISFIT = (
+    "Is this the genotype that they were trained with? Weights of a net whose layers were changed, "
+    "or of a fork with other layers such as DrNAS, must be exported by their own code."
 )
 
 
@@ -68,16 +68,15 @@ def _shape_from(
 
 def _require_fit(given: Tensors, wanted: Tensors) -> None:
     """Refuse weights whose names or sizes differ from those that the net needs."""
-    cure = "Is this the genotype that they were trained with, and were its layers left as built?"
     for name, tensor in wanted.items():
         if name not in given:
-            raise UserError(f"the weights lack {name}. {cure}")
+            raise UserError(f"the weights lack {name}. {MISFIT}")
         if given[name].shape != tensor.shape:
             sizes = f"{list(given[name].shape)} in the weights and {list(tensor.shape)}"
-            raise UserError(f"{name} is {sizes} in the genotype's net. {cure}")
+            raise UserError(f"{name} is {sizes} in the genotype's net. {MISFIT}")
     for name in given:
         if name not in wanted:
-            raise UserError(f"the genotype's net has no place for {name}. {cure}")
+            raise UserError(f"the genotype's net has no place for {name}. {MISFIT}")
 
 
 def _our_shape(tensors: Tensors, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -113,66 +112,39 @@ def _named(layers: nn.Module, prefix: str, inner: str = "op.") -> Iterator[tuple
             yield prefix + inner + name, tensor
 
 
-def _darts_edges(net: TargetNet, by_node: bool) -> Iterator[tuple[str, str, nn.Module]]:
-    """Yield DARTS's prefix for each edge, the edge's operation, and our layers for it."""
-    for number, (cell, plan) in enumerate(zip(net.cells, net.plan.cells, strict=True)):
-        assert isinstance(cell, TargetCell)
-        repeats: Counter[str] = Counter()
-        for state, edges in enumerate(cell.edges_by_node(), INPUTS):
-            for edge, planned in zip(edges, plan.nodes[state - INPUTS], strict=True):
-                link = f"{state}.{edge.source}"
-                name = f"{link}.{repeats[link]}" if by_node else repeats.total()
-                yield f"cells.{number}._ops.{name}.", planned.edge.op, edge.op
-                repeats[link] += 1
-
-
 def _darts_names(net: TargetNet, by_node: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of our net under DARTS's name for it."""
     for index, stem in enumerate(net.stems):
         prefix = "stem." if net.shape.layout == "cifar" else f"stem{index}."
         yield from _named(stem, prefix, "")
-    for number, cell in enumerate(net.cells):
+    for number, (cell, plan) in enumerate(zip(net.cells, net.plan.cells, strict=True)):
         assert isinstance(cell, TargetCell)
         for index, adapter in enumerate(cell.inputs):
             yield from _named(adapter, f"cells.{number}.preprocess{index}.")
-    for prefix, op, layers in _darts_edges(net, by_node):
-        yield from _named(layers, prefix, "" if op == "conv_7x1_1x7" else "op.")
+        repeats: Counter[str] = Counter()
+        for state, edges in enumerate(cell.edges_by_node(), INPUTS):
+            for edge, planned in zip(edges, plan.nodes[state - INPUTS], strict=True):
+                link = f"{state}.{edge.source}"
+                name = f"{link}.{repeats[link]}" if by_node else repeats.total()
+                inner = "" if planned.edge.op == "conv_7x1_1x7" else "op."
+                yield from _named(edge.op, f"cells.{number}._ops.{name}.", inner)
+                repeats[link] += 1
     yield from _named(net.classifier(), "classifier.", "")
-
-
-def _refuse_other_layers(net: TargetNet, tensors: Tensors, by_node: bool) -> None:
-    """Refuse the weights of a fork whose layers differ, so that the genotype is not blamed."""
-    for prefix, op, _ in _darts_edges(net, by_node):
-        own = [name for name in tensors if name.startswith(prefix)]
-        if "pool" in op and own and all(tensors[name].ndim == 1 for name in own):
-            raise UserError(
-                f"these weights have a batch norm after each pool ({own[0]}), as DrNAS's do, "
-                f"and DARTS's network has none. {OTHER_FORK}"
-            )
-    for name, _ in _darts_names(net, by_node):
-        layer, _, kind = name.rpartition(".")
-        if kind == "running_mean" and name in tensors and f"{layer}.weight" not in tensors:
-            raise UserError(
-                f"the batch norm {layer} has no scale and shift in these weights (affine=False), "
-                f"and DARTS's network has both. {OTHER_FORK}"
-            )
 
 
 def _normalise(net: TargetNet, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
     colours = net.shape.input.channels
     name = "cifar10" if net.shape.layout == "cifar" else "imagenet"
-    usual = dict(zip(("mean", "std"), STATISTICS[name], strict=True))
-    chosen = {"mean": mean or usual["mean"], "std": std or usual["std"]}
-    for flag, values in chosen.items():
-        usable = all(abs(value) < 1e6 and (flag == "mean" or value > 0) for value in values)
-        if len(values) not in (1, colours) or not usable:
-            raise UserError(
-                f"--{flag} takes 1 or {colours} numbers for pixels in [0, 1]; a std is above 0."
-            )
     if not (mean and std):
-        assumed = " and ".join(flag for flag, given in (("mean", mean), ("std", std)) if not given)
-        say(f"The weights carry no normalisation: assuming {name}'s {assumed} (--mean, --std).")
-    net.set_normalisation(*chosen.values())
+        say(f"The weights carry no normalisation: assuming {name}'s, but for any --mean or --std.")
+    usual_mean, usual_std = STATISTICS[name]
+    mean, std = mean or usual_mean, std or usual_std
+    usable = all(abs(value) < 1e6 for value in (*mean, *std)) and min(std) > 0
+    if not (usable and {len(mean), len(std)} <= {1, colours}):
+        raise UserError(
+            f"--mean and --std take 1 or {colours} numbers for pixels in [0, 1]; a std is above 0."
+        )
+    net.set_normalisation(mean, std)
 
 
 def darts_net(
@@ -192,7 +164,6 @@ def darts_net(
         raise UserError("DARTS's networks have no refills or SE. Use --allocation none.")
     net = TargetNet(plan)
     by_node = any(map(BY_NODE.search, given))
-    _refuse_other_layers(net, given, by_node)
     wanted = {name: each for name, each in _darts_names(net, by_node) if not UNUSED.search(name)}
     _require_fit(given, wanted)
     for name, tensor in wanted.items():

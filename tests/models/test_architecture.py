@@ -18,7 +18,7 @@ from acatool.nets.nsa.network import Family
 from acatool.plan.layers import Cost, Size
 from acatool.plan.network import plan_source
 from acatool.plan.shape import make_shape
-from acatool.store.model_file import ARCHITECTURES, write_model
+from acatool.store.model import ARCHITECTURES, write_model
 from acatool.store.opening import random_model
 from tests.helpers import SMALL_CELL, logits_of
 

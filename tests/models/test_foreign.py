@@ -70,22 +70,24 @@ def test_fairdarts_names_its_edges_by_node_and_source(tensors, net):
     ("change", "cause"),
     [
         (lambda t: {k.replace("_ops.0.", "_ops.0._ops.4."): v for k, v in t.items()}, "a search's"),
-        (lambda t: t | {"cells.0._ops.1.1.running_mean": torch.ones(4)}, "after each pool"),
+        (
+            lambda t: t | {"cells.0._ops.1.1.running_mean": torch.ones(4)},
+            r"_ops\.1\.1\.running_mean.*fork",
+        ),
         (
             lambda t: {
                 k: v
                 for k, v in t.items()
                 if not re.search(r"op\.2\.(weight|bias)", k) or v.ndim > 1
             },
-            "affine=False",
+            r"op\.2\.weight.*fork",
         ),
     ],
 )
-def test_another_programs_difference_is_named_and_the_genotype_not_blamed(change, cause, tensors):
+def test_another_programs_difference_is_named(change, cause, tensors):
     torch.save(change(tensors), "weights.pt")
-    with pytest.raises(acatool.UserError, match=cause) as refusal:
+    with pytest.raises(acatool.UserError, match=cause):
         acatool.export(GENOTYPE, weights="weights.pt")
-    assert "Is this the genotype" not in str(refusal.value)
     with pytest.raises(acatool.UserError) as refusal:
         acatool.inspect("weights.pt")
     assert ("--weights" in str(refusal.value)) == (cause != "a search's")

@@ -9,7 +9,7 @@ import torch
 from sklearn import metrics
 
 import acatool
-from acatool.evaluation.by_class import by_class
+from acatool.evaluation.results import by_class
 from acatool.evaluation.scoring import Scores
 from tests.helpers import BRIEF, SMALL_CELL, TINY_FLAGS, blobs, fill, history
 
