@@ -13,11 +13,12 @@ UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff
 
 
 def printable(text: str) -> str:
-    """A control character could steer a terminal, and neither it nor a stray byte fits in XML."""
+    """Escape control characters and stray bytes, which could steer a terminal or break XML."""
     return UNPRINTABLE.sub(lambda found: ascii(found[0]).strip("'"), text)
 
 
 def say(message: str, style: str | None = None, *, every_rank: bool = False) -> None:
+    """Print a notice, by default on the leading rank only."""
     if not (every_rank or ranks.leads()):
         return
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -25,18 +26,22 @@ def say(message: str, style: str | None = None, *, every_rank: bool = False) -> 
 
 
 def warn(message: str) -> None:
+    """Print a warning on the leading rank."""
     say(f"Warning: {message}", style="yellow")
 
 
 def percent(share: float | None) -> str:
+    """Write a share as a percentage, and None as a dash."""
     return "–" if share is None else f"{share:.1%}"
 
 
 def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `1 image` or `2,000 images`."""
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def clock(seconds: float) -> str:
+    """Write a duration as h:mm:ss."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+from textwrap import shorten
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,6 +35,18 @@ def within(place: object) -> Iterator[None]:
 
 
 @contextmanager
+def parsing(complaint: str = "it is malformed or cut short") -> Iterator[None]:
+    """Turn whatever bad input makes a parser raise into a UserError, with this complaint."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
+        raise UserError(f"{complaint} ({shorten(cause, 300)}).") from error
+
+
+@contextmanager
 def explaining_memory(message: str) -> Iterator[None]:
     """Turn any library's way of running out of memory into a UserError."""
     try:
@@ -47,7 +60,7 @@ def explaining_memory(message: str) -> Iterator[None]:
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
-    """The error for a name that is not among `known`, suggesting the nearest one."""
+    """Make the error for a name that is not among `known`, suggesting the nearest one."""
     choices = list(known)
     nearest = get_close_matches(str(name)[:100].lower(), choices, n=1)
     cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
@@ -55,7 +68,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
 
 
 def how_to_supply(kind: str) -> str:
-    """An `operation` or a `method` that a stored thing names, and that no file can bring along."""
+    """Say how to supply a user's own `operation` or `method`, which no stored file holds."""
     return f"If it is your own, give --plugin FILE.py, or call acatool.register_{kind} first."
 
 
@@ -67,6 +80,7 @@ def choose(kind: str, name: str, table: Mapping[str, T]) -> T:
 
 
 def require_whole(name: str, value: object, least: int, most: int) -> None:
+    """Refuse a value that is not a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
         raise UserError(
             f"{name} must be a whole number from {least:,} to {most:,}, not {brief(value)}."
@@ -74,4 +88,5 @@ def require_whole(name: str, value: object, least: int, most: int) -> None:
 
 
 def require_seed(seed: object) -> None:
+    """Refuse a seed that torch or NumPy would not take."""
     require_whole("--seed", seed, 0, 2**63 - 1)

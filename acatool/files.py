@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from acatool.errors import UserError, brief
+from acatool.errors import UserError, brief, parsing
 
 PathLike = str | os.PathLike[str]
 MAX_TOML_BYTES = 2**20
@@ -17,6 +17,7 @@ STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
+    """Replace a file in one step, making its folder if need be."""
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.part")
@@ -34,23 +35,24 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
 
 
 def as_json(value: object, indent: int | None = 2, default: Any = None) -> str:
-    """JSON has no NaN and no infinity, so they become null."""
+    """Return a value as JSON, in which NaN and infinity become null."""
     plain = json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)
     return json.dumps(plain, indent=indent)
 
 
 def write_json(path: PathLike, value: object) -> Path:
+    """Write a value to a JSON file atomically."""
     return write_atomically(path, as_json(value) + "\n")
 
 
 def _as_text(value: object) -> object:
-    """A spreadsheet would run a name such as `=cmd` as a formula."""
+    """Quote a name such as `=cmd`, which a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip(" ").startswith(STARTS_OF_A_FORMULA)
     return f"'{value}" if is_formula else value
 
 
 def for_spreadsheet(header: Sequence[str], rows: Iterable[Iterable[object]]) -> bytes:
-    """CSV in which users' names stay text."""
+    """Return a CSV file in which users' names stay text."""
     text = io.StringIO()
     csv.writer(text).writerow(header)
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
@@ -58,7 +60,7 @@ def for_spreadsheet(header: Sequence[str], rows: Iterable[Iterable[object]]) -> 
 
 
 def require_ours_or_new(path: Path, header: Sequence[str], content: str) -> None:
-    """A CSV file is replaced only if it has this header. A user's own labels must not be lost."""
+    """Refuse to replace a CSV file that lacks this header: it may be a user's own labels."""
     if path.suffix.lower() != ".csv":
         raise UserError(f"cannot list the {content} in {path}. End its name in .csv.")
     first = ",".join(header).encode()
@@ -67,29 +69,29 @@ def require_ours_or_new(path: Path, header: Sequence[str], content: str) -> None
 
 
 def cache_folder() -> Path:
+    """Return the folder for what acatool keeps between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "acatool")
 
 
 def shipped_files(name: str, suffix: str) -> dict[str, Path]:
-    """Those of a folder that lies inside the package in a wheel, and beside it in a clone."""
+    """Return a shipped folder's files by name. In a clone it lies beside the package."""
     package = Path(__file__).parent
     folder = package / name if (package / name).is_dir() else package.parent / name
     return {path.stem: path for path in sorted(folder.glob(f"*{suffix}"))}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file, and refuse one that is malformed or too large."""
     with path.open("rb") as file:
         content = file.read(MAX_TOML_BYTES + 1)
     if len(content) > MAX_TOML_BYTES:
         raise UserError(f"{path}: the limit for a TOML file is 1 MiB.")
-    try:
+    with parsing(f"{path} is not TOML in UTF-8"):
         return tomllib.loads(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not TOML in UTF-8: {error}.") from error
 
 
 def load_tensors(file: Path | BinaryIO) -> dict[str, Any]:
-    """A dictionary that torch saved. Only tensors and plain values are unpacked, never code."""
+    """Load a dictionary that torch saved, unpacking only tensors and plain values, never code."""
     import torch
 
     try:

@@ -27,6 +27,7 @@ def _run(file: Path) -> None:
 
 
 def run_plugins(files: Sequence[Path]) -> None:
+    """Run each file, and report an error in one with its line."""
     PLUGIN_FILES[:] = files
     for file in files:
         _run(file)

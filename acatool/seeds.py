@@ -8,7 +8,7 @@ import torch
 
 
 def forked_random(device: torch.device) -> AbstractContextManager[None]:
-    """After the block, the random numbers go on from where they were before it."""
+    """Restore the random state of the CPU and of `device` after the block."""
     forked: AbstractContextManager[None]
     forked = torch.random.fork_rng([device.index] if device.type == "cuda" else [])
     return forked
