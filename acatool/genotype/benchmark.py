@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from acatool.genotype.formats import operations_on_links, to_string
 from acatool.genotype.model import Genotype
-from acatool.genotype.nb201 import LINKS, operations_on_links, to_string
-from acatool.genotype.spaces import NB201_OPERATIONS
+from acatool.genotype.spaces import NB201_LINKS, NB201_OPERATIONS
 
 ACCURACIES_FILE = Path(__file__).with_name("nas-bench-201.npz")
 DATA_SETS = {"cifar10": "CIFAR-10", "cifar100": "CIFAR-100", "imagenet16_120": "ImageNet16-120"}
-ALL_CELLS = len(NB201_OPERATIONS) ** len(LINKS)
+ALL_CELLS = len(NB201_OPERATIONS) ** len(NB201_LINKS)
 BY_OPERATIONS = (
     "It is scored by its operations alone: the table knows nothing of channel shares and refills."
 )

@@ -8,18 +8,7 @@ from random import Random
 from typing import NamedTuple
 
 from acatool.errors import require_seed
-from acatool.genotype.model import (
-    BY_STRENGTH,
-    INPUTS,
-    Cell,
-    Edge,
-    Genotype,
-    Node,
-    ending_in_last,
-    joining_all,
-    of_nb201,
-)
-from acatool.genotype.nb201 import from_operations
+from acatool.genotype.model import BY_STRENGTH, INPUTS, NB201, Cell, Edge, Genotype, Node
 from acatool.genotype.spaces import NONE, PARAMETER_FREE, SKIP, Space, make_space, space_name
 from acatool.version import __version__
 
@@ -34,12 +23,15 @@ class _Candidate(NamedTuple):
     state: int
 
 
+Nodes = list[list[_Candidate]]
+
+
 def rounded(strength: float) -> float:
     """Round to the six digits that float32 α holds. A softmax that underflowed stays above 0."""
     return max(float(f"{strength:.6g}"), 1e-45)
 
 
-def _by_node(strengths: Mapping[str, Table], space: Space, kind: str) -> list[list[_Candidate]]:
+def _by_node(strengths: Mapping[str, Table], space: Space, kind: str) -> Nodes:
     nodes = defaultdict(list)
     edges = zip(space.links, strengths[kind], space.cells[kind], strict=True)
     for (source, state), row, ops in edges:
@@ -60,7 +52,7 @@ def _as_node(kept: Iterable[_Candidate]) -> Node:
     return tuple(Edge(each.op, each.source, rounded(each.strength)) for each in kept)
 
 
-def _darts_cell(nodes: list[list[_Candidate]], skip_limit: int | None = None) -> Cell:
+def _darts_edges(nodes: Nodes, skip_limit: int | None) -> Nodes:
     """Keep each node's two strongest operations from different sources (ACA eq. 3 and 4).
 
     `none` is never kept. While there are more skips than the limit, the weakest gives way to
@@ -72,39 +64,42 @@ def _darts_cell(nodes: list[list[_Candidate]], skip_limit: int | None = None) ->
         kept = [_ranked(node, demoted)[:EDGES_PER_NODE] for node in nodes]
         skips = {each for node in kept for each in node if each.op == SKIP}
         if skip_limit is None or len(skips) <= skip_limit or skips <= demoted:
-            return joining_all(map(_as_node, kept))
+            return kept
         demoted.add(min(skips - demoted))
 
 
-def _chain_cell(nodes: list[list[_Candidate]]) -> Cell:
-    """Keep each edge from the state before, and the strongest other one that beats its `none`."""
-    kept = []
-    for node in nodes:
-        of_none = {each.source: each.strength for each in node if each.op == NONE}
-        ranked = _ranked(each for each in node if each.op != NONE)
-        along = next(each for each in ranked if each.source == each.state - 1)
-        ranked.remove(along)
-        across = [each for each in ranked if each.strength > of_none.get(each.source, 0)]
-        kept.append([along, *across][:EDGES_PER_NODE])
-    return ending_in_last(map(_as_node, kept))
+def _chain_edges(node: list[_Candidate]) -> list[_Candidate]:
+    """Keep the edge from the state before, and the strongest other one that beats its `none`."""
+    of_none = {each.source: each.strength for each in node if each.op == NONE}
+    ranked = _ranked(each for each in node if each.op != NONE)
+    along = next(each for each in ranked if each.source == each.state - 1)
+    ranked.remove(along)
+    across = [each for each in ranked if each.strength > of_none.get(each.source, 0)]
+    return [along, *across][:EDGES_PER_NODE]
 
 
-def _nb201_node(node: list[_Candidate]) -> Node:
-    """Keep every edge with its strongest operation, `none` included."""
-    return _as_node(sorted(_ranked(node), key=lambda each: each.source))
+def _genotype(space: Space, cells: list[list[Node]], allocation: str) -> Genotype:
+    """Make a genotype from each cell's nodes. NAS-Bench-201's one cell serves as both."""
+    concat = tuple(range(INPUTS, INPUTS + space.nodes))[-space.outputs :]
+    normal, reduce = Cell(tuple(cells[0]), concat), Cell(tuple(cells[-1]), concat)
+    return Genotype(normal, reduce, allocation, shape={"layout": NB201} if space.is_nb201 else {})
 
 
 def derive(
     strengths: Mapping[str, Table], space: Space, allocation: str, skip_limit: int | None = None
 ) -> Genotype:
     """Keep the strongest operations by the rule of the space. Each kind of cell has a table."""
-    normal = _by_node(strengths, space, "normal")
-    if space.is_nb201:
-        return of_nb201(map(_nb201_node, normal), allocation)
-    reduce = _by_node(strengths, space, "reduce")
-    if space.chain:
-        return Genotype(_chain_cell(normal), _chain_cell(reduce), allocation)
-    return Genotype(_darts_cell(normal, skip_limit), _darts_cell(reduce), allocation)
+    cells = []
+    for kind in space.cells:
+        nodes = _by_node(strengths, space, kind)
+        if space.is_nb201:  # every edge stays, even as `none`
+            kept = [sorted(_ranked(node), key=lambda each: each.source) for node in nodes]
+        elif space.chain:
+            kept = list(map(_chain_edges, nodes))
+        else:
+            kept = _darts_edges(nodes, skip_limit if kind == "normal" else None)
+        cells.append(list(map(_as_node, kept)))
+    return _genotype(space, cells, allocation)
 
 
 def pruned(space: Space, strengths: Mapping[str, Table], keep: int) -> Space:
@@ -136,42 +131,33 @@ def collapse_warning(genotype: Genotype) -> str | None:
     )
 
 
-def _random_strengths(rng: Random, count: int) -> list[float]:
-    """Draw a uniform point on the simplex. Python keeps only `random()`'s sequence fixed."""
-    draws = [-math.log(1 - rng.random()) for _ in range(count)]
-    return [draw / sum(draws) for draw in draws]
-
-
-def _sample_cell(rng: Random, space: Space, kind: str, with_strengths: bool) -> Cell:
+def _sample_cell(rng: Random, space: Space, kind: str, with_strengths: bool) -> list[Node]:
+    """Draw a cell with `random()` alone, the one method whose sequence Python keeps fixed."""
     offered = dict(zip(space.links, space.cells[kind], strict=True))
-    usable = {link: [op for op in ops if op != NONE] for link, ops in offered.items()}
+
+    def usable(source: int, state: int) -> list[str]:
+        return [op for op in offered[source, state] if op != NONE or space.is_nb201]
 
     def edge(source: int, state: int) -> Edge:
-        strengths = _random_strengths(rng, len(usable[source, state]))
-        op = usable[source, state][strengths.index(max(strengths))]
-        return Edge(op, source, rounded(max(strengths)) if with_strengths else None)
+        # As shares of their sum, these are a uniform point on the simplex.
+        draws = {op: -math.log(1 - rng.random()) for op in usable(source, state)}
+        op = max(draws, key=draws.__getitem__)
+        strength = rounded(draws[op] / sum(draws.values()))
+        return Edge(op, source, strength if with_strengths else None)
 
-    def sources(state: int) -> list[int]:
+    def sources(state: int) -> Sequence[int]:
+        if space.is_nb201:
+            return range(1, state)
         if not space.chain:
             return sorted(sorted(range(state), key=lambda _: rng.random())[:EDGES_PER_NODE])
         # An entry for each way to have a second edge, and one for having none.
-        ways = [[source] for source in range(state - 1) for _ in usable[source, state]]
+        ways = [[source] for source in range(state - 1) for _ in usable(source, state)]
         if all(NONE in offered[source, state] for source in range(state - 1)):
             ways.append([])
         return [state - 1, *ways[int(rng.random() * len(ways))]]
 
     states = range(INPUTS, INPUTS + space.nodes)
-    nodes = (tuple(edge(source, state) for source in sources(state)) for state in states)
-    return ending_in_last(nodes) if space.chain else joining_all(nodes)
-
-
-def _sample_nb201(rng: Random, space: Space, allocation: str) -> Genotype:
-    table = [_random_strengths(rng, len(ops)) for ops in space.normal]
-    genotype = derive({"normal": table}, space, allocation)
-    if genotype.allocation in BY_STRENGTH:
-        return genotype
-    bare = from_operations([edge.op for _, edge in genotype.normal.edges()])
-    return replace(bare, allocation=allocation)
+    return [tuple(edge(source, state) for source in sources(state)) for state in states]
 
 
 def sample(
@@ -192,9 +178,5 @@ def sample(
     allocation = allocation or ("none" if any(SKIP in ops for ops in tables.normal) else "adaptive")
     strengths = allocation.strip().lower() in BY_STRENGTH
     origin = {"tool": f"acatool {__version__}", "method": "random", "space": space_name(space)}
-    if tables.is_nb201:
-        genotype = _sample_nb201(rng, tables, allocation)
-    else:
-        normal, reduce = (_sample_cell(rng, tables, kind, strengths) for kind in tables.cells)
-        genotype = Genotype(normal, reduce, allocation)
-    return replace(genotype, provenance={**origin, "seed": seed})
+    cells = [_sample_cell(rng, tables, kind, strengths) for kind in tables.cells]
+    return replace(_genotype(tables, cells, allocation), provenance={**origin, "seed": seed})

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-from acatool.errors import UserError
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
+from acatool.genotype.model import INPUTS, KINDS, Cell, Edge, Genotype, Node
 from acatool.genotype.sources import Source, load
 from acatool.genotype.spaces import NONE
 
@@ -41,10 +40,6 @@ def _hashes(cell: Cell) -> dict[int, int]:
     return {state: hashes[state] for state in touched}
 
 
-def _signature(cell: Cell) -> tuple[int, ...]:
-    return tuple(sorted(_hashes(cell).values()))
-
-
 def _graph(cell: Cell) -> Any:
     import networkx
 
@@ -59,8 +54,6 @@ def _graph(cell: Cell) -> Any:
 
 
 def _isomorphic(first: Cell, second: Cell) -> bool:
-    if _signature(first) != _signature(second):
-        return False
     import networkx
 
     return bool(networkx.is_isomorphic(_graph(first), _graph(second), dict.__eq__, dict.__eq__))
@@ -69,11 +62,11 @@ def _isomorphic(first: Cell, second: Cell) -> bool:
 def classify(cells: Iterable[Cell]) -> list[int]:
     """Return for each cell the position of the first that is the same graph."""
     known: dict[Cell, int] = {}
-    founders: dict[tuple[int, ...], list[Cell]] = defaultdict(list)
+    founders: dict[tuple[int, ...], list[Cell]] = defaultdict(list)  # by their hashes
     classes = []
     for position, cell in enumerate(cells):
         if cell not in known:
-            alike = founders[_signature(cell)]
+            alike = founders[tuple(sorted(_hashes(cell).values()))]
             twin = next((other for other in alike if _isomorphic(cell, other)), None)
             known[cell] = position if twin is None else known[twin]
             if twin is None:
@@ -85,11 +78,9 @@ def classify(cells: Iterable[Cell]) -> list[int]:
 def edit_distance(first: Cell, second: Cell) -> int:
     """Count the fewest edges to add, remove or replace, under the best matching of the nodes.
 
-    An arrow into the output counts as an edge.
+    An arrow into the output counts as an edge. The time is factorial, so ask `has_distances` first.
     """
     size = max(len(first.nodes), len(second.nodes))
-    if size > MAX_DISTANCE_NODES:
-        raise UserError(f"the limit for edit distances is {MAX_DISTANCE_NODES} nodes in a cell.")
     ours = list(map(_live, first.nodes)) + [[]] * (size - len(first.nodes))
     theirs = list(map(_live, second.nodes)) + [[]] * (size - len(second.nodes))
 
@@ -182,7 +173,7 @@ class Difference:
 def diff(first: Source, second: Source) -> Difference:
     """Compare two genotypes as graphs, and list what changed from the first to the second."""
     old, new = load(first), load(second)
-    isomorphic = _isomorphic(old.normal, new.normal) and _isomorphic(old.reduce, new.reduce)
+    isomorphic = all(classify([old.cells[kind], new.cells[kind]]) == [0, 0] for kind in KINDS)
     edits = None
     if has_distances(old, new):
         edits = sum(edit_distance(old.cells[kind], new.cells[kind]) for kind in kinds_of(old, new))

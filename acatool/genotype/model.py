@@ -13,6 +13,7 @@ INPUTS = 2  # states 0 and 1; `nodes[k]` is state k + INPUTS
 MAX_NODES = 64
 MAX_EDGES_PER_NODE = 64
 MAX_NAME_LENGTH = 200
+KINDS = ("normal", "reduce")  # of cell
 NB201 = "nb201"  # NAS-Bench-201's space, and its layout
 BY_STRENGTH = ("adaptive", "direct")  # the allocations that read the edges' strengths
 
@@ -26,24 +27,19 @@ class Edge:
     strength: float | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.op, str) or not 0 < len(self.op) <= MAX_NAME_LENGTH:
+        op, strength = self.op, self.strength
+        if not (isinstance(op, str) and 0 < len(op) <= MAX_NAME_LENGTH and op.isprintable()):
             raise UserError(
-                f"an operation is a name of 1 to {MAX_NAME_LENGTH} characters, "
-                f"not {brief(self.op)}."
+                f"an operation is 1 to {MAX_NAME_LENGTH} printable characters, not {brief(op)}."
             )
-        if not self.op.isprintable():
-            raise UserError(f"the operation {brief(self.op)} holds a control character.")
         if type(self.source) is not int or self.source < 0:
             raise UserError(f"a source is a state's number, 0 or more, not {brief(self.source)}.")
-        if self.strength is not None:
-            if isinstance(self.strength, bool) or not isinstance(self.strength, int | float):
-                raise UserError(f"a strength is a number in (0, 1], not {brief(self.strength)}.")
-            if not 0 < self.strength <= 1:
-                raise UserError(
-                    f"the strength {brief(self.strength)} is outside (0, 1]. "
-                    "Give the softmax of α, not α itself."
-                )
-            object.__setattr__(self, "strength", float(self.strength))
+        if strength is None:
+            return
+        is_number = isinstance(strength, int | float) and not isinstance(strength, bool)
+        if not (is_number and 0 < strength <= 1):
+            raise UserError(f"a strength is a softmax of α, in (0, 1], not {brief(strength)}.")
+        object.__setattr__(self, "strength", float(strength))
 
 
 Node = tuple[Edge, ...]
@@ -133,12 +129,6 @@ def joining_all(nodes: Iterable[Node]) -> Cell:
     return Cell(listed, tuple(range(INPUTS, INPUTS + len(listed))))
 
 
-def ending_in_last(nodes: Iterable[Node]) -> Cell:
-    """Make a cell whose output is its last node, as a residual block's is."""
-    listed = tuple(nodes)
-    return Cell(listed, (INPUTS + len(listed) - 1,))
-
-
 @dataclass(frozen=True)
 class Genotype:
     """An architecture.
@@ -206,5 +196,6 @@ class Genotype:
 
 def of_nb201(nodes: Iterable[Node], allocation: str = "none") -> Genotype:
     """Make a genotype in NAS-Bench-201's layout from the nodes of its one cell."""
-    cell = ending_in_last(nodes)
+    listed = tuple(nodes)
+    cell = Cell(listed, (INPUTS + len(listed) - 1,))
     return Genotype(cell, cell, allocation, shape={"layout": NB201})

@@ -1,22 +1,24 @@
-"""Opening whatever a user names as a genotype."""
+"""Opening whatever a user names as a genotype, and writing it again."""
 
 import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from acatool.errors import UserError, within
-from acatool.files import PathLike, shipped_files
+from acatool.errors import UserError, choose, parsing, within
+from acatool.files import PathLike, shipped_files, write_atomically
 from acatool.genotype import stored
 from acatool.genotype.dialects import FoundGenotypes, Ops
 from acatool.genotype.dialects.alphas import find_in_arrays
 from acatool.genotype.dialects.text import find_in_text
+from acatool.genotype.formats import WRITERS, Converted, from_dict, to_json
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
 PIECE_BYTES = 2**16
@@ -43,12 +45,11 @@ def shipped() -> dict[str, Path]:
 
 
 def _file_of_run(folder: Path, every_epoch: bool) -> Path:
-    names = [MODEL_FILE, f"train/{MODEL_FILE}", GENOTYPE_FILE, f"search/{GENOTYPE_FILE}"]
     if every_epoch:
         for history in (folder / HISTORY_FILE, folder / "search" / HISTORY_FILE):
             if history.is_file() and b'"genotype"' in history.read_bytes():
                 return history
-    for name in names:
+    for name in (MODEL_FILE, f"train/{MODEL_FILE}", GENOTYPE_FILE, f"search/{GENOTYPE_FILE}"):
         if (folder / name).is_file():
             return folder / name
     raise UserError(
@@ -70,7 +71,11 @@ def _shape_of_run(folder: Path) -> dict[str, Any]:
     return shape
 
 
-def _locate(name: str, every_epoch: bool) -> Path:
+def _locate(source: PathLike, every_epoch: bool) -> Path | str:
+    """Return the file to read. `-` and NAS-Bench-201's string itself stay as they are."""
+    name = os.fspath(source)
+    if name == "-" or name.lstrip().startswith("|"):
+        return name
     path, known = Path(name).expanduser(), shipped()
     if path.is_dir():
         return _file_of_run(path, every_epoch)
@@ -84,57 +89,41 @@ def _locate(name: str, every_epoch: bool) -> Path:
     raise UserError(f"{name} is neither a file, a run folder nor a shipped genotype. {cure}")
 
 
-@dataclass(frozen=True)
-class _Contents:
-    place: str
-    genotypes: FoundGenotypes
-    shape: Mapping[str, Any] = field(default_factory=dict)
-    weights: Path | None = None
-    folder: Path | None = None
+def _find_in_model(path: Path, has_weights: bool) -> FoundGenotypes:
+    description = stored.read_description(path)
+    if stored.STOCHASTIC in description:
+        raise UserError(
+            "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
+            "and eval, predict and export take its run."
+        )
+    with parsing("it holds no genotype, or its description is damaged"):
+        read = partial(from_dict, description["genotype"])
+        weights = path if has_weights else None
+        return FoundGenotypes([read], shape=description["shape"], weights=weights)
 
 
-def _find(file: BinaryIO, head: bytes, size: int, ops: Ops) -> FoundGenotypes:
-    holds_arrays = head.startswith((stored.NPY, stored.ZIP, stored.PICKLE))
-    limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
-    content = bytearray(head)
-    # In pieces, since a pipe has no size, and one read would reserve the whole limit.
-    for piece in iter(lambda: file.read(PIECE_BYTES), b""):
-        content += piece
-        if max(size, len(content)) > limit:
-            raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
+def _find(place: Path | str, ops: Ops) -> FoundGenotypes:
+    if isinstance(place, str) and place != "-":
+        return find_in_text(place)
+    with place.open("rb") if isinstance(place, Path) else nullcontext(sys.stdin.buffer) as file:
+        head = file.read(9)
+        kind = stored.stored_kind(head)
+        if kind and isinstance(place, Path):
+            return _find_in_model(place, has_weights=kind == "safetensors")
+        holds_arrays = head.startswith((stored.NPY, stored.ZIP, stored.PICKLE))
+        limit = MAX_ARRAY_BYTES if holds_arrays else MAX_TEXT_BYTES
+        size = place.stat().st_size if isinstance(place, Path) else 0
+        content = bytearray(head)
+        # In pieces, since a pipe has no size, and one read would reserve the whole limit.
+        for piece in iter(partial(file.read, PIECE_BYTES), b""):
+            content += piece
+            if max(size, len(content)) > limit:
+                raise UserError(f"the limit for such a file is {limit // 2**20:,} MiB.")
     if holds_arrays:
         return find_in_arrays(bytes(content), ops)
     text = content.decode(json.detect_encoding(head), errors="replace")
     del content
     return find_in_text(text, ops)
-
-
-def _contents(name: str, ops: Ops, *, every_epoch: bool) -> _Contents:
-    if name == "-":
-        with within("standard input"):
-            genotypes = _find(sys.stdin.buffer, sys.stdin.buffer.read(9), 0, ops)
-        return _Contents("standard input", genotypes)
-    if name.lstrip().startswith("|"):  # NAS-Bench-201's string itself
-        return _Contents("the string", find_in_text(name))
-    path = _locate(name, every_epoch)
-    folder = path.resolve().parent if (path.parent / stored.SETTINGS_FILE).is_file() else None
-    with within(path), path.open("rb") as file:
-        head = file.read(9)
-        kind = stored.stored_kind(head)
-        if kind:
-            description = stored.read_description(path)
-            if stored.STOCHASTIC in description:
-                raise UserError(
-                    "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
-                    "and eval, predict and export take its run."
-                )
-            if not {"genotype", "shape"} <= description.keys():
-                raise UserError("it holds no genotype, or its description is damaged.")
-            genotypes = FoundGenotypes.of(from_dict(description["genotype"]))
-            weights = path if kind == "safetensors" else None
-            return _Contents(str(path), genotypes, description["shape"], weights, folder)
-        genotypes = _find(file, head, path.stat().st_size, ops)
-    return _Contents(str(path), genotypes, _shape_of_run(Path(name).expanduser()), None, folder)
 
 
 def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Opened:
@@ -143,11 +132,17 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
         return source
     if isinstance(source, Genotype):
         return Opened(source, source.shape)
-    contents = _contents(os.fspath(source), ops, every_epoch=pick is not None)
-    with within(contents.place):
-        genotype = contents.genotypes.choose(pick, contents.place)
-    genotype = replace(genotype, origin=contents.folder)
-    return Opened(genotype, {**genotype.shape, **contents.shape}, contents.weights)
+    place = _locate(source, every_epoch=pick is not None)
+    title = "standard input" if place == "-" else str(place)
+    with within(title):
+        found = _find(place, ops)
+        genotype = found.choose(pick, title)
+    shape = found.shape
+    if isinstance(place, Path) and (place.parent / stored.SETTINGS_FILE).is_file():
+        genotype = replace(genotype, origin=place.resolve().parent)
+    if isinstance(place, Path) and not shape:
+        shape = _shape_of_run(Path(source).expanduser())
+    return Opened(genotype, {**genotype.shape, **shape}, found.weights)
 
 
 def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
@@ -167,9 +162,20 @@ def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
     """Read every genotype in a file. A run folder gives its final one."""
     if isinstance(source, Genotype | Opened):
         return [load(source)]
-    contents = _contents(os.fspath(source), ops, every_epoch=False)
-    count = contents.genotypes.count
-    with within(contents.place):
-        if count > MAX_LOADED:
-            raise UserError(f"it holds {count:,} genotypes; the limit is {MAX_LOADED:,}.")
-        return list(map(contents.genotypes.read, range(count)))
+    place = _locate(source, every_epoch=False)
+    with within(place):
+        readers = _find(place, ops).readers
+        if len(readers) > MAX_LOADED:
+            raise UserError(f"it holds {len(readers):,} genotypes; the limit is {MAX_LOADED:,}.")
+        return [read() for read in readers]
+
+
+def save(genotype: Genotype, path: PathLike) -> Path:
+    """Write a genotype as JSON."""
+    stored.require_expendable(path)
+    return write_atomically(path, to_json(genotype))
+
+
+def convert(genotype: Source, to: str = "json") -> Converted:
+    """Write a genotype as `json`, `darts`, `nni` or `nb201`, and say what that form loses."""
+    return choose("format", to, WRITERS)(load(genotype))

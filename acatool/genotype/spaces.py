@@ -62,6 +62,9 @@ def links(nodes: int, first: int = 0) -> list[tuple[int, int]]:
     return [(source, state) for state in states for source in range(first, state)]
 
 
+NB201_LINKS = links(NB201_NODES, first=1)  # its one input is state 1
+
+
 @dataclass(frozen=True)
 class Space:
     """The candidate operations on each edge of the normal and of the reduction cell."""
@@ -155,7 +158,7 @@ def make_space(space: str | Sequence[str], nodes: int = 4, *, chain: bool = Fals
     if names_nb201(space):
         if chain:
             raise UserError("a NAS-Bench-201 cell keeps all six edges, so it is no chain.")
-        six = (NB201_OPERATIONS,) * len(links(NB201_NODES, first=1))
+        six = (NB201_OPERATIONS,) * len(NB201_LINKS)
         return Space(NB201_NODES, six, six, is_nb201=True)
     if space_name(space) != "s1":
         rows = (operations_of(space),) * len(links(nodes))

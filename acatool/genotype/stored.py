@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from acatool.errors import UserError, within
+from acatool.errors import UserError, parsing, within
 from acatool.files import PathLike, check_format
 
 FORMAT, VERSION = "acatool.model", 1
@@ -52,21 +52,15 @@ def _metadata(path: Path) -> Mapping[str, str]:
         kind = stored_kind(raw.read(9))
     if kind == "onnx":
         import onnx
-        from google.protobuf.message import DecodeError
 
-        try:
+        with parsing("this is not an ONNX file, or it is cut short"):
             model = onnx.load(path, format="protobuf", load_external_data=False)
-        except DecodeError as error:
-            raise UserError("this is not an ONNX file, or it is cut short.") from error
         return {entry.key: entry.value for entry in model.metadata_props}
 
-    from safetensors import SafetensorError, safe_open
+    from safetensors import safe_open
 
-    try:
-        with safe_open(path, framework="numpy") as file:
-            return file.metadata() or {}
-    except SafetensorError as error:
-        raise UserError("this is not a safetensors file, or it is cut short.") from error
+    with parsing("this is not a safetensors file, or it is cut short"):
+        return safe_open(path, framework="numpy").metadata() or {}
 
 
 def is_our_model(path: Path) -> bool:
@@ -86,9 +80,7 @@ def read_description(path: Path) -> dict[str, Any]:
         raise UserError("acatool did not write this file, so it holds no genotype.")
     entries: dict[str, Any] = {"crop_fraction": 1}
     for key, text in metadata.items():
-        with suppress(
-            ValueError
-        ):  # other programs, such as the quantiser, add entries of their own
+        with suppress(ValueError):  # other programs, such as the quantiser, add plain text
             entries[key] = json.loads(text)
     check_format({**entries, "format": FORMAT}, FORMAT, VERSION)
     return entries
@@ -97,11 +89,9 @@ def read_description(path: Path) -> dict[str, Any]:
 def read_settings(folder: Path) -> dict[str, Any]:
     """Return a run's settings as stored, and refuse those of a later version."""
     path = folder / SETTINGS_FILE
-    with within(path):
-        try:
-            settings = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(f"this is not a run's settings ({error}).") from error
+    content = path.read_bytes()
+    with within(path), parsing("this is not a run's settings"):
+        settings = dict(json.loads(content))
         check_format(settings, RUN_FORMAT, RUN_VERSION)
     return settings
 

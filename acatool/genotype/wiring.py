@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from acatool.errors import UserError, brief, require_whole, within
+from acatool.errors import UserError, brief, parsing, require_whole, within
 from acatool.files import check_format
 from acatool.genotype.spaces import NSA_NODES, NSA_STAGES
 
@@ -96,11 +96,8 @@ def read_wiring(path: Path) -> Wiring:
     with within(path):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"the limit for a wiring is {MAX_FILE_BYTES // 2**20} MiB.")
-        try:
-            stored = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise UserError(f"this is not one wiring in JSON ({error}).") from error
-        return from_dict(stored)
+        with parsing("this is not one wiring in JSON"):
+            return from_dict(json.loads(path.read_bytes()))
 
 
 def require_index(index: int, architectures: int) -> None:

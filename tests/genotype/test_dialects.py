@@ -143,6 +143,10 @@ def test_a_log_says_which_genotype_was_taken(capsys):
         (DIALECTS["ours"].replace('"from": 0', '"from": 0, "strength": 1.5'), r"\(0, 1\]"),
         (DIALECTS["ours"].replace('"from": 0', '"from": 0, "strenght": 1'), "mean 'strength'"),
         (DIALECTS["ours"][:-40], "cut short"),
+        (DIALECTS["ours"].replace('"concat": [2, 3]', '"concat": 2'), "normal cell.*malformed"),
+        (FLAT.replace("('dil_conv_5x5', 1)", "5"), "normal cell.*malformed"),
+        (DIALECTS["nni hub"].replace("reduce/input_3_1", "other"), "reduce/input_3_1. is missing"),
+        (DIALECTS["naslib"].replace("(1, 6)", "(1, 7)"), "0 to 6, not 7"),
     ],
     ids=lambda value: value[:20],
 )

@@ -3,11 +3,14 @@
 `text` and `alphas` search a file, and return the `FoundGenotypes` that a user picks from.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from acatool.console import say
-from acatool.errors import UserError, brief, unknown
+from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 
 MAX_NAMES_SHOWN = 30
@@ -18,51 +21,36 @@ Ops = str | Sequence[str] | None  # what names the columns of α tables
 class FoundGenotypes:
     """The genotypes in a file. Each is read only when asked for, so a long log opens quickly."""
 
-    count: int
-    read: Callable[[int], Genotype]
+    readers: Sequence[Callable[[], Genotype]]
     names: dict[str, int] = field(default_factory=dict)
     default: int | None = -1
     remark: str = "the last"  # why that is the default, or why there is none
+    shape: Mapping[str, Any] = field(default_factory=dict)  # of a model or an ONNX file
+    weights: Path | None = None
 
-    @staticmethod
-    def of(genotype: Genotype) -> "FoundGenotypes":
-        """Wrap a file's only genotype."""
-        return FoundGenotypes(1, lambda _: genotype)
-
-    def _ways_to_pick(self) -> str:
-        names = list(self.names)
-        more = ", ..." if len(names) > MAX_NAMES_SHOWN else ""
-        by_name = f", or by name: {', '.join(names[:MAX_NAMES_SHOWN])}{more}" if names else ""
-        return f"--pick chooses by number, 1 to {self.count:,} or from the end as -1{by_name}."
-
-    def _index(self, pick: str) -> int:
+    def _index(self, pick: str) -> int | None:
         if pick in self.names:
             return self.names[pick]
-        if pick.removeprefix("-").isdecimal() and len(pick) < 20:
-            number = int(pick)
-            if not 0 < abs(number) <= self.count:
-                raise UserError(f"there is no genotype {number}. {self._ways_to_pick()}")
-            return number - 1 if number > 0 else self.count + number
-        lowered = {name.lower(): index for name, index in self.names.items()}
-        if pick.lower() in lowered:
-            return lowered[pick.lower()]
-        if lowered:
-            raise unknown("genotype", pick, lowered)
-        raise UserError(f"no genotype here is named {brief(pick)}. {self._ways_to_pick()}")
+        if re.fullmatch(r"-?[0-9]{1,9}", pick) and 0 < abs(int(pick)) <= len(self.readers):
+            return int(pick) if pick.startswith("-") else int(pick) - 1
+        return {name.lower(): index for name, index in self.names.items()}.get(pick.lower())
 
     def choose(self, pick: str | int | None, place: str) -> Genotype:
         """Read the genotype that `pick` names. Without one, say which is taken, or refuse."""
+        count, names = len(self.readers), list(self.names)
+        more = ", ..." if len(names) > MAX_NAMES_SHOWN else ""
+        by_name = f", or by name: {', '.join(names[:MAX_NAMES_SHOWN])}{more}" if names else ""
+        cure = f"--pick chooses by number, 1 to {count:,} or from the end as -1{by_name}."
         if pick is not None:
-            return self.read(self._index(str(pick).strip()))
-        if self.count == 1:
-            return self.read(0)
-        if self.default is None:
-            raise UserError(
-                f"it holds {self.count:,} genotypes{self.remark}. {self._ways_to_pick()}"
-            )
-        index = self.default % self.count
-        say(
-            f"{place} holds {self.count:,} genotypes; taking number {index + 1:,}, {self.remark}. "
-            f"{self._ways_to_pick()}"
-        )
-        return self.read(index)
+            index = self._index(str(pick).strip())
+            if index is None:
+                raise UserError(f"there is no genotype {pick!s:.60}. {cure}")
+        elif count == 1:
+            index = 0
+        elif self.default is None:
+            raise UserError(f"it holds {count:,} genotypes{self.remark}. {cure}")
+        else:
+            index = self.default % count
+            taken = f"taking number {index + 1:,}, {self.remark}"
+            say(f"{place} holds {count:,} genotypes; {taken}. {cure}")
+        return self.readers[index]()

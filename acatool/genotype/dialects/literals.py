@@ -1,4 +1,4 @@
-"""Python and JSON values in the middle of other text, however the lines were broken."""
+"""Python, JSON and YAML values in the middle of other text, however the lines were broken."""
 
 import ast
 import json
@@ -6,9 +6,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from acatool.errors import UserError, brief
+from acatool.errors import UserError, brief, parsing
 
 MAX_CHARACTERS, MAX_DEPTH, MAX_RANGE = 2**20, 40, 1000
+MAX_YAML_CHARACTERS = 8 * 2**20
 
 STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 TOKEN = re.compile(rf"{STRING}|#[^\r\n]*|(?P<opens>[(\[{{])|(?P<closes>[)\]}}])", re.DOTALL)
@@ -23,6 +24,7 @@ GENOTYPE_FIELDS = ("normal", "normal_concat", "reduce", "reduce_concat")
 CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 # Calls that only dress a value up, as in np.float32(0.15).
 WRAPPERS = re.compile(r"list|tuple|tensor|array|str_|bool_|u?int\d*|float\d*")
+YAML_START = re.compile(r"^(?:\{|!!|\w++:(?:[ \t]*+$| [^\s]++[ \t]*+$| [\[{&]))", re.MULTILINE)
 
 
 def _end(text: str, start: int) -> int:
@@ -33,9 +35,7 @@ def _end(text: str, start: int) -> int:
             raise UserError(f"it is cut short, or nested more than {MAX_DEPTH} levels deep.")
         if token["closes"] and not depth:
             return token.end()
-    if len(text) > start + MAX_CHARACTERS:
-        raise UserError("it goes on past 1 MiB, which is the limit for one genotype.")
-    raise UserError("it is cut short: its brackets never close.")
+    raise UserError("it is cut short, or past the limit of 1 MiB: its brackets never close.")
 
 
 def enclosing_brace(text: str, position: int) -> int:
@@ -90,13 +90,17 @@ def read_literal(text: str, start: int) -> Any:
     source = text[start : _end(text, start)]
     with suppress(ValueError):
         return json.loads(source)
-    tidied = UNTIDY.sub(_tidy, source)
-    try:
-        return _value(ast.parse(tidied, mode="eval").body)
-    except SyntaxError as error:
-        near = tidied[max((error.offset or 0) - 20, 0) :][:50]
-        raise UserError(f"it is malformed or cut short near {near!r} ({error.msg}).") from error
-    except UserError:
-        raise
-    except (ValueError, TypeError, RecursionError, MemoryError) as error:
-        raise UserError(f"it is malformed ({error}).") from error
+    with parsing():
+        return _value(ast.parse(UNTIDY.sub(_tidy, source), "genotype", mode="eval").body)
+
+
+def read_yaml(text: str) -> Any:
+    """Read a document with the base loader, which makes plain values whatever a tag asks for."""
+    import yaml
+
+    if len(text) > MAX_YAML_CHARACTERS:
+        raise UserError(f"the limit for a description is {MAX_YAML_CHARACTERS // 2**20} MiB.")
+    text = re.sub(r"(?m)^```.*", "", text)  # as pasted from a web page
+    start = YAML_START.search(text)  # below any title
+    with parsing():
+        return yaml.load(text[start.start() if start else 0 :], yaml.BaseLoader)

@@ -7,17 +7,20 @@ import json
 import re
 from bisect import bisect
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from acatool.errors import UserError
-from acatool.genotype import nb201
+from acatool.errors import UserError, parsing
 from acatool.genotype.dialects import FoundGenotypes, Ops, cells
 from acatool.genotype.dialects.alphas import find_printed_tables
-from acatool.genotype.dialects.literals import MAX_CHARACTERS, enclosing_brace, read_literal
-from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict
+from acatool.genotype.dialects.literals import (
+    MAX_CHARACTERS,
+    enclosing_brace,
+    read_literal,
+    read_yaml,
+)
+from acatool.genotype.formats import from_dict, from_string
+from acatool.genotype.model import KINDS, Genotype
 
 MAX_GENOTYPES = 1_000_000
 MAX_LINE = 2000  # the characters before a genotype that may make it a comment
@@ -36,7 +39,7 @@ NORMAL, REDUCE = (
     re.compile(
         rf"{QUOTE}(?i:{kind}){QUOTE}\s*+:\s*+(?:\{{\s*+{QUOTE}(?i:nodes|concat)|{FIRST_EDGE})"
     )
-    for kind in ("normal", "reduce")
+    for kind in KINDS
 )
 CHOICES = re.compile(
     r"""(?:normal|reduce)(?:/(?:op|input)_\d+_\d+|_n\d+_(?:p\d+|switch)|_\d+)["']\s*+:[^}]*+"""
@@ -44,6 +47,12 @@ CHOICES = re.compile(
 PAIR = r"[(\[]\s*+\d++\s*+,\s*+\d++\s*+[)\]]"
 # Four edges at least, or any pair of pairs in a log would count.
 COMPACT = re.compile(rf"(?:[(\[]\s*+){{1,2}}{PAIR}(?:[\s,)\]]*+[(\[]?\s*+{PAIR}){{3,}}+")
+NB201_NODE = r"\|(?: *+\w++ *+~ *+\d{1,9}+ *+\|)++"
+NB201_STRING = re.compile(rf"{NB201_NODE}(?: *+\+ *+{NB201_NODE})*+")
+# Whole networks in YAML or JSON.
+ARCHAI = re.compile(r"^_cell_descs:", re.MULTILINE)
+MMRAZOR = re.compile(r"""(normal|reduce)_n\d++["']?:\s*+\{?\s*+["']?chosen""")
+VEGA = re.compile(r"""\btype["']?:\s*+["']?(Normal|Reduce)Cell\b""")
 
 TRIPLE_QUOTES = re.compile(r"'''|\"\"\"")
 ASSIGNED = re.compile(r"""\s*+([\w.-]++)\s*+(?::\s*+\w++\s*+=|[=:])[\s("']*+(?:\w++\.)?""")
@@ -73,19 +82,19 @@ def _starts(text: str, pattern: re.Pattern[str]) -> list[int]:
     return [start for start in starts if bisect(bounds, start) % 2 == 0]
 
 
+def _read_at(text: str, start: int, read: Reader) -> Genotype:
+    try:
+        return read(text, start)
+    except UserError as error:
+        line = text.count("\n", 0, start) + 1
+        raise UserError(f"the genotype at line {line:,}: {error}") from None
+
+
 def _found_at(text: str, starts: list[int], read: Reader) -> FoundGenotypes | None:
-    def read_number(index: int) -> Genotype:
-        try:
-            return read(text, starts[index])
-        except UserError as error:
-            line = text.count("\n", 0, starts[index]) + 1
-            raise UserError(f"the genotype at line {line:,}: {error}") from None
-
-    return _with_default(FoundGenotypes(len(starts), read_number), text, starts) if starts else None
-
-
-def _with_default(genotypes: FoundGenotypes, text: str, starts: list[int]) -> FoundGenotypes:
-    lines = [_line_before(text, start) for start in starts]
+    """Name the genotypes that start at these places, and settle which is the default."""
+    if not starts:
+        return None
+    readers = [partial(_read_at, text, start, read) for start in starts]
     if SKIP_LIMIT in text:
         names = {}
         for index, start in enumerate(starts):
@@ -93,27 +102,25 @@ def _with_default(genotypes: FoundGenotypes, text: str, starts: list[int]) -> Fo
             limit = re.search(rf"{SKIP_LIMIT}(\d+)", before)
             names[f"skips-{limit[1]}" if limit else "unrestricted"] = index
         remark = " from P-DARTS, one for each limit on skips. Its authors use 2"
-        return replace(genotypes, names=names, default=None, remark=remark)
+        return FoundGenotypes(readers, names, default=None, remark=remark)
+    lines = [_line_before(text, start) for start in starts]
     assigned = map(ASSIGNED.fullmatch, lines)
     names = {found[1]: index for index, found in enumerate(assigned) if found}
     if len(names) > 1 or (names and len(starts) == 1):
         for alias, name in ALIAS.findall(text):
             if name in names:
                 names[alias] = names[name]
-        return replace(genotypes, names=names, default=None, remark=" with different names")
+        return FoundGenotypes(readers, names, default=None, remark=" with different names")
     best = [index for index, line in enumerate(lines) if re.search(r"(?i)best[ _]?geno", line)]
     if best:
-        return replace(genotypes, default=best[-1], remark="which it calls the best")
-    return genotypes
+        return FoundGenotypes(readers, default=best[-1], remark="which it calls the best")
+    return FoundGenotypes(readers)
 
 
 def _is_ours(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    fields = {key.lower(): item for key, item in value.items()}
-    return str(fields.get("format")).startswith("acatool.genotype") or any(
-        isinstance(fields.get(kind), dict) for kind in ("normal", "reduce")
-    )
+    fields = {key.lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+    has_our_cells = any(isinstance(fields.get(kind), dict) for kind in KINDS)
+    return has_our_cells or str(fields.get("format")).startswith("acatool.genotype")
 
 
 def _is_code(text: str, start: int) -> bool:
@@ -125,23 +132,19 @@ def _is_code(text: str, start: int) -> bool:
 
 def _read_listed(text: str, start: int) -> Genotype:
     value = read_literal(text, start if text[start] == "G" else enclosing_brace(text, start))
-    if not isinstance(value, dict):
-        raise UserError("it is malformed: it holds no cells.")
-    return from_dict(value) if _is_ours(value) else cells.from_fields(value)
+    return from_dict(value) if _is_ours(value) else cells.read_cells(cells.listed, value)
 
 
 def _read_keyed(text: str, start: int) -> Genotype:
-    value = read_literal(text, enclosing_brace(text, start))
-    return cells.from_choices(value if isinstance(value, dict) else {})
+    return cells.read_cells(cells.keyed, read_literal(text, enclosing_brace(text, start)))
 
 
 def _read_nb201(text: str, start: int) -> Genotype:
-    found = nb201.STRING.match(text, start)
-    return nb201.from_string(found[0] if found else "")
+    return from_string(next(NB201_STRING.finditer(text, start))[0])
 
 
 def _read_compact(text: str, start: int) -> Genotype:
-    return cells.from_compact(read_literal(text, start))
+    return cells.read_cells(cells.compact, read_literal(text, start))
 
 
 def _find(text: str, ops: Ops) -> FoundGenotypes | None:
@@ -150,70 +153,55 @@ def _find(text: str, ops: Ops) -> FoundGenotypes | None:
     tables = find_printed_tables(text, ops) if ops else None
     if tables:
         return tables
-    described = cells.from_document(text)
-    if described:
-        return FoundGenotypes.of(described)
+    if "Genotype(" not in text:  # a log may quote a network's description
+        for mark, dialect in ((ARCHAI, cells.archai), (MMRAZOR, cells.mmrazor), (VEGA, cells.vega)):
+            if mark.search(text):
+                return FoundGenotypes([partial(cells.read_cells, dialect, read_yaml(text))])
     calls = [start for start in _starts(text, CALL) if not _is_code(text, start)]
     listed = sorted(calls + _starts(text, NORMAL)) or _starts(text, REDUCE)
     return (
         _found_at(text, listed, _read_listed)
         or _found_at(text, _starts(text, CHOICES), _read_keyed)
-        or _found_at(text, _starts(text, nb201.STRING), _read_nb201)
+        or _found_at(text, _starts(text, NB201_STRING), _read_nb201)
         or find_printed_tables(text, ops)
         or _found_at(text, _starts(text, COMPACT), _read_compact)
     )
 
 
-def _notebook_parts(text: str) -> list[str]:
-    """Return a Jupyter notebook's code, what that printed, and its prose."""
-
-    def joined(lines: Any) -> str:
-        return "".join(lines) if isinstance(lines, list) else str(lines)
-
-    code, printed, prose = [], [], []
-    try:
+def _find_in_notebook(text: str, ops: Ops) -> FoundGenotypes | None:
+    """Search a Jupyter notebook's code and what that printed, and failing both its prose."""
+    code: list[str] = []
+    prose: list[str] = []
+    outputs = []
+    with parsing("this notebook is damaged or cut short"):
         notebook, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
         for cell in notebook["cells"]:
-            if cell["cell_type"] != "code":
-                prose.append(joined(cell["source"]))
-                continue
-            code.append(joined(cell["source"]))
+            part = code if cell["cell_type"] == "code" else prose
+            part.append("".join(cell["source"]))
             for output in cell.get("outputs", ()):
                 lines = output.get("text") or output.get("data", {}).get("text/plain", "")
-                printed.append(joined(lines))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"this notebook is damaged or cut short ({error}).") from error
-    return ["\n".join(part) for part in (code, printed, prose)]
-
-
-def _find_in_notebook(text: str, ops: Ops) -> FoundGenotypes | None:
-    code, outputs, prose = _notebook_parts(text)
-    written, printed = _find(code, ops), _find(outputs, ops)
+                outputs.append("".join(lines))
+    written, printed = _find("\n".join(code), ops), _find("\n".join(outputs), ops)
     if not (written and printed):
-        return written or printed or _find(prose, ops)
-    known = [written.read(index) for index in range(written.count)]
-    if all(printed.read(index) in known for index in range(printed.count)):  # mere echoes
+        return written or printed or _find("\n".join(prose), ops)
+    known = [read() for read in written.readers]
+    if all(read() in known for read in printed.readers):  # mere echoes
         return written
-
-    def read(index: int) -> Genotype:
-        return known[index] if index < written.count else printed.read(index - written.count)
-
-    names = written.names | {"printed": written.count + (printed.default or -1) % printed.count}
-    remark = f": {written.count:,} in its code and {printed.count:,} in its outputs"
-    return FoundGenotypes(written.count + printed.count, read, names, default=None, remark=remark)
+    names = written.names | {"printed": len(known) + (printed.default or -1) % len(printed.readers)}
+    remark = f": {len(known):,} in its code and {len(printed.readers):,} in its outputs"
+    return FoundGenotypes([*written.readers, *printed.readers], names, default=None, remark=remark)
 
 
 def find_in_text(text: str, ops: Ops = None) -> FoundGenotypes:
     """Find the genotypes in a text of any dialect, and refuse one that has none."""
     whole, complaint = None, ""
     if len(text) <= MAX_CHARACTERS and text.lstrip().startswith("{"):
-        with suppress(RecursionError):
-            try:
-                whole = json.loads(text)
-            except ValueError as error:
-                complaint = f" As JSON it is malformed or cut short ({error})."
-    if _is_ours(whole) and not cells.VEGA.search(text):
-        return FoundGenotypes.of(from_dict(whole))
+        try:
+            whole = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            complaint = f" As JSON it is malformed or cut short ({error})."
+    if _is_ours(whole) and not VEGA.search(text):
+        return FoundGenotypes([partial(from_dict, whole)])
     is_notebook = '"cell_type"' in text and '"cells"' in text
     genotypes = _find_in_notebook(text, ops) if is_notebook else _find(text, ops)
     if genotypes:
