@@ -1,9 +1,17 @@
-"""Layers as plain descriptions, each with the size that it makes and what it costs."""
+"""Layers as plain descriptions with their sizes and costs, and the operations made of them.
 
+Costs, diagrams and both networks read the one table of operations.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 from typing import Any, Literal, NamedTuple, Protocol, assert_never
 
+from acatool.genotype.spaces import unknown_operation
+
+EXPANSION = 4  # of an inverted bottleneck
 Pair = tuple[int, int]
 
 
@@ -240,3 +248,67 @@ def block(layers: Layers, size: Size) -> Block:
         output, cost = _apply(layer, output)
         total += cost + Cost(activations=prod(output))
     return Block(layers, size, output, total)
+
+
+def projection(inputs: int, outputs: int) -> Layers:
+    """Return the layers that change the width and keep the image's size."""
+    return (Relu(), Conv(inputs, outputs), Norm(outputs))
+
+
+def factorized_reduce(inputs: int, outputs: int) -> Layers:
+    """Return the layers that change the width and halve the image."""
+    return (Relu(), OffsetConvs(inputs, outputs), Norm(outputs))
+
+
+def _skip(width: int, stride: int) -> Layers:
+    return () if stride == 1 else factorized_reduce(width, width)
+
+
+def _separable(width: int, stride: int, kernel: int, dilation: int = 1) -> Layers:
+    return (Relu(), Depthwise(width, kernel, stride, dilation), Conv(width, width), Norm(width))
+
+
+def _separable_twice(width: int, stride: int, kernel: int) -> Layers:
+    return _separable(width, stride, kernel) + _separable(width, 1, kernel)
+
+
+def _dense(width: int, stride: int, kernel: int) -> Layers:
+    return (Relu(), Conv(width, width, (kernel, kernel), (stride, stride)), Norm(width))
+
+
+def _row_then_column(width: int, stride: int, kernel: int) -> Layers:
+    row = Conv(width, width, (1, kernel), (1, stride))
+    column = Conv(width, width, (kernel, 1), (stride, 1))
+    return (Relu(), row, column, Norm(width))
+
+
+def _inverted_bottleneck(width: int, stride: int) -> Layers:
+    wide = EXPANSION * width
+    separable = (Relu(), Depthwise(wide, 3, stride), Conv(wide, width), Norm(width))
+    return projection(width, wide) + separable
+
+
+LAYERS: dict[str, Callable[[int, int], Layers]] = {
+    "none": lambda _, stride: (Filler("zeros", stride),),
+    "max_pool_3x3": lambda _, stride: (Pool("max", stride),),
+    "avg_pool_3x3": lambda _, stride: (Pool("average", stride),),
+    "skip_connect": _skip,
+    "sep_conv_3x3": partial(_separable_twice, kernel=3),
+    "sep_conv_5x5": partial(_separable_twice, kernel=5),
+    "sep_conv_7x7": partial(_separable_twice, kernel=7),
+    "dil_conv_3x3": partial(_separable, kernel=3, dilation=2),
+    "dil_conv_5x5": partial(_separable, kernel=5, dilation=2),
+    "conv_7x1_1x7": partial(_row_then_column, kernel=7),
+    "conv_3x1_1x3": partial(_row_then_column, kernel=3),
+    "conv_3x3": partial(_dense, kernel=3),
+    "conv_1x1": partial(_dense, kernel=1),
+    "inverted_bottleneck": _inverted_bottleneck,
+    "noise": lambda _, stride: (Filler("noise", stride),),
+}
+
+
+def operation(name: str, width: int, stride: int) -> Layers:
+    """Return an operation's layers at a width and a stride, and refuse an unknown name."""
+    if name.lower() not in LAYERS:
+        raise unknown_operation(name)
+    return LAYERS[name.lower()](width, stride)

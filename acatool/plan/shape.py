@@ -80,7 +80,7 @@ class Shape:
 
     @property
     def first_widths(self) -> dict[str, int]:
-        """The width of the first cell of each kind."""
+        """Return the width of the first cell of each kind."""
         return {"normal": self.width(0), "reduce": self.width(1)}
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """The macro-architecture: the skeleton that cells are stacked in, in each layout.
 
-The target net and the super-net share it.
+The target net and the super-net share it. `cifar` and `imagenet` are DARTS's layouts. `nb201` is
+NAS-Bench-201's, whose fixed reductions count among its `cells`. `compact` has no layer that the
+sizes do not call for: an input that already fits passes as it is, and one that no edge reads is
+left out. So a residual net is just a genotype.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,8 +23,9 @@ from acatool.plan.layers import (
     Size,
     Windows,
     block,
+    factorized_reduce,
+    projection,
 )
-from acatool.plan.operations import factorized_reduce, projection
 from acatool.plan.shape import COMPACT, Shape
 
 STEM_MULTIPLIER = 3
@@ -70,42 +74,8 @@ class Skeleton:
         return max(index for index, slot in enumerate(self.slots) if slot.reduces)
 
 
-def _reductions(shape: Shape) -> list[bool]:
-    """Tell for each cell whether it reduces."""
-    return [index in (shape.cells // 3, 2 * shape.cells // 3) for index in range(shape.cells)]
-
-
 def _conv_norm(inputs: int, outputs: int, stride: int = 1) -> Layers:
     return (Conv(inputs, outputs, (3, 3), (stride, stride)), Norm(outputs))
-
-
-def _darts_stems(shape: Shape, imagenet_multiplier: int) -> tuple[Block, Block]:
-    colours = shape.input.channels
-    if shape.layout == "cifar":
-        first = block(_conv_norm(colours, STEM_MULTIPLIER * shape.channels), shape.input)
-        return first, block((), first.output)
-    width = imagenet_multiplier * shape.channels
-    half = max(width // 2, 1)
-    first = block((*_conv_norm(colours, half, 2), Relu(), *_conv_norm(half, width, 2)), shape.input)
-    return first, block((Relu(), *_conv_norm(width, width, 2)), first.output)
-
-
-def _darts(shape: Shape, outputs: Mapping[str, int], imagenet_multiplier: int) -> Skeleton:
-    stems = _darts_stems(shape, imagenet_multiplier)
-    older, newer = (stem.output for stem in stems)
-    width = shape.channels
-    follows_reduction = shape.layout == "imagenet"
-    slots = []
-    for reduces in _reductions(shape):
-        width *= 2 if reduces else 1
-        adapt = factorized_reduce if follows_reduction else projection
-        of_older = block(adapt(older.channels, width), older)
-        of_newer = block(projection(newer.channels, width), newer)
-        output = newer.strided((2, 2)) if reduces else newer
-        output = output.with_channels(width * outputs["reduce" if reduces else "normal"])
-        slots.append(Slot(reduces, (of_older, of_newer), output, strided=reduces))
-        older, newer, follows_reduction = newer, output, reduces
-    return Skeleton(stems, tuple(slots), block((LinearHead(newer.channels, shape.classes),), newer))
 
 
 def _transition(inputs: int, outputs: int) -> Layers:
@@ -113,12 +83,12 @@ def _transition(inputs: int, outputs: int) -> Layers:
     return (Relu(), Conv(inputs, outputs, (3, 3)), Halve(), Norm(outputs))
 
 
-def _compact_stem(shape: Shape) -> Block:
-    """The last halving is a transition, and any before it are strided convolutions."""
+def _compact_stem(shape: Shape) -> Layers:
+    """Halve last by a transition, and before that by strided convolutions."""
     halvings = int(log2(shape.stem or 1))
     width = shape.input.channels
     if not halvings:
-        return block(_conv_norm(width, shape.width(0)), shape.input)
+        return _conv_norm(width, shape.width(0))
     strides = [2] * (halvings - 1) or [1]
     layers: Layers = ()
     for place, stride in enumerate(strides):
@@ -126,39 +96,27 @@ def _compact_stem(shape: Shape) -> Block:
         layers += (Relu(),) if layers else ()
         layers += _conv_norm(width, wider, stride)
         width = wider
-    return block(layers + _transition(width, shape.width(0)), shape.input)
+    return layers + _transition(width, shape.width(0))
 
 
-def _adapter(size: Size, width: int, halvings: int = 0) -> Block:
+def _stems(shape: Shape, search: bool) -> tuple[Layers, Layers]:
+    colours = shape.input.channels
+    if shape.layout == COMPACT:
+        return _compact_stem(shape), ()
+    if shape.layout == NB201:
+        return _conv_norm(colours, shape.channels), ()
+    if shape.layout == "cifar":
+        return _conv_norm(colours, STEM_MULTIPLIER * shape.channels), ()
+    width = shape.channels * (STEM_MULTIPLIER if search else 1)
+    half = max(width // 2, 1)
+    first = (*_conv_norm(colours, half, 2), Relu(), *_conv_norm(half, width, 2))
+    return first, (Relu(), *_conv_norm(width, width, 2))
+
+
+def _adapter(size: Size, width: int, halvings: int = 0) -> Layers:
     if not halvings and size.channels == width:
-        return block((), size)
-    return block((Halve(),) * halvings + projection(size.channels, width), size)
-
-
-def _compact(shape: Shape, outputs: Mapping[str, int], reading_older: Collection[str]) -> Skeleton:
-    """Lay out what runs fast in a real runtime, and learns in a few epochs.
-
-    Unlike DARTS's, it has no layer that the sizes do not call for. An input that already fits
-    passes as it is, and one that no edge reads is left out. So a residual net is just a genotype.
-    """
-    stem = _compact_stem(shape)
-    older = newer = stem.output
-    reductions, follows_reduction, slots = 0, False, []
-    for reduces in _reductions(shape):
-        kind = "reduce" if reduces else "normal"
-        reductions += reduces
-        width = shape.width(reductions)
-        of_newer = _adapter(newer, width)
-        if reduces:
-            of_newer = block(_transition(newer.channels, width), newer)
-        of_older = block((), older)
-        if kind in reading_older:
-            of_older = _adapter(older, width, halvings=reduces + follows_reduction)
-        output = of_newer.output.with_channels(width * outputs[kind])
-        slots.append(Slot(reduces, (of_older, of_newer), output))
-        older, newer, follows_reduction = newer, output, reduces
-    head = LinearHead(newer.channels, shape.classes, by_maximum=True)
-    return Skeleton((stem, block((), stem.output)), tuple(slots), block((head,), newer))
+        return ()
+    return (Halve(),) * halvings + projection(size.channels, width)
 
 
 def _residual_reduction(inputs: int) -> Layers:
@@ -168,28 +126,41 @@ def _residual_reduction(inputs: int) -> Layers:
     return (Branches((residual, shortcut)),)
 
 
-def _nb201(shape: Shape) -> Skeleton:
-    """Lay out NAS-Bench-201's net. Its fixed reductions count among its 17 `cells`."""
-    stem = block(_conv_norm(shape.input.channels, shape.channels), shape.input)
-    older = newer = stem.output
-    slots = []
-    for reduces in _reductions(shape):
-        of_newer = block(_residual_reduction(newer.channels) if reduces else (), newer)
-        slots.append(Slot(reduces, (block((), older), of_newer), of_newer.output, is_fixed=reduces))
-        older, newer = newer, of_newer.output
-    head = block((LinearHead(newer.channels, shape.classes, normalised=True),), newer)
-    return Skeleton((stem, block((), stem.output)), tuple(slots), head)
-
-
 def make_skeleton(
     shape: Shape, outputs: Mapping[str, int], reading_older: Collection[str], *, search: bool
 ) -> Skeleton:
     """Lay out a shape, given each kind of cell's number of outputs, and the kinds that read k−2."""
-    if shape.layout == NB201:
-        return _nb201(shape)
-    if shape.layout == COMPACT:
-        return _compact(shape, outputs, reading_older)
-    return _darts(shape, outputs, imagenet_multiplier=STEM_MULTIPLIER if search else 1)
+    is_compact, is_nb201 = shape.layout == COMPACT, shape.layout == NB201
+    first, second = _stems(shape, search)
+    stem = block(first, shape.input)
+    stems = (stem, block(second, stem.output))
+    older, newer = stem.output, stems[1].output
+    reductions, follows_reduction, slots = 0, shape.layout == "imagenet", []
+    for index in range(shape.cells):
+        reduces = index in (shape.cells // 3, 2 * shape.cells // 3)
+        kind = "reduce" if reduces else "normal"
+        reductions += reduces
+        width = shape.width(reductions)
+        of_older: Layers = ()
+        if is_nb201:
+            of_newer = _residual_reduction(newer.channels) if reduces else ()
+        elif is_compact:
+            of_newer = _transition(newer.channels, width) if reduces else _adapter(newer, width)
+            if kind in reading_older:
+                of_older = _adapter(older, width, halvings=reduces + follows_reduction)
+        else:
+            of_newer = projection(newer.channels, width)
+            adapt = factorized_reduce if follows_reduction else projection
+            of_older = adapt(older.channels, width)
+        inputs = (block(of_older, older), block(of_newer, newer))
+        is_fixed = reduces and is_nb201
+        strided = reduces and not (is_nb201 or is_compact)
+        size = newer.strided((2, 2)) if reduces else newer
+        output = size.with_channels(width if is_fixed else width * outputs[kind])
+        slots.append(Slot(reduces, inputs, output, strided, is_fixed))
+        older, newer, follows_reduction = newer, output, reduces
+    head = LinearHead(newer.channels, shape.classes, by_maximum=is_compact, normalised=is_nb201)
+    return Skeleton(stems, tuple(slots), block((head,), newer))
 
 
 def auxiliary_head(size: Size, classes: int) -> Block:

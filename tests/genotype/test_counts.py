@@ -4,7 +4,7 @@ import pytest
 
 from acatool import UserError, diversity
 from acatool.genotype.spaces import OPERATIONS, links, make_space
-from acatool.plan.operations import allocate
+from acatool.plan.network import allocate
 from tests.helpers import cell
 
 
@@ -44,12 +44,19 @@ def brute_force(nodes, candidates):
 
 
 @pytest.mark.parametrize(
-    ("space", "nodes"), [("s6", 1), ("s6", 2), ("s2", 3), ("s1", 3), ("noise", 4), ("noise", 5)]
+    ("space", "nodes"), [("s6", 1), ("s6", 2), ("s2", 3), ("noise", 4), ("noise", 5)]
 )
 def test_counts_equal_brute_force(space, nodes):
     found = diversity(space=space, nodes=nodes)
     expected = brute_force(nodes, make_space(space, nodes).normal)
     assert (found.cells, found.cells_up_to_isomorphism) == expected
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 3, 4])
+def test_the_tabled_counts_of_s1_equal_brute_force(nodes):
+    found, space = diversity(space="s1", nodes=nodes), make_space("s1", nodes)
+    assert (found.cells, found.cells_up_to_isomorphism) == brute_force(nodes, space.normal)
+    assert (found.cells, found.reduce_cells_up_to_isomorphism) == brute_force(nodes, space.reduce)
 
 
 def test_reference_allocations():

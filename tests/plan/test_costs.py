@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from acatool import Genotype, UserError, build, fit, inspect
-from acatool.plan.operations import allocate
+from acatool.plan.network import allocate
 from tests.helpers import cell, genotypes
 
 # Parameters and multiply-adds of the networks of quark0/darts, without the auxiliary head.
