@@ -31,15 +31,14 @@ def test_the_space_is_counted(cli):
     assert str(2**108) in cli("diversity --space nsa --json").out
 
 
-@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", ["nsa", "nsa-i", "nsa-id", "residual"])
-def test_the_batched_pass_equals_the_plain_one_with_its_gradients(variant, device, fused):
+def test_the_batched_pass_equals_the_plain_one_with_its_gradients(variant, device):
     net = scrambled(build(variant)).to(device)
     images = torch.rand(6, 3, 7, 10, dtype=torch.float64, device=device, requires_grad=True)
     index = net.draw(6 if net.family.per_example else 1)
     results = []
-    ours = net.heads(images, net.choose(index), fused=fused)[0]
+    ours = net.heads(images, net.choose(index))[0]
     for logits in ours, plain_logits(net, images, index.expand(6)):
         gradients = torch.autograd.grad(logits.sin().sum(), [images, *net.parameters()])
         results.append([logits, *gradients])

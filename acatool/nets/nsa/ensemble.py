@@ -50,10 +50,8 @@ class Ensemble(Classifier):
         image = torch.zeros(1, *self.net.shape.input, device=self.net.links.device)
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             self.net(image, self.choices[0].to(image.device))
-        counts = counter.get_flop_counts()["Global"]
-        # The batched products are the weighted sums, which no convention counts.
-        flops = sum(count for op, count in counts.items() if op != torch.ops.aten.bmm)
-        return Cost(self.net.parameter_count(), flops // 2 * len(self.choices))
+        macs = counter.get_total_flops() // 2
+        return Cost(self.net.parameter_count(), macs * len(self.choices))
 
     def stored_part(self) -> StochasticNet:
         return self.net

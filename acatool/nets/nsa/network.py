@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from acatool.errors import UserError, require_whole
 from acatool.genotype.spaces import NSA_STAGES
 from acatool.genotype.wiring import MAX_ARCHITECTURES, MAX_NODES, residual_links, seeded_links
-from acatool.kernels.eager import channels_last, is_eager
-from acatool.kernels.sums import FusedSums, PlainSums
+from acatool.kernels.eager import channels_last
 from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.nets.classifier import Normalising, require_buildable
 from acatool.plan.shape import Shape
@@ -71,6 +70,14 @@ class ConvBN(nn.Module):
         return channels_last(torch.addcmul(shift, y, scale).to(y.dtype))
 
 
+def _weighted_sum(tensors: list[Tensor], weights: Tensor) -> Tensor:
+    """Return the sum of the tensors so far, with a weight for each of them and each image."""
+    total = torch.zeros_like(tensors[0])
+    for tensor, weight in zip(tensors, weights, strict=False):
+        total = torch.addcmul(total, tensor, weight.view(-1, 1, 1, 1))
+    return total
+
+
 class WiredStage(nn.Module):
     """An entry convolution, and nodes that each read a weighted sum of the earlier ones."""
 
@@ -94,16 +101,13 @@ class WiredStage(nn.Module):
         assert index is not None
         return weights * F.embedding(index, self.gates).view_as(weights).sigmoid()
 
-    def forward(
-        self, first: Tensor, links: Tensor, index: Tensor | None, drops: bool, fused: bool
-    ) -> Tensor:
-        weights = self.edge_weights(links, index).to(first.dtype).expand(len(first), -1, -1)
-        weights = weights.contiguous()  # a batched product is slower on a broadcast view
-        sums = FusedSums(first, len(self.nodes) + 1) if fused else PlainSums()
-        x = sums.take(0, first, weights)
-        for row, node in enumerate(self.nodes, 1):
-            x = sums.take(row, node(F.relu(x), index, drops), weights)
-        return x
+    def forward(self, first: Tensor, links: Tensor, index: Tensor | None, drops: bool) -> Tensor:
+        weights = self.edge_weights(links, index).to(first.dtype)
+        *of_nodes, of_output = weights.movedim(0, -1)  # sums × tensors × images
+        tensors = [first]
+        for node, own in zip(self.nodes, of_nodes, strict=True):
+            tensors.append(node(F.relu(_weighted_sum(tensors, own)), index, drops))
+        return _weighted_sum(tensors, of_output)
 
 
 def _require_buildable(shape: Shape, family: Family) -> None:
@@ -168,22 +172,16 @@ class StochasticNet(Normalising):
         """Draw the indices of `count` random architectures."""
         return torch.randint(len(self.links), (count,), device=self.links.device)
 
-    def heads(
-        self, images: Tensor, choice: Choice, *, drops: bool = False, fused: bool = True
-    ) -> list[Tensor]:
-        """Return the logits, followed in training mode by those of any auxiliary head.
-
-        `fused` sums are for a training step, whose one backward pass starts at the logits.
-        """
+    def heads(self, images: Tensor, choice: Choice, *, drops: bool = False) -> list[Tensor]:
+        """Return the logits, followed in training mode by those of any auxiliary head."""
         x = self.normalised(images)
         for number, stage in enumerate(self.stages):
             if number:  # pooling commutes with the 1×1 convolution, and first leaves it less to do
                 x = F.avg_pool2d(F.relu(x), 2, ceil_mode=True, count_include_pad=False)
             first = stage.entry(x, choice.index)
-            x = stage(first, choice.links[:, number], choice.index, drops or self.training, fused)
+            x = stage(first, choice.links[:, number], choice.index, drops or self.training)
         logits = self.classifier(F.relu(x).mean((2, 3)))
         return [logits, self.auxiliary(first)] if self.auxiliary and self.training else [logits]
 
     def forward(self, images: Tensor, choice: Choice, *, drops: bool = False) -> Tensor:
-        fused = is_eager(images) and not torch.is_grad_enabled()
-        return self.heads(images, choice, drops=drops, fused=fused)[0]
+        return self.heads(images, choice, drops=drops)[0]
