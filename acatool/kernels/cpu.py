@@ -23,7 +23,7 @@ def _structure(sizes: str, pointers: str, reals: str = "") -> type[ctypes.Struct
 ARGUMENTS = {
     "block": _structure(
         "height width inputs copies outputs groups kernel stride dilation is_dense rectifies pool "
-        "follows x_pitch winners_pitch",
+        "follows x_pitch",
         "x depthwise weight scale shift product moments winners "
         "depthwise_gradient weight_gradient scale_gradient shift_gradient",
         reals="epsilon",
@@ -95,8 +95,6 @@ def call(
 ) -> None:
     """Run a kernel's forward or backward pass on a batch of x's size and type."""
     library = compiler.kernels_for(x.dtype)
-    if library is None:
-        raise RuntimeError(f"there is no CPU kernel for {x.dtype}.")
     if blocks:
         packed = [_packed("block", len(x), block) for block in blocks]
         array = (ARGUMENTS["block"] * len(blocks))(*packed)

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acatool.kernels.blocks import Block, Geometry, learnt_of, with_learnt
-from acatool.kernels.fused import sum_of_chains
+from acatool.kernels.fused import Block, Geometry, learnt_of, sum_of_chains, with_learnt
 from acatool.kernels.weightless import mix_weightless
 
 EPS = 1e-3

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 from acatool.kernels import compiler
-from acatool.kernels.blocks import Block, Geometry, chains_in_torch
-from acatool.kernels.fused import sum_of_chains
+from acatool.kernels.fused import Block, Geometry, chains_in_torch, sum_of_chains
 from acatool.kernels.weightless import mix_weightless
 from tests import twins
 from tests.nets.blocks import (

@@ -1,14 +1,14 @@
 // A block of ReLU, convolution and batch norm: its arguments, and its batch norm both ways.
 #pragma once
 
-#include "batch.h"
+#include "parallel.h"
 
 constexpr long BAND = 64;  // pixels, as far as whole rows allow
 
 struct BlockArguments : Batch {  // field for field as in cpu.py
   long height, width, inputs, copies, outputs, groups, kernel, stride, dilation;
   long is_dense, rectifies, pool, follows;
-  long x_pitch, winners_pitch;  // a pitch is the distance between pixels
+  long x_pitch;  // a pitch is the distance between pixels
   double epsilon;
   const real *x, *depthwise, *weight, *scale, *shift;
   real *product, *moments;  // moments: each output's mean, then its variance
@@ -56,11 +56,6 @@ struct Block : BlockArguments {
 
   real kept(long image) const { return keep ? keep[image] : 1; }
   real inverse_deviation(long o) const { return 1 / std::sqrt(moments[outputs + o] + epsilon); }
-  real gain(long o) const { return (scale ? scale[o] : 1) * inverse_deviation(o); }
-
-  template <class Value> Vectors per_output(Value value) const {
-    return per_channel(outputs, value);
-  }
 
   // For each vector of the outputs.
   std::vector<Affine> norms() const {
@@ -68,7 +63,7 @@ struct Block : BlockArguments {
     for (long o = 0; o < outputs; o++) {
       Affine& norm = result[o / LANES];
       norm.mean[o % LANES] = moments[o];
-      norm.gain[o % LANES] = gain(o);
+      norm.gain[o % LANES] = (scale ? scale[o] : 1) * inverse_deviation(o);
       norm.shift[o % LANES] = shift ? shift[o] : 0;
     }
     return result;
@@ -79,14 +74,13 @@ struct Block : BlockArguments {
 class NormSums {
  public:
   explicit NormSums(const Block& u)
-      : u(u), means(u.per_output([&](long o) { return u.moments[o]; })),
-        sums(u.out_depth, u.images), slopes(u.out_depth, u.images) {}
+      : u(u), norms(u.norms()), sums(u.out_depth, u.images), slopes(u.out_depth, u.images) {}
 
   void add(long image, Band band) {
     for (long v = 0; v < u.out_depth; v++) {
       const auto gradient = u.column(u.y_gradient, u.y_pitch, band, v);
       const auto product = u.column(u.product, u.outputs, band, v);
-      vec sum = {}, slope = {}, mean = means[v];
+      vec sum = {}, slope = {}, mean = norms[v].mean;
       for (long p = 0; p < band.pixels; p++) {
         gradient.prefetch(p + band.pixels);
         product.prefetch(p + band.pixels);
@@ -111,7 +105,7 @@ class NormSums {
 
  private:
   const Block& u;
-  Vectors means;
+  std::vector<Affine> norms;
   Planes sums, slopes;
 };
 
@@ -119,25 +113,26 @@ class NormSums {
 class ThroughNorm {
  public:
   explicit ThroughNorm(const Block& u)
-      : u(u), means(u.per_output([&](long o) { return u.moments[o]; })),
-        gains(u.per_output([&](long o) { return u.gain(o); })),
-        levels(u.per_output([&](long o) { return u.shift_gradient[o] / count(); })),
-        slopes(u.per_output(
-            [&](long o) { return u.scale_gradient[o] * u.inverse_deviation(o) / count(); })) {}
+      : u(u), norms(u.norms()), levels(u.out_depth), slopes(u.out_depth) {
+    const long count = u.images * u.pixels;
+    for (long o = 0; o < u.outputs; o++) {
+      levels[o / LANES][o % LANES] = u.shift_gradient[o] / count;
+      slopes[o / LANES][o % LANES] = u.scale_gradient[o] * u.inverse_deviation(o) / count;
+    }
+  }
 
   // For one vector of an image's channels: a function of the pixel.
   auto of_product(long image, long v) const {
     const Band whole = {0, u.out_height, u.pixels, image * u.pixels};
     const auto gradient = u.column(u.y_gradient, u.y_pitch, whole, v);
     const auto product = u.column(u.product, u.outputs, whole, v);
-    const vec gain = gains[v], level = levels[v], slope = slopes[v], mean = means[v];
+    const vec gain = norms[v].gain, mean = norms[v].mean, level = levels[v], slope = slopes[v];
     const real kept = u.kept(image);
     return [=](long p) { return gain * (kept * gradient[p] - level - slope * (product[p] - mean)); };
   }
 
  private:
-  long count() const { return u.images * u.pixels; }
-
   const Block& u;
-  Vectors means, gains, levels, slopes;
+  std::vector<Affine> norms;
+  Vectors levels, slopes;
 };

@@ -8,6 +8,7 @@
 namespace dense {
 
 constexpr long GROUP = 16, TAPS = 9;
+constexpr long WIDEST_VECTOR = 16;  // lanes, as in fused.py
 typedef uint8_t bytes __attribute__((vector_size(LANES), aligned(1)));
 
 struct Tile {
@@ -17,6 +18,7 @@ struct Tile {
 
 struct Layout : Block {
   long across = (width + TILE - 1) / TILE, tiles = across * ((height + TILE - 1) / TILE);
+  long winners_pitch = rounded_up(outputs, WIDEST_VECTOR);
 
   explicit Layout(const Block& block) : Block(block) {}
 

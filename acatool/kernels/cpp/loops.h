@@ -1,7 +1,7 @@
 // The inner loops of a separable block: the depthwise convolution, and then the pointwise one.
 #pragma once
 
-#include "lanes.h"
+#include "parallel.h"
 
 // Asks for memory a little at a time while the arithmetic runs. Otherwise the two take turns, and
 // a pass waits for memory for a third of its time.

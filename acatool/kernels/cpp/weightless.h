@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "batch.h"
+#include "parallel.h"
 
 namespace weightless {
 

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "lanes.h"
+#include "parallel.h"
 
 constexpr long TILE = 4, PATCH = 6, POINTS = PATCH * PATCH;
 

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from acatool.kernels import cpu
-from acatool.kernels.blocks import Block, Geometry
 from acatool.kernels.eager import is_untouched
-from acatool.kernels.fused import sum_of_chains
+from acatool.kernels.fused import Block, Geometry, sum_of_chains
 from acatool.nets.cells.layers import DenseConv, DepthwiseConv, Halve, OffsetConvs, make_module
 from acatool.plan.layers import Conv, Layers, Norm, Relu
 
@@ -106,6 +105,7 @@ def make_block(layers: Layers, *, copies: int = 1, tracked: bool = True) -> nn.S
 
 
 def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) -> Tensor:
+    """Run the layers one by one. A last batch norm without a scale takes the epilogue's."""
     for layer in layers:
         is_scaled = layer is layers[-1] and epilogue.scale is not None
         if is_scaled and _is_bare(layer) and is_untouched(layer):
@@ -117,7 +117,7 @@ def _run_children(layers: Sequence[nn.Module], x: Tensor, epilogue: Epilogue) ->
 
 
 def _convolved_once(layers: Sequence[nn.Module], x: Tensor, copies: int) -> Tensor | None:
-    """A group for each copy of one input is a dense convolution of that input itself."""
+    """Run a ReLU and a convolution with a group for each copy as a dense one of x itself."""
     match layers:
         case [relu, DenseConv(padding_mode="zeros", stride=(1, 1)) as conv]:
             is_plain = type(conv) is DenseConv and conv.groups == copies and is_untouched(conv)
@@ -148,12 +148,6 @@ def _is_bare(layer: nn.Module) -> TypeGuard[nn.BatchNorm2d]:
     return type(layer) is nn.BatchNorm2d and layer.weight is None and layer.running_mean is None
 
 
-class _Convolutions(NamedTuple):
-    depthwise: Tensor | None
-    weight: Tensor
-    geometry: Geometry
-
-
 def _is_pointwise(conv: nn.Module) -> TypeGuard[DenseConv]:
     return type(conv) is DenseConv and conv.is_pointwise() and is_untouched(conv)
 
@@ -166,8 +160,8 @@ def _offset_filters(channels: int, copies: int, dtype: torch.dtype, device: torc
     return even_and_odd.repeat_interleave(channels, 0).repeat(copies, 1, 1).unsqueeze(1)
 
 
-def _offset_convolutions(halves: OffsetConvs, copies: int) -> _Convolutions | None:
-    """A factorized reduce is a depthwise filter that picks pixels, and a grouped pointwise one."""
+def _offset_convolutions(halves: OffsetConvs, copies: int) -> Block | None:
+    """Restate a factorized reduce as a filter that picks pixels, and a grouped pointwise one."""
     convs = [conv for conv in halves.convs if _is_pointwise(conv)]
     if len(convs) != 2:
         return None
@@ -177,29 +171,29 @@ def _offset_convolutions(halves: OffsetConvs, copies: int) -> _Convolutions | No
     by_edge = [conv.weight.unflatten(0, (halves.copies, -1)) for conv in convs]
     pointwise = torch.stack(by_edge, 1).flatten(0, 2)
     picks = _offset_filters(pointwise.shape[1], halves.copies, pointwise.dtype, pointwise.device)
-    return _Convolutions(picks, pointwise, Geometry(2 * copies, 2 * halves.copies, stride=2))
+    return Block(picks, pointwise, geometry=Geometry(2 * copies, 2 * halves.copies, stride=2))
 
 
-def _dense_3x3(conv: DenseConv, copies: int, pool: int = 1) -> _Convolutions | None:
-    """A group for each copy of one input is a dense convolution of that input itself."""
+def _dense_3x3(conv: DenseConv, copies: int, pool: int = 1) -> Block | None:
+    """Return a plain 3×3 convolution's block. Its groups all read one input, so it is dense."""
     sliding = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode
     if type(conv) is not DenseConv or sliding != ((3, 3), (1, 1), (1, 1), (1, 1), "zeros"):
         return None
     if conv.bias is not None or conv.groups != copies:
         return None
-    return _Convolutions(None, conv.weight, Geometry(pool=pool))
+    return Block(None, conv.weight, geometry=Geometry(pool=pool))
 
 
-def _convolutions(layers: Sequence[nn.Module], copies: int) -> _Convolutions | None:
-    """Return the operator's form of the layers between the ReLU and the batch norm, if any."""
+def _convolutions(layers: Sequence[nn.Module], copies: int) -> Block | None:
+    """Return the block for the layers between the ReLU and the batch norm, if there is one."""
     match layers:
         case [DepthwiseConv() as first, DenseConv() as second]:
             if type(first) is DepthwiseConv and first.keeps_size() and _is_pointwise(second):
                 geometry = Geometry(copies, second.groups, first.stride[0], first.dilation[0])
-                return _Convolutions(first.weight, second.weight, geometry)
+                return Block(first.weight, second.weight, geometry=geometry)
         case [DenseConv() as conv]:
             if _is_pointwise(conv):
-                return _Convolutions(None, conv.weight, Geometry(copies, conv.groups))
+                return Block(None, conv.weight, geometry=Geometry(copies, conv.groups))
             return _dense_3x3(conv, copies)
         case [DenseConv() as conv, Halve(kernel_size=2, stride=2, padding=0, dilation=1) as pool]:
             if type(pool) is Halve and pool.ceil_mode and not pool.return_indices:
@@ -224,13 +218,16 @@ def chain_of(layers: Iterable[nn.Module], copies: int, scale: Tensor | None) -> 
         if is_scaled and not _is_bare(norm):
             return None
         # After the first round each edge has channels of its own.
-        convolutions = _convolutions(own[int(rectifies) : -1], 1 if chain else copies)
-        if convolutions is None:
+        block = _convolutions(own[int(rectifies) : -1], 1 if chain else copies)
+        if block is None:
             return None
-        depthwise, weight, geometry = convolutions
-        geometry = geometry._replace(rectifies=rectifies)
-        gain = scale if is_scaled else norm.weight
-        block = Block(depthwise, weight, gain, norm.bias, geometry, norm.eps, follows=bool(chain))
+        block = block._replace(
+            scale=scale if is_scaled else norm.weight,
+            shift=norm.bias,
+            geometry=block.geometry._replace(rectifies=rectifies),
+            eps=norm.eps,
+            follows=bool(chain),
+        )
         chain.append((block, norm))
     return chain
 

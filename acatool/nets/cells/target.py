@@ -28,6 +28,7 @@ def drop_path_scales(probability: Tensor, like: Tensor) -> Tensor:
 
 
 def _through(layers: nn.Module, x: Tensor, epilogue: Epilogue) -> Tensor:
+    """Run the layers and then the epilogue, in one pass where they allow it."""
     if isinstance(layers, nn.Sequential) and not len(layers):  # identities are never dropped
         epilogue = epilogue._replace(keep=None)
     if type(layers) is ReLUConvBN and is_eager(x) and is_untouched(layers):
@@ -48,6 +49,7 @@ class TargetEdge(nn.Module):
 
     @property
     def adds_in_passing(self) -> bool:
+        """Whether its last pass can add the node's other edges, at no cost."""
         return self.refill is None and isinstance(self.op, ReLUConvBN)
 
     def forward(self, x: Tensor, drop_path: Tensor | None = None) -> Tensor:
@@ -107,12 +109,14 @@ class Stack(Normalising):
     """The stems, the cells and the head, which the target net and the super-net both have."""
 
     def __init__(
-        self, frame: Skeleton, cells: Iterable[nn.Module], *, tracked: bool = True
+        self, skeleton: Skeleton, cells: Iterable[nn.Module], *, tracked: bool = True
     ) -> None:
-        super().__init__(frame.stems[0].input.channels)
-        self.stems = nn.ModuleList(make_block(s.layers, tracked=tracked) for s in frame.stems)
+        super().__init__(skeleton.stems[0].input.channels)
+        self.stems = nn.ModuleList(
+            make_block(stem.layers, tracked=tracked) for stem in skeleton.stems
+        )
         self.cells = nn.ModuleList(cells)
-        self.head = make_block(frame.head.layers, tracked=tracked)
+        self.head = make_block(skeleton.head.layers, tracked=tracked)
 
     def first_inputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Return the two inputs of the first cell."""
