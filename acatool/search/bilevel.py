@@ -13,12 +13,19 @@ from acatool.data.batches import Batch
 from acatool.errors import UserError
 from acatool.kernels.backends import autocast, full_precision
 from acatool.nets.cells.supernet import SuperNet
-from acatool.search.method import Method
+from acatool.search.methods.table import Method
 from acatool.search.model import SearchModel, WeightStep
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
 from acatool.training.loss import accuracy, cross_entropy
-from acatool.training.optimiser import Metrics, WeightOptimiser, clip, gradients, restore_moments
+from acatool.training.optimiser import (
+    Measured,
+    Metrics,
+    WeightOptimiser,
+    clip,
+    gradients,
+    restore_moments,
+)
 
 TRAIN, VALIDATION = "train", "validation"
 ALPHA_BETAS = (0.5, 0.999)
@@ -27,25 +34,8 @@ TUNING_RATE = 0.1  # as a share of the first learning rate
 STORED_NAMES = {"mixed_ops": "fans", "ops": "branches"}
 
 
-@contextmanager
-def learning_only(wanted: Sequence[Tensor], among: Sequence[Tensor]) -> Iterator[None]:
-    """Let only the wanted tensors require gradients, which saves the others' time and memory."""
-    chosen = set(map(id, wanted))
-    try:
-        for tensor in among:
-            tensor.requires_grad_(id(tensor) in chosen)
-        yield
-    finally:
-        for tensor in among:
-            tensor.requires_grad_(True)
-
-
 def _stored_name(name: str) -> str:
     return ".".join(STORED_NAMES.get(part, part) for part in name.split("."))
-
-
-def _prefixed(split: str, metrics: Metrics) -> Metrics:
-    return {f"{split}_{name}": value for name, value in metrics.items()}
 
 
 class BilevelStep(SearchModel):
@@ -88,6 +78,18 @@ class BilevelStep(SearchModel):
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
 
+    @contextmanager
+    def learning_only(self, wanted: Sequence[Tensor]) -> Iterator[None]:
+        """Let only these tensors require gradients, which saves the others' time and memory."""
+        chosen, tensors = set(map(id, wanted)), [*self.alphas, *self.optimiser.weights]
+        try:
+            for tensor in tensors:
+                tensor.requires_grad_(id(tensor) in chosen)
+            yield
+        finally:
+            for tensor in tensors:
+                tensor.requires_grad_(True)
+
     def mix(self, *, perturbed: bool = False) -> Tensor:
         """Return the operations' weights for one pass."""
         strengths = self.method.mix(self.architecture.alpha, self.progress)
@@ -124,47 +126,29 @@ class BilevelStep(SearchModel):
 
     def _gradients(
         self, split: str, batch: Batch, wanted: Sequence[Tensor], precision: str | None = None
-    ) -> tuple[Sequence[Tensor], Metrics]:
-        with learning_only(wanted, [*self.alphas, *self.optimiser.weights]):
+    ) -> Measured:
+        with self.learning_only(wanted):
             measure = partial(self.measure, precision=precision, split=split)
             return gradients(measure, batch, wanted, self.recipe.accumulate)
 
-    def _second_order(self, training: Batch, validation: Batch) -> tuple[Sequence[Tensor], Metrics]:
-        metrics: Metrics = {}
+    def _precise_gradients(self, batch: Batch, wanted: Sequence[Tensor]) -> Measured:
+        with forked_random(self.device), full_precision():
+            return self._gradients(TRAIN, batch, wanted, "float32")
 
-        def of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
-            found, _ = self._gradients(TRAIN, training, wanted)
-            return found
-
-        def of_validation(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
-            found, measured = self._gradients(VALIDATION, validation, wanted)
-            metrics.update(measured)
-            return found
-
-        def precisely_of_training(wanted: Sequence[Tensor]) -> Sequence[Tensor]:
-            with forked_random(self.device), full_precision():
-                found, _ = self._gradients(TRAIN, training, wanted, "float32")
-            return found
-
-        found = unrolled_gradient(
-            self.optimiser.weights,
-            self.alphas,
-            training=of_training,
-            validation=of_validation,
-            precise_training=precisely_of_training,
-            drift=self.optimiser.drift(),
-            rate=self.optimiser.rate,
-        )
-        return found, metrics
-
-    def alpha_gradient(
-        self, training: Batch, validation: Batch
-    ) -> tuple[Sequence[Tensor], Metrics]:
+    def alpha_gradient(self, training: Batch, validation: Batch) -> Measured:
         """Return the gradients of α and any β, with the method's penalty, and the metrics."""
         if self.recipe.order == 1:
             found, metrics = self._gradients(VALIDATION, validation, self.alphas)
         else:
-            found, metrics = self._second_order(training, validation)
+            found, metrics = unrolled_gradient(
+                self.optimiser.weights,
+                self.alphas,
+                training=partial(self._gradients, TRAIN, training),
+                validation=partial(self._gradients, VALIDATION, validation),
+                precise_training=partial(self._precise_gradients, training),
+                drift=self.optimiser.drift(),
+                rate=self.optimiser.rate,
+            )
         if self.method.penalty:
             penalty = self.method.penalty(self.architecture.alpha, self.progress)
             of_penalty = torch.autograd.grad(penalty, self.alphas, materialize_grads=True)
@@ -180,7 +164,7 @@ class BilevelStep(SearchModel):
         return metrics
 
     def _step_weights(self, training: Batch) -> Metrics:
-        with learning_only((), self.alphas):
+        with self.learning_only(self.optimiser.weights):
             if self.method.weight_step is None:
                 return self.optimiser.minimise(partial(self.measure, perturbed=True), training)
             mix = self.mix(perturbed=True)
@@ -199,8 +183,8 @@ class BilevelStep(SearchModel):
     def __call__(self, *batches: Batch) -> Metrics:
         training, validation = batches
         of_validation = self._step_alpha(training, validation) if self.learns_alpha else {}
-        of_training = self._step_weights(training)
-        return _prefixed(TRAIN, of_training) | _prefixed(VALIDATION, of_validation)
+        by_split = {TRAIN: self._step_weights(training), VALIDATION: of_validation}
+        return {f"{split}_{name}": own[name] for split, own in by_split.items() for name in own}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the weights under their stored names, α, and both optimisers' moments."""

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse.linalg import LinearOperator, eigsh
 
 from acatool.data.batches import Batch
 from acatool.kernels.backends import full_precision
-from acatool.search.bilevel import VALIDATION, BilevelStep, learning_only
+from acatool.search.bilevel import VALIDATION, BilevelStep
 from acatool.store.files import Record
 from acatool.training.loss import cross_entropy
 
@@ -27,9 +26,11 @@ def dominant_eigenvalue(step: BilevelStep, batch: Batch) -> float:
     Lanczos iteration needs some dozens of products with the Hessian in place of one
     for each entry of α. Where the method draws its mix, the softmax stands for it.
     """
+    from scipy.sparse.linalg import LinearOperator, eigsh  # other searches run without scipy
+
     images, labels = (tensor[:IMAGES] for tensor in batch)
     alpha = step.architecture.alpha
-    with learning_only([alpha], [*step.alphas, *step.optimiser.weights]), full_precision():
+    with step.learning_only([alpha]), full_precision():
         logits = step.logits(images, step.steady_mix())
         loss = cross_entropy(logits, labels, step.log_shares.get(VALIDATION))
         (gradient,) = torch.autograd.grad(loss, alpha, create_graph=True)

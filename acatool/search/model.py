@@ -1,6 +1,6 @@
 """A super-net with its α, and the views of it that a method's functions are given."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -14,7 +14,7 @@ from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batch, Batches
 from acatool.errors import UserError
 from acatool.genotype.derive import derive, rounded
-from acatool.genotype.model import Genotype
+from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.spaces import Space
 from acatool.kernels.backends import full_precision
 from acatool.nets.cells.supernet import MixWeights, SuperNet, call_with_cast_weights
@@ -170,6 +170,21 @@ class Searched:
         with torch.no_grad():
             tables = by_kind(self.strengths() if strengths is None else strengths)
         return derive(tables, self.net.plan.space, self.recipe.allocation, self.recipe.skip_limit)
+
+
+def offers(searched: Searched, kind: int) -> list[list[list[Edge]]]:
+    """Return a cell's candidates with their strengths, by node and by edge, the strongest first."""
+    table, names = searched.strengths()[kind].tolist(), searched.operations[kind]
+    nodes = defaultdict(list)
+    for (source, state), row, ops in zip(searched.edges, table, names, strict=True):
+        edges = [Edge(op, source, rounded(value)) for op, value in zip(ops, row, strict=True)]
+        nodes[state].append(sorted(edges, key=strength_of, reverse=True))
+    return list(nodes.values())
+
+
+def strength_of(edge: Edge) -> float:
+    """Return an edge's strength, or 0 if it has none."""
+    return edge.strength or 0
 
 
 class Gradients(NamedTuple):

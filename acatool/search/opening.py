@@ -13,9 +13,8 @@ from acatool.nets.behaviour import require_unchanged
 from acatool.nets.cells.supernet import SuperNet
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
-from acatool.search.method import Method
 from acatool.search.methods import METHODS, own_methods
-from acatool.search.methods.table import SHIPPED, behaviours_in
+from acatool.search.methods.table import SHIPPED, Method, behaviours_in
 from acatool.search.model import Searched
 from acatool.seeds import seeded
 from acatool.store.files import read_checkpoint
@@ -26,7 +25,8 @@ from acatool.store.record import RunRecord
 def search_folder(run: PathLike) -> Path:
     """Return the folder of a search, which may lie within that of a whole run."""
     for folder in (Path(run).expanduser(), Path(run, "search").expanduser()):
-        if (stored := stored_record(folder)) and stored.kind == "search":
+        stored = stored_record(folder)
+        if stored and stored.kind == "search":
             return folder
     raise UserError(f"{run} holds no search. Name the folder of `acatool search` or `acatool run`.")
 

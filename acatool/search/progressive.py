@@ -19,10 +19,10 @@ from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
 from acatool.kernels.backends import recycled_memory
 from acatool.nets.cells.supernet import SuperNet
-from acatool.plan.supernet import SuperNetPlan, plan_supernet
+from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
-from acatool.search.method import Method
+from acatool.search.methods.table import Method
 from acatool.search.model import Searched, by_kind
 from acatool.seeds import seeded
 from acatool.store.files import Record
@@ -59,19 +59,17 @@ class ProgressiveSearch:
     def _begin(self, stage: int, space: Space) -> None:
         self.stage, self.space = stage, space
         job = self.job
+        shape = replace(job.shape, cells=self.recipe.cells_in(stage))
         keys = (stage, 0, 0) if stage else ()  # longer than any epoch's, so they never meet
         with seeded(torch.device("cpu"), job.seed, *keys):
-            net = SuperNet(self._plan(stage, space))
+            net = SuperNet(plan_supernet(shape, space, self.recipe.mixed_op))
             initialise(net, self.recipe, job.data)
             net.set_normalisation(*job.data.statistics)
             self.step = BilevelStep(net, self.method, self.recipe, job.device)
         self.step.log_shares = self.log_shares
 
-    def _plan(self, stage: int, space: Space) -> SuperNetPlan:
-        shape = replace(self.job.shape, cells=self.recipe.cells_in(stage))
-        return plan_supernet(shape, space, self.recipe.mixed_op)
-
     def schedule(self, position: float) -> None:
+        """Set the schedules `position` epochs into the search, and begin a stage that is due."""
         stage = min(int(position // self.recipe.epochs), self.recipe.stages - 1)
         if stage > self.stage:
             self.step.schedule(self.stage, self.recipe.epochs - 1)  # as a resumed one has not yet
@@ -111,17 +109,17 @@ class ProgressiveSearch:
         return genotype
 
     def summary(self) -> Record:
+        """Return the strengths and the genotype so far, for the history."""
         strengths, recipe = by_kind(self.step.strengths()), self.recipe
         unlimited = derive(strengths, self.space, recipe.allocation)  # a limit hides a collapse
+        genotype = derive(strengths, self.space, recipe.allocation, recipe.skip_limit)
         return {
             "stage": self.stage + 1,
             "learning_rate": self.step.optimiser.rate.item(),
             "skip_share": skip_share(unlimited.normal),
             "operations": self.space.cells,
             "strengths": strengths,
-            "genotype": to_dict(
-                derive(strengths, self.space, recipe.allocation, recipe.skip_limit)
-            ),
+            "genotype": to_dict(genotype),
         }
 
     def _eigenvalue(self, searched: Searched) -> float:
@@ -135,7 +133,8 @@ class ProgressiveSearch:
             added["eigenvalue"] = self._on_leader(self._eigenvalue, epoch)
         record = history[-1] | added
         may_stop = recipe.eigenvalue_stop and epoch < recipe.all_epochs
-        if may_stop and (earlier := epoch_to_return_to([*history[:-1], record])):
+        earlier = epoch_to_return_to([*history[:-1], record]) if may_stop else None
+        if earlier:
             say(f"The eigenvalue is growing fast, so the genotype is that of epoch {earlier}.")
             added |= {STOP: True, RETURNED_TO: earlier}
         callback = method.on_epoch

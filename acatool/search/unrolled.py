@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from acatool.training.optimiser import Measured
+
 RADIUS = 0.01  # how far the finite difference moves the weights
 
 Tensors = Sequence[Tensor]
-Gradient = Callable[[Tensors], Tensors]  # of one loss at the current weights, by the given tensors
+Gradient = Callable[[Tensors], Measured]  # of one loss at the current weights, by these tensors
 
 
 def unrolled_gradient(
@@ -21,8 +23,8 @@ def unrolled_gradient(
     drift: Tensors,
     rate: Tensor | float,
     radius: float = RADIUS,
-) -> list[Tensor]:
-    """Return α's gradient of the validation loss after one trial step of the weights.
+) -> Measured:
+    """Return α's gradient of the validation loss after one trial step, and its metrics.
 
     `drift` is what SGD adds to the gradient: momentum and weight decay. `precise_training` must
     resolve tiny changes of the weights, and draw the same random numbers each time.
@@ -35,17 +37,19 @@ def unrolled_gradient(
         torch._foreach_copy_(values, torch._foreach_add(start, shifts))
 
     try:
-        move(torch._foreach_add(list(training(weights)), list(drift)), -rate)
-        gradients = validation([*alphas, *weights])
+        slopes, _ = training(weights)
+        move(torch._foreach_add(list(slopes), list(drift)), -rate)
+        gradients, metrics = validation([*alphas, *weights])
         direct, direction = gradients[: len(alphas)], gradients[len(alphas) :]
         epsilon = radius / torch.nn.utils.get_total_norm(direction).clamp(min=1e-30)
         move(direction, epsilon)
-        ahead = precise_training(alphas)
+        ahead, _ = precise_training(alphas)
         move(direction, -epsilon)
-        behind = precise_training(alphas)
+        behind, _ = precise_training(alphas)
     finally:
         torch._foreach_copy_(values, start)
-    return [
+    found = [
         own - rate * (plus - minus) / (2 * epsilon)
         for own, plus, minus in zip(direct, ahead, behind, strict=True)
     ]
+    return found, metrics

@@ -65,12 +65,12 @@ class CudaRecorder:
         return graph.replay, results
 
 
-def _named_tensors(state: Mapping[Any, Any]) -> Iterator[tuple[str, Tensor]]:
-    for name, value in state.items():
-        if isinstance(value, Mapping):
-            yield from _named_tensors(value)
-        elif isinstance(value, Tensor):
-            yield str(name), value
+def _named_tensors(name: object, value: object) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield str(name), value
+    elif isinstance(value, Mapping):
+        for entry in value.items():
+            yield from _named_tensors(*entry)
 
 
 def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
@@ -80,7 +80,7 @@ def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
     """
     kinds = defaultdict(list)
     for part, value in state.items():
-        for name, tensor in _named_tensors({part: value}):
+        for name, tensor in _named_tensors(part, value):
             kinds[part, name.rpartition(".")[2]].append(tensor)
     return list(kinds.values())
 
@@ -89,9 +89,10 @@ def _flat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten().double() for tensor in tensors])
 
 
-def _overwrite(tensors: Sequence[Tensor], flat: Tensor) -> None:
-    for tensor, values in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-        tensor.copy_(values.view(tensor.shape))
+def _overwrite(parts: Sequence[Sequence[Tensor]], flats: Sequence[Tensor]) -> None:
+    for tensors, flat in zip(parts, flats, strict=True):
+        for tensor, values in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(values.view(tensor.shape))
 
 
 def _agree(replayed: Tensor, eager: Tensor, before: Tensor | float) -> bool:
@@ -141,8 +142,7 @@ class Replayed:
             metrics = self.step(*batches)
         after = list(map(_flat, parts))
         try:
-            for part, values in zip(parts, before, strict=True):
-                _overwrite(part, values)
+            _overwrite(parts, before)
             replay = self._capture(batches)
             measured = _flat(list(replay(*batches).values()))
             agreed = all(map(_agree, map(_flat, parts), after, before))
@@ -152,8 +152,7 @@ class Replayed:
         except RuntimeError as error:
             self.failed, cause = True, str(error).partition("\n")[0]
             warn(f"going on without a CUDA graph, which is slower and no less exact: {cause}")
-        for part, values in zip(parts, after, strict=True):
-            _overwrite(part, values)
+        _overwrite(parts, after)
         return metrics
 
 

@@ -23,22 +23,17 @@ ITERATIONS = 3  # of Newton-Schulz, in Muon
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # a polynomial that lifts small singular values quickly
 
 Metrics = dict[str, Tensor]  # scalars for the history, left on the device
+Measured = tuple[Sequence[Tensor], Metrics]  # the gradients of a loss, and its metrics
 Measure = Callable[[Any], tuple[Tensor, Metrics]]  # a batch's mean loss, and its metrics
-
-
-def _linear(position: float, epochs: int) -> float:
-    tail = epochs * LINEAR_TAIL / PUBLISHED_EPOCHS
-    left = epochs - position
-    if left > tail:
-        return (left - tail) / (epochs - tail)
-    return left / max(tail, 1) / (epochs - tail)
 
 
 def _remaining(recipe: Recipe, position: float) -> float:
     """Return how much of the way from the first rate to the final one is still left."""
     done = position / recipe.epochs
     if recipe.schedule == "linear":
-        return _linear(position, recipe.epochs)
+        tail, left = recipe.epochs * LINEAR_TAIL / PUBLISHED_EPOCHS, recipe.epochs - position
+        height = left - tail if left > tail else left / max(tail, 1)
+        return height / (recipe.epochs - tail)
     if recipe.schedule == "exponential":
         return float(EXPONENTIAL_DECAY ** (PUBLISHED_EPOCHS * done))
     if recipe.schedule == "trapezoid":
@@ -104,6 +99,7 @@ class Muon:
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
+        """Update the weights that have gradients."""
         for shape, places in self.by_shape.items():
             learning = [place for place in places if self.weights[place].grad is not None]
             if learning:  # a node that reaches no output has no gradient
@@ -144,7 +140,7 @@ def _add_metrics(total: Metrics, metrics: Metrics, share: float) -> None:
 
 def gradients(
     measure: Measure, batch: Sequence[Tensor], wanted: Sequence[Tensor], pieces: int
-) -> tuple[Sequence[Tensor], Metrics]:
+) -> Measured:
     """Return the gradients of the mean loss over the batch on all ranks, and the metrics."""
     total: Sequence[Tensor] = ()
     means: Metrics = {}
@@ -189,16 +185,16 @@ class WeightOptimiser:
             self.muon = Muon(net, recipe.muon_momentum, recipe.muon_weight_decay)
         taken = set(map(id, self.muon.weights)) if self.muon else set()
         others = [weight for weight in self.weights if id(weight) not in taken]
-        self.rates, groups = [self.rate], [others]
+        groups = [{"params": others, "lr": self.rate}]
+        self.shift_rate = recipe.shift_rate * self.rate  # of the batch norms' shifts
         if recipe.shift_rate != 1:
             shifts = {id(each.bias) for each in net.modules() if isinstance(each, nn.BatchNorm2d)}
-            self.rates.append(recipe.shift_rate * self.rate)
             groups = [
-                [weight for weight in others if id(weight) not in shifts],
-                [weight for weight in others if id(weight) in shifts],
+                {"params": [each for each in others if id(each) not in shifts], "lr": self.rate},
+                {"params": [each for each in others if id(each) in shifts], "lr": self.shift_rate},
             ]
         self.sgd = torch.optim.SGD(
-            [{"params": group, "lr": rate} for group, rate in zip(groups, self.rates, strict=True)],
+            groups,
             self.rate,
             recipe.momentum,
             weight_decay=recipe.weight_decay,
@@ -215,8 +211,8 @@ class WeightOptimiser:
 
     def set_rate(self, value: float) -> None:
         """Set the rate, and in proportion that of the batch norms' shifts."""
-        for rate, factor in zip(self.rates, (1, self.recipe.shift_rate), strict=False):
-            rate.fill_(factor * value)
+        self.rate.fill_(value)
+        self.shift_rate.fill_(self.recipe.shift_rate * value)
 
     def minimise(self, measure: Measure, batch: Sequence[Tensor]) -> Metrics:
         """Take one step down the batch's loss, and return its metrics."""
@@ -267,15 +263,15 @@ class WeightOptimiser:
         """Restore the net's weights and the momenta."""
         self.net.load_state_dict(state["net"])
         restore_moments(self.sgd, state["optimiser"])
-        for group, rate in zip(self.sgd.param_groups, self.rates, strict=True):
-            group["lr"] = rate  # loading put a copy there
         if self.muon:
             self.muon.load_state_dict(state["muon"])
 
 
 def restore_moments(optimiser: torch.optim.Optimizer, moments: Mapping[int, Any]) -> None:
     """Load an optimiser's moments. Its options stay, since they follow from recipe and device."""
+    groups = optimiser.param_groups
     optimiser.load_state_dict({**optimiser.state_dict(), "state": moments})
+    optimiser.param_groups = groups  # loading made copies, which a schedule would not reach
 
 
 class WeightAverage:
@@ -303,9 +299,11 @@ class WeightAverage:
         torch._foreach_copy_(self.weights, self.averages)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the averages, for a checkpoint."""
         return {"weights": dict(enumerate(self.averages)), "done": self.done}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the averages."""
         for place, average in enumerate(self.averages):
             average.copy_(state["weights"][place])
         self.done = state["done"]

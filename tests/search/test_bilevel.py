@@ -9,8 +9,8 @@ from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
-from acatool.search.method import Method
 from acatool.search.methods import METHODS
+from acatool.search.methods.table import Method
 from acatool.search.unrolled import unrolled_gradient
 from tests.helpers import history
 
@@ -24,14 +24,14 @@ def test_the_second_order_matches_double_backward():
         return ((data * alpha.softmax(0) @ w).tanh() - 0.3).square().mean()
 
     def gradient(data):
-        return lambda wanted: torch.autograd.grad(loss(data, weights), wanted)
+        return lambda wanted: (torch.autograd.grad(loss(data, weights), wanted), {})
 
     (slope,) = torch.autograd.grad(loss(seen, weights), weights, create_graph=True)
     stepped = weights - 0.5 * (slope + drift)
     (exact,) = torch.autograd.grad(loss(unseen, stepped), alpha)
     (direct,) = torch.autograd.grad(loss(unseen, stepped.detach()), alpha)
     start = weights.clone()
-    (found,) = unrolled_gradient(
+    (found,), _ = unrolled_gradient(
         [weights],
         [alpha],
         training=gradient(seen),

@@ -12,16 +12,17 @@ from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
-from acatool.search.methods.table import FAMILY
 from tests import plain
 from tests.helpers import DEVICES, history
 
 ALLOCATIONS = {"aca": "adaptive", "p-aca": "adaptive", "pc-aca": "adaptive", "darts-s": "fixed:8"}
+# The methods that only change settings. The others have tests of their own.
+FAMILY = "aca darts darts-v2 darts-s darts-minus pc-darts p-darts p-aca pc-aca chain"
 SPACES = ["s", "s1", "s2", "s3", "s4", "s5", "s7", "sep_conv_7x7,conv_7x1_1x7"]
 
 
 @pytest.mark.parametrize(
-    ("method", "space"), [(m, None) for m in FAMILY] + [("aca", space) for space in SPACES]
+    ("method", "space"), [(m, None) for m in FAMILY.split()] + [("aca", space) for space in SPACES]
 )
 def test_every_method_and_space_finds_a_genotype_that_trains(method, space, tiny):
     brief = tiny | {"limit": 12, "epochs": 1}

@@ -10,7 +10,7 @@ from torch import nn
 
 import acatool
 from acatool.nets.cells.mixed_op import StackedOp
-from acatool.search.methods import METHODS, darts_pt, drnas, gdas, sdarts, zero_cost_pt
+from acatool.search.methods import METHODS, darts_pt, drnas, gdas, sdarts
 from acatool.search.model import Progress
 from tests import plain
 from tests.helpers import LAUNCH, TINY, cell, finish, history, same, start, state_of
@@ -185,5 +185,5 @@ def test_naswot_against_a_kernel_counted_by_hand():
     net = nn.Sequential(nn.ReLU())
     images = torch.tensor([[1.0, 1, -1, -1], [1, -1, -1, -1], [-1, -1, 1, -1]])
     kernel = [[4, 3, 1], [3, 4, 2], [1, 2, 4]]
-    found = zero_cost_pt.naswot(net, lambda: net(images))
+    found = darts_pt.naswot(net, lambda: net(images))
     assert found == pytest.approx(np.log(np.linalg.det(kernel)), abs=1e-5)

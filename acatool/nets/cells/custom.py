@@ -15,13 +15,17 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from acatool.config.search import SearchRecipe
 from acatool.console import warn
 from acatool.errors import UserError, brief
+from acatool.genotype.model import BY_STRENGTH, INPUTS
 from acatool.genotype.spaces import OPERATIONS
 from acatool.kernels.eager import channels_last
 from acatool.nets.behaviour import Behaviour, sketch, waves
 from acatool.plan.layers import Cost, Custom, Size
-from acatool.plan.operations import LAYERS
+from acatool.plan.network import make_plan
+from acatool.plan.operations import LAYERS, fixed_refill
+from acatool.plan.shape import Shape
 from acatool.seeds import seeded
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
@@ -207,6 +211,29 @@ def why_not_exportable(operations: Iterable[str]) -> str | None:
             except UserError as error:
                 return str(error)
     return None
+
+
+def require_exportable(recipe: SearchRecipe) -> None:
+    """Refuse a search whose genotype might not be exported to ONNX."""
+    cause = why_not_exportable(recipe.operations)
+    if cause:
+        raise UserError(f"{cause} This run needs an ONNX file; `search` and `train` alone do not.")
+
+
+def try_own_operations(recipe: SearchRecipe, shape: Shape, allocation: str) -> None:
+    """Refuse, before a search, an operation that fails at a width that it could be allocated."""
+    ops = [op for op in OWN_OPERATIONS if op in recipe.operations]
+    require_saved_whole(ops)
+    slots = dict.fromkeys(make_plan(recipe.stand_in(), shape).skeleton.slots) if ops else ()
+    for op, slot, source in product(ops, slots, (0, INPUTS)):
+        widths = [slot.width - fixed_refill(allocation)]
+        if allocation in BY_STRENGTH:
+            widths = [*range(shape.align, slot.width, shape.align), slot.width]
+        try:
+            for width in widths:
+                OWN_OPERATIONS[op].cost(slot.size(source).with_channels(width), slot.stride(source))
+        except UserError as error:
+            raise UserError(f"{error} With --align N, widths are multiples of N.") from error
 
 
 def register_operation(name: str, factory: MakeModule) -> None:

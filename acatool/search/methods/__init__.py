@@ -8,7 +8,6 @@ from acatool.search.methods import (  # noqa: F401
     gdas,
     lambda_darts,
     sdarts,
-    zero_cost_pt,
 )
 from acatool.search.methods.table import (
     DARTS,

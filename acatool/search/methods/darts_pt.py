@@ -1,21 +1,29 @@
-"""DARTS-PT (Wang et al., 2021): after DARTS, keep what the super-net's accuracy misses most.
+"""DARTS-PT (Wang et al., 2021) and Zero-Cost-PT (Xiang et al., 2023): selection by perturbation.
+
+DARTS-PT keeps what a trained super-net's accuracy misses most, and Zero-Cost-PT what an untrained
+one's NASWOT score does.
 
 First each edge is left one operation, and then each node two edges. A decision is made in each
 kind of cell, the normal one first. `scores` notes what the loss of each kept operation cost.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from acatool.genotype.model import Genotype
+from acatool.nets.cells.target import build
 from acatool.search.methods.table import register_method
 from acatool.search.model import Searched
 
 EDGES_PER_NODE = 2
 LEAST_STRENGTH = 0.01  # of an operation that was not missed at all
+JITTER = 1e-6  # in NASWOT's kernel, where two equal images would make the determinant 0
 
 Score = Callable[[Tensor], float]  # of the super-net under a table of weights; more is better
 
@@ -25,10 +33,6 @@ def _without(weights: Tensor, *place: int) -> Tensor:
     changed = weights.clone()
     changed[place] = 0
     return changed
-
-
-def _any_of(choices: list[int]) -> int:
-    return choices[int(torch.randint(len(choices), ()))]
 
 
 def _open_edges(searched: Searched, cell: int) -> list[int]:
@@ -64,11 +68,6 @@ def _decide_node(searched: Searched, cell: int, state: int, score: Score) -> Non
         searched.kept[cell, max(left, key=left.__getitem__)] = 0
 
 
-def _all_decisions(searched: Searched) -> int:
-    of_nodes = 0 if searched.keeps_every_edge else searched.recipe.nodes - 1  # not of the first
-    return len(searched.edges) + of_nodes
-
-
 def _decisions_left(searched: Searched) -> int:
     return len(_open_edges(searched, 0)) + len(_open_nodes(searched, 0))
 
@@ -78,10 +77,10 @@ def _decide(searched: Searched, new_score: Callable[[Searched], Score]) -> None:
     """Make one decision in each kind of cell. Its candidates are all scored on the same images."""
     for cell in range(len(searched.operations)):
         rows = _open_edges(searched, cell)
-        if rows:
-            _decide_edge(searched, cell, _any_of(rows), new_score(searched))
-        else:
-            _decide_node(searched, cell, _any_of(_open_nodes(searched, cell)), new_score(searched))
+        decide = _decide_edge if rows else _decide_node
+        choices = rows or _open_nodes(searched, cell)
+        choice = choices[int(torch.randint(len(choices), ()))]
+        decide(searched, cell, choice, new_score(searched))
 
 
 def projected(searched: Searched, new_score: Callable[[Searched], Score]) -> Genotype:
@@ -110,7 +109,9 @@ def accuracy(searched: Searched) -> Score:
 
 def decide_when_due(searched: Searched) -> None:
     """Spread the decisions evenly over the tuning epochs, from the first to the last."""
-    recipe, total = searched.recipe, _all_decisions(searched)
+    recipe = searched.recipe
+    of_nodes = 0 if searched.keeps_every_edge else recipe.nodes - 1  # not of the first
+    total = len(searched.edges) + of_nodes
     tuned = searched.epoch - (recipe.all_epochs - recipe.tuning_epochs)
     if tuned < 0:
         return
@@ -133,4 +134,60 @@ register_method(
     nb201_quick={"cells": 8, "epochs": 4, "tuning_epochs": 2},
     prune=decide_when_due,
     select=select,
+)
+
+
+@torch.no_grad()
+def naswot(net: nn.Module, run: Callable[[], object]) -> float:
+    """Return log |det K|. K(i, j) counts the ReLU inputs on whose sign images i and j agree."""
+    agreements: list[Tensor] = []
+
+    def count(_: nn.Module, inputs: Any) -> None:
+        signs = torch.where(inputs[0].flatten(1) > 0, 1.0, -1.0)
+        agreements.append(((signs @ signs.T).double() + signs.shape[1]) / 2)
+
+    with ExitStack() as hooks:
+        for module in net.modules():
+            if isinstance(module, nn.ReLU):
+                hooks.enter_context(module.register_forward_pre_hook(count))
+            elif isinstance(module, nn.BatchNorm2d):  # a fresh one in evaluation changes nothing
+                hooks.enter_context(module.register_forward_hook(lambda _, given, __: given[0]))
+        run()
+    kernel = torch.stack(agreements).sum(0)
+    kernel.diagonal().add_(JITTER)
+    return float(kernel.slogdet().logabsdet)
+
+
+def on_one_batch(searched: Searched) -> Score:
+    """Return a score by NASWOT on one new batch."""
+    images, _ = next(searched.batches())
+    return lambda weights: naswot(searched.net, partial(searched.logits, images, weights))
+
+
+def best_projection(searched: Searched) -> Genotype:
+    """Project several times, and return the genotype whose fresh net scores highest."""
+    found = []
+    for _ in range(searched.recipe.projections):
+        searched.kept.fill_(1)
+        searched.scores.zero_()
+        found.append(projected(searched, on_one_batch))
+    batches = [images for images, _ in searched.batches(searched.recipe.scoring_batches)]
+
+    def score(genotype: Genotype) -> float:
+        shape: dict[str, Any] = searched.shape.to_dict() | {"allocation": "none"}
+        net = build(genotype, **shape).to(searched.alpha.device)
+        net.load_state_dict({"mean": searched.net.mean, "std": searched.net.std}, strict=False)
+        return sum(naswot(net, partial(net, images)) for images in batches)
+
+    return max(found, key=score)
+
+
+register_method(
+    "zero-cost-pt",
+    summary="Zero-Cost-PT: no training; each edge keeps what the NASWOT score misses most",
+    settings={"space": "no-none", "trains": False, "sparse": True},
+    paper={"projections": 10, "scoring_batches": 100},
+    quick={"cells": 3, "projections": 2, "scoring_batches": 4},
+    nb201_quick={"cells": 8},
+    select=best_projection,
 )

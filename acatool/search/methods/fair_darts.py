@@ -1,14 +1,10 @@
 """FairDARTS (Chu et al., 2020): each operation has a gate of its own, so they do not compete."""
 
-from collections import defaultdict
-
 from torch import Tensor
 
-from acatool.genotype.derive import rounded
 from acatool.genotype.model import Edge, Genotype, Node, joining_all, of_nb201
-from acatool.genotype.spaces import Candidates
 from acatool.search.methods.table import register_method
-from acatool.search.model import Progress, Searched
+from acatool.search.model import Progress, Searched, offers, strength_of
 
 MOST_ON_AN_EDGE = 2
 
@@ -24,38 +20,31 @@ def zero_one_loss(alpha: Tensor, progress: Progress) -> Tensor:
     return -weight * (alpha.sigmoid() - 0.5).square().mean()
 
 
-def _edges(searched: Searched, table: Tensor, names: Candidates) -> dict[int, list[list[Edge]]]:
-    """Return the operations by node and then by edge, the most open first."""
-    nodes = defaultdict(list)
-    for (source, state), row, ops in zip(searched.edges, table.tolist(), names, strict=True):
-        edges = [Edge(op, source, rounded(gate)) for op, gate in zip(ops, row, strict=True)]
-        nodes[state].append(sorted(edges, key=_gate, reverse=True))
-    return nodes
-
-
-def _gate(edge: Edge) -> float:
-    return edge.strength or 0
-
-
 def _open(edges: list[list[Edge]], threshold: float) -> Node:
     """Return a node's open operations, or its strongest if none is open."""
-    offers = [edge for ranked in edges for edge in ranked[:MOST_ON_AN_EDGE] if edge.op != "none"]
-    return tuple(edge for edge in offers if _gate(edge) >= threshold) or (max(offers, key=_gate),)
+    ops = [edge for ranked in edges for edge in ranked[:MOST_ON_AN_EDGE] if edge.op != "none"]
+    opened = tuple(edge for edge in ops if strength_of(edge) >= threshold)
+    return opened or (max(ops, key=strength_of),)
 
 
 def _open_or_none(edges: list[list[Edge]], threshold: float) -> Node:
-    strongest = (ranked[0] for ranked in edges)
-    return tuple(e if _gate(e) >= threshold else Edge("none", e.source, 1) for e in strongest)
+    """Return each edge's strongest operation, or `none` if that is not open."""
+    return tuple(
+        best if strength_of(best) >= threshold else Edge("none", best.source, 1)
+        for best, *_ in edges
+    )
 
 
 def above_threshold(searched: Searched) -> Genotype:
     """Keep the operations whose gates reach the threshold."""
     threshold, allocation = searched.settings["threshold"], searched.recipe.allocation
-    pairs = zip(searched.strengths(), searched.operations, strict=True)
-    cells = [_edges(searched, table, names).values() for table, names in pairs]
     if searched.keeps_every_edge:
-        return of_nb201((_open_or_none(node, threshold) for node in cells[0]), allocation)
-    normal, reduce = (joining_all(_open(node, threshold) for node in cell) for cell in cells)
+        return of_nb201(
+            (_open_or_none(node, threshold) for node in offers(searched, 0)), allocation
+        )
+    normal, reduce = (
+        joining_all(_open(node, threshold) for node in offers(searched, kind)) for kind in (0, 1)
+    )
     return Genotype(normal, reduce, allocation)
 
 

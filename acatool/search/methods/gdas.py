@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from acatool.genotype.model import Cell, Edge, Genotype
+from acatool.genotype.model import Edge, Genotype, Node, joining_all
 from acatool.search.methods.table import register_method
-from acatool.search.model import Progress, Searched
+from acatool.search.model import Progress, Searched, offers, strength_of
 
 FIRST_TEMPERATURE, LAST_TEMPERATURE = 10, 0.1
 
@@ -20,21 +20,16 @@ def draw(alpha: Tensor, progress: Progress) -> Tensor:
     return drawn * (1 + (probabilities - probabilities.detach()))
 
 
+def _two_strongest(edges: list[list[Edge]]) -> Node:
+    ops = [edge for ranked in edges for edge in ranked if edge.op != "none"]
+    return tuple(sorted(ops, key=strength_of, reverse=True)[:2])
+
+
 def two_best(searched: Searched) -> Genotype:
     """Keep each node's two strongest operations. Unlike in DARTS, both may read the same state."""
     if searched.keeps_every_edge:
         return searched.derive()
-    cells = []
-    for table, names in zip(searched.strengths().tolist(), searched.operations, strict=True):
-        offers: dict[int, list[Edge]] = {}
-        for (source, state), row, ops in zip(searched.edges, table, names, strict=True):
-            node = offers.setdefault(state, [])
-            for op, probability in zip(ops, row, strict=True):
-                if op != "none":
-                    node.append(Edge(op, source, float(f"{max(probability, 1e-45):.6g}")))
-        ranked = (sorted(node, key=lambda edge: -(edge.strength or 0)) for node in offers.values())
-        cells.append(Cell(tuple(tuple(node[:2]) for node in ranked), tuple(offers)))
-    normal, reduce = cells
+    normal, reduce = (joining_all(map(_two_strongest, offers(searched, kind))) for kind in (0, 1))
     return Genotype(normal, reduce, searched.recipe.allocation)
 
 
