@@ -7,14 +7,15 @@ from typing import Any
 from acatool import ranks
 from acatool.console import warn
 from acatool.data.splits import TRAINING
-from acatool.evaluation.by_class import ClassResult, DetailFiles, by_class
-from acatool.evaluation.caveats import accuracy_interval, flip_warnings, near_copy_warnings
-from acatool.evaluation.scoring import (
-    Bin,
-    Scores,
-    calibration_error,
-    require_finite,
+from acatool.evaluation.results import (
+    DetailFiles,
+    Figures,
+    accuracy_interval,
+    flip_warnings,
+    near_copy_warnings,
+    report_figures,
 )
+from acatool.evaluation.scoring import Scores, require_finite
 from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
 from acatool.nets.classifier import Classifier
@@ -28,7 +29,7 @@ from acatool.training.teacher.distillation import teacher_warnings
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Figures):
     """The result of a training: its test, and what its network costs."""
 
     folder: Path
@@ -38,14 +39,8 @@ class Trained:
     test_split: str  # test; val where there is no test; or held-out
     parameters: int
     macs: int
-    balanced_accuracy: float
-    classes: list[ClassResult]
-    confusion: list[list[int]] | None
-    warnings: list[str]
     test_interval: tuple[float, float] = field(kw_only=True)  # of the accuracy, at 95%
     test_groups: int | None = field(kw_only=True)
-    calibration_error: float = field(kw_only=True)
-    reliability: list[Bin] = field(kw_only=True)
     teacher_accuracy: float | None = field(default=None, kw_only=True)
 
 
@@ -62,12 +57,9 @@ def report_test(
     job: Job[Any], scores: Scores, folder: Path, cost: Cost, details: DetailFiles
 ) -> Trained:
     """Return a test's figures, give its warnings, and write the files that the user asked for."""
-    test, classes = job.data.open_test(), job.data.classes
-    details.write(scores, test.images, classes)
-    results, groups = by_class(scores, classes), test.images.groups()
-    results.warnings.extend(_caveats(job, scores))
-    for warning in results.warnings:
-        warn(warning)
+    test = job.data.open_test()
+    figures = report_figures(scores, test.images, job.data.classes, details, _caveats(job, scores))
+    groups = test.images.groups()
     return Trained(
         folder=folder,
         test_accuracy=scores.accuracy,
@@ -76,11 +68,9 @@ def report_test(
         test_split=test.name,
         parameters=cost.parameters,
         macs=cost.macs,
-        **vars(results),
         test_interval=accuracy_interval(scores.right, groups),
         test_groups=None if groups is None else len(groups.unique()),
-        calibration_error=calibration_error(scores.reliability()),
-        reliability=scores.reliability(),
+        **vars(figures),
     )
 
 
