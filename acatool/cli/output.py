@@ -21,16 +21,16 @@ from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
     from acatool.evaluation.by_class import ClassResult
-    from acatool.reports.summary import Summary
 
 MAX_CLASSES_SHOWN = 25
+LADDER_LINE = "For {budget:g} ms: {file} takes {latency_ms:.3g} ms, and scores {test_accuracy:.1%}."
 FILES_TO_OPEN = {
-    "Report": "report.html",
-    "Diagram": "cells.svg",
-    "Model": "model.onnx",
-    "Weights": "model.safetensors",
     "Genotype": "genotype.json",
     "To train": "chosen.json",
+    "Weights": "model.safetensors",
+    "Model": "model.onnx",
+    "Diagram": "cells.svg",
+    "Report": "report.html",
 }
 
 
@@ -46,7 +46,7 @@ def print_json(value: object) -> None:
 
 
 def _console() -> Console:
-    """In a pipe or a file nothing needs to fit a window."""
+    """Return a console, which in a pipe or a file need not fit a window."""
     console = Console(markup=False, highlight=False, emoji=False)
     return console if console.is_terminal else Console(markup=False, emoji=False, width=10_000)
 
@@ -113,48 +113,22 @@ def with_interval(interval: tuple[float, float]) -> str:
     return "(95% interval: {:.1%} to {:.1%})".format(*interval)
 
 
-def _show_details(run: "Summary") -> None:
-    from acatool.evaluation.by_class import ClassResult
-
-    result, net = run.result, run.training or run
-    if net.genotype and run.kind != "train":
-        show_genotype(net.genotype)
-    if net.genotype and net.shape and not run.chosen:  # whose shape the answer gives
-        show(f"{net.shape}\n")
-    if "classes" in result:
-        classes = [ClassResult(**each) for each in result["classes"]]
-        show_classes(classes, result["balanced_accuracy"])
-        show()
-    if run.kind == "nsa":
-        show("Calibration error: {calibration_error:.4f}, at epoch {epoch}\n".format_map(result))
-    tables = [run.timings_table()] if result.get("latency") else []
-    if run.candidates:
-        tables.append(run.candidates_table())
-    if result.get("ladder"):
-        tables.append(run.ladder_table())
-    for table in tables:
-        show(f"{table.caption}:")
-        show_table(table.headers, table.rows)
-        show()
-    if result.get("latency_range_ms"):
-        least, most = result["latency_range_ms"]
-        show(f"Nine in ten timings of one image lay from {least:.3g} to {most:.3g} ms.\n")
-
-
 def show_result(folder: Path) -> None:
-    """Print what a finished run, search or training has stored, and which files to open."""
-    from acatool.reports.summary import read_summary
+    """Print what came out of a finished run, search or training, and which files to open."""
+    from acatool.reports.summary import Summary
 
     if not ranks.leads():
         return
-    run = read_summary(folder)
-    _show_details(run)
+    run = Summary(folder)
+    show()
+    if run.kind == "search" and run.genotype:
+        show_genotype(run.genotype)
+    for each in run.ladder:
+        show(LADDER_LINE.format_map(each))
     show("\n".join(run.answer()), style="bold")
     for label, name in FILES_TO_OPEN.items():
-        file = folder / name
-        if file.exists():
-            size = f" ({file.stat().st_size:,} bytes)" if label == "Model" else ""
-            show(f"  {label + ':':9} {file}{size}")
+        if (folder / name).exists():
+            show(f"  {label + ':':9} {folder / name}")
 
 
 def suggest(*arguments: object) -> None:

@@ -1,15 +1,26 @@
-"""What a study asks for: its methods, genotypes, seeds and settings."""
+"""What a study asks for, and reading that from its TOML file."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from itertools import product
+from math import prod
+from pathlib import Path
 from typing import Any
 
-from acatool.errors import UserError, brief
+from acatool.config.budget import CountOptions, budgets_in
+from acatool.config.merge import parse_options
+from acatool.config.options import STUDY, ImageOptions
+from acatool.config.values import typed
+from acatool.errors import UserError, brief, require_seed, unknown, within
+from acatool.files import check_format, read_toml
 from acatool.genotype.spaces import space_name
+from acatool.option import declared
 
 RANDOM, MAX_NAME = "random", 40
+FORMAT, VERSION, MAX_TRIALS = "acatool.study", 1, 10_000
+VARIANT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
+FILE_OPTIONS = (*declared(ImageOptions), *declared(CountOptions), "recipe", "layout")
 
 
 @dataclass(frozen=True)
@@ -52,3 +63,51 @@ class Design:
             varied = zip(("space", "cells", "epochs"), values, strict=True)
             chosen = {key: value for key, value in varied if value is not None}
             yield name, own.pop("method"), self.search | own | chosen
+
+
+def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.strip().lower(): value for key, value in table.items()}
+
+
+def require_few_trials(trials: int) -> None:
+    """Refuse a study of so many trials that planning it would hang."""
+    if trials > MAX_TRIALS:
+        raise UserError(f"it asks for {trials:,} trials or more; the limit is {MAX_TRIALS:,}.")
+
+
+def _design(table: Mapping[str, Any]) -> Design:
+    kinds: dict[str, Any] = {each.name: each.type for each in fields(Design)}
+    for key in table.keys() - kinds.keys():
+        raise unknown("key", key, [*kinds, *FILE_OPTIONS])
+    given = {key: typed(key, kinds[key], value) for key, value in table.items()}
+    for key in given.keys() & {"methods", "allocations"}:
+        given[key] = [name.lower().replace(" ", "") for name in given[key]]
+    variants = {}
+    for name, changes in _lowered(given.pop("variants", {})).items():
+        if not VARIANT_NAME.fullmatch(name) or name == RANDOM:
+            rule = f"up to {MAX_NAME} letters, digits and dashes, and not {RANDOM}"
+            raise UserError(f"name the variant {brief(name)} with {rule}.")
+        variants[name] = _lowered(changes)
+        variants[name]["method"] = str(variants[name].get("method", name)).lower()
+    design = Design(**given, variants=variants)
+    for seed in design.seeds:
+        require_seed(seed)
+    has_rows = design.methods or design.genotypes
+    if not (has_rows and design.seeds) or len(set(design.seeds)) < len(design.seeds):
+        raise UserError("name at least one method or genotype and one seed, and each seed once.")
+    axes = (design.methods, design.spaces, design.depths, design.search_epochs)
+    require_few_trials(len(design.seeds) * prod(len(axis) or 1 for axis in axes))
+    return design
+
+
+def read_study_file(path: Path) -> tuple[Design, dict[str, Any]]:
+    """Return what a study's file compares, and the options that it gives every trial."""
+    table = {"title": path.stem, **read_toml(path)}
+    given = {key.replace("-", "_"): value for key, value in _lowered(table).items()}
+    with within(path):
+        check_format({"format": FORMAT, "version": given.pop("version", VERSION)}, FORMAT, VERSION)
+        options = parse_options(STUDY.options, {k: given.pop(k, None) for k in FILE_OPTIONS})
+        design = _design(given)
+        if budgets_in(options) and "channels" in _lowered(design.train):
+            raise UserError("a budget chooses each net's channels. Leave them out of [train].")
+    return design, options

@@ -1,23 +1,32 @@
-"""Diagrams of cells: those of one genotype, and the changes between two."""
+"""Diagrams of a genotype: its cells, its stacked network, and its differences from another."""
 
-from collections.abc import Iterable, Iterator, Set
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from fractions import Fraction
-from functools import partial
-from itertools import chain, cycle
-from typing import Any
+from itertools import cycle, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
 
-from acatool.draw.dot import PALE, escaped, legend, new_graph, picture, rows, small
-from acatool.errors import UserError
-from acatool.genotype.difference import kinds_of, pair_edges, paired_nodes
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype, Node
-from acatool.genotype.spaces import OPERATIONS
+from acatool.console import warn
+from acatool.draw import dot
+from acatool.draw.dot import MUTED, PALE, escaped, rows, small
+from acatool.errors import UserError, choose
+from acatool.files import PathLike
+from acatool.genotype.difference import kinds_of
+from acatool.genotype.model import INPUTS, Genotype
+from acatool.genotype.sources import Source
+from acatool.genotype.spaces import OPERATIONS, unknown_operation
+from acatool.plan.inspection import stages
+from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.operations import allocate, fixed_refill, shares
-from acatool.plan.shape import Shape
+from acatool.plan.shape import Shape, ShapeOptions
 
 MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket
 TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
+VIEWS = {"both": list(TITLES), "normal": ["normal"], "reduce": ["reduce"], "reduction": ["reduce"]}
+FILLS = {"stem": "#eef1f5", "normal": "#d6eaf8", "reduce": "#fbe3c0", "head": "#eef1f5"}
+NAMES = TITLES | {"stem": "Stem", "head": "Classifier"}
+NB201_NAMES = NAMES | {"normal": "Cell", "reduce": "Residual reduction"}
+COST = "{0.parameters:,} parameters, {0.macs:,} multiply-adds"
 REFILL, BAR_POINTS, CONCAT = "refilled skip", 72, "#80868b"
 
 # Okabe and Ito's colour-blind-safe palette, and Paul Tol's where that runs out.
@@ -40,7 +49,15 @@ COLOURS = {
 }
 SPARE_COLOURS = ("#ee3377", "#117733", "#7b5cd6", "#661100", "#6699cc", "#b2b200")
 REMOVED, ADDED = "#d55e00", "#0072b2"
-MAX_OVERLAID = 6  # edges that only one of two cells has; with more, one drawing is a thicket
+
+
+class _Arrow(NamedTuple):
+    """The look of one edge."""
+
+    label: str
+    border: str
+    line: str  # a colour, or Graphviz's list of colours
+    width: float
 
 
 def colours_for(used: Set[str]) -> dict[str, str]:
@@ -56,12 +73,20 @@ def title_of(kind: str, genotype: Genotype) -> str:
     return "NAS-Bench-201 cell" if genotype.is_nb201 else TITLES[kind]
 
 
-@contextmanager
-def _cluster(graph: Any, kind: str, genotype: Genotype, note: str, name: str) -> Iterator[Any]:
-    """Open a titled cluster with a cell's states in it, as `name_0` and so on, and `name_out`."""
+def _add_cell(
+    graph: Any,
+    name: str,
+    genotype: Genotype,
+    kind: str,
+    note: str,
+    arrows: Iterable[_Arrow],
+    concat: Mapping[int, str],
+) -> None:
+    """Draw a cell as a titled cluster. `concat` has the colour of each arrow into the output."""
     cell = genotype.cells[kind]
     if sum(map(len, cell.nodes)) > MAX_DRAWN_EDGES:
         raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
+    head, tail = ("n", "s") if graph.graph_attr["rankdir"] == "TB" else ("w", "e")
     title = f"<<b>{title_of(kind, genotype)}</b>{note}>"
     look = {"label": title, "labeljust": "l", "fontsize": "14", "peripheries": "0"}
     with graph.subgraph(name=f"cluster_{name}", graph_attr=look) as cluster:
@@ -77,40 +102,38 @@ def _cluster(graph: Any, kind: str, genotype: Genotype, note: str, name: str) ->
             cluster.node(f"{name}_{state}", str(genotype.shown(state)), fillcolor="white", **circle)
         output = rows("cell k", small("concat" if len(cell.concat) > 1 else "output"))
         cluster.node(f"{name}_out", output, fillcolor="#eef1f5")
-        yield cluster
+        # A label is a box on its line, since dot routes edges through ordinary labels.
+        box_look = {"fontsize": "11", "margin": "0.06,0.03", "height": "0.25", "fillcolor": "white"}
+        for number, ((state, edge), arrow) in enumerate(zip(cell.edges(), arrows, strict=True)):
+            box = f"{name}_edge_{number}"
+            line = {"color": arrow.line, "penwidth": f"{arrow.width:.2f}"}
+            cluster.node(box, arrow.label, color=arrow.border, **box_look)
+            cluster.edge(f"{name}_{edge.source}", box, arrowhead="none", headport=head, **line)
+            cluster.edge(box, f"{name}_{state}", tailport=tail, **line)
+        for state, colour in concat.items():
+            cluster.edge(f"{name}_{state}", f"{name}_out", style="dashed", color=colour)
 
 
-def _labelled_edge(
-    graph: Any, ends: tuple[str, str], label: str, border: str, upright: bool = False, **line: str
-) -> None:
-    """Draw an edge with its label as a box on the line, since dot routes edges through labels."""
-    box = f"{ends[0]}_to_{ends[1]}_{len(graph.body)}"  # parallel edges each get their own
-    look = {"fontsize": "11", "margin": "0.06,0.03", "height": "0.25"}
-    graph.node(box, label, color=border, fillcolor="white", **look)
-    graph.edge(ends[0], box, arrowhead="none", headport="n" if upright else "w", **line)
-    graph.edge(box, ends[1], tailport="s" if upright else "e", **line)
+def _splits(
+    genotype: Genotype, kind: str, shape: Shape | None
+) -> Iterator[tuple[Fraction | None, str]]:
+    """Yield each operation's share of its edge's channels, and that split in words.
 
-
-@dataclass(frozen=True)
-class _Split:
-    """How an edge's channels divide between its operation and the refilled skip."""
-
-    share: Fraction | None  # the operation's; unknown for fixed:N until there is a width
-    text: str
-
-
-def _splits(node: Node, allocation: str, width: int | None, align: int) -> list[_Split]:
-    def split(share: Fraction, given: str, rest: str) -> _Split:
-        return _Split(share, given if share == 1 else f"{given} + skip {rest}")
-
-    if width is not None:
-        widths = allocate(node, allocation, width, align)
-        return [split(Fraction(n, width), f"{n} ch", f"{width - n} ch") for n in widths]
-    if refill := fixed_refill(allocation):
-        return [_Split(None, f"skip {refill} ch")] * len(node)
-    exact = shares(node, allocation)
-    percents = [min(max(round(100 * share), 1), 99) if share < 1 else 100 for share in exact]
-    return [split(s, f"{n}%", f"{100 - n}%") for s, n in zip(exact, percents, strict=True)]
+    The share under fixed:N is unknown without a shape.
+    """
+    refill = fixed_refill(genotype.allocation)
+    for node in genotype.cells[kind].nodes:
+        if shape:
+            width = shape.first_widths[kind]
+            for given in allocate(node, genotype.allocation, width, shape.align):
+                rest = f" + skip {width - given} ch" if given < width else ""
+                yield Fraction(given, width), f"{given} ch{rest}"
+        elif refill:
+            yield from [(None, f"skip {refill} ch")] * len(node)
+        else:
+            for share in shares(node, genotype.allocation):
+                given = min(max(round(100 * share), 1), 99)
+                yield share, f"{given}% + skip {100 - given}%" if share < 1 else "100%"
 
 
 def _bar(share: Fraction, colour: str) -> str:
@@ -124,134 +147,117 @@ def _bar(share: Fraction, colour: str) -> str:
     return f'<table border="0" cellspacing="0" cellpadding="0" {size}><tr>{parts}</tr></table>'
 
 
-def _line(split: _Split, colour: str) -> str:
+def _line(share: Fraction | None, colour: str) -> str:
     """Colour a line as the operation for its share of the length, and the rest as the refill."""
-    if split.share is None:
+    if share is None:
         return f"{colour}:invis:{PALE}"
-    return f"{PALE};{float(1 - split.share):.3f}:{colour}" if split.share != 1 else colour
-
-
-def _label(edge: Edge, split: _Split | None, colour: str, strengths: bool) -> str:
-    name = escaped(edge.op)
-    lines = [f"{name}  <b>{edge.strength:.3g}</b>" if strengths and edge.strength else name]
-    if split:
-        if split.share:
-            lines.append(_bar(split.share, colour))
-        lines.append(small(split.text))
-    return rows(*lines)
+    return f"{PALE};{float(1 - share):.3f}:{colour}" if share != 1 else colour
 
 
 def cells_graph(
     genotype: Genotype,
-    kinds: Iterable[str] = tuple(TITLES),
+    kinds: Container[str] = tuple(TITLES),
     *,
     strengths: bool = False,
     shape: Shape | None = None,
     upright: bool = False,
 ) -> Any:
     """Draw a genotype's cells, each at its first width in any `shape`. `upright` runs downwards."""
-    cells = {kind: genotype.cells[kind] for kind in kinds if kind in genotype.used_cells}
+    cells = {kind: cell for kind, cell in genotype.used_cells.items() if kind in kinds}
     if not cells:
         raise UserError("in the nb201 layout the reductions are fixed, so there is no such cell.")
     edges = [edge for cell in cells.values() for _, edge in cell.edges()]
     colours = colours_for({edge.op for edge in edges})
     strongest = max(edge.strength or 0 for edge in edges)
     shows_split = shape is not None or (strengths and genotype.allocation != "none")
-    graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11")
-    if upright:
-        graph.attr(rankdir="TB", ranksep="0.25")
+    direction, gap = ("TB", "0.25") if upright else ("LR", "0.42")
+    graph = dot.new_graph(direction, ranksep=gap)
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
-        width, align = (shape.first_widths[kind], shape.align) if shape else (None, 1)
-        by_node = (_splits(node, genotype.allocation, width, align) for node in cell.nodes)
-        splits = list(chain(*by_node))
-        if any(split.share != 1 for split in splits):
-            colours[REFILL] = PALE
-        note = f", {width} channels" if width else ""
-        with _cluster(graph, kind, genotype, note, kind) as cluster:
-            for (state, edge), split in zip(cell.edges(), splits, strict=True):
-                colour = colours[edge.op]
-                ends = f"{kind}_{edge.source}", f"{kind}_{state}"
-                label = _label(edge, split if shows_split else None, colour, strengths)
-                weight = 1 + 2 * edge.strength / strongest if edge.strength else 1.6
-                line = {"color": _line(split, colour), "penwidth": f"{weight:.2f}"}
-                _labelled_edge(cluster, ends, label, colour, upright, **line)
-            for state in cell.concat:
-                cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=CONCAT)
-    graph.attr(label=legend(colours, columns=3 if upright else 5))
+        arrows, splits = [], _splits(genotype, kind, shape)
+        for (_, edge), (share, split) in zip(cell.edges(), splits, strict=True):
+            colour, label = colours[edge.op], [escaped(edge.op)]
+            if strengths and edge.strength:
+                label[0] += f"  <b>{edge.strength:.3g}</b>"
+            if shows_split:
+                label += [_bar(share, colour), small(split)] if share else [small(split)]
+            if share != 1:
+                colours[REFILL] = PALE
+            width = 1 + 2 * edge.strength / strongest if edge.strength else 1.6
+            arrows.append(_Arrow(rows(*label), colour, _line(share, colour), width))
+        note = f", {shape.first_widths[kind]} channels" if shape else ""
+        _add_cell(graph, kind, genotype, kind, note, arrows, dict.fromkeys(cell.concat, CONCAT))
+    graph.attr(label=dot.legend(colours, columns=3 if upright else 5))
     return graph
 
 
 def cells_svg(genotype: Genotype) -> str:
     """Draw both cells with their strengths, as a notebook shows a genotype."""
-    return picture(cells_graph(genotype, strengths=True), "svg").decode()
-
-
-def _arrow(cluster: Any, name: str, state: int, edge: Edge, colour: str, *lines: str) -> None:
-    width = "1.2" if colour == PALE else "2.2"
-    ends = f"{name}_{edge.source}", f"{name}_{state}"
-    _labelled_edge(cluster, ends, rows(*lines), colour, color=colour, penwidth=width)
-
-
-def _overlaid_node(cluster: Any, name: str, state: int, old: Node, new: Node) -> None:
-    arrow = partial(_arrow, cluster, name, state)
-    for kind, before, after in pair_edges(old, new):
-        if after and kind == "same":
-            arrow(after, PALE, escaped(after.op))
-        elif before and after and kind == "strength":
-            both = (f"{e.strength:.3g}" if e.strength else "no strength" for e in (before, after))
-            arrow(after, PALE, escaped(after.op), small(" → ".join(both)))
-        else:
-            for edge, ink, sign in ((before, REMOVED, "−"), (after, ADDED, "+")):
-                if edge:
-                    arrow(edge, ink, f'<font color="{ink}">{sign} {escaped(edge.op)}</font>')
-
-
-def _overlaid(graph: Any, kind: str, first: Genotype, second: Genotype) -> None:
-    old, new = first.cells[kind], second.cells[kind]
-    larger = first if len(old.nodes) >= len(new.nodes) else second
-    if first.is_nb201 != second.is_nb201:  # then both inputs are needed
-        larger = replace(larger, shape={})
-    with _cluster(graph, kind, larger, "", kind) as cluster:
-        for state, nodes in paired_nodes(old, new):
-            _overlaid_node(cluster, kind, state, *nodes)
-        for state in sorted({*old.concat, *new.concat}):
-            colour = CONCAT
-            if state not in old.concat:
-                colour = ADDED
-            elif state not in new.concat:
-                colour = REMOVED
-            cluster.edge(f"{kind}_{state}", f"{kind}_out", style="dashed", color=colour)
-
-
-def _alone(graph: Any, kind: str, genotype: Genotype, other: Cell, title: str, colour: str) -> None:
-    """Draw one cell, with the edges that the other cell lacks in colour."""
-    cell = genotype.cells[kind]
-    name, shared = f"{kind}_{colour[1:]}", _wiring(cell) & _wiring(other)
-    with _cluster(graph, kind, genotype, f" of {escaped(title)}", name) as cluster:
-        for state, edge in cell.edges():
-            ink = PALE if (state, edge.source, edge.op) in shared else colour
-            _arrow(cluster, name, state, edge, ink, escaped(edge.op))
-        for state in cell.concat:
-            ink = CONCAT if state in other.concat else colour
-            cluster.edge(f"{name}_{state}", f"{name}_out", style="dashed", color=ink)
-
-
-def _wiring(cell: Cell) -> set[tuple[int, int, str]]:
-    return {(state, edge.source, edge.op) for state, edge in cell.edges()}
+    return dot.picture(cells_graph(genotype, strengths=True), "svg").decode()
 
 
 def changes_graph(first: Genotype, second: Genotype, titles: tuple[str, str]) -> Any:
-    """Draw two genotypes over each other, or apart where their cells differ much."""
-    of_first, of_second = titles
-    if of_first == of_second:
-        of_first, of_second = f"{of_first} (first)", f"{of_second} (second)"
-    key = legend({f"only in {of_first}": REMOVED, f"only in {of_second}": ADDED, "in both": PALE})
-    graph = new_graph(nodesep="0.22", ranksep="0.42", fontsize="11", label=key)
+    """Draw two genotypes' cells, each with the edges that the other lacks in colour."""
+    if titles[0] == titles[1]:
+        titles = f"{titles[0]} (first)", f"{titles[1]} (second)"
+    key = {f"only in {titles[0]}": REMOVED, f"only in {titles[1]}": ADDED, "in both": PALE}
+    graph = dot.new_graph("LR", ranksep="0.42", label=dot.legend(key))
+    sides = (second, first, titles[1], ADDED), (first, second, titles[0], REMOVED)
     for kind in reversed(kinds_of(first, second)):  # left to right, dot stacks clusters bottom up
-        old, new = first.cells[kind], second.cells[kind]
-        if len(_wiring(old) ^ _wiring(new)) <= MAX_OVERLAID:
-            _overlaid(graph, kind, first, second)
-        else:
-            _alone(graph, kind, second, old, of_second, ADDED)
-            _alone(graph, kind, first, new, of_first, REMOVED)
+        for genotype, other, title, colour in sides:
+            cell, twin = genotype.cells[kind], other.cells[kind]
+            shared = {(state, edge.source, edge.op) for state, edge in twin.edges()}
+            arrows = []
+            for state, edge in cell.edges():
+                ink = PALE if (state, edge.source, edge.op) in shared else colour
+                arrows.append(_Arrow(rows(escaped(edge.op)), ink, ink, 1.2 if ink == PALE else 2.2))
+            concat = {state: CONCAT if state in twin.concat else colour for state in cell.concat}
+            name, note = f"{kind}_{colour[1:]}", f" of {escaped(title)}"
+            _add_cell(graph, name, genotype, kind, note, arrows, concat)
     return graph
+
+
+def _network_graph(plan: Plan) -> Any:
+    lines = [f"<b>{COST.format(plan.cost)}</b>", escaped(f"allocation {plan.genotype.allocation}")]
+    if any(cell.reads_older for cell in plan.genotype.cells.values()):
+        lines.append(small("A cell also reads the output of the cell before the last."))
+    graph = dot.new_graph("TB", label=rows(*lines), fontsize="12", ranksep="0.22")
+    titles = NB201_NAMES if plan.genotype.is_nb201 else NAMES
+    parts = stages(plan)
+    names = ["images", *(f"stage_{index}" for index in range(len(parts))), "logits"]
+    for end in (names[0], names[-1]):
+        graph.node(end, end, shape="plaintext", style="", height="0.2", fontsize="12")
+    for name, stage in zip(names[1:-1], parts, strict=True):
+        times = f" × {stage.cells}" if stage.cells > 1 else ""
+        width = f", {stage.channels} channels" if stage.channels else ""
+        label = rows(f"<b>{titles[stage.kind]}</b>{times}{width}", small(COST.format(stage)))
+        graph.node(name, label, fillcolor=FILLS[stage.kind], width="3.8", fontsize="12")
+    sizes = [plan.shape.input, *(stage.output for stage in parts[:-1]), (plan.shape.classes,)]
+    for (tail, head), size in zip(pairwise(names), sizes, strict=True):
+        graph.edge(tail, head, "  " + "×".join(map(str, size)), color=MUTED)
+    return graph
+
+
+def render(
+    genotype: Source,
+    out: PathLike = "cells.svg",
+    *,
+    strengths: bool = False,
+    cell: str = "both",
+    network: bool = False,
+    **shape: Unpack[ShapeOptions],
+) -> Path:
+    """Draw the cells, or the stacked `network`. The suffix picks SVG, PNG, PDF or DOT.
+
+    Edges show their channel counts if `channels` is given, or if the genotype has a shape.
+    """
+    resolved, full_shape = resolve(genotype, shape)
+    if network:
+        return dot.write_picture(_network_graph(make_plan(resolved, full_shape)), out)
+    for op in sorted(resolved.operations - set(OPERATIONS)):
+        warn(f"{unknown_operation(op)} Without that it can be drawn, but not built.")
+    if strengths and not resolved.has_strengths:
+        warn("this genotype has edges without a strength, so none is shown on them.")
+    has_widths = resolved.shape and not (resolved.is_nb201 and resolved.allocation == "none")
+    counted = full_shape if shape.get("channels") or has_widths else None
+    graph = cells_graph(resolved, choose("cell", cell, VIEWS), strengths=strengths, shape=counted)
+    return dot.write_picture(graph, out)

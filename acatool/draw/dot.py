@@ -15,17 +15,18 @@ LEAST_POINTS = 9  # of any text, in diagrams and plots
 MISSING = "drawing needs the graphviz and pygraphviz packages. Run `pip install {}`."
 
 
-def new_graph(direction: str = "LR", **attributes: str) -> Any:
+def new_graph(direction: str, **attributes: str) -> Any:
     """Start a directed graph in the common look."""
     try:
         import graphviz
     except ImportError as error:
         raise UserError(MISSING.format("graphviz")) from error
     text = {"fontname": FONT, "fontcolor": INK}
-    keeps_order = {"remincross": "false"}  # a second pass would swap a cell's inputs
+    layout = {"rankdir": direction, "pad": "0.15", "nodesep": "0.22", "fontsize": "11"}
+    layout["remincross"] = "false"  # a second pass would swap a cell's inputs
     return graphviz.Digraph(
         "genotype",
-        graph_attr={"rankdir": direction, "pad": "0.15", **keeps_order, **text, **attributes},
+        graph_attr=layout | text | attributes,
         node_attr={"shape": "box", "style": "rounded,filled", "color": MUTED, **text},
         edge_attr={"fontsize": "11", "arrowsize": "0.7", "color": PALE, **text},
     )

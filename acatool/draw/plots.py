@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, product
-from math import sqrt
+from math import ceil, sqrt
 from pathlib import Path
 from statistics import fmean, stdev
 from textwrap import fill
@@ -23,7 +23,6 @@ LONGEST_LINE = 26  # characters of a row's name
 LONGEST_IN_TWO_COLUMNS = 24  # characters of a name in a legend
 STRETCHED_POINTS = 0.3  # of accuracy: below the best by more, an axis turns logarithmic
 Z_95 = 1.96
-MARKERS = "osD^v"
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": LEAST_POINTS,
@@ -55,23 +54,21 @@ class Plot:
     panels: Sequence[Panel]
     columns: int = 1
     inches: tuple[float, float] = (4.2, 3)  # of one panel
-    key: Mapping[str, str] | None = None  # what each colour of line means, in all panels
+    caption: str = ""
 
     def picture(self, kind: str = "svg") -> bytes:
         """Draw the plot as `svg`, `png` or `pdf`."""
         from matplotlib import rc_context
         from matplotlib.figure import Figure
-        from matplotlib.lines import Line2D
 
-        rows, file = -(-len(self.panels) // self.columns), io.BytesIO()
+        rows, file = ceil(len(self.panels) / self.columns), io.BytesIO()
         with rc_context(STYLE):
             size = self.columns * self.inches[0], rows * self.inches[1]
             figure = Figure(size, layout="constrained")
             for place, panel in enumerate(self.panels, 1):
                 panel(figure.add_subplot(rows, self.columns, place))
-            if self.key:
-                samples = [Line2D([], [], color=ink, label=name) for name, ink in self.key.items()]
-                figure.legend(handles=samples, loc="outside lower center", ncols=len(samples))
+            if self.caption:
+                figure.supxlabel(self.caption, size="medium", color=MUTED)
             undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
             figure.savefig(file, format=kind, dpi=PNG_DPI, metadata=undated)
         return file.getvalue()
@@ -98,6 +95,18 @@ def _legend_below(axes: Any, columns: int) -> None:
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4, ncols=columns)
 
 
+def _below_best(axes: Any, axis: str, best: float, worst: float) -> None:
+    """Stretch an axis of accuracy just below the best, where good cells differ."""
+    functions = (
+        lambda accuracy: -np.arcsinh((best - accuracy) / STRETCHED_POINTS),
+        lambda place: best - STRETCHED_POINTS * np.sinh(-place),
+    )
+    getattr(axes, f"set_{axis}scale")("function", functions=functions)
+    ticks = [best, round(best - 0.5, 1), round(best - 2), round(best - 8), round(best - 30)]
+    getattr(axes, f"set_{axis}ticks")(ticks, [f"{tick:g}" for tick in ticks])
+    getattr(axes, f"set_{axis}lim")(best - 1.3 * max(best - worst, 1), best + 0.1)
+
+
 def lines(
     title: str,
     x_label: str,
@@ -107,8 +116,9 @@ def lines(
     y_label: str = "",
     limits: tuple[float, float] | None = None,
     log: bool = False,
+    marks: Mapping[str, float] | None = None,
 ) -> Panel:
-    """Plot lines over whole numbers, such as epochs."""
+    """Plot lines over whole numbers, such as epochs. `marks` are accuracies to compare with."""
 
     def draw(axes: Any) -> None:
         for number, (name, (x, y)) in enumerate(series.items()):
@@ -121,9 +131,14 @@ def lines(
             axes.yaxis.set_minor_formatter("{x:g}" if is_narrow else "")
         axes.set(title=title, xlabel=x_label, ylabel=y_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        if len(series) > 2:  # so many lines leave no room for it between them
+        if marks:
+            for (name, level), dashes in zip(marks.items(), cycle(("-", "--", ":", "-."))):
+                axes.axhline(level, label=name, color=MUTED, linestyle=dashes, linewidth=0.8)
+            lowest = min(*marks.values(), *(min(y) for _, y in series.values()))
+            _below_best(axes, "y", max(marks.values()), lowest)
+        if marks or len(series) > 2:  # so many lines leave no room for the legend between them
             _legend_below(axes, 2 if max(map(len, series)) <= LONGEST_IN_TWO_COLUMNS else 1)
-        elif len(series) == 2:
+        elif len(series) == 2 or colours:  # a lone line of a study is still named
             axes.legend()
 
     return draw
@@ -205,113 +220,57 @@ def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plo
     return Plot([draw], inches=(side, side))
 
 
-def spreads(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
-    """Plot a row for each name: its values as dots, over their mean ± deviation."""
+def _name_rows(axes: Any, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), [fill(name, LONGEST_LINE) for name in names])
+    axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(color=PALE, linewidth=0.3)
+
+
+def spreads(title: str, samples: Mapping[str, Sequence[float]], best: float | None = None) -> Panel:
+    """Plot a row of accuracies for each name, over their mean ± deviation.
+
+    The axis is stretched below any `best`. Of panels side by side, the first has the names.
+    """
 
     def draw(axes: Any) -> None:
         for row, sample in enumerate(samples.values()):
-            if sample:
-                deviation = stdev(sample) if len(sample) > 1 else None
-                axes.errorbar(fmean(sample), row, xerr=deviation, fmt="|", color=INK, markersize=12)
-                axes.plot(sample, [row] * len(sample), "o", color=colour(0), alpha=0.6)
-        axes.set_yticks(range(len(samples)), [fill(name, LONGEST_LINE) for name in samples])
-        axes.figure.suptitle(title, x=0.01, ha="left", size="medium")
-        axes.set(xlabel=x_label, ylim=(len(samples) - 0.5, -0.5))
-        axes.grid(axis="x", color=PALE, linewidth=0.4)
-
-    return draw
-
-
-def _below_best(axes: Any, axis: str, best: float, worst: float) -> None:
-    """Stretch an axis of accuracy just below the best, where good cells differ."""
-    functions = (
-        lambda accuracy: -np.arcsinh((best - accuracy) / STRETCHED_POINTS),
-        lambda place: best - STRETCHED_POINTS * np.sinh(-place),
-    )
-    getattr(axes, f"set_{axis}scale")("function", functions=functions)
-    ticks = [best, round(best - 0.5, 1), round(best - 2), round(best - 8), round(best - 30)]
-    getattr(axes, f"set_{axis}ticks")(ticks, [f"{tick:g}" for tick in ticks])
-    getattr(axes, f"set_{axis}lim")(best - 1.3 * max(best - worst, 1), best + 0.1)
-
-
-def true_accuracies(title: str, series: Series, marks: Mapping[str, float]) -> Panel:
-    """Plot accuracies over the epochs, with a level for each mark. The highest is the best."""
-
-    def draw(axes: Any) -> None:
-        for number, (name, (x, y)) in enumerate(series.items()):
-            axes.plot(x, y, label=name, color=colour(number), marker="." if len(x) < 30 else "")
-        for (name, level), dashes in zip(marks.items(), cycle(("-", "--", ":", "-."))):
-            axes.axhline(level, label=name, color=MUTED, linestyle=dashes, linewidth=0.8, zorder=1)
-        values = [*marks.values(), *(value for _, y in series.values() for value in y)]
-        _below_best(axes, "y", max(marks.values()), min(values))
-        axes.set(title=title, xlabel="epoch", ylabel="true accuracy, % (stretched)")
-        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        _legend_below(axes, 2)
-
-    return draw
-
-
-def standings(
-    title: str, groups: Sequence[Mapping[str, Sequence[float]]], best: float, *, named: bool
-) -> Panel:
-    """Plot a row of accuracies for each name, with their mean. Each group has its own marker."""
-
-    def draw(axes: Any) -> None:
-        rows = [(number, each) for number, group in enumerate(groups) for each in group.values()]
-        for row, (number, sample) in enumerate(rows):
-            look = {"color": colour(number), "alpha": 0.5 if len(sample) > 1 else 1}
-            axes.plot(sample, [row] * len(sample), "oD^"[number], markersize=4.5, **look)
+            axes.plot(sample, [row] * len(sample), "o", color=colour(0), alpha=0.6)
             if len(sample) > 1:
-                axes.plot(np.mean(sample), row, "|", color=INK, markersize=10)
-        _below_best(axes, "x", best, min(min(sample) for _, sample in rows))
-        names = [name if named else "" for group in groups for name in group]
-        axes.set_yticks(range(len(names)), names)
-        axes.set(title=title, xlabel="true accuracy, % (stretched)")
-        axes.set_ylim(len(names) - 0.5, -0.5)
-        axes.grid(color=PALE, linewidth=0.3)
+                deviation = None if best else stdev(sample)  # which a stretched axis would distort
+                axes.errorbar(fmean(sample), row, xerr=deviation, fmt="|", color=INK, markersize=12)
+        if best:
+            _below_best(axes, "x", best, min(map(min, samples.values())))
+        _name_rows(axes, list(samples))
+        axes.set(title=title, xlabel="accuracy, % (stretched)" if best else "accuracy, %")
+        axes.label_outer()
 
     return draw
 
 
-def trade_off(
-    title: str,
-    groups: Mapping[str, Sequence[tuple[float, float]]],
-    most_ms: float | None,
-    images: int,
-    *,
-    joined: bool = False,
-) -> Panel:
-    """Plot each group's networks by latency and accuracy, with the noise of so many images."""
+def trade_off(nets: Sequence[Mapping[str, float]], images: int) -> Panel:
+    """Plot nets by `latency_ms` and `test_accuracy`, with the noise of so many test images."""
 
     def draw(axes: Any) -> None:
-        for number, (name, points) in enumerate(groups.items()):
-            if points:
-                latencies, accuracies = zip(*points, strict=True)
-                percents = [100 * accuracy for accuracy in accuracies]
-                errors = [Z_95 * sqrt(each * (100 - each) / images) for each in percents]
-                style = MARKERS[number % len(MARKERS)] + ("-" if joined else "")
-                look = {"color": colour(number), "alpha": 0.8, "elinewidth": 0.8}
-                axes.errorbar(latencies, percents, errors, fmt=style, label=name, **look)
-        if most_ms:
-            axes.axvline(most_ms, color=MUTED, linestyle="--", linewidth=1, label="budget")
-        axes.set(title=title, xlabel="latency, ms", ylabel="accuracy, %, with its 95% interval")
+        latencies = [each["latency_ms"] for each in nets]
+        percents = [100 * each["test_accuracy"] for each in nets]
+        errors = [Z_95 * sqrt(each * (100 - each) / images) for each in percents]
+        axes.errorbar(latencies, percents, errors, fmt="o-", color=colour(0), elinewidth=0.8)
+        axes.set(xlabel="latency, ms", ylabel="accuracy, %, with its 95% interval")
         axes.margins(0.15)
         axes.locator_params(axis="x", nbins=5)
-        _legend_below(axes, 4)
 
     return draw
 
 
-def differences(title: str, gaps: Mapping[str, tuple[float, tuple[float, float]]]) -> Plot:
-    """Plot a row for each name: a difference of accuracies, with its interval."""
+def differences(title: str, gaps: Mapping[str, Mapping[str, Any]]) -> Plot:
+    """Plot a row for each name: a `difference` of accuracies, with its `interval`."""
 
     def draw(axes: Any) -> None:
-        for row, (gap, (low, high)) in enumerate(gaps.values()):
-            axes.plot([100 * low, 100 * high], [row, row], "|-", color=colour(0))
-            axes.plot(100 * gap, row, "o", color=colour(0))
+        for row, gap in enumerate(gaps.values()):
+            axes.plot([100 * end for end in gap["interval"]], [row, row], "|-", color=colour(0))
+            axes.plot(100 * gap["difference"], row, "o", color=colour(0))
         axes.axvline(0, color=MUTED, linestyle="--", linewidth=1)
-        axes.set_yticks(range(len(gaps)), [fill(name, LONGEST_LINE) for name in gaps])
-        axes.set(xlabel="points, with the 95% interval", ylim=(len(gaps) - 0.5, -0.5))
-        axes.figure.suptitle(title, x=0.01, ha="left", size="medium")
+        _name_rows(axes, list(gaps))
+        axes.set(title=title, xlabel="points, with the 95% interval")
 
     return Plot([draw], inches=(4.2, 1 + 0.45 * len(gaps)))

@@ -1,4 +1,4 @@
-"""Wirings as arc diagrams: a row for each stage, and a few architectures side by side."""
+"""Wirings as arc diagrams: one panel for each stage of each architecture."""
 
 import json
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ from acatool.genotype.wiring import (
     require_index,
 )
 
-MAX_DRAWN, SHOWN_OF_A_RUN, SIDE_BY_SIDE = 12, 6, 3
-ARROWS = {"always there": MUTED, "this architecture's skips": colour(0)}
+MAX_DRAWN, SHOWN_OF_A_RUN = 12, 6
+CAPTION = "Grey arrows are always there; blue ones are skips."
 
 
 def _stage(wiring: Wiring, stage: int) -> Panel:
@@ -52,20 +52,12 @@ def _stage(wiring: Wiring, stage: int) -> Panel:
     return draw
 
 
-def _blank(axes: Any) -> None:
-    axes.set_axis_off()
-
-
 def wirings_plot(wirings: Sequence[Wiring]) -> Plot:
-    """Draw wirings side by side, with a row for each stage."""
-    columns, panels = min(len(wirings), SIDE_BY_SIDE), []
-    for start in range(0, len(wirings), columns):
-        band = wirings[start : start + columns]
-        for stage in range(NSA_STAGES):
-            panels += [_stage(wiring, stage) for wiring in band]
-            panels += [_blank] * (columns - len(band))
+    """Draw one wiring's stages below each other, or a row of stages for each of several."""
+    panels = [_stage(wiring, stage) for wiring in wirings for stage in range(NSA_STAGES)]
+    columns = NSA_STAGES if len(wirings) > 1 else 1
     width = 0.44 * (max(wiring.nodes for wiring in wirings) + 2)
-    return Plot(panels, columns, (max(width, 3.4), 0.28 * width + 0.5), key=ARROWS)
+    return Plot(panels, columns, (max(width, 3.4), 0.28 * width + 0.5), CAPTION)
 
 
 def wirings_of_run(folder: Path, indices: Sequence[int] = ()) -> list[Wiring]:

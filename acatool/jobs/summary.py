@@ -1,13 +1,13 @@
 """A study's trials as rows of means, held against chance and against each other, and its files."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean, median_low, stdev
+from typing import Any
 
-from acatool.config.design import RANDOM, Design
+from acatool.config.design import RANDOM
 from acatool.evaluation.comparison import Comparison, Tested, compare, read_test
 from acatool.files import write_atomically, write_json
 from acatool.genotype import benchmark
@@ -15,20 +15,20 @@ from acatool.genotype.benchmark import DATA_SETS, RANDOM_CELL, BenchmarkScore, l
 from acatool.genotype.derive import skip_share
 from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.sources import load
-from acatool.genotype.spaces import names_nb201
 from acatool.jobs.trials import ERROR_FILE, Arm, Trial
+from acatool.plan.layers import Cost
 from acatool.plan.network import make_plan
 from acatool.plan.shape import LAYOUTS
-from acatool.reports.figures import CURVES, true_accuracy
-from acatool.reports.page import csv_text
+from acatool.reports.figures import CURVES, TRUTH, csv_text, curve_in
 from acatool.reports.report import report
-from acatool.reports.study import TRUTH, row_names, study_plot, study_table
+from acatool.reports.study import row_names, study_plot, study_table
 from acatool.store import files
 from acatool.store.files import Record, read_history, read_result
 
 COLUMNS = ("method", "space", "depth", "search_epochs", "allocation")
 COSTS = ("parameters", "macs", "skip_share", "search_seconds")
-STANDING = ("mean", "deviation", "rank")
+AGAINST = ("against_random", "against_best")
+PAIR_COLUMNS = ("first", "second", "difference", "low", "high", "p_value", "verdict")
 MAX_PAIRED_ROWS = 100
 
 Curve = dict[str, list[float]]  # its "epochs" and its "means"
@@ -44,7 +44,7 @@ class Standing:
     accuracies: list[float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     """An arm under one allocation. Its figures are means over the seeds that have finished."""
 
@@ -110,57 +110,27 @@ class Score:
     """One trial's net under one allocation, as its training or NAS-Bench-201's table scores it."""
 
     trial: Trial
-    allocation: str
     genotype: Genotype
     test: Tested
-    parameters: int
-    macs: int
-    history: list[Record]  # of its search
+    cost: Cost
     benchmark: BenchmarkScore | None = None
 
-    @property
-    def search_seconds(self) -> float:
-        epochs = sum(record["seconds"] for record in self.history)
-        return float(read_result(self.trial.search_folder).get("seconds", epochs))
 
-
-def _by_training(trial: Trial) -> Iterator[Score]:
+def _scores(trial: Trial) -> Iterator[Score]:
+    """Yield the score of each finished training, or the table's if the trial trains nothing."""
     for allocation in trial.arm.allocations:
         folder = trial.training_folder(allocation)
         result = read_result(folder)
         if result:
             test = read_test(folder, result["test_accuracy"], result["test_images"])
-            parameters, macs = result["parameters"], result["macs"]
-            history = read_history(trial.search_folder)
-            yield Score(trial, allocation, load(folder), test, parameters, macs, history)
-
-
-def _by_table(trial: Trial) -> Iterator[Score]:
-    if trial.is_left:
-        return
-    genotype = trial.arm.genotype or load(trial.search_folder)
-    score = score_of(genotype)
-    assert score is not None  # or `scored_arms` would have kept the trainings
-    test = Tested(score.cifar10 / 100, images=0)
-    cost = make_plan(replace(genotype, allocation="none"), LAYOUTS[NB201]).cost
-    history = [each | {TRUTH: true_accuracy(each)} for each in read_history(trial.search_folder)]
-    yield Score(
-        trial, genotype.allocation, genotype, test, cost.parameters, cost.macs, history, score
-    )
-
-
-def scored_arms(design: Design, arms: Sequence[Arm]) -> list[Arm] | None:
-    """Return the arms for NAS-Bench-201's table to score, or None if the study needs trainings.
-
-    Random cells are left out, since the table knows their mean.
-    """
-    if design.train or design.allocations or not any(arm.method for arm in arms):
-        return None
-    if any(not names_nb201(arm.space) for arm in arms if arm.method):
-        return None
-    if any(arm.genotype and not score_of(arm.genotype) for arm in arms):
-        return None
-    return [replace(arm, allocations=()) for arm in arms if arm.method or arm.genotype]
+            genotype = replace(load(folder), allocation=allocation)
+            yield Score(trial, genotype, test, Cost(result["parameters"], result["macs"]))
+    if not (trial.arm.allocations or trial.is_left):
+        genotype = trial.arm.genotype or load(trial.folder / "search")
+        score = score_of(genotype)
+        assert score is not None  # or the study would have trained its cells
+        cost = make_plan(replace(genotype, allocation="none"), LAYOUTS[NB201]).cost
+        yield Score(trial, genotype, Tested(score.cifar10 / 100, images=0), cost, score)
 
 
 def _standing(data_set: str, percents: Sequence[float]) -> Standing:
@@ -183,23 +153,26 @@ def _references() -> Iterator[Reference]:
         yield Reference(name, standings, published=True, search_seconds=seconds)
 
 
-def _mean_curves(scores: Sequence[Score]) -> dict[str, Curve]:
-    """Each epoch's mean is over the searches that measured the figure in it."""
-    records = [record for score in scores for record in score.history]
-    curves: dict[str, Curve] = {}
-    for figure in (*CURVES, TRUTH):
-        by_epoch = defaultdict(list)
-        for record in records:
-            if record.get(figure) is not None:
-                by_epoch[record["epoch"]].append(record[figure])
-        if by_epoch:
-            epochs = sorted(by_epoch)
-            curves[figure] = {"epochs": epochs, "means": [fmean(by_epoch[each]) for each in epochs]}
+def _search_seconds(folder: Path) -> float:
+    epochs = sum(record["seconds"] for record in read_history(folder))
+    return float(read_result(folder).get("seconds", epochs))
+
+
+def _mean_curves(searches: Sequence[Path], by_table: bool) -> dict[str, Curve]:
+    """Return the mean of each figure by epoch, over the searches that measured it then."""
+    histories, curves = list(map(read_history, searches)), {}
+    for figure in (each for each in CURVES if by_table or each != TRUTH):
+        own = [curve_in(history, figure) for history in histories]
+        epochs: list[Any] = sorted(set().union(*own))
+        means = [fmean(each[epoch] for each in own if epoch in each) for epoch in epochs]
+        if epochs:
+            curves[figure] = {"epochs": epochs, "means": means}
     return curves
 
 
 def _row(scores: Sequence[Score]) -> Row:
     arm = scores[0].trial.arm
+    searches = [each.trial.folder / "search" for each in scores]
     accuracies = [each.test.accuracy for each in scores]
     cells = [each.benchmark for each in scores if each.benchmark]
     percents = {name: [getattr(cell, name) for cell in cells] for name in DATA_SETS}
@@ -209,18 +182,18 @@ def _row(scores: Sequence[Score]) -> Row:
         nodes=arm.nodes,
         depth=arm.depth,
         search_epochs=arm.search_epochs,
-        allocation=scores[0].allocation,
+        allocation=scores[0].genotype.allocation,
         seeds=[each.trial.seed for each in scores],
         accuracies=accuracies,
         accuracy=fmean(accuracies),
         deviation=stdev(accuracies) if len(scores) > 1 else None,
-        parameters=fmean(each.parameters for each in scores),
-        macs=fmean(each.macs for each in scores),
+        parameters=fmean(each.cost.parameters for each in scores),
+        macs=fmean(each.cost.macs for each in scores),
         skip_share=fmean(skip_share(each.genotype.normal) for each in scores),
-        search_seconds=fmean(each.search_seconds for each in scores),
+        search_seconds=fmean(map(_search_seconds, searches)),
         chain=arm.chain,
         fixed=arm.genotype is not None,
-        curves=_mean_curves(scores),
+        curves=_mean_curves(searches, by_table=bool(cells)),
         cells=[cell.cell for cell in cells],
         benchmark={name: _standing(name, each) for name, each in percents.items() if each},
     )
@@ -238,12 +211,10 @@ def _compared(groups: Sequence[Sequence[Score]], finished: bool) -> tuple[list[R
         if row.cells and not row.fixed:
             mean = Tested(landmarks("cifar10")[RANDOM_CELL] / 100, images=0)
             chance = dict.fromkeys(row.seeds, mean)
-        best = tests[ranked[0]] if finished and at != ranked[0] else None
-        rows[at] = replace(
-            row,
-            against_random=compare(tests[at], chance) if chance else None,
-            against_best=compare(tests[at], best) if best else None,
-        )
+        if chance:
+            row.against_random = compare(tests[at], chance)
+        if finished and at != ranked[0]:
+            row.against_best = compare(tests[at], tests[ranked[0]])
     names = row_names([vars(row) for row in rows])
     pairs = [
         Pair(names[first], names[second], compare(tests[first], tests[second]))
@@ -252,63 +223,53 @@ def _compared(groups: Sequence[Sequence[Score]], finished: bool) -> tuple[list[R
     return rows, pairs
 
 
-def _extent(comparison: Comparison | None) -> list[float | None]:
-    if comparison is None:
-        return [None] * 3
-    return [comparison.difference, *(comparison.interval or (None, None))]
+def _csv(header: Sequence[str], records: Iterable[Record]) -> str:
+    return csv_text(header, ([record.get(name) for name in header] for record in records))
+
+
+def _flat(comparison: Comparison) -> Record:
+    low, high = comparison.interval or (None, None)
+    return vars(comparison) | {"low": low, "high": high}
 
 
 def _rows_csv(rows: Sequence[Row]) -> str:
-    figures = ("accuracy", "deviation", *COSTS)
-    others = ("against_random", "against_best")
-    header = [*COLUMNS, "seeds", *figures]
-    header += [f"{name}{end}" for name in others for end in ("", "_p_value")]
-    header += [f"{name}_{end}" for name in others for end in ("difference", "low", "high")]
-    scored = [(name, each) for name in (rows[0].benchmark if rows else ()) for each in STANDING]
-    header += [f"{name}_{each}" for name, each in scored]
-
-    def line(row: Row) -> list[object]:
-        values = vars(row) | {"seeds": len(row.seeds)}
-        cells = [values[name] for name in (*COLUMNS, "seeds", *figures)]
-        for each in (row.against_random, row.against_best):
-            cells += [each.verdict, each.p_value] if each else [None, None]
-        cells += [*_extent(row.against_random), *_extent(row.against_best)]
-        return [*cells, *(getattr(row.benchmark[name], each) for name, each in scored)]
-
-    return csv_text(header, map(line, rows))
-
-
-def _pairs_csv(pairs: Sequence[Pair]) -> str:
+    header = [*COLUMNS, "seeds", "accuracy", "deviation", *COSTS]
+    header += [f"{name}{end}" for name in AGAINST for end in ("", "_p_value")]
+    header += [f"{name}_{end}" for name in AGAINST for end in ("difference", "low", "high")]
+    if rows and rows[0].benchmark:
+        header += [f"{name}_{end}" for name in DATA_SETS for end in ("mean", "deviation", "rank")]
     lines = []
-    for pair in pairs:
-        found = pair.comparison
-        lines.append([pair.first, pair.second, *_extent(found), found.p_value, found.verdict])
-    return csv_text(["first", "second", "difference", "low", "high", "p_value", "verdict"], lines)
+    for row in rows:
+        line = vars(row) | {"seeds": len(row.seeds)}
+        parts = {name: vars(standing) for name, standing in row.benchmark.items()}
+        for name in filter(line.get, AGAINST):
+            parts[name] = _flat(line[name])
+            line[name] = line[name].verdict
+        for name, part in parts.items():
+            line |= {f"{name}_{key}": value for key, value in part.items()}
+        lines.append(line)
+    return _csv(header, lines)
 
 
 def _seeds_csv(scores: Sequence[Score], by_table: bool) -> str:
     figures = ("cell", *DATA_SETS) if by_table else ("accuracy", *COSTS)
-    header = [*COLUMNS, "seed", *figures]
     lines = []
     for score in scores:
-        values = vars(_row([score])) | {"seed": score.trial.seed}
-        if score.benchmark:
-            values |= vars(score.benchmark)
-        lines.append([values[name] for name in header])
-    return csv_text(header, lines)
+        line = vars(_row([score])) | {"seed": score.trial.seed}
+        lines.append(line | vars(score.benchmark) if score.benchmark else line)
+    return _csv([*COLUMNS, "seed", *figures], lines)
 
 
 def summarise(folder: Path, trials: Sequence[Trial], estimated_seconds: float) -> Study:
     """Score the trials that have finished, and write the study's results and its page."""
     by_table = not trials[0].arm.allocations
-    scorer = _by_table if by_table else _by_training
-    scores = [score for trial in trials for score in scorer(trial)]
+    scores = [score for trial in trials for score in _scores(trial)]
     # The rows keep the order of the arms' allocations, whichever of them finished first.
     groups: dict[tuple[Arm, str], list[Score]] = {
         (trial.arm, allocation): [] for trial in trials for allocation in trial.arm.allocations
     }
     for score in scores:
-        groups.setdefault((score.trial.arm, score.allocation), []).append(score)
+        groups.setdefault((score.trial.arm, score.genotype.allocation), []).append(score)
     done = sum(not trial.is_left for trial in trials)
     rows, pairs = _compared([each for each in groups.values() if each], done == len(trials))
     errors = (trial.folder / ERROR_FILE for trial in trials)
@@ -324,7 +285,8 @@ def summarise(folder: Path, trials: Sequence[Trial], estimated_seconds: float) -
     del stored["folder"], stored["estimated_seconds"]
     write_json(folder / files.RESULT_FILE, files.RESULT_HEADER | stored)
     write_atomically(folder / files.TABLE_FILE, _rows_csv(rows))
-    write_atomically(folder / files.PAIRS_FILE, _pairs_csv(pairs))
+    compared = (vars(pair) | _flat(pair.comparison) for pair in pairs)
+    write_atomically(folder / files.PAIRS_FILE, _csv(PAIR_COLUMNS, compared))
     write_atomically(folder / files.SEEDS_FILE, _seeds_csv(scores, by_table))
     if rows:
         write_atomically(folder / files.LATEX_FILE, study_table(stored).latex())

@@ -1,9 +1,15 @@
-"""A trial: one genotype, searched, given or drawn at random, and trained under each allocation."""
+"""A study's trials, each one genotype with one seed, and running them on several devices."""
 
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
 import traceback
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +17,7 @@ import torch
 
 from acatool.budget.fitting import Fitter
 from acatool.config.budget import single_budget
-from acatool.config.design import RANDOM, Design
+from acatool.config.design import Design
 from acatool.config.merge import by_phase
 from acatool.config.options import STUDY, Options, with_settings, with_shape
 from acatool.console import warn
@@ -23,19 +29,16 @@ from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.jobs.inputs import Inputs, open_inputs
 from acatool.jobs.stages import search_job, search_stage, training_job, training_stage
 from acatool.nets.behaviour import Behaviour
-from acatool.nets.cells.custom import behaviours_of, require_saved_whole
-from acatool.nets.cells.target import CellArchitecture
-from acatool.plan.network import Plan, make_plan
-from acatool.search.methods.table import behaviours_in, declared_settings
-from acatool.search.preflight import try_own_operations
-from acatool.search.run import first_stage_epochs, seconds_per_epoch
+from acatool.nets.cells.custom import OWN_OPERATIONS, register_operation
+from acatool.plugins import PLUGIN_FILES
+from acatool.search.methods.table import METHODS, declared_settings, own_methods
 from acatool.store.files import RESULT_FILE
-from acatool.training.timing import seconds_per_image
 
 ERROR_FILE = "error.txt"
+POLL_SECONDS = 0.1
 
 
-def _with_settings(options: Options, phase: str, settings: Mapping[str, Any]) -> Options:
+def with_table(options: Options, phase: str, settings: Mapping[str, Any]) -> Options:
     """Add a table of a study's file to the options."""
     alone = replace(STUDY, phases={phase: STUDY.phases[phase]})
     return with_settings(options, phase, by_phase(alone, settings, declared_settings())[phase])
@@ -55,6 +58,7 @@ class Arm:
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     chain: bool = False
     genotype: Genotype | None = field(default=None, compare=False)
+    behaviours: Mapping[str, Behaviour] = field(default_factory=dict, compare=False)  # user's code
 
     def __str__(self) -> str:
         if self.genotype:
@@ -65,7 +69,7 @@ class Arm:
 
     def searching(self, options: Options) -> Options:
         """Return the options of its search."""
-        return _with_settings(options | {"method": str(self.method)}, "search", self.settings)
+        return with_table(options | {"method": str(self.method)}, "search", self.settings)
 
     def unsearched(self, seed: int, allocation: str) -> Genotype:
         """Return the fixed genotype, or one that is drawn from the space."""
@@ -76,13 +80,15 @@ class Arm:
         )
 
 
-def _training(design: Design, options: Options, inputs: Inputs, genotype: Genotype) -> Options:
+def training_options(
+    design: Design, options: Options, inputs: Inputs, genotype: Genotype
+) -> Options:
     """Return the options that train a genotype. One recipe serves all, so that they compare."""
     budget = single_budget(options)
     if genotype.shape and (genotype.is_nb201 or "layout" not in options):
         options = with_shape(options, genotype.shape)
     with within("train"):  # a study compares accuracies, so all images may train
-        options = _with_settings(options, "train", {"calibrate": False} | design.train)
+        options = with_table(options, "train", {"calibrate": False} | design.train)
         shape = training_job(options, inputs).shape
     if budget is None:
         return options
@@ -92,76 +98,6 @@ def _training(design: Design, options: Options, inputs: Inputs, genotype: Genoty
         least = fitter.narrowest(genotype, shape)
         raise fitter.refusal(least, "Raise the budget, or train fewer cells.")
     return with_shape(options, {"channels": plan.shape.channels, "padded": False})
-
-
-def _planned(design: Design, options: Options, inputs: Inputs, genotype: Genotype) -> list[Plan]:
-    """Plan a genotype's net under each of the study's allocations, or else under its own."""
-    plans = []
-    for allocation in design.allocations or [genotype.allocation]:
-        allocated = replace(genotype, allocation=allocation)
-        job = training_job(_training(design, options, inputs, allocated), inputs)
-        plans.append(make_plan(allocated, job.shape))
-    return plans
-
-
-def _fixed_arms(design: Design, options: Options, inputs: Inputs) -> Iterator[Arm]:
-    for name, source in design.fixed().items():
-        genotype = load(source)
-        with within(source):
-            plans = _planned(design, options, inputs, genotype)
-        require_saved_whole(genotype.operations)
-        allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
-        yield Arm(name, "", len(genotype.normal.nodes), tuple(allocations), genotype=genotype)
-
-
-def arms_of(design: Design, options: Options, inputs: Inputs) -> list[Arm]:
-    """Return the searches, the fixed genotypes and the random baselines, and refuse any fault."""
-    arms: list[Arm] = []
-    baselines: dict[tuple[str, int, bool], dict[str, None]] = {}
-    for name, method, settings in design.searches():
-        with within(name):
-            searching = _with_settings(options | {"method": method}, "search", settings)
-            recipe = search_job(searching, inputs).recipe
-        plans = _planned(design, options, inputs, recipe.stand_in())
-        with within(name):
-            for plan in plans:
-                try_own_operations(recipe, plan.shape, plan.genotype.allocation)
-        allocations = dict.fromkeys(plan.genotype.allocation for plan in plans)
-        place = recipe.space, recipe.nodes, recipe.chain
-        baselines[place] = baselines.get(place, {}) | allocations
-        arms.append(
-            Arm(
-                name=name,
-                space=recipe.space,
-                nodes=recipe.nodes,
-                allocations=tuple(allocations),
-                method=method,
-                depth=recipe.cells,
-                search_epochs=recipe.epochs,
-                settings=settings,
-                chain=recipe.chain,
-            )
-        )
-    random = (
-        Arm(RANDOM, space, nodes, tuple(each), chain=chain)
-        for (space, nodes, chain), each in baselines.items()
-    )
-    return [*dict.fromkeys(arms), *_fixed_arms(design, options, inputs), *random]
-
-
-def behaviours_of_arms(
-    arms: Iterable[Arm], options: Options, inputs: Inputs
-) -> dict[str, Behaviour]:
-    """Return what the user's own operations and methods among the arms do."""
-    behaviours: dict[str, Behaviour] = {}
-    for arm in arms:
-        if arm.method:
-            behaviours |= behaviours_in(
-                search_job(arm.searching(options), inputs).recipe, arm.method
-            )
-        elif arm.genotype:
-            behaviours |= behaviours_of(arm.genotype.operations)
-    return behaviours
 
 
 @dataclass(frozen=True)
@@ -176,11 +112,8 @@ class Trial:
 
     @property
     def folder(self) -> Path:
+        """Return the folder that holds its search and its trainings."""
         return self.study / "trials" / str(self.arm) / f"seed-{self.seed}"
-
-    @property
-    def search_folder(self) -> Path:
-        return self.folder / "search"
 
     def training_folder(self, allocation: str) -> Path:
         """Return the folder of the training under one allocation."""
@@ -188,15 +121,18 @@ class Trial:
 
     @property
     def needs_search(self) -> bool:
-        return self.arm.method is not None and not (self.search_folder / GENOTYPE_FILE).exists()
+        """Tell whether it has a search that has not finished."""
+        return bool(self.arm.method) and not (self.folder / "search" / GENOTYPE_FILE).exists()
 
     @property
     def untrained(self) -> list[str]:
+        """Return the allocations whose training has not finished."""
         allocations = self.arm.allocations
         return [a for a in allocations if not (self.training_folder(a) / RESULT_FILE).exists()]
 
     @property
     def is_left(self) -> bool:
+        """Tell whether any of its work is left."""
         return self.needs_search or bool(self.untrained)
 
     def fail(self, error: BaseException) -> None:
@@ -207,21 +143,27 @@ class Trial:
         write_atomically(self.folder / ERROR_FILE, "".join([cause, "\n", *details]))
         warn(f"the trial in {self.folder} failed, and the study goes on: {cause}")
 
-    def run(self, device: str) -> None:
-        """Do what is left of the trial."""
+    def attempt(self, device: str) -> None:
+        """Do what is left of the trial, and note any failure."""
+        try:
+            self._run(device)
+        except Exception as error:
+            self.fail(error)
+
+    def _run(self, device: str) -> None:
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
         options = self.options | {"seed": self.seed, "device": device, "resume": True}
         inputs = open_inputs(STUDY, options | {"out": self.study}, chooses_on_validation=True)
         if self.needs_search:
-            searching = self.arm.searching(options) | {"out": self.search_folder}
+            searching = self.arm.searching(options) | {"out": self.folder / "search"}
             search_stage(searching, inputs, search_job(searching, inputs), nested=True)
         for allocation in self.untrained:
             if self.arm.method:
-                genotype = replace(load(self.search_folder), allocation=allocation)
+                genotype = replace(load(self.folder / "search"), allocation=allocation)
             else:
                 genotype = self.arm.unsearched(self.seed, allocation)
             try:
-                training = _training(self.design, options, inputs, genotype)
+                training = training_options(self.design, options, inputs, genotype)
                 training["out"] = self.training_folder(allocation)
                 job = training_job(training, inputs)
                 training_stage(training, inputs, job, genotype, nested=True)
@@ -229,29 +171,79 @@ class Trial:
                 self.fail(error)
 
 
-def estimate(trials: Sequence[Trial], inputs: Inputs) -> float:
-    """Return the seconds that the rest of the trials would take on one device, from a few steps."""
-    epoch_seconds: dict[Arm, float] = {}
+def _order(trial: Trial, device: str, threads: int) -> bytes:
+    """Pickle a worker's task, with the user's operations and methods, which may be lambdas."""
+    own = {name: factory.make for name, factory in OWN_OPERATIONS.items()}, own_methods()
+    order = (trial, device, threads, PLUGIN_FILES, *own)
+    if not any(own):
+        return pickle.dumps(order)
+    import cloudpickle
 
-    def searching(trial: Trial) -> float:
-        job = search_job(trial.arm.searching(trial.options), inputs)
-        any_length = replace(trial.arm, search_epochs=None)
-        if any_length not in epoch_seconds:
-            epoch_seconds[any_length] = seconds_per_epoch(job, str(trial.arm.method))
-        return epoch_seconds[any_length] * first_stage_epochs(job.recipe)
+    try:
+        return bytes(cloudpickle.dumps(order))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(
+            f"your operations and methods cannot be sent to the study's workers: {error}. "
+            "Let them open their files and locks when they are called."
+        ) from error
 
-    @cache
-    def training(arm: Arm, allocation: str) -> float:
-        genotype, first = arm.unsearched(0, allocation), trials[0]
-        job = training_job(_training(first.design, first.options, inputs, genotype), inputs)
-        architecture = CellArchitecture(make_plan(genotype, job.shape))
-        images = job.recipe.epochs * len(job.data.train)
-        return images * seconds_per_image(architecture, job.recipe, job.device)
 
-    seconds = sum(searching(trial) for trial in trials if trial.needs_search)
-    for trial in trials:
-        arm = trial.arm
-        alike = arm if arm.genotype else Arm("", arm.space, arm.nodes, (), chain=arm.chain)
-        seconds += sum(training(alike, allocation) for allocation in trial.untrained)
-    torch.cuda.empty_cache()
-    return seconds
+def work() -> None:
+    """Run one trial in a worker. Its order comes on standard input, from the study's process."""
+
+    def leave_with_parent() -> None:
+        # An orphan would go on writing into a folder that a resumed study is using.
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    trial, device, threads, PLUGIN_FILES[:], operations, methods = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    for name, factory in operations.items():
+        register_operation(name, factory)
+    METHODS.update(methods)
+    trial.attempt(device)
+
+
+def _start(order: bytes) -> "subprocess.Popen[bytes]":
+    """Start a worker. multiprocessing would run the user's script again unless it has a guard."""
+    command = [sys.executable, "-c", f"from {__name__} import work; work()"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+    assert process.stdin is not None
+    with suppress(BrokenPipeError):  # its status then says that it has died
+        process.stdin.write(order)
+        process.stdin.flush()
+    return process
+
+
+def finished(trials: Sequence[Trial], devices: Sequence[str]) -> Iterator[Trial]:
+    """Run the trials, and yield each as it ends.
+
+    Except on a lone CPU each gets a process, because a CUDA error spoils the one that it is in.
+    """
+    if list(devices) == ["cpu"]:
+        for trial in trials:
+            trial.attempt("cpu")
+            yield trial
+        return
+    waiting, free = list(reversed(trials)), list(devices)
+    threads = max(torch.get_num_threads() // len(devices), 1)
+    running: dict[subprocess.Popen[bytes], tuple[Trial, str]] = {}
+    try:
+        while waiting or running:
+            while waiting and free:
+                trial, device = waiting.pop(), free.pop(0)
+                running[_start(_order(trial, device, threads))] = trial, device
+            time.sleep(POLL_SECONDS)
+            for process in [each for each in running if each.poll() is not None]:
+                process.communicate()
+                trial, device = running.pop(process)
+                free.append(device)
+                if process.returncode:
+                    trial.fail(UserError(f"its process ended with status {process.returncode}."))
+                yield trial
+    finally:
+        for process in running:
+            process.terminate()
+            process.communicate()

@@ -1,35 +1,127 @@
-"""The pictures and tables that only a page shows. Its template calls these."""
+"""The pictures and tables that pages are made of. The templates call these."""
 
+import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from math import ceil
 
 import torch
 from PIL import Image
 
-from acatool.config.time_limit import TimePlan
-from acatool.console import clock, percent, warn
+from acatool.console import warn
 from acatool.data.images import Images
-from acatool.draw import plots
+from acatool.draw import dot, plots
 from acatool.draw.cells import cells_graph, title_of
-from acatool.draw.dot import picture
 from acatool.draw.plots import Panel, Plot, Series
-from acatool.draw.wirings import wirings_of_run, wirings_plot
 from acatool.errors import UserError
-from acatool.evaluation.comparison import Comparison
-from acatool.evaluation.diagnosis import diagnosis_panels
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
-from acatool.genotype.wiring import WIRINGS_FILE
-from acatool.plan.inspection import InspectedCell, Inspection, inspect
+from acatool.plan.inspection import InspectedCell, inspect
 from acatool.plan.shape import Shape
-from acatool.reports.page import Picture, Table
 from acatool.store.files import Record
 
+MAX_PHONE_COLUMNS = 4
 PAPER_PIXELS = 700  # A4, within its margins
 THUMBNAIL_SIDE = 128
-CURVES = {"skip_share": "Share of skips in the normal cell", "eigenvalue": "Dominant eigenvalue"}
+LEAST_PIXELS = 10  # of any text
+TRUTH = "cifar10"  # the figure that is a cell's accuracy in NAS-Bench-201
+CURVES = {
+    "skip_share": "Share of skips in the normal cell",
+    "eigenvalue": "Dominant eigenvalue",
+    TRUTH: "The cell's accuracy on CIFAR-10, %",
+}
+LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"±": r"$\pm$", "†": r"$^\dagger$", "β": r"$\beta$", "Λ": r"$\Lambda$", "×": r"$\times$"}
+)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An SVG for an <img>, where it can run no script and its ids meet no others."""
+
+    description: str
+    svg: bytes
+    wide: bool = False  # takes a whole row
+
+    @property
+    def least_width(self) -> int:
+        """Return the pixels below which its smallest text could not be read, so that it scrolls."""
+        points = float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', self.svg)[0])
+        return ceil(points * LEAST_PIXELS / dot.LEAST_POINTS)
+
+
+@dataclass(frozen=True)
+class Heat:
+    """A table's value, shaded by its `level` from 0 to 1."""
+
+    text: str
+    level: float
+    marked: bool
+
+
+@dataclass(frozen=True)
+class Table:
+    """A table for a page, a terminal or LaTeX. A header that starts with `>` aligns right."""
+
+    caption: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str | Heat]]
+    breaks: Sequence[int] = ()  # the rows that begin a group, in LaTeX
+    notes: Sequence[str] = ()  # its lines below it, in LaTeX
+
+    @property
+    def look(self) -> str:
+        """Return how it fits a phone: with upright headers, or with a card for each row."""
+        if any(isinstance(cell, Heat) for row in self.rows for cell in row):
+            return "upright"
+        return "cards" if len(self.headers) > MAX_PHONE_COLUMNS else "plain"
+
+    def latex(self) -> str:
+        """Return a tabular for the booktabs package."""
+
+        def line(cells: Iterable[object]) -> str:
+            return " & ".join(str(cell).translate(LATEX) for cell in cells) + r" \\"
+
+        columns = "".join("r" if header.startswith(">") else "l" for header in self.headers)
+        head = line(header.removeprefix(">") for header in self.headers)
+        body = [r"\toprule", head]
+        for number, row in enumerate(self.rows):
+            body += [r"\midrule", line(row)] if number in (0, *self.breaks) else [line(row)]
+        body.append(r"\bottomrule")
+        for note in self.notes:
+            text = note.translate(LATEX)
+            body.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {text}}} \\")
+        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
+
+
+def listed(caption: str, records: Iterable[object], columns: Mapping[str, str]) -> Table:
+    """Make a table with a row for each record. `columns` has each header's format string.
+
+    A cell whose value is missing is left empty, and a column of empty cells is left out.
+    """
+
+    def cell(form: str, record: object) -> str:
+        values = record if isinstance(record, dict) else vars(record)
+        try:
+            return form.format_map({key: each for key, each in values.items() if each is not None})
+        except KeyError:
+            return ""
+
+    rows = [{header: cell(form, each) for header, form in columns.items()} for each in records]
+    headers = [header for header in columns if any(row[header] for row in rows)]
+    return Table(caption, headers, [[row[header] for header in headers] for row in rows])
+
+
+def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    """Return CSV of numbers and checked names, which no spreadsheet takes for formulas."""
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *lines])
+    return text.getvalue()
 
 
 def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
@@ -37,97 +129,29 @@ def plotted(description: str, panels: Iterable[Panel]) -> list[Picture]:
     return [Picture(description, Plot([panel]).picture()) for panel in panels]
 
 
-def learning(history: Sequence[Record]) -> list[Picture]:
-    """Plot the loss and the accuracy over the epochs."""
-    return plotted("A learning curve", plots.learning_curves(history))
-
-
-def search_curve(history: Sequence[Record], figure: str) -> list[Picture]:
-    """Plot one of a search's `CURVES`, if it was measured."""
-    values = {each["epoch"]: each[figure] for each in history if figure in each}
-    if not values:
-        return []
-    panel = curve_panel(figure, {"": (list(values), list(values.values()))})
-    return plotted("A curve over the epochs", [panel])
+def curve_in(history: Sequence[Record], figure: str) -> dict[int, float]:
+    """Return one of a search's `CURVES` by epoch, wherever it is known."""
+    if figure != TRUTH:
+        return {each["epoch"]: each[figure] for each in history if each.get(figure) is not None}
+    scores = {each["epoch"]: score_of(from_dict(each["genotype"])) for each in history}
+    return {epoch: score.cifar10 for epoch, score in scores.items() if score}
 
 
 def curve_panel(figure: str, series: Series, colours: Mapping[str, str] | None = None) -> Panel:
     """Plot one of the `CURVES` for each search."""
-    title, name = CURVES[figure], next(iter(series))
-    if name and len(series) == 1:  # a lone line gets no legend
-        title += f": {name}"
-    if figure == "skip_share":
-        return plots.lines(title, "epoch", series, y_label="share", colours=colours, limits=(0, 1))
+    limits = (0, 1) if figure == "skip_share" else None
+    marks = dict(reversed(landmarks(TRUTH).items())) if figure == TRUTH else None
     # The eigenvalues of a study's methods lie orders of magnitude apart.
-    log = colours is not None and all(min(values) > 0 for _, values in series.values())
-    return plots.lines(title, "epoch", series, y_label=figure, colours=colours, log=log)
+    log = figure == "eigenvalue" and all(min(values) > 0 for _, values in series.values())
+    title = CURVES[figure]
+    return plots.lines(title, "epoch", series, colours=colours, limits=limits, log=log, marks=marks)
 
 
-def true_accuracy(record: Record) -> float | None:
-    """Return NAS-Bench-201's accuracy on CIFAR-10 for the cell that an epoch left."""
-    score = score_of(from_dict(record["genotype"]))
-    return score.cifar10 if score else None
-
-
-def truth_panel(series: Series) -> Panel:
-    """Plot true accuracies over the epochs, among NAS-Bench-201's landmarks."""
-    marks = dict(reversed(landmarks("cifar10").items()))
-    return plots.true_accuracies("The cell's accuracy on CIFAR-10", series, marks)
-
-
-def truth(history: Sequence[Record]) -> list[Picture]:
-    """Plot a search's true accuracy, if NAS-Bench-201 has its cells."""
-    accuracies = {each["epoch"]: true_accuracy(each) for each in history}
-    known = {epoch: accuracy for epoch, accuracy in accuracies.items() if accuracy}
-    if not known:
-        return []
-    panel = truth_panel({"this search": (list(known), list(known.values()))})
-    return plotted("True accuracy over the epochs", [panel])
-
-
-def ladder(result: Record) -> list[Picture]:
-    """Plot the accuracy of each budget's file against its latency."""
-    title, units = "Accuracy against latency", result.get("test_groups") or result["test_images"]
-    points = [(each["latency_ms"], each["test_accuracy"]) for each in result["ladder"]]
-    return plotted(title, [plots.trade_off(title, {"delivered": points}, None, units, joined=True)])
-
-
-def gains(title: str, comparisons: Mapping[str, Comparison | None]) -> list[Picture]:
-    """Plot the differences that have an interval."""
-    gaps = {
-        name: (each.difference, each.interval)
-        for name, each in comparisons.items()
-        if each and each.interval
-    }
-    if not gaps:
-        return []
-    return [Picture("Each gain, and its interval", plots.differences(title, gaps).picture())]
-
-
-def confusion(result: Record) -> list[Picture]:
-    """Plot the confusion matrix, which a test of very many classes lacks."""
-    if not result["confusion"]:
-        return []
-    names = [each["name"] for each in result["classes"]]
-    plot = plots.confusion_plot(names, result["confusion"])
-    return [Picture("The confusion matrix", plot.picture(), wide=len(names) > 6)]
-
-
-def calibration(result: Record) -> list[Picture]:
-    """Plot the reliability diagram."""
-    panel = plots.reliability(result["reliability"], result["calibration_error"])
-    return plotted("Reliability", [panel])
-
-
-def diagnosis(found: Record) -> list[Picture]:
-    """Plot NSA's batch-norm gap, its ensemble, and then any unseen architectures."""
-    return plotted("A plot of the diagnosis", diagnosis_panels(found))
-
-
-def wirings(folder: Path) -> list[Picture]:
-    """Draw the first architectures of an NSA run, or nothing for another."""
-    found = wirings_of_run(folder) if (folder / WIRINGS_FILE).exists() else []
-    return [Picture(f"The wiring of {one.title}", wirings_plot([one]).picture()) for one in found]
+def search_curve(history: Sequence[Record], figure: str) -> list[Picture]:
+    """Plot one of a search's `CURVES`, if it is known."""
+    values = curve_in(history, figure)
+    series = {"this search": (list(values), list(values.values()))}
+    return plotted(CURVES[figure], [curve_panel(figure, series)]) if values else []
 
 
 def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:
@@ -146,18 +170,13 @@ def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:
     return files
 
 
-def inspected(genotype: Genotype, shape: Shape) -> Inspection:
-    """Return the widths and the costs of a genotype's net."""
-    return inspect(genotype, **shape.to_dict())
-
-
 def _drawn(genotypes: Sequence[Genotype], kind: str, shape: Shape | None) -> list[Picture]:
-    """A cell that is too long for a sheet of paper runs down the page, if that is narrower."""
+    """Draw a cell of each genotype: downwards, if that is narrower and paper is too narrow."""
 
     def draw(upright: bool) -> list[Picture]:
         look = {"strengths": True, "upright": upright}
         graphs = (cells_graph(each, [kind], shape=shape, **look) for each in genotypes)
-        return [Picture("A diagram of the cell", picture(one, "svg"), wide=True) for one in graphs]
+        return [Picture("The cell", dot.picture(one, "svg"), wide=True) for one in graphs]
 
     def width(pictures: Sequence[Picture]) -> int:
         return max(each.least_width for each in pictures)
@@ -170,7 +189,7 @@ def diagrams(genotypes: Sequence[Genotype], shape: Shape | None = None) -> list[
     """Draw each genotype's cells; with a `shape`, only the kinds that its net has."""
     kinds = list(genotypes[-1].used_cells)
     if shape:
-        cells = inspected(genotypes[-1], shape).cells
+        cells = inspect(genotypes[-1], **shape.to_dict()).cells
         kinds = [kind for kind in kinds if cells[kind].channels]
     try:
         by_kind = [_drawn(genotypes, kind, shape) for kind in kinds]
@@ -180,7 +199,8 @@ def diagrams(genotypes: Sequence[Genotype], shape: Shape | None = None) -> list[
     return [[each[place] for each in by_kind] for place in range(len(genotypes))]
 
 
-def _allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
+def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
+    """List a cell's edges, with their channels at each of the cell's widths."""
     rows = [
         [
             f"{genotype.shown(edge.source)} → {genotype.shown(edge.state)}",
@@ -194,33 +214,3 @@ def _allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Tab
     headers += [f">of {width}" for width in cell.channels]
     caption = f"{title_of(kind, genotype)}: channels for the operation + the skip"
     return Table(caption, headers, rows)
-
-
-def network_tables(genotype: Genotype, found: Inspection) -> list[Table]:
-    """List the channels of each kind of cell that the net has, and the cost of each stage."""
-    cells = {kind: cell for kind, cell in found.cells.items() if cell.channels}
-    tables = [_allocation_table(kind, cell, genotype) for kind, cell in cells.items()]
-    if not found.stages:  # it has an operation that is not registered
-        return tables
-    rows = [
-        [one.kind, str(one.cells or ""), str(one.output), f"{one.parameters:,}", f"{one.macs:,}"]
-        for one in found.stages
-    ]
-    rows.append(["total", "", "", f"{found.parameters:,}", f"{found.macs:,}"])
-    headers = ["stage", ">cells", ">output", ">parameters", ">multiply-adds"]
-    return [*tables, Table("Cost for one image, without the auxiliary head", headers, rows)]
-
-
-def classes_table(result: Record) -> Table:
-    """List each class's recall and precision."""
-    rows = [
-        [each["name"], f"{each['images']:,}", percent(each["recall"]), percent(each["precision"])]
-        for each in result["classes"]
-    ]
-    return Table("Each class", ["class", ">images", ">recall", ">precision"], rows)
-
-
-def plan_table(plan: TimePlan) -> Table:
-    """List the steps that a time limit was divided into."""
-    rows = [[clock(seconds), work] for seconds, work in plan.steps()]
-    return Table("The plan", [">time", "for"], rows)

@@ -1,25 +1,34 @@
-"""The page of any run's folder, and that of an audit."""
+"""Filling the templates: the page of any run or study, and an audit's. Every text is escaped."""
 
-from collections.abc import Sequence
+import re
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Unpack
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from acatool.config.merge import parse_options
 from acatool.config.options import DataOptions
+from acatool.console import clock, plural, printable
 from acatool.data.images import Images
 from acatool.deploy.evaluate import score_test
 from acatool.deploy.predictors import open_predictor
+from acatool.draw import plots, wirings
 from acatool.errors import UserError
 from acatool.evaluation.by_class import mistakes
-from acatool.evaluation.diagnosis import DIAGNOSIS_FILE
+from acatool.evaluation.diagnosis import DIAGNOSIS_FILE, diagnosis_panels
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.benchmark import DATA_SETS
 from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.genotype.wiring import WIRINGS_FILE
+from acatool.plan.inspection import inspect
 from acatool.reports import figures, strengths, study
-from acatool.reports.page import Page
-from acatool.reports.summary import Summary, read_summary
+from acatool.reports.summary import Summary, command
 from acatool.search.progressive import RETURNED_TO
 from acatool.store.files import DESIGN_FILE, REPORT_FILE, Record, read_result
 from acatool.store.opening import ModelOptions
@@ -28,6 +37,29 @@ from acatool.store.timetable import read_plan
 
 MISTAKES_SHOWN = 24
 AUDITED_SHOWN = 96  # images in a section
+
+JINJA = Environment(
+    loader=PackageLoader("acatool.reports", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+JINJA.filters |= {"clock": clock, "plural": plural, "mean": fmean, "base64": b64encode}
+JINJA.globals |= {"figures": figures, "plots": plots, "strengths": strengths, "study": study}
+JINJA.globals |= {"split": re.split, "vars": vars, "inspect": inspect}
+
+
+@dataclass(frozen=True)
+class Page:
+    """A template of this package, with the values that it shows."""
+
+    template: str
+    values: Mapping[str, object]
+
+    def html(self) -> str:
+        """Return the page, which needs no other file."""
+        return printable(JINJA.get_template(self.template).render(self.values))
 
 
 def _mistakes(run: Summary, data: Record) -> Record:
@@ -43,7 +75,7 @@ def _mistakes(run: Summary, data: Record) -> Record:
 
 
 def _inputs(run: Summary) -> dict[str, str]:
-    """The page holds the file that its command reads, since it may travel without its folder."""
+    """Return the file that the command reads, since a page may travel without its folder."""
     if run.kind == "train" and run.genotype:
         return {GENOTYPE_FILE: to_json(run.genotype)}
     if run.kind == "study":
@@ -68,19 +100,21 @@ def report(
     file = Path(out or folder / REPORT_FILE)
     if file.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"cannot write a report into {file}. End its name in .html.")
-    summary = read_summary(folder)
+    summary, diagnosis = Summary(folder), read_result(folder, DIAGNOSIS_FILE)
     plan, _ = read_plan(folder)
+    architectures = wirings.wirings_of_run(folder) if (folder / WIRINGS_FILE).exists() else []
     values = {
         "run": summary,
-        "plan": plan,
-        "mistakes": _mistakes(summary, given) if thumbnails else {},
-        "diagnosis": read_result(folder, DIAGNOSIS_FILE),
+        "command": command(summary.record),
         "inputs": _inputs(summary),
+        "plan": plan,
+        "steps": [(clock(seconds), work) for seconds, work in plan.steps()] if plan else [],
+        "mistakes": _mistakes(summary, given) if thumbnails else {},
+        "diagnosis": diagnosis,
+        "diagnosis_panels": diagnosis_panels(diagnosis) if diagnosis else [],
+        "wirings": [wirings.wirings_plot([each]) for each in architectures],
         "data_sets": DATA_SETS,
         "returned_to": RETURNED_TO,
-        "figures": figures,
-        "strengths": strengths,
-        "study": study,
     }
     template = "study.html" if summary.kind == "study" else "run.html"
     return write_atomically(file, Page(template, values).html())

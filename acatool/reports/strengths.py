@@ -1,11 +1,10 @@
 """A search's strengths over its epochs: for its page, and as a file for a paper."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from acatool.draw.cells import colours_for, title_of
 from acatool.draw.plots import KINDS, Panel, Plot, lines
@@ -15,21 +14,13 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
 from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
-from acatool.reports.figures import diagrams
-from acatool.reports.page import Heat, Picture, Table, csv_text
+from acatool.reports.figures import Heat, Table, csv_text, diagrams
 from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 
 MAX_FRAMES = 60
 Place = tuple[int, int, str]  # source, state and operation, numbered as people see them
-
-
-class Frame(NamedTuple):
-    """One epoch on the page's slider."""
-
-    title: str
-    pictures: list[Picture]
-    tables: list[Table]
+Samples = dict[str, dict[int, list[float]]]  # by a line's name, and by epoch
 
 
 def _strengths_in(record: Record, kind: str) -> dict[Place, float]:
@@ -63,8 +54,8 @@ def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> 
     return Table(title_of(kind, genotype), ["edge", *(f">{op}" for op in ops)], rows)
 
 
-def frames(history: Sequence[Record], epochs: int) -> list[Frame]:
-    """Return the diagrams and the strengths of evenly spaced epochs, the last among them."""
+def frames(history: Sequence[Record], epochs: int) -> list[Record]:
+    """Return a title, diagrams and heat maps for evenly spaced epochs, the last among them."""
     stride = ceil(len(history) / MAX_FRAMES)
     shown = history[(len(history) - 1) % stride :: stride]
     genotypes = [from_dict(record["genotype"]) for record in shown]
@@ -73,39 +64,36 @@ def frames(history: Sequence[Record], epochs: int) -> list[Frame]:
     found = []
     for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
         maps = [_heat_map(record, kind, genotype, highest) for kind in kinds]
-        found.append(Frame(f"Epoch {record['epoch']} of {epochs}", pictures, maps))
+        title = f"Epoch {record['epoch']} of {epochs}"
+        found.append({"title": title, "pictures": pictures, "tables": maps})
     return found
-
-
-def _curves_of(history: Sequence[Record], kind: str) -> Iterator[Panel]:
-    """A candidate's line ends where a progressive search drops it."""
-    last = from_dict(history[-1]["genotype"])
-    kept, cell = _kept(last, kind), title_of(kind, last)
-    by_edge: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    by_operation: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for record in history:
-        for (source, state, op), strength in _strengths_in(record, kind).items():
-            by_operation[op][record["epoch"]].append(strength)
-            if (source, state, op) in kept:
-                by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
-    colours = colours_for(by_operation.keys())
-    for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
-        series = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
-        yield lines(f"{cell}: {title}", "epoch", series, y_label="strength", colours=colours)
 
 
 def curves(history: Sequence[Record]) -> list[Panel]:
     """Plot the strengths of the kept edges, and each operation's mean, for each kind of cell."""
-    return [panel for kind in history[-1]["strengths"] for panel in _curves_of(history, kind)]
+    last, panels = from_dict(history[-1]["genotype"]), []
+    for kind in history[-1]["strengths"]:
+        kept, cell = _kept(last, kind), title_of(kind, last)
+        by_edge: Samples = defaultdict(lambda: defaultdict(list))
+        by_operation: Samples = defaultdict(lambda: defaultdict(list))
+        for record in history:
+            for (source, state, op), strength in _strengths_in(record, kind).items():
+                by_operation[op][record["epoch"]].append(strength)
+                if (source, state, op) in kept:
+                    by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
+        colours = colours_for(by_operation.keys())
+        for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
+            means = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
+            panel = lines(f"{cell}: {title}", "epoch", means, y_label="strength", colours=colours)
+            panels.append(panel)
+    return panels
 
 
 def strengths(run: PathLike, out: PathLike = "strengths.svg") -> Path:
     """Write a figure, or with the suffix .csv a row for each epoch and candidate."""
     suffix = Path(out).suffix.lower().removeprefix(".")
     if suffix not in (*KINDS, "csv"):
-        raise UserError(
-            f"cannot write strengths into {out}. End its name in .svg, .png, .pdf or .csv."
-        )
+        raise UserError(f"cannot write {out}. End its name in .svg, .png, .pdf or .csv.")
     history = read_history(search_folder(run))
     if not history:
         raise UserError(f"the search in {run} has had no epoch, so it has no strengths over time.")

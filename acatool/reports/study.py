@@ -1,15 +1,15 @@
-"""A study's stored rows as a finding, tables and plots."""
+"""A study's stored rows as a finding, tables and plots.
+
+A result that has `references` was scored by NAS-Bench-201's table, and not by trainings.
+"""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from acatool.console import clock
-from acatool.draw.plots import PALETTE, Panel, Plot, Series, colour, spreads, standings
-from acatool.evaluation.comparison import Comparison
+from acatool.draw.plots import PALETTE, Panel, Plot, colour, spreads
 from acatool.genotype.benchmark import DATA_SETS, LANDMARKS, OPTIMUM, landmarks
-from acatool.reports.figures import CURVES, curve_panel, gains, truth_panel
-from acatool.reports.page import Picture, Table
-from acatool.store.files import RESULT_FILE, Record, read_result
+from acatool.reports.figures import CURVES, Table, curve_panel
+from acatool.store.files import Record
 
 AXES = {
     "space": "space {}",
@@ -32,12 +32,6 @@ SCORED_NOISE = (
     f"{CREDIT}; nothing was trained. {RANKS} Differences are in points on CIFAR-10, with a 95% "
     "interval for the luck of the seeds. The table's own figures count as exact."
 )
-NO_INTERVALS = (
-    "This result has no intervals, and so no verdicts. Repeat the study's command with --resume "
-    "and its --out to compute them; no finished trial runs again."
-)
-MAX_PAIRS_SHOWN = 45
-TRUTH = "cifar10"  # the curve of a cell's accuracy in NAS-Bench-201
 
 
 def row_names(rows: Sequence[Record]) -> list[str]:
@@ -67,25 +61,9 @@ def _verdict(comparison: Record | None) -> str:
     return f"{text}, {comparison['verdict']}"
 
 
-def _is_scored(result: Record) -> bool:
-    """By NAS-Bench-201's table, and not by trainings."""
-    return bool(result.get("references"))
-
-
-def is_finished(result: Record) -> bool:
-    """Tell whether every trial has finished."""
-    return bool(result["finished"] == result["trials"])
-
-
 def noise_of(result: Record) -> str:
     """Return the sentences that say what the intervals count."""
-    return SCORED_NOISE if _is_scored(result) else NOISE
-
-
-def images_tested(folder: Path) -> int | None:
-    """Return how many images each of a study's nets was tested on, once one was."""
-    first = next(folder.glob(f"trials/*/*/train-*/{RESULT_FILE}"), None)
-    return read_result(first.parent)["test_images"] if first else None
+    return SCORED_NOISE if result.get("references") else NOISE
 
 
 def _of_searches(result: Record) -> str:
@@ -94,7 +72,7 @@ def _of_searches(result: Record) -> str:
     if not verdicts:
         return ""
     text = f" Of the searches, {verdicts.count('better')} of {len(verdicts)} beat random cells"
-    if _is_scored(result):
+    if result.get("references"):
         name = next(iter(LANDMARKS))
         level = landmarks("cifar10")[name]
         means = [row["benchmark"]["cifar10"]["mean"] for row in rows if row["search_epochs"]]
@@ -107,15 +85,15 @@ def finding(result: Record) -> str:
     """Say what the study shows, and no more than that."""
     if not result:
         return "No trial has finished yet."
-    if not is_finished(result):
+    if result["finished"] < result["trials"]:
         count = f"{result['finished']} of {result['trials']}"
         return f"{count} trials have finished, so there is no finding yet."
     if "pairs" not in result:
-        return NO_INTERVALS
+        return "This result has no intervals. --resume computes them, and repeats no trial."
     rows = result["rows"]
     named = zip(row_names(rows), rows, strict=True)
     name, best = next((name, row) for name, row in named if not row["against_best"])
-    accuracy = format(best["accuracy"], ".2%" if _is_scored(result) else ".1%")
+    accuracy = format(best["accuracy"], ".2%" if result.get("references") else ".1%")
     verdicts = [row["against_best"]["verdict"] for row in rows if row["against_best"]]
     rivals = len(verdicts) - verdicts.count("worse")
     if not verdicts:
@@ -139,7 +117,7 @@ def _mean(mean: float, deviation: float | None, scale: int = 1) -> str:
 
 
 def _scored_groups(result: Record) -> list[dict[str, Record]]:
-    """The study's own rows, the table's landmarks and the published results, by marked name."""
+    """Return the study's rows, the table's landmarks and the published results, by name."""
     ours = {
         name if row["allocation"] == "none" else f"{name}*": row
         for name, row in zip(row_names(result["rows"]), result["rows"], strict=True)
@@ -169,11 +147,11 @@ def _scored_table(result: Record) -> Table:
 
 def study_table(result: Record) -> Table:
     """List the rows. Until the study has finished, none is held against the best."""
-    if _is_scored(result):
+    if result.get("references"):
         return _scored_table(result)
     rows = result["rows"]
     against = {"against_random": "points above its space's random cells"}
-    if is_finished(result):
+    if result["finished"] == result["trials"]:
         against["against_best"] = "points above the highest row"
     headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
     headers += [">skips in the normal cell", ">search time", *against.values()]
@@ -194,61 +172,46 @@ def study_table(result: Record) -> Table:
 
 
 def pairs_table(pairs: Sequence[Record]) -> Table:
-    """List the comparisons among the highest rows."""
+    """List comparisons of two rows."""
     rows = [[each["first"], each["second"], _verdict(each["comparison"])] for each in pairs]
-    return Table("Highest first", ["row", "against", "points above it"], rows[:MAX_PAIRS_SHOWN])
-
-
-def _scored_plot(result: Record) -> Plot:
-    """It is as wide as a paper's page."""
-    groups = _scored_groups(result)
-    panels: list[Panel] = []
-    for name, title in DATA_SETS.items():
-        samples = [
-            {label: row["benchmark"][name]["accuracies"] for label, row in group.items()}
-            for group in groups
-        ]
-        panels.append(standings(title, samples, landmarks(name)[OPTIMUM], named=not panels))
-    return Plot(panels, columns=len(panels), inches=(2.8, 0.9 + 0.19 * sum(map(len, groups))))
+    return Table("Highest first", ["row", "against", "points above it"], rows)
 
 
 def study_plot(result: Record) -> Plot:
-    """Plot the accuracy of every trial."""
-    if _is_scored(result):
-        return _scored_plot(result)
-    rows = result["rows"]
-    percents = ([100 * each for each in row["accuracies"]] for row in rows)
-    samples = dict(zip(row_names(rows), percents, strict=True))
-    panel = spreads("Each seed, and the mean ± deviation", "test accuracy, %", samples)
-    return Plot([panel], inches=(4.2, 1 + 0.45 * len(rows)))
+    """Plot the accuracy of every trial; if they were scored, on each data set."""
+    if not result.get("references"):
+        rows = result["rows"]
+        percents = ([100 * each for each in row["accuracies"]] for row in rows)
+        samples = dict(zip(row_names(rows), percents, strict=True))
+        return Plot(
+            [spreads("Seeds; mean ± deviation", samples)], inches=(4.2, 1 + 0.45 * len(rows))
+        )
+    named = {name: row for group in _scored_groups(result) for name, row in group.items()}
+    panels = []
+    for data_set, title in DATA_SETS.items():
+        samples = {name: row["benchmark"][data_set]["accuracies"] for name, row in named.items()}
+        panels.append(spreads(title, samples, landmarks(data_set)[OPTIMUM]))
+    return Plot(panels, columns=len(panels), inches=(2.8, 0.9 + 0.3 * len(named)))
 
 
-def results_pictures(result: Record) -> list[Picture]:
-    """Plot the accuracy of every trial, and each search's gain over random cells."""
-    rows = result["rows"]
-    comparisons = {
-        name: Comparison(**row["against_random"])
-        for name, row in zip(row_names(rows), rows, strict=True)
-        if row["against_random"]
-    }
-    trials = Picture(
-        "The accuracy of every trial", study_plot(result).picture(), _is_scored(result)
-    )
-    return [trials, *gains("Above random cells of the same space and allocation", comparisons)]
+def gains(rows: Sequence[Record]) -> dict[str, Record]:
+    """Return each row's comparison with random cells, by name, if it has an interval."""
+    named = zip(row_names(rows), (row["against_random"] for row in rows), strict=True)
+    return {name: gain for name, gain in named if gain and gain.get("interval")}
 
 
-def search_curves(rows: Sequence[Record]) -> dict[str, Panel]:
+def search_curves(rows: Sequence[Record]) -> list[Panel]:
     """Plot each figure that the searches measured, if their lines can be told apart."""
     # The rows of one search differ only in how its genotype is trained.
     searches: list[Record] = [row | {"allocation": None} for row in rows if row.get("curves")]
     curves = {name: row["curves"] for name, row in zip(row_names(searches), searches, strict=True)}
     if len(curves) > len(PALETTE):
-        return {}
+        return []
     colours = {name: colour(number) for number, name in enumerate(curves)}
-    panels = {}
-    for key in (TRUTH, *CURVES):
-        own = {name: each[key] for name, each in curves.items() if key in each}
-        series: Series = {name: (curve["epochs"], curve["means"]) for name, curve in own.items()}
+    panels = []
+    for figure in CURVES:
+        own = {name: each[figure] for name, each in curves.items() if figure in each}
+        series = {name: (curve["epochs"], curve["means"]) for name, curve in own.items()}
         if any(any(means) for _, means in series.values()):
-            panels[key] = truth_panel(series) if key == TRUTH else curve_panel(key, series, colours)
+            panels.append(curve_panel(figure, series, colours))
     return panels

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -5,6 +6,8 @@ import pygraphviz
 import pytest
 
 from acatool import Cell, Edge, Genotype, UserError, render
+from acatool.draw.cells import ADDED, REMOVED
+from acatool.draw.dot import PALE
 from acatool.genotype.native import to_json
 from tests.helpers import cell, finish, start
 
@@ -51,7 +54,7 @@ def test_the_older_input_is_on_top_in_both_cells(name):
     assert [each.text for each in inputs] == ["cell k−2", "cell k−1"] * 2
 
 
-def test_a_difference_names_both_and_draws_far_cells_apart(cli):
+def test_a_difference_names_both_and_colours_what_only_one_has(cli):
     cli("diff darts_v1 pdarts -o far.svg")
     shown = set(texts(Path("far.svg").read_text()))
     assert {"only in darts_v1", "only in pdarts", " of darts_v1", " of pdarts"} <= {
@@ -59,10 +62,13 @@ def test_a_difference_names_both_and_draws_far_cells_apart(cli):
     }
     for name, other in {"a.json": "d5", "b.json": "s5"}.items():
         Path(name).write_text(to_json(Genotype(*[cell(f"s3:0 {other}:1")] * 2)))
-    cli("diff a.json b.json -o near.svg")
-    shown = texts(Path("near.svg").read_text())
-    assert {"− dil_conv_5x5", "+ sep_conv_5x5", "only in a.json"} <= set(shown)
-    assert shown.count("Normal cell") == 1
+    cli("diff a.json b.json -o near.dot")
+    boxes = re.findall(r'<td>(\w+_conv_\w+)</td>.*? color="(#\w+)"', Path("near.dot").read_text())
+    assert set(boxes) == {
+        ("sep_conv_3x3", PALE),
+        ("dil_conv_5x5", REMOVED),
+        ("sep_conv_5x5", ADDED),
+    }
 
 
 def test_one_cell_alone():

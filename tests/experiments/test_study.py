@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 import pytest
 
 import acatool
-from acatool.config.design import RANDOM
+from acatool.config.design import RANDOM, read_study_file
 from acatool.config.merge import merge
 from acatool.config.options import STUDY
 from acatool.evaluation.comparison import read_test
@@ -14,7 +14,7 @@ from acatool.files import shipped_files
 from acatool.genotype.native import to_json
 from acatool.jobs import trials
 from acatool.jobs.inputs import open_inputs
-from acatool.jobs.study import read_study_file
+from acatool.jobs.study import arms_of
 from acatool.reports.study import finding
 from acatool.store.files import read_history, read_result
 from tests.helpers import SMALL_CELL, start
@@ -175,7 +175,7 @@ def test_a_bad_file_is_refused_before_any_trial(cli, design, head, message):
 def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     design, given = read_study_file(shipped_files("studies", ".toml")[name])
     options = merge(STUDY, given | {"data": small_data, "limit": None, "device": "cpu"})
-    arms = trials.arms_of(design, options, open_inputs(STUDY, options, chooses_on_validation=True))
+    arms = arms_of(design, options, open_inputs(STUDY, options, chooses_on_validation=True))
     searched = {(arm.space, arm.nodes) for arm in arms if arm.method}
     baselines = {(arm.space, arm.nodes) for arm in arms if arm.name == RANDOM}
     assert searched == baselines != set()

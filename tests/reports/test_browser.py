@@ -59,8 +59,9 @@ def diagnosed(small_data):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("needs chromium and chromedriver")
+    driver = shutil.which("chromedriver")
+    if driver is None:
+        pytest.skip("needs Chromium")
     options = webdriver.ChromeOptions()
     flags = ("--headless", "--no-sandbox", "--disable-dev-shm-usage")
     for flag in (*flags, "--disable-background-networking", "--disable-component-update"):

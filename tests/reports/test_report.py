@@ -60,7 +60,7 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
 def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
     monkeypatch.setattr(strengths, "MAX_FRAMES", 2)
     frames = strengths.frames(history(whole_run.folder / "search"), 3)
-    assert [frame.title for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
+    assert [frame["title"] for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
 
 
 def test_an_unfinished_run_has_a_page(whole_run):
