@@ -19,7 +19,7 @@ from acatool.errors import UserError
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
-from acatool.plan.inspection import InspectedCell, inspect
+from acatool.plan.inspection import InspectedCell
 from acatool.plan.shape import Shape
 from acatool.store.files import Record
 
@@ -170,33 +170,23 @@ def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:
     return files
 
 
-def _drawn(genotypes: Sequence[Genotype], kind: str, shape: Shape | None) -> list[Picture]:
-    """Draw a cell of each genotype: downwards, if that is narrower and paper is too narrow."""
-
-    def draw(upright: bool) -> list[Picture]:
-        look = {"strengths": True, "upright": upright}
-        graphs = (cells_graph(each, [kind], shape=shape, **look) for each in genotypes)
-        return [Picture("The cell", dot.picture(one, "svg"), wide=True) for one in graphs]
-
-    def width(pictures: Sequence[Picture]) -> int:
-        return max(each.least_width for each in pictures)
-
-    lying = draw(upright=False)
-    return lying if width(lying) <= PAPER_PIXELS else min(lying, draw(upright=True), key=width)
+def _diagram(genotype: Genotype, kind: str, shape: Shape | None, upright: bool) -> Picture:
+    graph = cells_graph(genotype, [kind], strengths=True, shape=shape, upright=upright)
+    return Picture(title_of(kind, genotype), dot.picture(graph, "svg"), wide=True)
 
 
-def diagrams(genotypes: Sequence[Genotype], shape: Shape | None = None) -> list[list[Picture]]:
-    """Draw each genotype's cells; with a `shape`, only the kinds that its net has."""
-    kinds = list(genotypes[-1].used_cells)
-    if shape:
-        cells = inspect(genotypes[-1], **shape.to_dict()).cells
-        kinds = [kind for kind in kinds if cells[kind].channels]
+def diagrams(genotype: Genotype, kinds: Iterable[str], shape: Shape | None = None) -> list[Picture]:
+    """Draw these cells. One that is too long for paper runs downwards, if that is narrower."""
+    pictures = []
     try:
-        by_kind = [_drawn(genotypes, kind, shape) for kind in kinds]
+        for kind in kinds:
+            drawn = [_diagram(genotype, kind, shape, upright=False)]
+            if drawn[0].least_width > PAPER_PIXELS:
+                drawn.append(_diagram(genotype, kind, shape, upright=True))
+            pictures.append(min(drawn, key=lambda each: each.least_width))
     except UserError as error:  # as without graphviz. The tables still name every edge.
         warn(f"the report has no diagram: {error}")
-        by_kind = []
-    return [[each[place] for each in by_kind] for place in range(len(genotypes))]
+    return pictures
 
 
 def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:

@@ -47,7 +47,7 @@ JINJA = Environment(
 )
 JINJA.filters |= {"clock": clock, "plural": plural, "mean": fmean, "base64": b64encode}
 JINJA.globals |= {"figures": figures, "plots": plots, "strengths": strengths, "study": study}
-JINJA.globals |= {"split": re.split, "vars": vars, "inspect": inspect}
+JINJA.globals |= {"split": re.split, "inspect": inspect}
 
 
 @dataclass(frozen=True)

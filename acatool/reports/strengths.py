@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from math import ceil
 from pathlib import Path
 from statistics import fmean
 
@@ -14,11 +13,10 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.native import from_dict
 from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
-from acatool.reports.figures import Heat, Table, csv_text, diagrams
+from acatool.reports.figures import Heat, Table, csv_text
 from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 
-MAX_FRAMES = 60
 Place = tuple[int, int, str]  # source, state and operation, numbered as people see them
 Samples = dict[str, dict[int, list[float]]]  # by a line's name, and by epoch
 
@@ -40,33 +38,17 @@ def _kept(genotype: Genotype, kind: str) -> list[Place]:
     return [(shown(edge.source), shown(state), edge.op) for state, edge in edges]
 
 
-def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> Table:
-    kept = _kept(genotype, kind)
-    heats = {
-        place: Heat(f"{value:.3f}", value / highest, place in kept)
-        for place, value in _strengths_in(record, kind).items()
-    }
+def heat_map(record: Record, kind: str) -> Table:
+    """List the strength of every candidate after an epoch, and mark those that were kept."""
+    genotype, found = from_dict(record["genotype"]), _strengths_in(record, kind)
+    kept, highest = _kept(genotype, kind), max(found.values())
+    heats = {at: Heat(f"{each:.3f}", each / highest, at in kept) for at, each in found.items()}
     ops = dict.fromkeys(op for _, _, op in heats)
     rows: list[list[str | Heat]] = [
         [f"{source} → {state}", *(heats.get((source, state, op), "") for op in ops)]
         for source, state in dict.fromkeys(place[:2] for place in heats)
     ]
     return Table(title_of(kind, genotype), ["edge", *(f">{op}" for op in ops)], rows)
-
-
-def frames(history: Sequence[Record], epochs: int) -> list[Record]:
-    """Return a title, diagrams and heat maps for evenly spaced epochs, the last among them."""
-    stride = ceil(len(history) / MAX_FRAMES)
-    shown = history[(len(history) - 1) % stride :: stride]
-    genotypes = [from_dict(record["genotype"]) for record in shown]
-    kinds = list(history[-1]["strengths"])
-    highest = max(max(_strengths_in(each, kind).values()) for each in shown for kind in kinds)
-    found = []
-    for record, genotype, pictures in zip(shown, genotypes, diagrams(genotypes), strict=True):
-        maps = [_heat_map(record, kind, genotype, highest) for kind in kinds]
-        title = f"Epoch {record['epoch']} of {epochs}"
-        found.append({"title": title, "pictures": pictures, "tables": maps})
-    return found
 
 
 def curves(history: Sequence[Record]) -> list[Panel]:

@@ -62,14 +62,6 @@ class Summary:
         return Summary(self.folder / name) if has_begun else None
 
     @property
-    def epochs(self) -> int:
-        """Return the epochs that were planned for a search or a training."""
-        search, train = self.record.search, self.record.train
-        if search:
-            return search.all_epochs
-        return train.epochs if train else 0
-
-    @property
     def latency_ms(self) -> float | None:
         """Return the ONNX file's time for one image, as the budget measured it if there is one."""
         medians = {each["batch_size"]: each["median_ms"] for each in self.result.get("latency", ())}
@@ -158,8 +150,8 @@ class Summary:
     def _progress(self) -> str:
         for name, stage in (("training", self.training), ("search", self.search)):
             if stage and stage.history:
-                place = f"epoch {len(stage.history)} of {stage.epochs} planned"
-                return f"This run has not finished: the {name} has ended {place}."
+                epoch = len(stage.history)
+                return f"This run has not finished: the {name} has ended epoch {epoch}."
         return "This run has not finished its first epoch."
 
     def _found(self) -> str:

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import acatool
-from acatool.reports import strengths
-from tests.helpers import TINY_FLAGS, history, same, state_of
+from tests.helpers import TINY_FLAGS, same, state_of
 
 
 def page_of(folder):
@@ -26,9 +25,8 @@ def test_a_run_writes_a_page_that_stands_alone(whole_run):
     assert set(re.findall(r'(?:src|href)="([^:"]*)', page)) == {"data"}
     for figure in (f"{whole_run.test_accuracy:.2%}", f"{whole_run.macs:,}", "p99 ms"):
         assert figure in page
-    last = page.split('class="frame shown"')[-1]
     kept = [edge for cell in whole_run.genotype.cells.values() for _, edge in cell.edges()]
-    marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', last)
+    marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', page)
     assert sorted(marked) == sorted(f"{edge.strength:.3f}" for edge in kept)
 
 
@@ -57,12 +55,6 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
         assert same(state_of("first" / stage), state_of("second" / stage))
 
 
-def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
-    monkeypatch.setattr(strengths, "MAX_FRAMES", 2)
-    frames = strengths.frames(history(whole_run.folder / "search"), 3)
-    assert [frame["title"] for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
-
-
 def test_an_unfinished_run_has_a_page(whole_run):
     Path("run").mkdir()
     shutil.copy(whole_run.folder / "settings.json", "run")
@@ -72,8 +64,8 @@ def test_an_unfinished_run_has_a_page(whole_run):
     lines = Path("run/search/history.jsonl").read_text().splitlines()
     Path("run/search/history.jsonl").write_text("\n".join(lines[:2]))
     page = page_of("run")
-    assert "epoch 2 of 3" in page
-    assert "Epoch 2 of 3" in page
+    assert "epoch 2." in page
+    assert "heat marked" in page
     assert "the search found" not in page
 
 
