@@ -240,7 +240,7 @@ def _rows_csv(rows: Sequence[Row]) -> str:
         header += [f"{name}_{end}" for name in DATA_SETS for end in ("mean", "deviation", "rank")]
     lines = []
     for row in rows:
-        line = vars(row) | {"seeds": len(row.seeds)}
+        line: Record = vars(row) | {"seeds": len(row.seeds)}
         parts = {name: vars(standing) for name, standing in row.benchmark.items()}
         for name in filter(line.get, AGAINST):
             parts[name] = _flat(line[name])

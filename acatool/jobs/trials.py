@@ -58,7 +58,7 @@ class Arm:
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)
     chain: bool = False
     genotype: Genotype | None = field(default=None, compare=False)
-    behaviours: Mapping[str, Behaviour] = field(default_factory=dict, compare=False)  # user's code
+    behaviours: Mapping[str, Behaviour] = field(default_factory=dict, compare=False)  # of plugins
 
     def __str__(self) -> str:
         if self.genotype:

@@ -31,7 +31,7 @@ TRUTH = "cifar10"  # the figure that is a cell's accuracy in NAS-Bench-201
 CURVES = {
     "skip_share": "Share of skips in the normal cell",
     "eigenvalue": "Dominant eigenvalue",
-    TRUTH: "The cell's accuracy on CIFAR-10, %",
+    TRUTH: "CIFAR-10 accuracy, % (stretched)",
 }
 LATEX = str.maketrans(
     {mark: f"\\{mark}" for mark in "&%$#_{}"}

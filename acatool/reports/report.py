@@ -34,6 +34,7 @@ from acatool.store.files import DESIGN_FILE, REPORT_FILE, Record, read_result
 from acatool.store.opening import ModelOptions
 from acatool.store.reopen import open_test
 from acatool.store.timetable import read_plan
+from acatool.version import __version__
 
 MISTAKES_SHOWN = 24
 AUDITED_SHOWN = 96  # images in a section
@@ -47,7 +48,7 @@ JINJA = Environment(
 )
 JINJA.filters |= {"clock": clock, "plural": plural, "mean": fmean, "base64": b64encode}
 JINJA.globals |= {"figures": figures, "plots": plots, "strengths": strengths, "study": study}
-JINJA.globals |= {"split": re.split, "inspect": inspect}
+JINJA.globals |= {"split": re.split, "version": __version__, "inspect": inspect}
 
 
 @dataclass(frozen=True)
