@@ -25,14 +25,14 @@ _HOMES = {
     "Edge": "genotype.model",
     "Genotype": "genotype.model",
     "load": "genotype.sources",
-    "save": "genotype.native",
-    "convert": "genotype.convert",
+    "save": "genotype.sources",
+    "convert": "genotype.sources",
     "diff": "genotype.difference",
     "diversity": "genotype.diversity",
     "sample": "genotype.derive",
     "fit": "budget.fit",
     "inspect": "plan.inspection",
-    "render": "draw.render",
+    "render": "draw.cells",
     "build": "nets.cells.target",
     "load_model": "store.opening",
     "save_model": "store.opening",
@@ -64,18 +64,18 @@ if TYPE_CHECKING:
     from acatool.deploy.export import export as export
     from acatool.deploy.latency import bench as bench
     from acatool.deploy.predict import predict as predict
-    from acatool.draw.render import render as render
+    from acatool.draw.cells import render as render
     from acatool.draw.wirings import nsa_render as nsa_render
     from acatool.errors import UserError as UserError
     from acatool.evaluation.diagnosis import nsa_diagnose as nsa_diagnose
-    from acatool.genotype.convert import convert as convert
     from acatool.genotype.derive import sample as sample
     from acatool.genotype.difference import diff as diff
     from acatool.genotype.diversity import diversity as diversity
     from acatool.genotype.model import Cell as Cell
     from acatool.genotype.model import Edge as Edge
-    from acatool.genotype.native import save as save
+    from acatool.genotype.sources import convert as convert
     from acatool.genotype.sources import load as load
+    from acatool.genotype.sources import save as save
     from acatool.jobs.audit import audit as audit
     from acatool.jobs.nsa import nsa_train as nsa_train
     from acatool.jobs.run import plan_time as plan_time

@@ -1,3 +1,5 @@
+"""`python -m acatool`, which torchrun needs."""
+
 from acatool.cli import main
 
 main()

@@ -23,7 +23,7 @@ from acatool.genotype.spaces import BUILT_IN_OPERATIONS, OPERATIONS
 from acatool.jobs.inputs import open_inputs
 from acatool.jobs.stages import training_job
 from acatool.nets.cells.custom import OWN_OPERATIONS
-from acatool.plan.operations import LAYERS
+from acatool.plan.layers import LAYERS
 from acatool.search.methods import METHODS, SHIPPED, own_methods
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

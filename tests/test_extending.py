@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import acatool
 from acatool.genotype.spaces import make_space
+from acatool.plan.network import MixedOpSettings
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings
 from tests.helpers import TINY_FLAGS, cell, forget_registrations, history, logits_of
 from tests.twins import supernet_gap
 

@@ -21,8 +21,8 @@ from acatool.nets.cells.supernet import (
     call_with_cast_weights,
     channel_shuffle,
 )
+from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from tests import standin
 from tests.helpers import DEVICES
 

@@ -10,7 +10,7 @@ from torch import nn
 import acatool
 from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.plan.layers import Size
-from acatool.reports.command import command
+from acatool.reports.summary import command
 from acatool.store.migration import read_run
 from tests.helpers import BRIEF, cell, forget_registrations, history
 

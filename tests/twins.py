@@ -11,7 +11,7 @@ import torch
 from acatool.kernels import compiler
 from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.nets.cells.target import TargetNet
-from acatool.plan.supernet import plan_supernet
+from acatool.plan.network import plan_supernet
 from acatool.search.model import ArchitectureParameters
 from tests import plain
 

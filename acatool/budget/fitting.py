@@ -10,8 +10,7 @@ from acatool.config.budget import Budget, Footprint
 from acatool.errors import UserError
 from acatool.genotype.model import Cell, Edge, Genotype
 from acatool.genotype.spaces import PARAMETER_FREE, SKIP
-from acatool.plan.network import Plan, make_plan
-from acatool.plan.operations import fixed_refill
+from acatool.plan.network import Plan, fixed_refill, make_plan
 from acatool.plan.shape import MAX_CHANNELS, Shape
 
 LATENCY_MARGIN = 0.04  # the share of a budget that is left unused, since timings vary

@@ -15,8 +15,8 @@ from acatool.config.options import SPACE_HELP
 from acatool.console import warn
 from acatool.errors import UserError, require_whole
 from acatool.files import write_atomically
+from acatool.genotype.formats import to_json
 from acatool.genotype.model import NB201, Edge, Genotype
-from acatool.genotype.native import to_json
 from acatool.genotype.sources import load_all, shipped
 from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
 from acatool.genotype.stored import require_expendable

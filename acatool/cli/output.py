@@ -15,12 +15,12 @@ from acatool import ranks
 from acatool.console import percent, printable, say
 from acatool.files import as_json
 from acatool.genotype.benchmark import score_of
+from acatool.genotype.formats import to_dict
 from acatool.genotype.model import Edge, Genotype
-from acatool.genotype.native import to_dict
 from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
-    from acatool.evaluation.by_class import ClassResult
+    from acatool.evaluation.results import ClassResult
 
 MAX_CLASSES_SHOWN = 25
 LADDER_LINE = "For {budget:g} ms: {file} takes {latency_ms:.3g} ms, and scores {test_accuracy:.1%}."

@@ -19,8 +19,8 @@ from acatool.genotype.spaces import (
     make_space,
     unknown_operation,
 )
+from acatool.plan.network import MixedOpSettings
 from acatool.plan.shape import MAX_CELLS, MAX_CHANNELS
-from acatool.plan.supernet import MixedOpSettings
 
 DROPOUT_DECAY = 5  # P-DARTS's 0.2 an epoch, over its 25 epochs
 

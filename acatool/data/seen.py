@@ -104,6 +104,8 @@ def copies_among(images: Images) -> list[list[int]]:
 
 
 class NearCopy(NamedTuple):
+    """An image, and one that it nearly copies."""
+
     image: int  # the position among those asked about
     original: int  # the position among those known
     distance: float

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from acatool.config.options import DataOptions
-from acatool.data.folders import image_files
 from acatool.data.images import Images, ImageSource
+from acatool.data.listings import image_files
 from acatool.data.sources import DataSource, open_images
 from acatool.data.stores import as_read
 from acatool.deploy.graph import INPUT

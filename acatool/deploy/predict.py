@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from acatool.console import progress, warn
-from acatool.data.folders import image_files
 from acatool.data.images import Statistics
-from acatool.data.listings import infos_or_faults
+from acatool.data.listings import image_files, infos_or_faults
 from acatool.data.pictures import range_of, read_picture
 from acatool.data.preprocessing import Preprocessing
 from acatool.deploy.graph import statistics_of

@@ -16,8 +16,7 @@ from acatool.genotype.model import INPUTS, Genotype
 from acatool.genotype.sources import Source
 from acatool.genotype.spaces import OPERATIONS, unknown_operation
 from acatool.plan.inspection import stages
-from acatool.plan.network import Plan, make_plan, resolve
-from acatool.plan.operations import allocate, fixed_refill, shares
+from acatool.plan.network import Plan, allocate, fixed_refill, make_plan, resolve, shares
 from acatool.plan.shape import Shape, ShapeOptions
 
 MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket

@@ -32,6 +32,8 @@ HEADER = ("finding", "image", "split", "label", "suggested", "probability", "oth
 
 @dataclass(frozen=True)
 class Listed:
+    """An image, as an audit names it."""
+
     image: str | int  # its file within the data, or its number in its split
     split: str
     label: str
@@ -39,6 +41,8 @@ class Listed:
 
 @dataclass(frozen=True)
 class Suspect(Listed):
+    """An image whose label the teacher doubts."""
+
     suggested: str  # the likeliest other class
     probability: float  # of that one
     label_probability: float
@@ -46,6 +50,8 @@ class Suspect(Listed):
 
 @dataclass(frozen=True)
 class Duplicate:
+    """Two images that are copies, or near copies."""
+
     first: Listed
     second: Listed
     exact: bool

@@ -14,8 +14,8 @@ from acatool.config.options import asked_shape
 from acatool.console import say, warn
 from acatool.files import write_atomically, write_json
 from acatool.genotype.derive import sample
+from acatool.genotype.formats import from_dict, to_dict, to_json
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict, to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
 from acatool.jobs.planning import Planned
 from acatool.nets.cells.target import CellArchitecture

@@ -12,10 +12,10 @@ from acatool.config.time_limit import PlannedNet, TimePlan
 from acatool.console import warn
 from acatool.deploy.export import export
 from acatool.deploy.latency import Timing, bench, measure_file
-from acatool.deploy.predictors import open_predictor
+from acatool.deploy.predict import open_predictor
 from acatool.deploy.quantise import INT8
 from acatool.deploy.runtime import usable_device
-from acatool.draw.render import render
+from acatool.draw.cells import render
 from acatool.errors import UserError
 from acatool.evaluation.scoring import require_finite, score
 from acatool.genotype.model import Genotype

@@ -21,7 +21,7 @@ from acatool.data.seen import SeenImages
 from acatool.data.splits import Data, limited, split, with_few_labels
 from acatool.devices import choose_device, device_name
 from acatool.errors import UserError, choose, within
-from acatool.evaluation.by_class import DetailFiles
+from acatool.evaluation.results import DetailFiles
 from acatool.plan.shape import COMPACT, LAYOUTS, layout_for, parse_image_size
 from acatool.plugins import PLUGIN_FILES
 from acatool.store.folder import RunFolder, check_free
@@ -34,8 +34,8 @@ from acatool.store.record import (
     require_same_inputs,
     require_same_request,
 )
-from acatool.training.teacher.distillation import Teacher, open_teacher
-from acatool.training.teacher.features import RECOMMENDED
+from acatool.training.distillation import Teacher, open_teacher
+from acatool.training.teacher_features import RECOMMENDED
 from acatool.version import __version__
 
 

@@ -42,13 +42,13 @@ from acatool.jobs.stages import (
     training_job,
     with_search_layout,
 )
+from acatool.nets.cells.custom import require_exportable, try_own_operations
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import require_buildable
 from acatool.plan.layers import Size
 from acatool.plan.network import Plan, make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape, make_shape, parse_image_size
 from acatool.search.methods import BUDGET_METHOD, DEFAULT_METHOD, method_named
-from acatool.search.preflight import require_exportable, try_own_operations
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
 from acatool.store.migration import stored_plan
 from acatool.store.model import ModelCard

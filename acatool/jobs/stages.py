@@ -31,17 +31,16 @@ from acatool.console import say, warn
 from acatool.data.seen import SeenImages
 from acatool.errors import UserError, choose
 from acatool.files import write_atomically
+from acatool.genotype.formats import to_dict, to_json
 from acatool.genotype.model import NB201, Genotype
-from acatool.genotype.native import to_dict, to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.spaces import names_nb201
 from acatool.jobs.inputs import Inputs, details_of, open_folder, recipe_name, record_in, record_of
 from acatool.nets.cells.custom import behaviours_of, require_saved_whole, why_not_exportable
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import require_buildable
-from acatool.plan.network import make_plan
+from acatool.plan.network import make_plan, plan_supernet
 from acatool.plan.shape import COMPACT, LAYOUTS, layout_for, make_shape, stem_for
-from acatool.plan.supernet import plan_supernet
 from acatool.search.methods import method_named
 from acatool.search.methods.table import behaviours_in
 from acatool.search.progressive import divided

@@ -18,19 +18,18 @@ from acatool.devices import find_device
 from acatool.errors import UserError, choose, within
 from acatool.files import PathLike, shipped_files, write_atomically
 from acatool.genotype.benchmark import score_of
+from acatool.genotype.formats import to_dict
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import to_dict
 from acatool.genotype.sources import load
 from acatool.genotype.spaces import names_nb201
 from acatool.jobs.inputs import Inputs, open_folder, open_inputs, record_of
 from acatool.jobs.stages import search_job, training_job
 from acatool.jobs.summary import Study, summarise
 from acatool.jobs.trials import Arm, Trial, finished, training_options, with_table
-from acatool.nets.cells.custom import behaviours_of, require_saved_whole
+from acatool.nets.cells.custom import behaviours_of, require_saved_whole, try_own_operations
 from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import Plan, make_plan
 from acatool.search.methods.table import behaviours_in, method_named
-from acatool.search.preflight import try_own_operations
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
 from acatool.store.files import DESIGN_FILE
 from acatool.training.timing import seconds_per_image

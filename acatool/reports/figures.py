@@ -17,8 +17,8 @@ from acatool.draw.cells import cells_graph, title_of
 from acatool.draw.plots import Panel, Plot, Series
 from acatool.errors import UserError
 from acatool.genotype.benchmark import landmarks, score_of
+from acatool.genotype.formats import from_dict
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict
 from acatool.plan.inspection import InspectedCell
 from acatool.plan.shape import Shape
 from acatool.store.files import Record

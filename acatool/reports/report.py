@@ -15,14 +15,14 @@ from acatool.config.options import DataOptions
 from acatool.console import clock, plural, printable
 from acatool.data.images import Images
 from acatool.deploy.evaluate import score_test
-from acatool.deploy.predictors import open_predictor
+from acatool.deploy.predict import open_predictor
 from acatool.draw import plots, wirings
 from acatool.errors import UserError
-from acatool.evaluation.by_class import mistakes
 from acatool.evaluation.diagnosis import DIAGNOSIS_FILE, diagnosis_panels
+from acatool.evaluation.results import mistakes
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.benchmark import DATA_SETS
-from acatool.genotype.native import to_json
+from acatool.genotype.formats import to_json
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.stored import SETTINGS_FILE
 from acatool.genotype.wiring import WIRINGS_FILE

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 from statistics import fmean
 
@@ -9,14 +10,15 @@ from acatool.draw.cells import colours_for, title_of
 from acatool.draw.plots import KINDS, Panel, Plot, lines
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
+from acatool.genotype.formats import from_dict
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict
 from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
-from acatool.reports.figures import Heat, Table, csv_text
+from acatool.reports.figures import Heat, Table, csv_text, diagrams
 from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 
+MAX_FRAMES = 60
 Place = tuple[int, int, str]  # source, state and operation, numbered as people see them
 Samples = dict[str, dict[int, list[float]]]  # by a line's name, and by epoch
 
@@ -38,17 +40,35 @@ def _kept(genotype: Genotype, kind: str) -> list[Place]:
     return [(shown(edge.source), shown(state), edge.op) for state, edge in edges]
 
 
-def heat_map(record: Record, kind: str) -> Table:
-    """List the strength of every candidate after an epoch, and mark those that were kept."""
-    genotype, found = from_dict(record["genotype"]), _strengths_in(record, kind)
-    kept, highest = _kept(genotype, kind), max(found.values())
-    heats = {at: Heat(f"{each:.3f}", each / highest, at in kept) for at, each in found.items()}
+def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> Table:
+    kept = _kept(genotype, kind)
+    heats = {
+        place: Heat(f"{value:.3f}", value / highest, place in kept)
+        for place, value in _strengths_in(record, kind).items()
+    }
     ops = dict.fromkeys(op for _, _, op in heats)
     rows: list[list[str | Heat]] = [
         [f"{source} → {state}", *(heats.get((source, state, op), "") for op in ops)]
         for source, state in dict.fromkeys(place[:2] for place in heats)
     ]
     return Table(title_of(kind, genotype), ["edge", *(f">{op}" for op in ops)], rows)
+
+
+def frames(history: Sequence[Record]) -> list[Record]:
+    """Return a title, diagrams and heat maps for evenly spaced epochs, the last among them."""
+    stride = ceil(len(history) / MAX_FRAMES)
+    shown = history[(len(history) - 1) % stride :: stride]
+    genotypes = [from_dict(record["genotype"]) for record in shown]
+    kinds = list(history[-1]["strengths"])
+    highest = max(max(_strengths_in(each, kind).values()) for each in shown for kind in kinds)
+    found = []
+    for record, genotype in zip(shown, genotypes, strict=True):
+        maps = [_heat_map(record, kind, genotype, highest) for kind in kinds]
+        title = f"Epoch {record['epoch']} of {len(history)}"
+        found.append(
+            {"title": title, "pictures": diagrams(genotype, genotype.used_cells), "tables": maps}
+        )
+    return found
 
 
 def curves(history: Sequence[Record]) -> list[Panel]:

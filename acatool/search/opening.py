@@ -11,7 +11,7 @@ from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.nets.behaviour import require_unchanged
 from acatool.nets.cells.supernet import SuperNet
-from acatool.plan.supernet import plan_supernet
+from acatool.plan.network import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS, own_methods
 from acatool.search.methods.table import SHIPPED, Method, behaviours_in

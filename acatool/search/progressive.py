@@ -14,12 +14,12 @@ from acatool.data.batches import Batch
 from acatool.data.images import Images, share_of
 from acatool.errors import UserError, brief
 from acatool.genotype.derive import derive, pruned, skip_share
+from acatool.genotype.formats import from_dict, to_dict
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import from_dict, to_dict
 from acatool.genotype.spaces import Space
 from acatool.kernels.backends import recycled_memory
 from acatool.nets.cells.supernet import SuperNet
-from acatool.plan.supernet import plan_supernet
+from acatool.plan.network import plan_supernet
 from acatool.search.bilevel import TRAIN, VALIDATION, BilevelStep
 from acatool.search.eigenvalue import dominant_eigenvalue, epoch_to_return_to
 from acatool.search.methods.table import Method

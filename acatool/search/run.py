@@ -10,8 +10,8 @@ from acatool.console import say, warn
 from acatool.devices import device_name
 from acatool.files import write_atomically, write_json
 from acatool.genotype.derive import collapse_warning
+from acatool.genotype.formats import to_json
 from acatool.genotype.model import Genotype
-from acatool.genotype.native import to_json
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.search.eigenvalue import FIRST_TESTED
 from acatool.search.methods import METHODS

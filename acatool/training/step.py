@@ -18,9 +18,9 @@ from acatool.devices import synchronise
 from acatool.kernels.backends import autocast
 from acatool.nets.classifier import Classifier
 from acatool.store.files import Record
+from acatool.training.distillation import DistillationTargets, Head
 from acatool.training.loss import accuracy, cross_entropy
 from acatool.training.optimiser import Metrics, WeightAverage, WeightOptimiser
-from acatool.training.teacher.distillation import DistillationTargets, Head
 
 HINTED = 128  # of the teacher's components, which the net's last features must predict
 TEMPERATURE, LABEL_WEIGHT, TEACHER_WEIGHT, HINT_WEIGHT = 2, 0.5, 0.5, 4

@@ -21,11 +21,10 @@ from acatool.genotype.sources import MODEL_FILE
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost, Size
 from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
-from acatool.store.model import Calibration, Model, ModelCard
-from acatool.store.model_file import write_model
+from acatool.store.model import Calibration, Model, ModelCard, write_model
+from acatool.training.distillation import teacher_warnings
 from acatool.training.finishing import score_on
 from acatool.training.job import Job
-from acatool.training.teacher.distillation import teacher_warnings
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from acatool import ranks
 from acatool.config.recipe import TrainingRecipe, customised
 from acatool.console import say
 from acatool.data.images import Images
-from acatool.evaluation.by_class import DetailFiles, by_class
+from acatool.evaluation.results import DetailFiles, by_class
 from acatool.nets.classifier import Architecture, Classifier
 from acatool.seeds import seeded
 from acatool.store.folder import RunFolder
 from acatool.store.timetable import ClockSchedule
+from acatool.training.distillation import DistillationTargets, Teacher
 from acatool.training.fine_tuning import Pretrained
 from acatool.training.finishing import fold_temperature, recompute_statistics, score_on
 from acatool.training.initialisation import initialise
 from acatool.training.job import Job
 from acatool.training.loop import run_briefly, run_epochs
 from acatool.training.step import ClassifierStep, DistillationStep
-from acatool.training.teacher.distillation import DistillationTargets, Teacher
 from acatool.training.testing import Trained, beside_teacher, save_and_test, write_result
 
 TIMED_NORM_IMAGES, TRIAL_NORM_IMAGES = 2048, 512  # for precise batch norm, where time counts

@@ -14,8 +14,8 @@ import torch
 import acatool
 from acatool.deploy import latency
 from acatool.deploy.graph import cost_of_file
-from acatool.genotype.native import to_dict
-from acatool.reports.command import command
+from acatool.genotype.formats import to_dict
+from acatool.reports.summary import command
 from acatool.store.migration import read_run
 from acatool.training.train import Trial
 from tests.helpers import LAUNCH, counted_by_onnxruntime, finish, history, start

@@ -28,7 +28,7 @@ from acatool.deploy.latency import latency_of, time_by_command
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
-from acatool.reports.command import command
+from acatool.reports.summary import command
 from acatool.store.migration import read_run
 from acatool.training.optimiser import WeightAverage
 from acatool.training.step import ClassifierStep

@@ -14,7 +14,7 @@ from acatool.config.options import RUN
 from acatool.data.seen import SeenImages, near_copies
 from acatool.data.stores import resident
 from acatool.evaluation import comparison
-from acatool.evaluation.caveats import accuracy_interval
+from acatool.evaluation.results import accuracy_interval
 from acatool.jobs.planning import plan_run
 from acatool.search.progressive import divided
 from acatool.training.finishing import calibration_split

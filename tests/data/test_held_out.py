@@ -17,7 +17,7 @@ from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import SeenImages, read_seen
 from acatool.data.sources import open_images
 from acatool.data.splits import split
-from acatool.deploy.predictors import open_predictor
+from acatool.deploy.predict import open_predictor
 from acatool.store.opening import ModelOptions
 from acatool.store.reopen import open_test
 from tests.data.helpers import open_data

@@ -8,7 +8,7 @@ import pytest
 from acatool import Cell, Edge, Genotype, UserError, render
 from acatool.draw.cells import ADDED, REMOVED
 from acatool.draw.dot import PALE
-from acatool.genotype.native import to_json
+from acatool.genotype.formats import to_json
 from tests.helpers import cell, finish, start
 
 ALLOCATED = Genotype(*[cell("s3:0:.36 d5:1:.27")] * 2)

@@ -11,7 +11,7 @@ from acatool.config.merge import merge
 from acatool.config.options import STUDY
 from acatool.evaluation.comparison import read_test
 from acatool.files import shipped_files
-from acatool.genotype.native import to_json
+from acatool.genotype.formats import to_json
 from acatool.jobs import trials
 from acatool.jobs.inputs import open_inputs
 from acatool.jobs.study import arms_of

@@ -11,8 +11,8 @@ import acatool
 from acatool.genotype import benchmark
 from acatool.genotype.spaces import make_space
 from acatool.nets.cells.supernet import MixWeights, SuperNet
+from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from tests.helpers import same, state_of
 from tests.nb201 import plain

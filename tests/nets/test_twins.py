@@ -11,9 +11,8 @@ from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
 from acatool.nets.cells.layers import DepthwiseConv
 from acatool.nets.cells.supernet import MixWeights, SuperNet, channel_shuffle
-from acatool.plan.network import plan_source
+from acatool.plan.network import MixedOpSettings, plan_source, plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from tests.helpers import DEVICES, cell
 from tests.twins import supernet_gap, target_gap

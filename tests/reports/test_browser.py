@@ -8,6 +8,7 @@ from base64 import b64decode
 import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 
 import acatool
 from tests.helpers import BRIEF, TINY, cell
@@ -107,7 +108,6 @@ def test_all_can_be_read_on_a_phone_and_on_paper(browser, kind, whole_run, small
         assert min(sizes) >= 10, (width, sizes)
         assert min(browser.execute_script(FONT_SIZES)) >= 10
     assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
-    assert browser.get_log("browser") == []
     for section in browser.find_elements(By.TAG_NAME, "section"):
         assert section.find_element(By.TAG_NAME, "p").text.endswith(".")
 
@@ -133,6 +133,28 @@ def test_no_line_ends_inside_a_flag(browser, whole_run, tmp_path):
     assert [flag.text for flag in flags] == ["--group-column"] * 60
     assert len({flag.rect["height"] for flag in flags}) == 1
     assert browser.find_element(By.CLASS_NAME, "warning").text == f"Warning: {warnings[0]}"
+
+
+@pytest.mark.parametrize("width", [DESK, PHONE])
+def test_the_slider_changes_the_diagram_and_moves_nothing(browser, whole_run, width):
+    visit(browser, whole_run.folder / "report.html", width)
+    browser.find_element(By.CSS_SELECTOR, "details:has(input) summary").click()
+    slider = browser.find_element(By.TAG_NAME, "input")
+
+    def shown():
+        image = browser.find_element(By.CSS_SELECTOR, ".shown img")
+        below = browser.find_elements(By.CSS_SELECTOR, ".shown table, h2")
+        tops = [each.rect["y"] for each in below], slider.rect["width"]
+        return browser.find_element(By.TAG_NAME, "output").text, image.screenshot_as_png, tops
+
+    last = shown()
+    slider.send_keys(Keys.HOME)
+    first = shown()
+    assert (first[0], last[0]) == ("Epoch 1 of 3", "Epoch 3 of 3")
+    assert first[1] != last[1]
+    assert first[2] == last[2]
+    assert (slider.accessible_name, slider.get_attribute("aria-valuetext")) == ("Epoch", first[0])
+    assert browser.get_log("browser") == []
 
 
 @pytest.mark.parametrize(

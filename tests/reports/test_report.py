@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import acatool
-from tests.helpers import TINY_FLAGS, same, state_of
+from acatool.reports import strengths
+from tests.helpers import TINY_FLAGS, history, same, state_of
 
 
 def page_of(folder):
@@ -26,7 +27,7 @@ def test_a_run_writes_a_page_that_stands_alone(whole_run):
     for figure in (f"{whole_run.test_accuracy:.2%}", f"{whole_run.macs:,}", "p99 ms"):
         assert figure in page
     kept = [edge for cell in whole_run.genotype.cells.values() for _, edge in cell.edges()]
-    marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', page)
+    marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', page.split('class="frame shown"')[-1])
     assert sorted(marked) == sorted(f"{edge.strength:.3f}" for edge in kept)
 
 
@@ -53,6 +54,12 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
     assert checkpoints
     for stage in checkpoints:
         assert same(state_of("first" / stage), state_of("second" / stage))
+
+
+def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
+    monkeypatch.setattr(strengths, "MAX_FRAMES", 2)
+    frames = strengths.frames(history(whole_run.folder / "search"))
+    assert [frame["title"] for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
 
 
 def test_an_unfinished_run_has_a_page(whole_run):

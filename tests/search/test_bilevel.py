@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import acatool
 from acatool.config.search import SearchRecipe
 from acatool.nets.cells.supernet import MixWeights, SuperNet
+from acatool.plan.network import plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS
 from acatool.search.methods.table import Method

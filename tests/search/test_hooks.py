@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import acatool
 from acatool.nets.cells.supernet import SuperNet
+from acatool.plan.network import plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS, lambda_darts, own_methods
 from acatool.search.model import Searched, WeightStep

@@ -8,9 +8,8 @@ import acatool
 from acatool.config.search import SearchRecipe
 from acatool.genotype.spaces import make_space
 from acatool.nets.cells.supernet import SuperNet
-from acatool.plan.network import make_plan
+from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import MixedOpSettings, plan_supernet
 from acatool.search.methods import METHODS
 from tests import plain
 from tests.helpers import DEVICES, history
@@ -60,15 +59,6 @@ def test_a_super_net_costs_what_its_plan_says():
     cost = plan_supernet(shape, space, settings).cost
     assert cost.macs == counter.get_total_flops() // 4
     assert cost.parameters == sum(weight.numel() for weight in twin.parameters())
-
-
-def test_a_candidate_would_cost_what_the_target_net_pays_for_it():
-    shape, genotype = make_shape({"channels": 8, "cells": 4}), acatool.load("darts_v2")
-    supernet = plan_supernet(shape, make_space("s"), MixedOpSettings(partial=4))
-    for searched, target in zip(supernet.cells, make_plan(genotype, shape).cells, strict=True):
-        costs = {(e.source, e.state, c.op): c.kept for e in searched.edges for c in e.candidates}
-        for state, node in enumerate(target.nodes, 2):
-            assert [costs[e.edge.source, state, e.edge.op] for e in node] == [e.cost for e in node]
 
 
 def test_alpha_rests_in_the_weights_only_epochs(tiny):

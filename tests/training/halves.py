@@ -8,8 +8,8 @@ import acatool
 from acatool import ranks
 from acatool.config.search import SearchRecipe
 from acatool.nets.cells.supernet import SuperNet
+from acatool.plan.network import plan_supernet
 from acatool.plan.shape import make_shape
-from acatool.plan.supernet import plan_supernet
 from acatool.search.bilevel import BilevelStep
 from acatool.search.methods import METHODS
 from tests.helpers import TINY

@@ -14,9 +14,8 @@ from acatool.nets.cells.mixed_op import StackedOp
 from acatool.nets.cells.relu_conv_bn import Stacked
 from acatool.nets.cells.supernet import SuperNet
 from acatool.nets.cells.target import TargetNet
-from acatool.plan.layers import Cost, Size, block
-from acatool.plan.network import plan_source
-from acatool.plan.supernet import CandidateOp
+from acatool.plan.layers import Size, block
+from acatool.plan.network import CandidateOp, plan_source
 from acatool.search.methods import METHODS
 from acatool.training.nsa_steps import ramp
 from acatool.training.optimiser import learning_rate_at
@@ -99,7 +98,7 @@ def test_a_search_hands_its_schedules_to_the_super_net(tiny, monkeypatch):
 
 
 def test_skip_dropout_drops_its_share_and_keeps_the_mean():
-    skip = StackedOp(CandidateOp("skip_connect", block((), Size(4, 32, 32)), Cost()), copies=2)
+    skip = StackedOp(CandidateOp("skip_connect", block((), Size(4, 32, 32))), copies=2)
     y = skip(Stacked(torch.ones(8, 4, 32, 32), 2), torch.full([8], 0.3), torch.tensor(0.25), None)
     assert y.unique().tolist() == pytest.approx([0, 0.4])
     assert y.mean().item() == pytest.approx(0.3, abs=0.005)

@@ -22,9 +22,8 @@ from acatool.genotype.model import BY_STRENGTH, INPUTS
 from acatool.genotype.spaces import OPERATIONS
 from acatool.kernels.eager import channels_last
 from acatool.nets.behaviour import Behaviour, sketch, waves
-from acatool.plan.layers import Cost, Custom, Size
-from acatool.plan.network import make_plan
-from acatool.plan.operations import LAYERS, fixed_refill
+from acatool.plan.layers import LAYERS, Cost, Custom, Size
+from acatool.plan.network import fixed_refill, make_plan
 from acatool.plan.shape import Shape
 from acatool.seeds import seeded
 

@@ -40,7 +40,7 @@ from acatool.nets.cells.relu_conv_bn import (
     run_chains,
 )
 from acatool.plan.layers import Custom, Filler, Norm, Pool
-from acatool.plan.supernet import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
+from acatool.plan.network import AUXILIARY_SKIP, CandidateOp, MixedEdgePlan
 
 Edges = Mapping[int, MixedEdgePlan]  # by their row of α
 

@@ -16,7 +16,7 @@ from acatool.nets.cells.mixed_op import add_weighted, mixed_ops_of
 from acatool.nets.cells.relu_conv_bn import make_block
 from acatool.nets.cells.target import Stack
 from acatool.nets.classifier import require_buildable
-from acatool.plan.supernet import MixedEdgePlan, MixedOpSettings, SearchCellPlan, SuperNetPlan
+from acatool.plan.network import MixedEdgePlan, MixedOpSettings, SearchCellPlan, SuperNetPlan
 
 
 class MixWeights(NamedTuple):

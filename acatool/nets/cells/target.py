@@ -8,7 +8,7 @@ from typing import Any, Unpack, cast
 import torch
 from torch import Tensor, nn
 
-from acatool.genotype.native import from_dict, to_dict
+from acatool.genotype.formats import from_dict, to_dict
 from acatool.genotype.sources import Source
 from acatool.kernels.eager import channels_last, is_eager, is_untouched
 from acatool.nets.behaviour import require_unchanged

@@ -1,1 +1,0 @@
-from acatool.deploy.predict import open_predictor as open_predictor  # SHIM

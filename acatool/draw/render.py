@@ -1,1 +1,0 @@
-from acatool.draw.cells import render as render  # SHIM

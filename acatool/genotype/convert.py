@@ -1,1 +1,0 @@
-from acatool.genotype.sources import convert as convert  # SHIM

@@ -1,1 +1,0 @@
-from acatool.reports.summary import command as command  # SHIM

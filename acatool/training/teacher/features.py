@@ -1,1 +1,0 @@
-from acatool.training.teacher_features import RECOMMENDED as RECOMMENDED  # SHIM
