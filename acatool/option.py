@@ -1,6 +1,6 @@
 """How an option is declared: once, as a key of a TypedDict that is annotated with an `Option`.
 
-    limit: Annotated[int, Option("Use at most this many training images.", within=(1, 10**12))]
+    threads: Annotated[int, Option("The threads for the latency.", 1, within=(1, MAX_THREADS))]
 
 The keyword argument, the flag, the key in a TOML file and the entry in settings.json all follow.
 """
@@ -20,7 +20,7 @@ class Option:
     parse: Callable[[Any], Any] | None = None  # gives the one form in which a value is stored
     flag: str | None = None  # where that does not follow from the name
     sets: str | None = None  # the setting of a recipe that it is short for
-    free: bool = False  # it changes no result, so a resumed run may change it
+    may_change: bool = False  # when a run resumes, since the result does not depend on it
     stored: bool = True  # else it only concerns one call, as the folder to write into does
 
 

@@ -43,6 +43,7 @@ def photos(monkeypatch):
         Image.fromarray(pixels).save(folder / f"{number}.jpg")
 
 
+@pytest.mark.slow
 def test_the_readme_runs_with_other_data_and_sizes(cli, photos):
     tiny = "--data photos --image-size 8 --limit 16 --epochs 1"
     smaller = {"run": "--epochs 1", "search": f"{tiny} --cells 3", "train": tiny}
@@ -54,6 +55,7 @@ def test_the_readme_runs_with_other_data_and_sizes(cli, photos):
         assert answer.code == 0, (command, answer.err)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_typed(cli, photos):
     for line in "".join(blocks("tutorial.md", "sh")).splitlines():
         brief = f"{line} --epochs 2" if "--out" in line else line
@@ -67,6 +69,7 @@ def test_the_tutorials_width_fits_its_budget_with_the_dearest_cell():
     assert f"--channels {fitted.channels} " in (ROOT / "docs/tutorial.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_example_files_open(cli):
     genotype, wiring = blocks("formats.md", "json")
     files = {"g.json": genotype, "w.json": wiring, "s.toml": blocks("studies.md", "toml")[0]}

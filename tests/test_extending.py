@@ -44,6 +44,7 @@ def _gated():
     exec(PLUGIN, {})
 
 
+@pytest.mark.slow
 def test_an_operation_goes_through_run_and_only_the_flag_brings_it(cli, small_data):
     Path("mine.py").write_text(PLUGIN)
     line = f"run --method mine {TINY_FLAGS} --epochs 3 --set search.channels=4"
@@ -83,6 +84,7 @@ def test_it_equals_the_plain_super_net_beside_the_fused_operations():
     assert supernet_gap(shape, space, MixedOpSettings(2, shuffle=True), True) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_gated")
 @pytest.mark.parametrize(
     "options", [{}, {"padded": False}, {"precision": "fp16"}, {"layout": "compact", "channels": 32}]
@@ -99,6 +101,7 @@ def test_it_exports_with_allocated_channels(options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_gated")
 def test_it_races_within_a_budget(tiny):
     options = tiny | {
@@ -111,6 +114,7 @@ def test_it_races_within_a_budget(tiny):
     assert 25_000 < acatool.inspect(found.folder).macs <= 50_000
 
 
+@pytest.mark.slow
 def test_a_studys_workers_get_both_and_it_writes_tables_for_a_paper(cli, small_data):
     Path("mine.py").write_text(PLUGIN)
     sizes = "epochs = 1\nchannels = 4\ncells = 3\n"
@@ -200,6 +204,7 @@ def test_a_plugins_fault_names_its_line(cli):
     assert cli("methods --plugin nowhere.py").code == 2
 
 
+@pytest.mark.slow
 def test_a_callback_stops_a_search_whose_net_and_strengths_then_open(tiny, cli):
     seen = []
 

@@ -93,6 +93,7 @@ def test_no_output_replaces_what_a_run_made(command, whole_run, cli):
     assert Path(command.split()[-1]).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_cut_history_is_rebuilt_and_a_cut_result_named(whole_run, cli):
     shutil.copytree(whole_run.folder, "run")
     page = acatool.report("run/train").read_text()

@@ -57,6 +57,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_changed_plugin_is_named_and_a_changed_comment_is_not(cli):
     Path("mine.py").write_text(PLUGIN)
     Path("study.toml").write_text(STUDY)

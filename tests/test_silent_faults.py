@@ -107,8 +107,9 @@ def test_control_characters_and_stray_bytes_stay_text(cli):
         file.rename(file.with_name(os.fsdecode(b"\xff") + file.name))
     flags = f"{TINY_FLAGS} --epochs 1 --set learning_rate=0 --data photos --confusion c.svg"
     answer = cli("train darts_v2 --out run", flags)
-    assert "a\\x1b[31m" in answer.out
-    assert "\x1b" not in answer.out + answer.err
+    tested = cli("eval run")
+    assert "a\\x1b[31m" in tested.out
+    assert "\x1b" not in answer.out + answer.err + tested.out + tested.err
     ElementTree.parse("c.svg")
     assert "\\udcff" in acatool.report("run", thumbnails=True).read_text()
 
@@ -151,6 +152,7 @@ assert not acatool.study("study.toml", device="cpu,cpu").failures
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_where_processes_are_spawned():
     fill("photos", 20)
     Path("script.py").write_text(UNGUARDED)

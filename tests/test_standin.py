@@ -32,6 +32,7 @@ def gpu(monkeypatch):
         yield stand_in
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", JOBS)
 def test_a_run_keeps_to_one_device_and_replays_its_graph(job, gpu, tiny, capsys):
     folder = JOBS[job](**tiny | {"device": "cuda"}).folder
@@ -44,6 +45,7 @@ def test_a_run_keeps_to_one_device_and_replays_its_graph(job, gpu, tiny, capsys)
     assert last["train_loss"] < first["train_loss"] + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mix", "cause"),
     [

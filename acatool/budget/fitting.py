@@ -60,6 +60,7 @@ class Fitter:
     profiler: Profiler = counted
     margin: float = 0  # of a latency
     spare_bytes: int = 0
+    card_bytes: int = 0  # that a trained file has besides its net
     most_channels: int = MAX_CHANNELS
     count: Profiler = counted  # the parameters and multiply-adds alone, which is quick
     _known: dict[object, Footprint] = field(default_factory=dict)
@@ -74,11 +75,11 @@ class Fitter:
         return self._known[key]
 
     def _with_room(self, plan: Plan, margins: int = 1) -> Footprint:
-        found = self.footprint(plan)
+        found, extra_bytes = self.footprint(plan), self.card_bytes + margins * self.spare_bytes
         return replace(
             found,
             latency_ms=found.latency_ms and found.latency_ms / (1 - margins * self.margin),
-            file_bytes=found.file_bytes and found.file_bytes + margins * self.spare_bytes,
+            file_bytes=found.file_bytes and found.file_bytes + extra_bytes,
         )
 
     def share(self, plan: Plan) -> float:

@@ -15,7 +15,7 @@ from acatool.training.train import TIMED_NORM_IMAGES
 
 # A smaller net that is trained for so long beats a larger one that is not.
 ENOUGH_EPOCHS, LEAST_IMAGES, MOST_IMAGES = 20, 60_000, 400_000
-# A search has gained a quarter of a point at most, which more epochs give until there are so many.
+# A search has gained a quarter of a point at most. Below so many epochs, more of them gain more.
 SATURATED_EPOCHS, SEARCH_SHARE = 100, 1 / 4
 ASKED_SEARCH_SHARE = 1 / 3  # where the user wants one
 # The shapes are chosen before the images are read, so these shares are set aside by guess.

@@ -73,7 +73,7 @@ def _stems(size: Size) -> list[int]:
 
 
 def _alignment(base: Shape, budget: Budget) -> int:
-    """Whole blocks run fastest. A count gets them only if it has room for a net of two."""
+    """Align the widths to blocks, which run fastest, unless a count has no room for two blocks."""
     if budget.needs_file or not budget.limits:
         return BLOCK
     in_blocks = replace(base, align=BLOCK, channels=2 * BLOCK, cells=DEPTHS[0])

@@ -125,7 +125,7 @@ def merge(kind: RunKind, call: Mapping[str, Any], own: Sequence[str] = ()) -> Op
 
     `own` names the settings that search methods have declared.
     """
-    for key in call.get("settings") or ():  # a file may serve several commands, but not a call
+    for key in call.get("settings") or ():  # not a file's, which may serve several commands
         phase = _tidy(key.rpartition(".")[0])
         if phase in PHASES and phase not in kind.phases:
             warn(f"the setting {key} has no effect, since this run does not {phase}.")
@@ -141,6 +141,9 @@ def merge(kind: RunKind, call: Mapping[str, Any], own: Sequence[str] = ()) -> Op
         for settings in (flagged, given.pop("settings", {})):
             for phase, changed in by_phase(kind, settings, own).items():
                 changes[phase] |= changed
+            alone = (by_phase(kind, {key: settings[key]}, own) for key in settings)
+            if any(each.get("search") and not each.get("train") for each in alone):
+                options["has_search_settings"] = True
         options |= given
     return cast(Options, options | {"changes": changes})
 

@@ -17,7 +17,7 @@ from acatool.plan.shape import NetOptions, StackOptions, spelled_size
 
 SPACE_HELP = "s, s1 to s7, no-none, dense, nb201, or operations with commas between."
 SIZES = ("channels", "cells")  # the parts of a shape that are settings of a recipe
-LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # the others that data leaves open
+LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # those that are options
 
 
 def absolute(path: PathLike) -> str:
@@ -29,7 +29,9 @@ def _recipe_name(name: str) -> str:
     return MODERN if name.lower() == "timed" else name.lower()
 
 
-Location = partial(Option, parse=absolute, free=True)  # files may move; their content is compared
+Location = partial(
+    Option, parse=absolute, may_change=True
+)  # files may move; their content is compared
 PerCall = partial(Option, stored=False)
 
 
@@ -39,15 +41,16 @@ class DataOptions(TypedDict, total=False):
     data: Annotated[
         Any,  # in Python also a Dataset, or a dictionary of them
         Option(
-            "A folder, table or .npz; digits, cifar10, cifar100, svhn, fashion-mnist.", free=True
+            "A folder, table or .npz; digits, cifar10, cifar100, svhn, fashion-mnist.",
+            may_change=True,
         ),
     ]
     data_dir: Annotated[PathLike, Location("Where named data sets are kept. By default ./data.")]
     images: Annotated[PathLike, Location("The folder of the files that a table lists.")]
     file_column: Annotated[
-        str, Option("The table's column of files, by name or number.", free=True)
+        str, Option("The table's column of files, by name or number.", may_change=True)
     ]
-    label_column: Annotated[str, Option("The table's column of labels, likewise.", free=True)]
+    label_column: Annotated[str, Option("The table's column of labels, likewise.", may_change=True)]
     group_column: Annotated[str, Option("The table's column of patients, specimens or bursts.")]
     group_by: Annotated[str, Option("A regular expression whose first capture is a path's group.")]
 
@@ -108,7 +111,7 @@ class LabelOptions(TypedDict, total=False):
 class TeacherOptions(LabelOptions, total=False):
     """Learning from a pretrained model."""
 
-    teacher: Annotated[PathLike, Option("A timm model, by name or as a folder.", free=True)]
+    teacher: Annotated[PathLike, Option("A timm model, by name or as a folder.", may_change=True)]
     unlabelled: Annotated[PathLike, Location("A folder of more images for it to teach on.")]
 
 
@@ -117,7 +120,7 @@ class WeightOptions(TypedDict, total=False):
 
     weights: Annotated[
         PathLike,
-        Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", free=True),
+        Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", may_change=True),
     ]
     mean: Annotated[Sequence[float], Option("Each channel's mean, for another program's weights.")]
     std: Annotated[Sequence[float], Option("Each channel's deviation, likewise.")]
@@ -181,6 +184,7 @@ class Options(RunOptions, TrainOptions, NsaOptions, total=False):
     """The options of any run once they are merged. One that has no value is absent."""
 
     changes: Mapping[str, Mapping[str, object]]  # by phase, the settings that the user changed
+    has_search_settings: bool  # whether any of those was given for the search alone
     padded: bool  # of the shape. It comes from a genotype or a budget, and never from the user.
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from acatool import ranks
 from acatool.budget.fitting import counted
 from acatool.budget.planning import trial_epochs
-from acatool.budget.shapes import MOST_CHANNELS
+from acatool.budget.shapes import MOST_CHANNELS, shapes_within, smallest
 from acatool.config.budget import Budget, Footprint
 from acatool.config.options import asked_shape
 from acatool.console import say, warn
@@ -69,7 +69,7 @@ def proposed_cells(
     residual = {RESIDUAL: [load_shipped(RESIDUAL)]} if with_residual else {}
     if found is None or planned.search is None:
         return residual
-    if planned.plan is None:
+    if planned.time_plan is None:
         allocation = planned.options.get("allocation", "")
         return {SEARCHED: [resolve(found.genotype, {"allocation": allocation})[0]]}
     recipe = planned.search.recipe
@@ -91,13 +91,16 @@ def fit_within(planned: Planned, genotype: Genotype, out: Path) -> Plan | None:
 
 
 def _fit_other(planned: Planned, genotype: Genotype, family: str) -> Plan | None:
-    """Fit a cell that the shape was not planned for. A light one may be wider, given the time."""
+    """Fit a cell that the shape was not planned for. Only an untimed run may make it wider."""
     shape, fixed = planned.training.shape, asked_shape(planned.options)
     is_timed = "max_time" in planned.options
     most_channels = shape.channels if is_timed else fixed.get("channels", MOST_CHANNELS)
     fitter = replace(planned.fitters[-1], most_channels=most_channels)
     widest = fitter.widest_allocated if family == SEARCHED else fitter.widest
-    for each in (shape, replace(shape, cells=fixed.get("cells", 1))):
+    others = shapes_within(
+        fitter.budget, [shape.input], shape.classes, fixed | {"align": shape.align}
+    )
+    for each in (shape, smallest(others, fixed)):
         if plan := widest(replace(genotype, shape=each.to_dict()), each):
             return plan
     return None
@@ -153,21 +156,21 @@ def _fit_all(
             else:
                 too_large.append(name)
                 warn(f"the cell {name} does not fit into {fitter.budget} at any width.")
-    if not candidates:
+    if not any(each.family in (SEARCHED, RESIDUAL) for each in candidates):
         least = fitter.narrowest(cells[SEARCHED][0], planned.training.shape)
         cure = f"Raise the budget, or give {folder / GENOTYPE_FILE} to `acatool fit`."
         raise fitter.refusal(least, cure)
     if missing:
         _write_candidates(folder, candidates, too_dear=too_large)
-    order = [SEARCHED, RESIDUAL]
-    return sorted(candidates, key=lambda each: [*order, each.family].index(each.family))
+    places = {SEARCHED: 0, RESIDUAL: 1}  # random cells come last, and the first wins a tie
+    return sorted(candidates, key=lambda each: places.get(each.family, len(places)))
 
 
 def fit_candidates(
     planned: Planned, cells: Mapping[str, list[Genotype]], found: Found | None, out: Path
 ) -> list[Candidate]:
     """Give each cell the widths that the budget allows. The chosen one will train in `out`."""
-    if planned.plan is None:
+    if planned.time_plan is None:
         plan = make_plan(cells[SEARCHED][0], planned.training.shape)
         return [Candidate(SEARCHED, SEARCHED, plan, counted(plan))]
     if found is None:
@@ -212,7 +215,7 @@ def choose(
 
     Within a family the loss decides, which is steadier. No test image is read.
     """
-    if found is None or planned.plan is None:
+    if found is None or planned.time_plan is None:
         return candidates[0], candidates
     if len(candidates) > 1 and not all(each.trial for each in candidates):
         candidates = _with_trials(planned, candidates, found.folder)

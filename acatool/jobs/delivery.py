@@ -111,7 +111,7 @@ def train_net(planned: Planned, plan: Plan, out: Path, number: int = 0) -> Train
     """Train one of a run's nets in full. It has that `number` in the run's plan."""
     job, shape, timetable = planned.training, plan.shape, planned.timetable
     options = planned.options | {"out": out, "recipe": job.recipe_name}
-    if planned.plan:
+    if planned.time_plan:
         options = in_shape(options, shape)
     recipe = replace(job.recipe, channels=shape.channels, cells=shape.cells)
     job = replace(job, recipe=recipe, shape=shape)
@@ -152,8 +152,8 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
     timed = bench(
         file,
         device=usable_device(file, str(planned.training.device)),
-        providers=[budget.provider] if planned.plan else [],
-        threads=budget.threads if planned.plan else None,
+        providers=[budget.provider] if planned.time_plan else [],
+        threads=budget.threads if planned.time_plan else None,
         seconds=HURRIED_SECONDS if planned.timetable else SECONDS,
     )
     return Outcome(
@@ -191,7 +191,7 @@ def _measure(planned: Planned, plan: Plan, file: Path, accuracy: float) -> Deliv
 
 
 def _train_other(planned: Planned, candidate: Candidate, out: Path, number: int) -> float:
-    """Train a candidate that was not chosen, and return its accuracy in the chosen one's bits."""
+    """Train a candidate that was not chosen, and return its accuracy at the export precision."""
     trained = train_net(planned, candidate.plan, out, number)
     if planned.budget.precision == "fp32":
         return trained.test_accuracy
@@ -228,8 +228,8 @@ def complete_within_limits(
     planned: Planned, outcome: Outcome, chosen: Candidate, candidates: Sequence[Candidate]
 ) -> BudgetedOutcome:
     """Hold the file against its budget, and train the plan's other candidates and its ladder."""
-    assert planned.plan is not None
-    folder, nets, timetable = outcome.folder, planned.plan.nets, planned.timetable
+    assert planned.time_plan is not None
+    folder, nets, timetable = outcome.folder, planned.time_plan.nets, planned.timetable
     accuracy = outcome.test_accuracy
     main = ranks.on_leader(lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, accuracy))
     finalists = {each.family: _finalist(each, None, None) for each in candidates}
@@ -243,7 +243,7 @@ def complete_within_limits(
     options.pop("confusion", None)
     planned = replace(planned, options=options)
     lower_fitters = planned.fitters[:-1]
-    first_lower = len(nets) - len(lower_fitters)  # the nets between it and the first are others
+    first_lower = len(nets) - len(lower_fitters)  # the plan's order: chosen, others, ladder
     others = [each for each in candidates if each.family != chosen.family]
     for number, each in zip(range(1, first_lower), others, strict=False):
         place = f"{OTHERS}/{each.family}"
@@ -265,6 +265,6 @@ def complete_within_limits(
         baselines=list(finalists.values()),
         latency_range_ms=main.latency_range_ms,
         ladder=[*ladder, main] if ladder else None,
-        plan=planned.plan if timetable else None,
+        plan=planned.time_plan if timetable else None,
         seconds=timetable.spent() if timetable else None,
     )

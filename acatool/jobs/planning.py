@@ -67,7 +67,7 @@ class Planned:
     inputs: Inputs
     search: Job[SearchRecipe] | None  # None if the residual cell is trained without a search
     training: Job[TrainingRecipe]  # of the chosen net, in the planned shape
-    plan: TimePlan | None = None  # this and the fitters are there within limits
+    time_plan: TimePlan | None = None  # this and the fitters are there within limits
     fitters: Sequence[Fitter] = ()  # one for each budget, rising
     timetable: Timetable | None = None  # once a run under a time limit has its folder
 
@@ -126,9 +126,8 @@ def _with_defaults_of_limits(options: Options) -> Options:
 
 
 def _asks_for_a_search(kind: RunKind, options: Options) -> bool:
-    changes = options["changes"]
-    own_settings = changes["search"].keys() - changes["train"].keys()
-    return kind is not RUN or bool(options.get("compare") or "method" in options or own_settings)
+    is_named = "method" in options or options.get("has_search_settings")
+    return kind is not RUN or bool(is_named or options.get("compare"))
 
 
 def _other_candidates(options: Options) -> int:
@@ -213,7 +212,7 @@ def _with_room_for_card(fitter: Fitter, inputs: Inputs) -> Fitter:
     """A trained file also names its classes, and records the images that it was trained on."""
     card = ModelCard(preprocessing=inputs.data.preprocessing, seen=inputs.data.seen)
     card_bytes = len(json.dumps(card.for_deployment().to_dict()))
-    return replace(fitter, spare_bytes=SPARE_BYTES + card_bytes)
+    return replace(fitter, card_bytes=card_bytes)
 
 
 def _require_feasible(fitter: Fitter, net: Plan) -> None:
@@ -252,24 +251,40 @@ def _share_time(
     return replace(plan, candidates=search.recipe.candidates)
 
 
-def _within_limits(kind: RunKind, asked: Options) -> Planned:
-    """Choose the image size and the shapes, and share the time out. A resumed run has its plan."""
-    options, must_search = _with_defaults_of_limits(asked), _asks_for_a_search(kind, asked)
-    device = start_on_device(options)
-    fitters = [measuring_fitter(each, str(device)) for each in budgets_in(options) or [NO_BUDGET]]
-    plan = ranks.on_leader(lambda: stored_plan(options.get("out")))
-    source = None if plan else open_source(kind, options)
-    nets = _planned_nets(kind, options, source, fitters, must_search) if source else []
-    shape = make_shape(plan.nets[0].shape) if plan else nets[0].plan.shape
+def _plan_afresh(
+    kind: RunKind, options: Options, fitters: Sequence[Fitter], must_search: bool
+) -> tuple[Inputs, TimePlan]:
+    """Choose the shapes, open the data at the main net's size, and share the time out."""
+    source = open_source(kind, options)
 
-    shaped = in_shape(options, shape)
-    inputs = open_inputs(kind, shaped, chooses_on_validation=True, opened=source)
+    def planned_with(fitters: Sequence[Fitter]) -> tuple[list[Training], Inputs]:
+        nets = _planned_nets(kind, options, source, fitters, must_search)
+        shaped = in_shape(options, nets[0].plan.shape)
+        return nets, open_inputs(kind, shaped, chooses_on_validation=True, opened=source)
+
+    nets, inputs = planned_with(fitters)
     fitters = [_with_room_for_card(each, inputs) for each in fitters]
-    if plan is None:
-        cheapest = min((net.plan for net in nets), key=lambda net: net.cost.macs)
-        ranks.on_leader(lambda: _require_feasible(fitters[0], cheapest))
-        plan = _share_time(options, inputs, nets, must_search)
+    is_sized = "file_bytes" in fitters[-1].budget.limits
+    if is_sized and not ranks.on_leader(lambda: fitters[-1].fits(nets[0].plan)):
+        nets, inputs = planned_with(fitters)  # only the open data has told the card's size
+    cheapest = min((net.plan for net in nets), key=lambda net: net.cost.macs)
+    ranks.on_leader(lambda: _require_feasible(fitters[0], cheapest))
+    return inputs, _share_time(options, inputs, nets, must_search)
 
+
+def _within_limits(kind: RunKind, asked: Options) -> Planned:
+    """Plan a run within a budget or a time limit. A resumed run keeps its stored plan."""
+    options = _with_defaults_of_limits(asked)
+    device = str(start_on_device(options))
+    fitters = [measuring_fitter(each, device) for each in budgets_in(options) or [NO_BUDGET]]
+    fitters = [replace(each, spare_bytes=SPARE_BYTES) for each in fitters]
+    plan, inputs = ranks.on_leader(lambda: stored_plan(options.get("out"))), None
+    if plan is None:
+        inputs, plan = _plan_afresh(kind, options, fitters, _asks_for_a_search(kind, asked))
+    shape = make_shape(plan.nets[0].shape)
+    shaped = in_shape(options, shape)
+    inputs = inputs or open_inputs(kind, shaped, chooses_on_validation=True)
+    fitters = [_with_room_for_card(each, inputs) for each in fitters]
     search = search_job(shaped, inputs) if plan.candidates else None
     epochs = plan.nets[0].epochs if plan.seconds else None
     training = as_stored(training_job(shaped, inputs, epochs=epochs), options, "train")
@@ -282,10 +297,13 @@ def _check_later_stages(planned: Planned, search: Job[SearchRecipe]) -> None:
     stand_in, _ = resolve(search.recipe.stand_in(), {"allocation": options.get("allocation", "")})
     plan = make_plan(stand_in, training.shape)
     require_buildable(plan.cost.parameters)
-    try_own_operations(search.recipe, plan.shape, "direct" if planned.plan else stand_in.allocation)
+    try_own_operations(
+        search.recipe, plan.shape, "direct" if planned.time_plan else stand_in.allocation
+    )
     require_exportable(search.recipe)
-    has_begun = "out" in options and Path(options["out"], "train").exists()
-    if not (planned.plan or has_begun or search.recipe_name in SHORT_RECIPES):
+    training_folder = Path(options.get("out", ""), "train")
+    has_begun = "out" in options and ranks.on_leader(training_folder.exists)
+    if not (planned.time_plan or has_begun or search.recipe_name in SHORT_RECIPES):
         # A published training outlasts its search by far, and would only say so after it.
         seconds = seconds_per_image(CellArchitecture(plan), training.recipe, training.device)
         seconds *= training.recipe.epochs * planned.inputs.images_in_an_epoch

@@ -1,4 +1,4 @@
-"""The whole job in one folder. A budget or a time limit narrows this one path."""
+"""The whole job in one folder. A run within a budget or a time limit takes the same steps."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from acatool import ranks
 from acatool.config.merge import merge
 from acatool.config.options import RUN, RunOptions
+from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import TimePlan
 from acatool.console import say
 from acatool.errors import UserError
@@ -20,8 +21,10 @@ from acatool.jobs.stages import search_stage
 from acatool.jobs.train import plan_training
 from acatool.reports.report import report
 from acatool.search.methods.table import behaviours_in, declared_settings
+from acatool.search.run import Found
 from acatool.store.folder import RunFolder, check_free
 from acatool.store.timetable import start_timetable, write_plan
+from acatool.training.job import Job
 from acatool.training.testing import write_result
 
 
@@ -38,10 +41,7 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
         planned = _start(planned, folder)
 
         # Candidates: the cells of any search, and within limits the residual and random ones.
-        found = None
-        if planned.search:
-            searching = planned.options | {"out": folder / "search"}
-            found = search_stage(searching, planned.inputs, planned.search, nested=True)
+        found = _search(planned, planned.search, folder / "search") if planned.search else None
         cells = proposed_cells(planned, found, with_residual=True)
 
         # Fit each to the budget, and choose one on validation images.
@@ -52,7 +52,7 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
         # Train and export it, and then any other nets that the plan holds.
         trained = train_net(planned, chosen.plan, folder / "train")
         outcome = ranks.on_leader(lambda: export_net(planned, chosen.plan, trained, folder))
-        if planned.plan:
+        if planned.time_plan:
             outcome = complete_within_limits(planned, outcome, chosen, finalists)
 
         # Report.
@@ -63,7 +63,7 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
 
 
 def _open(planned: Planned) -> RunFolder:
-    """Start or resume the run's folder, once the test images and the stages' folders are sound."""
+    """Start or resume the run's folder, after checking the test images and the stages' folders."""
     options, inputs, search = planned.options, planned.inputs, planned.search
     inputs.open_test()
     for stage in RUN.phases if "out" in options else ():
@@ -79,7 +79,7 @@ def _open(planned: Planned) -> RunFolder:
 def _start(planned: Planned, folder: Path) -> Planned:
     """Give a run its folder, store and print any plan, and start the timetable of a time limit."""
     say(f"Running into {folder}", style="bold")
-    plan, limit, timetable = planned.plan, limit_of(planned.options), None
+    plan, limit, timetable = planned.time_plan, limit_of(planned.options), None
     if plan and str(plan):
         say(str(plan))
     if plan and limit:
@@ -87,6 +87,15 @@ def _start(planned: Planned, folder: Path) -> Planned:
     elif plan:
         write_plan(folder, plan)
     return replace(planned, options=planned.options | {"out": folder}, timetable=timetable)
+
+
+def _search(planned: Planned, job: Job[SearchRecipe], out: Path) -> Found:
+    """Run the search stage. Its time counts against a limit even if it is interrupted."""
+    try:
+        return search_stage(planned.options | {"out": out}, planned.inputs, job, nested=True)
+    finally:
+        if planned.timetable:
+            planned.timetable.save()
 
 
 def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
@@ -98,7 +107,7 @@ def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
         plan = plan_training(genotype, options).plan
     else:
         asked = merge(RUN, options, declared_settings())
-        plan = plan_run(RUN, asked).plan if "max_time" in asked else None
+        plan = plan_run(RUN, asked).time_plan if "max_time" in asked else None
     if plan is None:
         raise UserError("--estimate shows how a time is spent. Give one, as in --max-time 10min.")
     return plan

@@ -46,9 +46,9 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
 
     planned = plan_run(FITTED_SEARCH, asked)
     assert planned.search is not None
-    assert planned.plan is not None
+    assert planned.time_plan is not None
     found = search_stage(planned.options, planned.inputs, planned.search, FITTED_SEARCH)
-    write_plan(found.folder, planned.plan)
+    write_plan(found.folder, planned.time_plan)
     cells = proposed_cells(planned, found, with_residual=False)
     chosen, finalists = choose(planned, fit_candidates(planned, cells, found, found.folder), found)
     searched, best = (

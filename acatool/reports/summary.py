@@ -189,6 +189,8 @@ class Summary:
     def _whether_the_search_paid(self) -> str:
         gain = self.search_gain
         if not self.result["searched"]:
+            if self.search:
+                return "The searched cell did not fit the budget."
             return "No cell was searched, since that pays only in a long run."
         if gain is None or gain.interval is None:
             return "Whether the search paid is not known. --compare would tell."

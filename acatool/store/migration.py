@@ -1,4 +1,4 @@
-"""Reading run folders, and migrating what older releases stored. No other code knows of those."""
+"""Reading run folders, and migrating what older releases stored in them."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -14,10 +14,13 @@ from acatool.config.time_limit import PlannedNet, TimePlan
 from acatool.config.values import as_text
 from acatool.errors import UserError, within
 from acatool.files import PathLike
+from acatool.genotype.formats import from_dict
+from acatool.genotype.model import Genotype
+from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.nets.cells.custom import OWN_OPERATIONS
-from acatool.plan.shape import spelled_size
-from acatool.store.files import CANDIDATES_FILE, Record, read_result
+from acatool.plan.shape import Shape, make_shape, spelled_size
+from acatool.store.files import CANDIDATES_FILE, CHOSEN_FILE, OTHERS, Record, read_result
 from acatool.store.record import DATA_RULES, RunRecord, record_from
 from acatool.store.timetable import read_plan
 
@@ -141,17 +144,31 @@ def stored_plan(folder: PathLike | None) -> TimePlan | None:
     return TimePlan(None, 0, [net] * (finalists + lower_budgets), candidates=1)
 
 
+def _net_of(genotype: Genotype) -> tuple[Genotype, Shape]:
+    return genotype, make_shape(genotype.shape)
+
+
 def read_candidates(folder: Path) -> Record:
-    """Read a search's candidates.json. Of an old race, only those in its last round are left."""
+    """Read a search's candidates.json, without those that a race of version 0.1.0 had dropped.
+
+    These are the ones that missed its longest round, and the rivals of a finalist that it stored.
+    """
     stored = {"candidates": [], "too_dear": [], **read_result(folder, CANDIDATES_FILE)}
     raced = [each for each in stored["candidates"] if each["rounds"]]
     longest = max((each["rounds"][-1]["epochs"] for each in raced), default=0)
-    beaten = [each for each in raced if each["rounds"][-1]["epochs"] < longest]
-    return stored | {"candidates": [each for each in stored["candidates"] if each not in beaten]}
+    dropped = [each for each in raced if each["rounds"][-1]["epochs"] < longest]
+
+    trainings = [folder.parent / "train", *folder.parent.glob(f"{OTHERS}/*")]
+    files = [folder / CHOSEN_FILE, *(each / GENOTYPE_FILE for each in (folder, *trainings))]
+    nets = [_net_of(load(file)) for file in files if raced and file.is_file()]
+    finalists = [each for each in raced if _net_of(from_dict(each["genotype"])) in nets]
+    decided = {each["family"] for each in finalists}
+    dropped += [each for each in raced if each["family"] in decided and each not in finalists]
+    return stored | {"candidates": [each for each in stored["candidates"] if each not in dropped]}
 
 
 def read_study(folder: Path) -> Record:
-    """Read a study's result. The first release did not count the trials that had finished."""
+    """Read a study's result. The oldest studies do not count the trials that had finished."""
     result = read_result(folder)
     trials = {
         (row["method"], row["space"], row["nodes"], row["depth"], row["search_epochs"], seed)

@@ -131,7 +131,7 @@ def _changed_options(stored: RunRecord, now: RunRecord) -> Iterator[Difference]:
         is_as_built = after is not None and after == shape.get(name)
         if name in LAYOUT_OPTIONS and (is_as_built or "weights" in now.options):
             continue  # trained weights bring their own layout, and are compared themselves
-        if before != after and not option.free:
+        if before != after and not option.may_change:
             yield name, before, after
 
 

@@ -8,7 +8,7 @@ from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePl
 from acatool.files import PathLike, write_json
 from acatool.store.files import PLAN_FILE, RESULT_HEADER, read_result
 
-LEAST_SHARE = 0.1  # of its planned time: what is left of a schedule gets that, even if it is late
+LEAST_SHARE = 0.1  # a training that is late still gets this share of its remaining planned time
 
 
 def read_plan(folder: PathLike | None) -> tuple[TimePlan | None, float]:

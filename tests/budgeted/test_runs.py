@@ -40,6 +40,7 @@ def candidates(folder):
     return json.loads(Path(folder, "search/candidates.json").read_text())["candidates"]
 
 
+@pytest.mark.slow
 def test_all_budgets_hold_and_the_best_on_validation_is_delivered(options, cli):
     options["settings"] = SETTINGS | {"random_baselines": 1}
     outcome = acatool.run(**options, max_latency="0.9ms", max_size="300kB", max_params="60k")
@@ -69,6 +70,7 @@ def test_all_budgets_hold_and_the_best_on_validation_is_delivered(options, cli):
     assert resumed.json["test_loss"] == result["test_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("searched", "residual", "chosen"),
     [
@@ -102,6 +104,7 @@ def test_a_search_fits_its_own_cell_and_trains_no_candidate(options, monkeypatch
     assert acatool.run_search(**options, max_macs="200k", out=found.folder, resume=True) == found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("epochs", "searches"), [(2, False), (3, True)])
 def test_a_budget_alone_searches_only_in_a_long_run(options, monkeypatch, epochs, searches):
     monkeypatch.setattr("acatool.budget.planning.SATURATED_EPOCHS", 3)
@@ -122,6 +125,7 @@ def test_each_further_candidate_is_another_cell_of_the_search(options):
     assert to_dict(found.genotype) == best["genotype"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(options, monkeypatch):
     whole = acatool.run(**options, max_latency=0.9)
     with monkeypatch.context() as patch:
@@ -142,6 +146,7 @@ def test_a_resumed_run_chooses_as_it_began_though_the_machine_has_changed(option
         acatool.run(**options, max_latency=2, out="cut", resume=True)
 
 
+@pytest.mark.slow
 def test_the_test_images_choose_nothing(options):
     arrays = dict(np.load(options["data"]))
     np.savez("other.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
@@ -154,6 +159,7 @@ def test_the_test_images_choose_nothing(options):
     assert runs[0].test_loss != runs[1].test_loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "unit"), [("max_latency", "ms"), ("max_size", "bytes"), ("max_params", "parameters")]
 )
@@ -166,12 +172,35 @@ def test_an_impossible_budget_is_refused_at_once_with_one_that_works(options, op
     assert outcome.within_budget or unit == "ms"  # its last timing here is made up otherwise
 
 
+@pytest.mark.slow
+def test_a_size_leaves_room_for_the_record_of_the_training_images():
+    outcome = acatool.run(data="digits", max_size="62kB", epochs=1, device="cpu")
+    assert (outcome.folder / "model.onnx").stat().st_size <= 62_000
+
+
+@pytest.mark.slow
+def test_a_search_whose_cell_fits_at_no_width_is_refused_and_keeps_its_genotype(options):
+    options["settings"] = {
+        "search.channels": 4,
+        "random_baselines": 1,
+        "space": "none,conv_7x1_1x7",
+    }
+    least = acatool.inspect(
+        "resnet", channels=1, cells=1, stem=1, classes=3, input="3x8x8", align=1
+    )
+    with pytest.raises(acatool.UserError, match="nothing fits"):
+        acatool.run_search(**options, max_params=least.parameters, out="found")
+    assert acatool.load("found").operations == {"conv_7x1_1x7"}
+
+
+@pytest.mark.slow
 def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, capsys):
     monkeypatch.setattr(latency.Stopwatch, "burst", lambda _: 5)
     assert not acatool.run(**options, max_latency=0.5, cells=2, stem=1).within_budget
     assert "misses the budget" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_int8_and_a_published_frame(options):
     published = {"method": "aca", "layout": "cifar", "cells": 3, "channels": 16}
     options["settings"] = SETTINGS | {"candidates": 1, "nodes": 1}
@@ -182,6 +211,7 @@ def test_int8_and_a_published_frame(options):
     assert outcome.file_bytes <= 200_000
 
 
+@pytest.mark.slow
 def test_two_ranks_with_real_timings(small_data):
     flags = "--max-macs 100k --epochs 1 --batch-size 8 --cells 2 --stem 1 --device cpu --out run"
     settings = "--max-time 1h --compare --set candidates=1 --set search.channels=4 --data"
@@ -209,6 +239,7 @@ def test_refusals(cli, line, cause):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "most", "frame"),
     [
@@ -228,6 +259,7 @@ def test_a_count_holds_for_the_delivered_file_and_for_a_later_export(options, li
     assert outcome.genotype.shape["align"] == (16 if most > 1e6 else 1)
 
 
+@pytest.mark.slow
 def test_a_padded_file_is_counted_as_it_is_and_called_a_miss(options, monkeypatch):
     monkeypatch.setattr(
         "acatool.jobs.delivery.export", lambda *given, **_: acatool.export(*given, padded=True)
@@ -250,6 +282,7 @@ def test_what_fit_gives_keeps_its_count_as_a_file(genotype, most):
     assert fitted.shape["padded"] == ((genotype, most) == ("resnet", 10**7))
 
 
+@pytest.mark.slow
 def test_every_figure_of_an_int8_run_is_the_files(options, monkeypatch):
     def one_class(self, pixels):
         return torch.eye(3)[0].expand(len(pixels), 1, 3)

@@ -140,6 +140,7 @@ def test_too_short_a_time_is_refused_with_one_that_does(machine, small_data, gen
     assert not Path("none").exists()
 
 
+@pytest.mark.slow
 def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     machine, monkeypatch, cli
 ):
@@ -166,6 +167,7 @@ def test_a_short_run_skips_the_search_and_delivers_a_file_for_each_budget(
     assert [each["path"] for each in resumed["ladder"]] == [each.path for each in outcome.ladder]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compare", [True, None])
 def test_the_second_finalist_is_trained_only_for_those_who_ask(machine, small_data, compare):
     settings = {"candidates": 1, "search.channels": 4, "search.epochs": 1}
@@ -177,6 +179,7 @@ def test_the_second_finalist_is_trained_only_for_those_who_ask(machine, small_da
     assert json.loads((outcome.folder / "result.json").read_text())["plan"]["candidates"] == 1
 
 
+@pytest.mark.slow
 def test_a_ladder_without_a_time_limit_shares_one_search(machine, small_data):
     settings = {"candidates": 1, "search.channels": 4}
     outcome = acatool.run(
@@ -185,6 +188,31 @@ def test_a_ladder_without_a_time_limit_shares_one_search(machine, small_data):
     assert len(list(outcome.folder.glob("**/candidates.json"))) == 1
     macs = [acatool.inspect(each.path).macs for each in outcome.ladder]
     assert macs[0] <= 500_000 < macs[1] <= 1_400_000
+
+
+@pytest.mark.parametrize(
+    ("options", "searches"),
+    [
+        ({"epochs": 20, "settings": {"momentum": 0.5, "train.epochs": 9}}, False),
+        ({"epochs": 20, "search_epochs": 3}, True),
+        ({"settings": {"search.channels": 4}}, True),
+        ({"method": "darts"}, True),
+    ],
+)
+def test_only_what_is_given_for_the_search_alone_asks_for_one(machine, tiny, options, searches):
+    plan = acatool.plan_time(data=tiny["data"], max_time=machine.limit(500), **NET, **options)
+    assert bool(plan.candidates) == searches
+
+
+def test_an_interrupted_search_has_used_its_time(machine, small_data, monkeypatch):
+    def interrupted(*_, **__):
+        machine.now += 100
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("acatool.jobs.run.search_stage", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        acatool.run("chain", data=small_data, max_time=machine.limit(500), out="cut", **NET)
+    assert json.loads(Path("cut/plan.json").read_text())["seconds_spent"] == 100
 
 
 def test_the_estimate_writes_nothing(machine, small_data, cli):
@@ -309,6 +337,7 @@ def test_a_command_that_hangs_is_ended(monkeypatch):
         time_by_command(python("import time; time.sleep(60)"), b"")
 
 
+@pytest.mark.slow
 def test_the_example_script(whole_run):
     script = shlex.join([sys.executable, str(ROOT / "examples/measure.py")])
     assert time_by_command(script, (whole_run.folder / "model.onnx").read_bytes()) > 0

@@ -71,6 +71,7 @@ def test_a_search_learns_alpha_on_val_and_never_opens_test(capsys):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "layout"), [((28, 28), "cifar"), ((64, 64), "cifar"), ((224, 224, 3), "imagenet")]
 )

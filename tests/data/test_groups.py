@@ -48,6 +48,7 @@ def specimens(split):
     return {name.partition("_")[0] for name in split.members()}
 
 
+@pytest.mark.slow
 def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
     leaky = acatool.train("resnet", data=bursts, **SHORT)
     assert leaky.test_accuracy > 0.85

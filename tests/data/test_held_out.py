@@ -52,6 +52,7 @@ def shake(root, rng, fresh):
                 shutil.copy(file, elsewhere)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_files_keep_their_side_and_no_model_is_tested_on_what_it_trained_on(seed):
     rng, root, fresh = random.Random(seed), Path("data"), iter(blobs(200, seed=100 + seed)[0])

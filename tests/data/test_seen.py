@@ -67,6 +67,7 @@ def test_holds_copies_of_val():
         shutil.copy(file, Path("data/test", file.parent.name, f"copy-{file.name}"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("test_holds_copies_of_val")
 def test_images_that_chose_a_genotype_are_never_tested():
     options = BRIEF | {"data": "data"}

@@ -57,6 +57,7 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", SAVED_AS)
 def test_a_list_gives_what_the_folder_gives(saved, rows):
     data, folder = opened(SAVED_AS[saved](rows)), open_data("set/images")

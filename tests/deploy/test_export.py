@@ -17,6 +17,7 @@ SMALL = {"channels": 6, "cells": 3, "input": "3x9x9"}
 ALLOCATED = acatool.Genotype(*[cell("s3:0:.5 d5:1:.2; s5:2:.3 d3:0:.4")] * 2)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     genotypes(most=3).filter(lambda genotype: "noise" not in str(genotype)),
@@ -35,6 +36,7 @@ def test_onnxruntime_agrees_with_torch(genotype, allocation, size, layout, chann
     torch.testing.assert_close(found, model.net(pixels), atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_net_with_drop_path_and_auxiliary_head_exports_in_a_new_process(tiny):
     folder = acatool.train(ALLOCATED, **tiny | {"recipe": "paper"}).folder
     finish(start("-m", "acatool", "export", folder / "model.safetensors", "net.onnx"))

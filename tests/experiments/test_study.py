@@ -48,6 +48,7 @@ def results(folder="out"):
     return {path: path.stat().st_mtime_ns for path in Path(folder).glob("trials/*/*/*/result.json")}
 
 
+@pytest.mark.slow
 def test_a_study_trains_every_combination_beside_random_cells(cli, design):
     found = cli("study", design('allocations = ["adaptive", "none"]'), "--out out --json").json
     rows = {(row["method"], row["allocation"]): row for row in found["rows"]}
@@ -71,6 +72,7 @@ def test_a_study_trains_every_combination_beside_random_cells(cli, design):
     assert results() == before
 
 
+@pytest.mark.slow
 def test_a_study_follows_skips_and_eigenvalues_over_the_epochs(design):
     variant = '{method = "darts", space = "s2", epochs = 2, eigenvalue_every = 1}'
     file = design(f'methods = ["watched"]\nvariants.watched = {variant}')
@@ -97,6 +99,7 @@ study.study("study.toml", out="out", device="cpu")
 """
 
 
+@pytest.mark.slow
 def test_a_killed_study_resumes_without_redoing_a_trial(design):
     design()
     process = start("-c", HALTS_AFTER_A_TRIAL)
@@ -111,6 +114,7 @@ def test_a_killed_study_resumes_without_redoing_a_trial(design):
     assert [row.accuracies for row in resumed.rows] == [row.accuracies for row in whole.rows]
 
 
+@pytest.mark.slow
 def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     search = trials.search_stage
 
@@ -133,6 +137,7 @@ def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     assert (resumed.failures, [row.seeds for row in resumed.rows]) == ({}, [[0, 1], [0, 1]])
 
 
+@pytest.mark.slow
 def test_several_devices_share_the_trials(design):
     found = acatool.study(design(), out="out", device="cpu,cpu")
     assert (found.failures, [row.seeds for row in found.rows]) == ({}, [[0, 1], [0, 1]])
@@ -171,6 +176,7 @@ def test_a_bad_file_is_refused_before_any_trial(cli, design, head, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", shipped_files("studies", ".toml"))
 def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     design, given = read_study_file(shipped_files("studies", ".toml")[name])
@@ -181,6 +187,7 @@ def test_a_shipped_study_has_searches_and_their_baselines(name, small_data):
     assert searched == baselines != set()
 
 
+@pytest.mark.slow
 def test_fixed_genotypes_and_a_budget(cli, small_data):
     Path("My Cell.json").write_text(to_json(SMALL_CELL))
     head = 'genotypes = ["resnet", "My Cell.json"]\nmethods = []\nmax_params = "9k"\n'

@@ -52,6 +52,7 @@ def test_counts_equal_brute_force(space, nodes):
     assert (found.cells, found.cells_up_to_isomorphism) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2, 3, 4])
 def test_the_tabled_counts_of_s1_equal_brute_force(nodes):
     found, space = diversity(space="s1", nodes=nodes), make_space("s1", nodes)

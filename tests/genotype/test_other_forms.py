@@ -108,6 +108,7 @@ def test_a_notebook_of_several_needs_a_pick():
         assert opened(text, pick=pick) == EXPECTED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

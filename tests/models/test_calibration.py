@@ -69,6 +69,7 @@ def test_coverage_by_hand():
     assert [(each.threshold, each.share, each.accuracy) for each in rows] == expected
 
 
+@pytest.mark.slow
 def test_the_temperature_is_in_the_model_and_its_file(run):
     model = read_model(run.folder)
     key = next(name for name in model.net.state_dict() if name.endswith("linear.weight"))

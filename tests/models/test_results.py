@@ -39,6 +39,7 @@ def test_warnings():
     assert "no image here is of 'd'" in untested
 
 
+@pytest.mark.slow
 def test_errors_are_listed_worst_first_and_names_stay_text(cli):
     classes = ("=1+1", "<b>$x$")
     fill("data/train", 16, classes=classes)
@@ -72,6 +73,7 @@ def test_a_list_of_errors_never_replaces_another_table(whole_run):
         acatool.evaluate(whole_run.folder, errors="labels.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("balance", [False, True])
 @pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
 def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balance, capsys):

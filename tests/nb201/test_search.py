@@ -46,6 +46,7 @@ def test_the_super_net_equals_the_plain_one_with_a_mix_for_each_cell(either_path
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_or_says_why_not(method, tiny):
     options = tiny | {"limit": 16, "space": "nb201", "settings": {"scoring_batches": 1}}
@@ -104,12 +105,14 @@ def test_refusals(flags, cause, cli):
     assert cause in " ".join(cli("search --space nb201 --method darts", flags).err.split())
 
 
+@pytest.mark.slow
 def test_a_whole_run_trains_in_the_benchmarks_layout(tiny):
     outcome = acatool.run("darts", space="nb201", **tiny, settings={"search.channels": 4})
     assert acatool.inspect(outcome.folder / "model.onnx").shape["layout"] == "nb201"
     assert outcome.onnx_accuracy == outcome.test_accuracy
 
 
+@pytest.mark.slow
 def test_a_study_trains_nothing_and_has_its_references(small_data, cli):
     Path("best.txt").write_text(plain.BEST)
     Path("s.toml").write_text(

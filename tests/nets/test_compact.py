@@ -43,6 +43,7 @@ def test_the_shipped_baseline_is_a_plain_residual_net():
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     genotypes(most=2).filter(lambda each: "noise" not in repr(each)),

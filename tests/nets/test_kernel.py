@@ -38,6 +38,7 @@ def pointwise_only(x, weight):
     return relu_conv_bn(x, None, weight, None, None, None, None, Geometry())
 
 
+@pytest.mark.slow
 @needs_kernel
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_random_blocks_on_each_instruction_set(capability, monkeypatch):

@@ -104,6 +104,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_net(change, twins, images):
     for net in twins:
@@ -176,6 +177,7 @@ TRACERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_net(tracer, twins, images):
     ours, theirs = twins

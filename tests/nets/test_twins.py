@@ -22,6 +22,7 @@ SMALL = make_shape({"channels": 4, "cells": 3, "input": "3x9x8"})
 pytestmark = pytest.mark.usefixtures("either_path")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_methods_supernet(method, device):
@@ -30,6 +31,7 @@ def test_each_methods_supernet(method, device):
     assert supernet_gap(replace(SMALL, channels=max(4, recipe.partial)), *parts, device) < EXACT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [*SPACES, "s1", ",".join(OPERATIONS)])
 def test_each_spaces_supernet(space):
     nodes = 4 if space == "s1" else 2
@@ -44,6 +46,7 @@ def test_each_spaces_supernet(space):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
     [

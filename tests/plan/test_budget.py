@@ -62,6 +62,7 @@ def test_shares_follow_the_root_of_strength_over_price():
     assert dear < cheap == 1
 
 
+@pytest.mark.slow
 def test_a_file_is_fitted_by_its_real_size():
     fitted = acatool.fit("resnet", max_size="150kB", align=16)
     sizes = [

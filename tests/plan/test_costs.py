@@ -29,12 +29,14 @@ def assert_module_costs_as_planned(genotype, **shape):
     return planned.parameters, planned.macs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["cifar", "imagenet"])
 @pytest.mark.parametrize("name", REFERENCE)
 def test_reference_counts(name, layout):
     assert assert_module_costs_as_planned(name, layout=layout) == REFERENCE[name][layout]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     genotypes(most=3),

@@ -20,12 +20,14 @@ def _stored_things_here(_own_folder_and_seed):
     jobs.copy_here(STORED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs.SEEDED)
 def test_seeded_losses(name):
     found = jobs.losses(jobs.SEEDED[name]().folder)
     assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs.INTERRUPTED)
 def test_an_interrupted_run_ends_as_the_release_would_have_ended_it(name):
     before = history(name)
@@ -34,6 +36,7 @@ def test_an_interrupted_run_ends_as_the_release_would_have_ended_it(name):
     assert jobs.losses(name) == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs.FINISHED)
 def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
     def figures():
@@ -102,6 +105,7 @@ def test_weights_keep_their_names_and_order():
     assert list(net.state_dict()) == EXPECTED["weights"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", jobs.JSON_COMMANDS)
 def test_every_command_keeps_its_json_keys(command):
     assert set(EXPECTED["json_keys"][command]) <= set(jobs.json_keys(command))

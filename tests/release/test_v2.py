@@ -24,6 +24,7 @@ def stored(*path):
     return json.loads(Path(*path).read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v2.SEEDED)
 def test_seeded_losses(name):
     found = jobs.losses(jobs_v2.SEEDED[name]().folder)
@@ -38,6 +39,7 @@ def test_an_interrupted_run_ends_as_the_release_would_have_ended_it(name):
     assert jobs.losses(name) == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_its_race_keeps_its_search_and_delivers_a_net_within_its_budget():
     searched = history("cut-race/search")
     result = jobs_v2.CUT_IN_THE_RACE["cut-race"](out="cut-race", resume=True)
@@ -46,6 +48,7 @@ def test_a_run_killed_in_its_race_keeps_its_search_and_delivers_a_net_within_its
     assert acatool.inspect("cut-race/model.onnx").macs == result.macs <= 40_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v2.FINISHED)
 def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
     def figures():
@@ -78,6 +81,7 @@ def test_an_int8_file_scores_alike():
     assert found.loss == pytest.approx(EXPECTED["int8_loss"], rel=0.02)  # kernels round apart
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", jobs_v2.JSON_COMMANDS)
 def test_every_command_keeps_its_json_keys(command):
     kept = {key for key in EXPECTED["json_keys"][command] if not key.endswith(".triton")}

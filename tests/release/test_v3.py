@@ -33,6 +33,7 @@ def result_of(folder):
     return json.loads(Path(folder, "result.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v3.SEEDED)
 def test_seeded_losses(name):
     found = jobs.losses(jobs_v3.SEEDED[name]().folder)
@@ -61,6 +62,7 @@ def test_models_are_tested_on_the_images_that_the_release_held_out(name):
     assert acatool.evaluate(name).loss == pytest.approx(EXPECTED["test_loss"][name], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v3.FINISHED)
 def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
     def figures():
@@ -80,6 +82,7 @@ def test_a_finished_run_resumes_to_the_same_result_and_has_a_page(name):
     assert figures() == pytest.approx(before, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v3.UNFINISHED)
 def test_an_unfinished_run_has_a_page_and_finishes_from_where_it_was(name):
     stages = [file.parent for file in Path(name).rglob("history.jsonl")]
@@ -95,6 +98,23 @@ def test_an_unfinished_run_has_a_page_and_finishes_from_where_it_was(name):
             assert jobs.losses(stage) == pytest.approx(expected, rel=ROUNDING)
 
 
+@pytest.mark.slow
+def test_a_raced_run_keeps_its_finalist_over_a_rival_with_a_lower_loss():
+    file = Path("raced/search/candidates.json")
+    stored = json.loads(file.read_text())
+    for finalist in stored["candidates"][:2]:
+        rival = json.loads(json.dumps(finalist))
+        rival["genotype"]["shape"]["stem"], rival["rounds"][-1]["loss"] = 2, 0.1
+        stored["candidates"].append(rival | {"name": f"{rival['name']}, stem 2"})
+    file.write_text(json.dumps(stored))
+    before = result_of("raced")
+    for _ in range(2):
+        resumed = jobs_v3.FINISHED["raced"](out="raced", resume=True)
+        assert resumed.test_loss == pytest.approx(before["test_loss"], rel=1e-5)
+        assert resumed.baselines[0].macs == before["baselines"][0]["macs"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["python", "extending"])
 def test_the_examples_of_its_docs_run_unchanged(page):
     names = {}
@@ -113,6 +133,7 @@ def test_every_command_keeps_its_flags():
         assert set(flags) - {"--export-precision"} <= set(now[command]), command
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", jobs_v3.JSON_COMMANDS)
 def test_every_command_keeps_its_json_keys(command):
     assert set(EXPECTED["json_keys"][command]) <= set(jobs.json_keys(command))

@@ -79,6 +79,7 @@ def visit(browser, page, width, media="screen", scheme="light"):
     browser.get(page.resolve().as_uri())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["run", "deep", "search", "study", "nsa", "ladder", "nb201", "scored"]
 )
@@ -135,6 +136,7 @@ def test_no_line_ends_inside_a_flag(browser, whole_run, tmp_path):
     assert browser.find_element(By.CLASS_NAME, "warning").text == f"Warning: {warnings[0]}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [DESK, PHONE])
 def test_the_slider_changes_the_diagram_and_moves_nothing(browser, whole_run, width):
     visit(browser, whole_run.folder / "report.html", width)

@@ -31,6 +31,7 @@ def test_a_run_writes_a_page_that_stands_alone(whole_run):
     assert sorted(marked) == sorted(f"{edge.strength:.3f}" for edge in kept)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -69,6 +69,7 @@ def compared(searched, residual, chosen):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("searched", "residual", "chosen", "net", "verdict", "gap"),
     [
@@ -90,11 +91,13 @@ def test_page_and_terminal_name_the_net_and_judge_the_search(
     assert "\n".join(sentences) in printed(folder)
 
 
+@pytest.mark.slow
 def test_the_interval_is_that_of_paired_images():
     # 20 of 100 differ: a deviation of 0.4, a standard error of 0.04, and t = 1.984.
     assert "+12.1 to +27.9" in words(compared(90, 70, "searched"))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_run_ends_with_its_figures_and_its_files(printed, fits):
     folder = released("v3/raced")
@@ -143,6 +146,7 @@ def test_an_older_runs_candidates_are_all_listed():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_search", [True, False])
 def test_only_the_chosen_candidate_need_be_tested(printed, has_search):
     folder = released("v3/raced")
@@ -186,6 +190,7 @@ def test_calibration_says_which_way_the_model_errs(accuracy, leaning):
     assert re.search("70.0%.*?(too sure|too modest)", words(folder)[1])[1] == leaning
 
 
+@pytest.mark.slow
 def test_each_plot_of_a_diagnosis_says_what_it_found():
     folder = released("v1/nsa")
     found = {

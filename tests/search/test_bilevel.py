@@ -130,6 +130,7 @@ def test_the_real_steps_second_order_gradient_is_autograds(float64, monkeypatch)
     torch.testing.assert_close(found, exact, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["aca", "darts", "darts-v2", "pc-darts"])
 def test_a_search_prefers_a_convolution_to_noise(method):
     size = {"limit": 640, "epochs": 3, "batch_size": 32, "channels": 8, "cells": 3}

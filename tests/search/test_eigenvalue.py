@@ -47,6 +47,7 @@ def test_the_rule_in_the_papers_epochs():
     assert first_stop(lambda epoch: 1.03**epoch) is None  # 1.27 in eight epochs
 
 
+@pytest.mark.slow
 def test_a_search_stops_and_goes_back(tiny, monkeypatch):
     values = iter(range(1, 100))
     monkeypatch.setattr(progressive, "dominant_eigenvalue", lambda *_: float(next(values)))
@@ -58,6 +59,7 @@ def test_a_search_stops_and_goes_back(tiny, monkeypatch):
     assert "genotype of epoch 6" in acatool.report("run").read_text()
 
 
+@pytest.mark.slow
 def test_measuring_changes_nothing(tiny):
     plain_run, measured = (
         acatool.run_search("gdas", **tiny, settings={"nodes": 1, "eigenvalue_every": every}).folder

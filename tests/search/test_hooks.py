@@ -93,6 +93,7 @@ def test_fair_darts_keeps_the_gates_that_are_open():
     assert ops == ["none"] * 3 + ["skip_connect"] + ["none"] * 2
 
 
+@pytest.mark.slow
 def test_a_weight_step_that_only_passes_the_gradient_on_changes_nothing(tiny):
     acatool.register_method("same", "pc-darts", weight_step=lambda step: step.gradients().weights)
     options = tiny | {"settings": {"nodes": 1, "accumulate": 2}}
@@ -115,6 +116,7 @@ def test_it_resumes_bit_for_bit_in_darts_space(method, tiny, monkeypatch):
     assert same(state_of("cut"), state_of(whole.folder))
 
 
+@pytest.mark.slow
 def test_declared_settings_are_set_stored_and_compared(tiny):
     seen = []
 

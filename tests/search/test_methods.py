@@ -20,6 +20,7 @@ FAMILY = "aca darts darts-v2 darts-s darts-minus pc-darts p-darts p-aca pc-aca c
 SPACES = ["s", "s1", "s2", "s3", "s4", "s5", "s7", "sep_conv_7x7,conv_7x1_1x7"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "space"), [(m, None) for m in FAMILY.split()] + [("aca", space) for space in SPACES]
 )

@@ -23,6 +23,7 @@ SMALL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", NAMES)
 def test_it_prefers_a_convolution_to_noise(method):
     size = {"limit": 640, "epochs": 3, "batch_size": 32, "channels": 8, "cells": 3}
@@ -33,6 +34,7 @@ def test_it_prefers_a_convolution_to_noise(method):
     assert ops == ["sep_conv_3x3"] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", NAMES)
 def test_it_resumes_bit_for_bit_and_its_strengths_allocate(method, tiny, monkeypatch):
     options = tiny | {"limit": 16, "settings": SMALL | {"allocation": "adaptive"}}
@@ -66,6 +68,7 @@ for method in NAMES:
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_end_alike(small_data):
     settings = SMALL | {"nodes": 1, "eigenvalue_every": 2}
     options = TINY | {"data": str(small_data), "limit": 16, "settings": settings}
@@ -166,6 +169,7 @@ def test_a_projection_keeps_what_is_missed_most(tiny):
     assert genotype.normal == genotype.reduce == cell("id:1:1 s3:0:.25; s3:2:.75 id:0:.375")
 
 
+@pytest.mark.slow
 def test_darts_pt_decides_in_every_fifth_tuning_epoch(tiny, monkeypatch):
     searched = acatool.load_search(
         acatool.run_search(

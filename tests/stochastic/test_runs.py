@@ -32,6 +32,7 @@ def run(small_data, tmp_path_factory):
     return acatool.nsa_train(**options, settings={"learning_rate": 0.05, "crop_padding": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant_trains_and_exports_what_it_computes(variant, tiny):
     labels = 12 if variant in ("labels-only", "pi") else None
@@ -82,6 +83,7 @@ def test_strange_images_raise_the_mutual_information(run, small_data):
     assert found > 0.7
 
 
+@pytest.mark.slow
 def test_diagnosing_leaves_the_model_as_it_was(run, cli):
     before = (run.folder / "model.safetensors").read_bytes()
     command = "nsa diagnose", run.folder, "--architectures 6 --out here --json"
@@ -130,6 +132,7 @@ def test_the_measures_of_uncertainty():
     assert error == pytest.approx((0.98 - 0.5 + 1 - 0.51) / 2)
 
 
+@pytest.mark.slow
 def test_wirings_are_drawn_and_saved(run, cli):
     assert cli("nsa render", run.folder, "-o all.svg").code == 0
     assert "architecture 4, stage 3" in Path("all.svg").read_text()

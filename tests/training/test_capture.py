@@ -69,6 +69,7 @@ def both_ways(tiny, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "variants"), [("aca", 1), ("p-darts", 4), ("muon", 1), ("lambda", 1), ("train", 1)]
 )
@@ -77,6 +78,7 @@ def test_replaying_equals_stepping(both_ways, job, variants):
     assert tape.replays > tape.recordings == variants
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "tape", "cause"),
     [("aca", Forgetful, "differs"), ("train", Idle, "differs"), ("aca", Broken, "not permitted")],

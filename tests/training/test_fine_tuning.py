@@ -35,6 +35,7 @@ def test_classes_keep_their_rows_by_name_and_the_net_its_shape(base, capsys):
     assert "new model will too: ['cat']" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("freeze", "cells"), [("stem", 0), (2, 2), ("cells", 3)])
 def test_frozen_parts_keep_their_weights_and_statistics(freeze, cells, base):
     tuned = acatool.train(weights=base, data="new", freeze=freeze, **ON)
@@ -59,6 +60,7 @@ def test_every_image_keeps_its_side_through_two_generations(base):
     assert acatool.evaluate(second, data="old/train").split == "training"
 
 
+@pytest.mark.slow
 def test_the_rate_is_lower_and_the_page_repeats_the_run(base, cli):
     afresh = cli("train base --data new --epochs 1 --image-size 8 --out afresh", TINY_FLAGS)
     assert "starts afresh" in afresh.err
@@ -70,6 +72,7 @@ def test_the_rate_is_lower_and_the_page_repeats_the_run(base, cli):
     assert "other weights" in cli(command.replace("base", "afresh"), "--resume").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

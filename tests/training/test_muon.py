@@ -122,6 +122,7 @@ def test_a_crop_can_mirror_the_image():
     assert {each.numpy().tobytes() for each in shifted} == crops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
 def test_it_learns_and_resumes_bit_for_bit(start, tiny, monkeypatch):
     options = tiny | {"epochs": 6, "recipe": "modern"}

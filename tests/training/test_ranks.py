@@ -36,6 +36,7 @@ torch.save(kept, f"train-{os.environ['RANK']}.pt")
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_the_same_parameters(small_data, cli):
     Path("worker.py").write_text(f"OPTIONS = {TINY | {'data': str(small_data)}}\n{WORKER}")
     finish(start(*LAUNCH.split(), "worker.py"))
@@ -56,6 +57,7 @@ def test_two_ranks_end_with_the_same_parameters(small_data, cli):
     assert abs(first["tested"][1] - alone["loss"]) < 1e-5
 
 
+@pytest.mark.slow
 def test_two_ranks_take_the_steps_of_one_process(small_data):
     """Batch norm sees a rank's half of the batch, as it sees a piece under `accumulate`."""
     finish(start(*LAUNCH.split(), "-m", "tests.training.halves", small_data))

@@ -40,6 +40,7 @@ def stop(arguments, how, after_epochs):
     return process.communicate()[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", COMMANDS)
 def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data):
     flags = TINY_FLAGS.replace("--cells", "--nodes") if kind == "nsa" else TINY_FLAGS
@@ -60,6 +61,7 @@ def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data):
     }
 
 
+@pytest.mark.slow
 def test_a_whole_run_resumes_in_its_training(tiny, monkeypatch):
     options = tiny | {"settings": {"search.channels": 4, "nodes": 1}}
     whole = acatool.run(**options, out="whole")

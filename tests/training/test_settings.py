@@ -43,6 +43,7 @@ def test_the_later_layer_wins(weaker, stronger):
     assert merge(RUN, call)["changes"]["search"]["epochs"] == stronger
 
 
+@pytest.mark.slow
 def test_a_run_keeps_the_files_super_net_and_takes_the_command_lines_rate(cli, small_data):
     Path("mine.toml").write_text(
         "[search]\nlearning_rate = 0.5\ncells = 4\nnodes = 1\nchannels = 4"

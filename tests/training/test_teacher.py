@@ -70,6 +70,7 @@ def looks(monkeypatch):
     return counts
 
 
+@pytest.mark.slow
 def test_a_few_labels_teach_a_net_that_keeps_nothing_of_its_teacher(taught, looks):
     trained = acatool.train("resnet", labels=9, **taught | {"epochs": 10})
     assert trained.teacher_accuracy == 1
@@ -98,6 +99,7 @@ def test_a_taught_run_resumes_bit_for_bit_and_only_with_its_teacher(taught, monk
     assert same(state_of("cut"), state_of(whole.folder))
 
 
+@pytest.mark.slow
 def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path.cwd()))
     monkeypatch.setenv("ACATOOL_CPU_KERNEL", "0")  # or each would build it into that cache
@@ -114,6 +116,7 @@ def test_two_ranks_are_taught_as_one_process_is(taught, monkeypatch):
     assert shared["test_accuracy"] > 0.6
 
 
+@pytest.mark.slow
 def test_hidden_labels_and_those_that_choose_a_candidate_reach_no_targets(taught, monkeypatch):
     brief = Mock(wraps=train_briefly)
     monkeypatch.setattr("acatool.jobs.candidates.train_briefly", brief)

@@ -42,6 +42,7 @@ def test_accumulating_takes_the_same_step():
     torch.testing.assert_close(stepped(3), stepped(1))
 
 
+@pytest.mark.slow
 def test_a_short_run_tests_as_it_trained():
     options = {"limit": 256, "epochs": 3, "channels": 8, "cells": 3, "device": "cpu"}
     lagging, precise = (
