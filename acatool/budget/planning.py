@@ -108,7 +108,8 @@ def share_out(
         finishing[-1] += REPORT_SECONDS
     fixed = elapsed + work.teacher_seconds + search_seconds + sum(finishing)
     slowest = max(each.seconds_per_image for each in trainings)
-    least = fixed + len(trainings) * LEAST_STEPS * work.batch * slowest
+    least_images = min(LEAST_STEPS * work.batch, work.most_epochs * work.train)
+    least = fixed + len(trainings) * least_images * slowest
     if limit.seconds < least:
         enough = math.ceil(SPARE * least / 5) * 5
         raise UserError(

@@ -30,6 +30,7 @@ from acatool.genotype.spaces import NSA_NODES
 from acatool.option import flag_of
 
 REPEATED = ("config", *DATA, "image_size", "limit", "recipe", "layout")  # by the next command
+MISSED_LIMIT = 3  # the exit status of a run whose files are kept, but miss their budget
 RECIPES = {"search": SearchRecipe, "train": TrainingRecipe, "nsa train": StochasticRecipe}
 ESTIMATE = flag(bool, "Print the plan for --max-time only.", "--estimate")
 # The settings of a search that have flags of their own.
@@ -96,6 +97,8 @@ def run(as_json: bool, estimate: bool = False, **flags: Any) -> None:
     options = _arguments(flags, *PARTS)
     outcome = acatool.plan_time(None, **options) if estimate else acatool.run(**options)
     _show_outcome(outcome, as_json)
+    if not getattr(outcome, "within_budget", True):
+        raise typer.Exit(MISSED_LIMIT)
 
 
 @taking(flags_of(SearchOptions, "se"), PARTS)

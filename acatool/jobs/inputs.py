@@ -1,8 +1,9 @@
 """From a run's options to what it works on: its device, its data, its teacher and its folder."""
 
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -15,6 +16,7 @@ from acatool.config.recipe import TrainingRecipe
 from acatool.config.values import as_text
 from acatool.console import say
 from acatool.data.images import Images, ImageSource
+from acatool.data.names import distinct, matched
 from acatool.data.originals import DIGITS
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import SeenImages
@@ -48,6 +50,7 @@ class Inputs:
     device: torch.device
     teacher: Teacher | None
     data_rules: int  # by which the source was read
+    is_reordered: bool  # whether its classes are in a model's order, and not in its own
 
     @property
     def images_in_an_epoch(self) -> int:
@@ -108,6 +111,22 @@ def open_source(
         return open_as_released(rules, options, asked, opened=opened)
 
 
+def _in_class_order(source: ImageSource, classes: tuple[str, ...]) -> ImageSource:
+    """Number a source's labels by their names' places among `classes`."""
+    places = matched(distinct(source.classes), classes)
+    if None in places:
+        raise UserError("the data has a class that this run began without. Choose another --out.")
+
+    def renumbered(name: str) -> Images:
+        images = source.open(name)
+        return replace(images, labels=torch.tensor(places)[images.labels])
+
+    splits = {name: cache(partial(renumbered, name)) for name in source.splits}
+    return replace(
+        source, splits=splits, preprocessing=replace(source.preprocessing, classes=classes)
+    )
+
+
 def open_inputs(
     kind: RunKind,
     options: Options,
@@ -115,15 +134,22 @@ def open_inputs(
     chooses_on_validation: bool,
     preprocessing: Preprocessing | None = None,
     seen_in: Callable[[ImageSource], SeenImages] | None = None,
+    classes_for: Callable[[Sequence[str]], tuple[str, ...]] | None = None,
     opened: ImageSource | None = None,
 ) -> Inputs:
     """Open and split a run's data. A resumed run gets the test images that it stored.
 
     Trained weights bring their `preprocessing`. They and a searched genotype have `seen_in` the
-    source some images that can no longer be tested on.
+    source some images that can no longer be tested on. `classes_for` orders the classes.
     """
     device, stored = start_on_device(options), record_in(options)
     source = open_source(kind, options, preprocessing, opened)
+    classes = stored.inputs.get("classes") if stored else None
+    if classes_for and not stored:
+        classes = classes_for(distinct(source.classes))
+    is_reordered = classes is not None and tuple(classes) != distinct(source.classes)
+    if classes and is_reordered:
+        source = _in_class_order(source, tuple(classes))
     rules = stored.data_rules if stored else DATA_RULES
     members = ranks.on_leader(lambda: stored_test(rules, options.get("out"), source))
     with ranks.one_first():
@@ -151,7 +177,7 @@ def open_inputs(
         raise UserError(
             f"only a teacher can make use of --unlabelled. Give --teacher {RECOMMENDED}."
         )
-    return Inputs(source, data, device, teacher, rules)
+    return Inputs(source, data, device, teacher, rules, is_reordered)
 
 
 def record_of(kind: RunKind, options: Options, inputs: Inputs, **more_inputs: Any) -> RunRecord:
@@ -167,6 +193,7 @@ def record_of(kind: RunKind, options: Options, inputs: Inputs, **more_inputs: An
         inputs={
             "data_fingerprint": data.fingerprint,
             "test_split": data.test_name,
+            "classes": data.classes if inputs.is_reordered else None,
             "teacher_digest": teacher.backbone.digest if teacher else None,
             **more_inputs,
         },

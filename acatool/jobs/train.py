@@ -16,27 +16,33 @@ from acatool.config.options import (
     Options,
     TrainOptions,
     asked_shape,
+    with_settings,
     with_shape,
 )
 from acatool.config.presets import MODERN
 from acatool.config.time_limit import TimePlan
 from acatool.console import say, warn
+from acatool.data.sources import data_options
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source, open_source
-from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.inputs import Inputs, open_inputs, record_in
 from acatool.jobs.planning import limit_of, workload_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage
 from acatool.nets.cells.target import CellArchitecture
+from acatool.option import flag_of
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape, ShapeOptions
+from acatool.store.migration import stored_record
 from acatool.store.opening import ModelOptions
-from acatool.store.reopen import seen_by_model, seen_by_search
+from acatool.store.reopen import inherited_data, seen_by_model, seen_by_search
 from acatool.store.timetable import ClockSchedule, read_plan, start_timetable
 from acatool.training.fine_tuning import Pretrained, open_pretrained
 from acatool.training.testing import Trained
 from acatool.training.timing import seconds_per_image
+
+AUGMENTATION = ("flip", "jitter", "warp", "crop_padding", "resized_crop", "balance")
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,29 @@ class PlannedTraining:
     genotype: Genotype
     start: Pretrained | None = None
     plan: TimePlan | None = None  # under a time limit
+
+
+def _inheriting(options: Options, folder: Path | None, *also: str) -> Options:
+    """Take what the options leave open from the run in a folder: its data, and its groups.
+
+    A training also hands on its augmentation, and the options named in `also`. A run that resumes
+    has inherited these already, and takes them from itself.
+    """
+    run = stored_record(folder)
+    if run is None or folder is None:
+        return options
+    if options["resume"] and (own := record_in(options)):
+        run, folder = own, Path(options["out"])
+    inherited: dict[str, Any] = dict(inherited_data(run, folder, data_options(options)))
+    if run.kind == "train":
+        inherited |= {name: run.options[name] for name in also if name in run.options}
+        changed = run.changes["train"]
+        kept = {name: changed[name] for name in AUGMENTATION if name in changed}
+        options = with_settings(options, "train", kept | dict(options["changes"]["train"]))
+    if new := sorted(inherited.keys() - options.keys()):
+        flags = (f"{flag_of(name)} {inherited[name]}" for name in new)
+        say(f"As in {folder}: {' '.join(flags)}")
+    return cast(Options, inherited) | options
 
 
 def _warn_of_other_images(genotype: Genotype, own: Shape, size: Size) -> None:
@@ -75,6 +104,7 @@ def _from_scratch(source: Source, options: Options) -> PlannedTraining:
             f"This starts afresh, with only the genotype of {opened.weights}. "
             "To go on from its weights, give it as --weights."
         )
+    options = _inheriting(options, genotype.origin, "image_size", "recipe")
     if genotype.shape.get("layout") == shape.layout:  # its own shape comes before the recipe's
         own = {
             name: value
@@ -95,6 +125,7 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
     opening = ModelOptions(shape=asked, mean=options.get("mean"), std=options.get("std"))
     start = open_pretrained(source, options["weights"], opening)
     shape = start.net.plan.shape.to_dict()
+    options = _inheriting(options, start.model.file.parent if start.model.file else None)
     options = with_shape(options, {name: shape[name] for name in LAYOUT_OPTIONS if name in shape})
     options.setdefault("recipe", MODERN if shape["layout"] == COMPACT else "quick")
     options["weights"] = str(start.model.file)
@@ -102,8 +133,9 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
         TRAIN,
         options,
         chooses_on_validation=False,
-        preprocessing=replace(start.model.preprocessing(), crop_fraction=None, eight_bits=False),
+        preprocessing=replace(start.model.preprocessing(), eight_bits=False),
         seen_in=partial(seen_by_model, start.model),
+        classes_for=start.classes_for,
     )
     return PlannedTraining(options, inputs, start.net.plan.genotype, start)
 

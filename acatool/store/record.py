@@ -26,6 +26,7 @@ INPUTS = {
     "genotype": "it trains another genotype",
     "fixed_genotypes": "one of its fixed genotypes has changed",
     "data_fingerprint": "its training images or their labels have changed",
+    "classes": "its classes have changed",
     "test_split": "it was tested on another split",
     "teacher_digest": "it had another teacher, or none",
     "weights_digest": "it started from other weights",

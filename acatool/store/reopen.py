@@ -23,7 +23,7 @@ from acatool.store.files import SEEN_FILE, read_result
 from acatool.store.migration import stored_record
 from acatool.store.model import ModelCard
 from acatool.store.old_data import open_as_released, seen_by_older_search, seen_without_record
-from acatool.store.record import RunRecord
+from acatool.store.record import DATA_RULES, RunRecord
 
 GROUP_OPTIONS = {"group_column", "group_by"}
 UNKNOWN_PAST = (
@@ -57,6 +57,23 @@ def _data_of(run: RunRecord, folder: Path) -> DataOptions:
     moved_along = folder / (run.data_from_run or data)
     has_moved = not Path(data).exists() and moved_along.exists()
     return data_options({**run.options, "data": str(moved_along) if has_moved else data})
+
+
+def inherited_data(run: RunRecord, folder: Path, given: DataOptions) -> DataOptions:
+    """Complete what a user says about data with what the run in a folder has stored.
+
+    Its own data is read as the run read it. Other image files keep its rule for groups, or a
+    patient who trained there could be tested on here.
+    """
+    own: dict[str, Any] = dict(_data_of(run, folder))
+    data = given.get("data", own["data"])
+    is_path = isinstance(data, str | Path)
+    if not is_path or absolute(data) != absolute(own["data"]):
+        are_files = is_path and Path(data).exists() and Path(data).suffix.lower() != ".npz"
+        kept = {"data_dir", *GROUP_OPTIONS} if are_files else {"data_dir"}
+        own = {key: own[key] for key in kept & own.keys()}
+    replaced = GROUP_OPTIONS if GROUP_OPTIONS & given.keys() else ()
+    return data_options({key: own[key] for key in own if key not in replaced} | dict(given))
 
 
 def seed_of(model: TrainedModel) -> int:
@@ -98,14 +115,15 @@ def _are_places(names: Sequence[str]) -> bool:
     return numbers in (list(range(len(names))), list(range(1, len(names) + 1)))
 
 
-def _class_numbers(source: ImageSource, labels: list[int], classes: Sequence[str]) -> list[int]:
+def _class_numbers(source: ImageSource, labels: list[int], card: ModelCard) -> list[int]:
     """Return the model's number for each class of the data. `labels` must all have one."""
+    classes = card.classes
     names = distinct(source.classes)
     places = matched(names, classes)
     strangers = [names[label] for label in labels if places[label] is None]
-    # Other numbers are names, such as angles. So are those that both sides use.
-    counted = [_are_places(names), _are_places(classes)]
-    only_counts = all(counted) or (any(counted) and set(names).isdisjoint(classes))
+    # Another program's weights name no classes, and have them in the order of their data set.
+    is_foreign = card.seen is not None and not card.seen.complete and set(names).isdisjoint(classes)
+    only_counts = _are_places(classes) and (_are_places(names) or is_foreign)
     if None in places and len(names) == len(classes) and only_counts:
         pairs = dict(zip(_in_numeric_order(names), _in_numeric_order(classes), strict=True))
         shown = (f"{names[ours]} = {classes[theirs]}" for ours, theirs in list(pairs.items())[:3])
@@ -117,28 +135,28 @@ def _class_numbers(source: ImageSource, labels: list[int], classes: Sequence[str
     if strangers:
         raise UserError(
             f"the network has no class {brief(strangers[0])}, which {source.name} has. "
-            "Name its data with --data."
+            f"Its classes are {brief(list(classes), 200)}. Give the data's classes those names."
         )
     return [place or 0 for place in places]
 
 
 def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
     """Open the data that the options name. The model's own is read as its run read it."""
-    given: dict[str, Any] = dict(data_options(options))
+    given = data_options(options)
     run, preprocessing = run_of(model), model.preprocessing()
     if run is None or model.file is None:
         size = preprocessing.size_for(DIGITS_SIZE)
         if "data" not in given and size != DIGITS_SIZE:
             raise UserError(f"the network takes {size} images. Name its data with --data.")
         return open_images(given, preprocessing, for_testing=True)
-    own = _data_of(run, model.file.parent)
-    data = given.get("data", own["data"])
-    if not isinstance(data, str | Path) or absolute(data) != absolute(own["data"]):
-        given.setdefault("data_dir", own.get("data_dir"))
-        return open_images(given, preprocessing, for_testing=True)
-    replaced = GROUP_OPTIONS if GROUP_OPTIONS & given.keys() else ()
-    stored = {key: value for key, value in own.items() if key not in replaced}
-    return open_as_released(run.data_rules, stored | given, preprocessing, for_testing=True)
+    folder = model.file.parent
+    inherited = inherited_data(run, folder, given)
+    data = inherited["data"]
+    is_own = isinstance(data, str | Path) and absolute(data) == absolute(
+        _data_of(run, folder)["data"]
+    )
+    rules = run.data_rules if is_own else DATA_RULES
+    return open_as_released(rules, inherited, preprocessing, for_testing=True)
 
 
 def open_test(model: TrainedModel, options: Mapping[str, Any]) -> tuple[ImageSource, TestSplit]:
@@ -146,7 +164,7 @@ def open_test(model: TrainedModel, options: Mapping[str, Any]) -> tuple[ImageSou
     source = _open_for(model, options)
     seen = seen_by_model(model, source)
     test = unseen_test(source, seen)
-    numbers = _class_numbers(source, test.images.labels.unique().tolist(), model.card.classes)
+    numbers = _class_numbers(source, test.images.labels.unique().tolist(), model.card)
     images = as_read(test.images, source.preprocessing)
     if images.size != test.images.size:
         say(f"The images are {test.images.size}, and are brought to the model's {images.size}.")

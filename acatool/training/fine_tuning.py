@@ -1,6 +1,7 @@
 """Going on from trained weights, with classes that may differ."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,6 +38,19 @@ class Pretrained:
             learning_rate=RATE_SHARE * recipe.learning_rate,
         )
 
+    def classes_for(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Return the classes of an update: the model's in their places, and then the new ones.
+
+        Data that shares no class with the model is another task, and has only its own.
+        """
+        known = self.model.card.classes
+        rows = matched(names, known)
+        if all(row is None for row in rows):
+            return tuple(names)
+        if absent := [name for row, name in enumerate(known) if row not in rows]:
+            warn(f"no image is of {brief(absent, 200)}. The net keeps them, but will unlearn them.")
+        return (*known, *(name for name, row in zip(names, rows, strict=True) if row is None))
+
     def digest(self) -> str:
         """Compute a digest of the weights, which a resumed run compares."""
         content = hashlib.sha256()
@@ -65,8 +79,6 @@ class Pretrained:
         say(f"Going on from trained weights. Classes kept: {len(classes) - len(new):,}.")
         if new:
             say(f"New classes, each with a fresh row: {brief(new, 200)}.")
-        if lost := [name for row, name in enumerate(known) if row not in set(rows)]:
-            warn(f"the data lacks these classes, so the new model will too: {brief(lost, 200)}.")
 
 
 def open_pretrained(

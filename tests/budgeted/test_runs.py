@@ -194,10 +194,12 @@ def test_a_search_whose_cell_fits_at_no_width_is_refused_and_keeps_its_genotype(
 
 
 @pytest.mark.slow
-def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, capsys):
+def test_a_final_file_that_misses_is_not_called_within_the_budget(options, monkeypatch, cli):
     monkeypatch.setattr(latency.Stopwatch, "burst", lambda _: 5)
     assert not acatool.run(**options, max_latency=0.5, cells=2, stem=1).within_budget
-    assert "misses the budget" in capsys.readouterr().err
+    flags = "--epochs 1 --cells 2 --stem 1 --limit 30 --max-latency 0.5 --out slow --data"
+    assert cli("run", flags, options["data"]).code == 3
+    assert Path("slow/model.onnx").exists()
 
 
 @pytest.mark.slow

@@ -215,6 +215,11 @@ def test_an_interrupted_search_has_used_its_time(machine, small_data, monkeypatc
     assert json.loads(Path("cut/plan.json").read_text())["seconds_spent"] == 100
 
 
+def test_fewer_epochs_never_need_more_time(machine, small_data):
+    plan = acatool.plan_time("resnet", data=small_data, max_time=machine.limit(20), epochs=2, **NET)
+    assert plan.nets[0].epochs == 2
+
+
 def test_the_estimate_writes_nothing(machine, small_data, cli):
     assert "The plan for 0:10:00" in cli("run --max-time 10min --estimate --data", small_data).out
     assert cli("train resnet --max-time 10min --estimate --json --data", small_data).json["nets"]
