@@ -53,7 +53,7 @@ def _tidy(key: str) -> str:
 
 
 def _parsed(name: str, kind: Any, option: Option, value: Any) -> Any:
-    """Check one option. A file may quote a switch, or leave a name such as 2024 bare."""
+    """Check one option. A file may quote a switch or a number, or leave a name such as 2024 bare."""
     is_text = kind is str or (str in get_args(kind) and type(value) is int and not option.parse)
     if option.sets:  # the recipe checks it
         return value
@@ -61,6 +61,8 @@ def _parsed(name: str, kind: Any, option: Option, value: Any) -> Any:
         return typed(name, bool, value)
     if is_text:
         value = str(value)
+    elif kind is int and isinstance(value, str):
+        value = typed(name, int, value)
     if option.within:
         require_whole(option.flag or flag_of(name), value, *option.within)
     return option.parse(value) if option.parse else value

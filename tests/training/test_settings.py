@@ -100,9 +100,9 @@ def test_a_file_as_an_editor_saves_it(cli, small_data):
 
 
 def test_a_switch_in_quotes_is_read_and_not_just_true():
-    Path("mine.toml").write_text('se = "false"\nresume = "yes"')
+    Path("mine.toml").write_text('se = "false"\nresume = "yes"\nseed = "2"')
     options = merge(RUN, {"config": "mine.toml"})
-    assert (options["se"], options["resume"]) == (False, True)
+    assert (options["se"], options["resume"], options["seed"]) == (False, True, 2)
 
 
 def test_the_limit_of_a_toml_file_counts_bytes(cli):
