@@ -12,6 +12,7 @@ from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.formats import from_dict
 from acatool.genotype.model import Genotype
+from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
 from acatool.reports.figures import Heat, Table, csv_text, diagrams
@@ -54,26 +55,37 @@ def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> 
     return Table(title_of(kind, genotype), ["edge", *(f">{op}" for op in ops)], rows)
 
 
-def frames(history: Sequence[Record]) -> list[Record]:
-    """Return a title, diagrams and heat maps for evenly spaced epochs, the last among them."""
+def frames(history: Sequence[Record], result: Genotype | None) -> list[Record]:
+    """Return a title, diagrams and heat maps for evenly spaced epochs, the last among them.
+
+    A `result` that is not the last epoch's cell follows them, with that epoch's strengths.
+    """
     stride = ceil(len(history) / MAX_FRAMES)
     shown = history[(len(history) - 1) % stride :: stride]
     genotypes = [from_dict(record["genotype"]) for record in shown]
+    titles = [f"Epoch {record['epoch']} of {len(history)}" for record in shown]
+    if result and result != genotypes[-1]:
+        shown = [*shown, history[-1]]
+        genotypes.append(result)
+        titles.append("The genotype that was kept")
     kinds = list(history[-1]["strengths"])
     highest = max(max(_strengths_in(each, kind).values()) for each in shown for kind in kinds)
     found = []
-    for record, genotype in zip(shown, genotypes, strict=True):
+    for record, genotype, title in zip(shown, genotypes, titles, strict=True):
         maps = [_heat_map(record, kind, genotype, highest) for kind in kinds]
-        title = f"Epoch {record['epoch']} of {len(history)}"
         found.append(
             {"title": title, "pictures": diagrams(genotype, genotype.used_cells), "tables": maps}
         )
     return found
 
 
-def curves(history: Sequence[Record]) -> list[Panel]:
-    """Plot the strengths of the kept edges, and each operation's mean, for each kind of cell."""
-    last, panels = from_dict(history[-1]["genotype"]), []
+def curves(history: Sequence[Record], result: Genotype | None) -> list[Panel]:
+    """Plot the strengths of the `result`'s edges, and each operation's mean, for each kind of cell.
+
+    An unfinished search has kept nothing yet, so its strongest edges are plotted, under that name.
+    """
+    last, panels = result or from_dict(history[-1]["genotype"]), []
+    edges = "the kept edges" if result else "the strongest so far"
     for kind in history[-1]["strengths"]:
         kept, cell = _kept(last, kind), title_of(kind, last)
         by_edge: Samples = defaultdict(lambda: defaultdict(list))
@@ -84,7 +96,7 @@ def curves(history: Sequence[Record]) -> list[Panel]:
                 if (source, state, op) in kept:
                     by_edge[f"{source} → {state} {op}"][record["epoch"]].append(strength)
         colours = colours_for(by_operation.keys())
-        for title, groups in (("the kept edges", by_edge), ("each operation's mean", by_operation)):
+        for title, groups in ((edges, by_edge), ("each operation's mean", by_operation)):
             means = {name: (list(at), list(map(fmean, at.values()))) for name, at in groups.items()}
             panel = lines(f"{cell}: {title}", "epoch", means, y_label="strength", colours=colours)
             panels.append(panel)
@@ -96,12 +108,14 @@ def strengths(run: PathLike, out: PathLike = "strengths.svg") -> Path:
     suffix = Path(out).suffix.lower().removeprefix(".")
     if suffix not in (*KINDS, "csv"):
         raise UserError(f"cannot write {out}. End its name in .svg, .png, .pdf or .csv.")
-    history = read_history(search_folder(run))
+    folder = search_folder(run)
+    history = read_history(folder)
     if not history:
         raise UserError(f"the search in {run} has had no epoch, so it has no strengths over time.")
     require_expendable(out)
     if suffix != "csv":
-        return Plot(curves(history), columns=2, inches=(4.2, 3.6)).write(out)
+        result = load(folder / GENOTYPE_FILE) if (folder / GENOTYPE_FILE).exists() else None
+        return Plot(curves(history, result), columns=2, inches=(4.2, 3.6)).write(out)
     rows = [
         [record["epoch"], kind, *place, strength]
         for record in history

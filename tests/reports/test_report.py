@@ -59,8 +59,32 @@ def test_the_page_gives_the_command_that_repeats_the_run(cli, small_data, comman
 
 def test_a_long_search_keeps_its_last_epoch_among_the_frames(whole_run, monkeypatch):
     monkeypatch.setattr(strengths, "MAX_FRAMES", 2)
-    frames = strengths.frames(history(whole_run.folder / "search"))
+    frames = strengths.frames(history(whole_run.folder / "search"), whole_run.genotype)
     assert [frame["title"] for frame in frames] == ["Epoch 1 of 3", "Epoch 3 of 3"]
+
+
+@pytest.mark.slow
+def test_the_kept_edges_are_the_genotypes_however_it_was_selected(tiny):
+    acatool.register_method(
+        "weakest",
+        settings={"nodes": 1, "space": "sep_conv_3x3,max_pool_3x3"},
+        select=lambda searched: searched.derive(1 - searched.strengths()),
+    )
+    found = acatool.run_search("weakest", **tiny | {"epochs": 1})
+    edges = [pair for cell in found.genotype.cells.values() for pair in cell.edges()]
+    kept = sorted(f"{edge.source} → {state} {edge.op}" for state, edge in edges)
+
+    def plotted():
+        return sorted(re.findall(r"\d → \d \w+", acatool.strengths(found.folder).read_text()))
+
+    assert plotted() == kept
+    last_frame = page_of(found.folder).split('class="frame shown"')[-1]
+    marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', last_frame)
+    expected = [1 - edge.strength for _, edge in edges]
+    assert list(map(float, marked)) == pytest.approx(expected, abs=6e-4)
+    (found.folder / "genotype.json").unlink()
+    assert plotted() != kept
+    assert "kept" not in Path("strengths.svg").read_text()
 
 
 def test_an_unfinished_run_has_a_page(whole_run):
