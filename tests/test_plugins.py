@@ -178,3 +178,26 @@ def test_strengths_follow_the_mix_and_an_idle_hook_changes_nothing(tiny):
         strengths = torch.tensor(list(history(folder)[-1]["strengths"].values()))
         assert strengths.flatten().tolist() == pytest.approx(gates, abs=1e-4)
     assert min(edge.strength for _, edge in gated.genotype.normal.edges()) > 0.4
+
+
+@pytest.mark.parametrize(
+    ("mix", "epochs"),
+    [
+        (lambda alpha, _: alpha.sigmoid(), 1),
+        (lambda alpha, progress: (alpha * (1 + (progress.epoch > 5))).softmax(-1), 7),
+    ],
+    ids=["gates", "sharper late"],
+)
+def test_what_needs_the_mix_of_a_missing_method_is_refused(mix, epochs, tiny):
+    acatool.register_method("mine", settings={"nodes": 1, "space": "s3"}, mix=mix)
+    folder = acatool.run_search("mine", **tiny | {"epochs": epochs, "limit": 16}).folder
+    whole, pixels = acatool.load_search(folder), torch.rand(2, 3, 8, 8)
+    weights, logits, genotype = whole.weights(), whole.logits(pixels), whole.derive()
+    forget_registrations()
+    bare = acatool.load_search(folder)
+    for use in (bare.weights, bare.strengths, bare.derive, lambda: bare.logits(pixels)):
+        with pytest.raises(acatool.UserError, match="register_method"):
+            use()
+    assert torch.equal(bare.alpha, whole.alpha)
+    assert torch.equal(bare.logits(pixels, weights), logits)
+    assert bare.derive(weights) == genotype
