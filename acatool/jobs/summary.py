@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean, median_low, stdev
+from statistics import fmean, median, stdev
 from typing import Any
 
 from acatool.config.design import RANDOM
@@ -40,7 +40,7 @@ class Standing:
 
     mean: float
     deviation: float | None
-    rank: int  # the median
+    rank: float  # the median, which may lie halfway between two ranks
     accuracies: list[float]
 
 
@@ -134,7 +134,8 @@ def _scores(trial: Trial) -> Iterator[Score]:
 
 
 def _standing(data_set: str, percents: Sequence[float]) -> Standing:
-    rank = median_low(benchmark.rank_of(each, data_set) for each in percents)
+    middle = median(benchmark.rank_of(each, data_set) for each in percents)
+    rank = middle if middle % 1 else int(middle)
     deviation = stdev(percents) if len(percents) > 1 else None
     return Standing(fmean(percents), deviation, rank, list(percents))
 

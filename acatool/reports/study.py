@@ -25,7 +25,7 @@ NOISE = (
     "two rows to be equal, and no correction is made for comparing many."
 )
 CREDIT = "Test accuracies from NAS-Bench-201 (Dong and Yang, 2020)"
-RANKS = "A rank is the median among the 15,625 cells."
+RANKS = "A rank is among the 15,625 cells, and is the median over the seeds."
 PUBLISHED_NOTE = "† As published, from searches on all of CIFAR-10; seconds on a GPU."
 ALLOCATED_NOTE = "* Scored by its operations alone, without its channel shares and refills."
 SCORED_NOISE = (

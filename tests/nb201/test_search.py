@@ -10,6 +10,7 @@ import torch
 import acatool
 from acatool.genotype import benchmark
 from acatool.genotype.spaces import make_space
+from acatool.jobs.summary import _standing
 from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
@@ -145,3 +146,10 @@ def test_a_study_trains_nothing_and_has_its_references(small_data, cli):
     again = cli("study s.toml --out out --resume --json --data", small_data)
     assert "0 to run" in again.err
     assert again.json["rows"] == result["rows"]
+
+
+def test_the_rank_of_two_seeds_lies_between_theirs():
+    table = benchmark.accuracies("cifar10")
+    worse = 1 + (table > 90).sum()
+    assert _standing("cifar10", [table.max(), 90]).rank == (1 + worse) / 2
+    assert repr(_standing("cifar10", [90, 90]).rank) == str(worse)
