@@ -43,6 +43,7 @@ class TrainedStochastic(Trained):
     epoch: int  # whose weights were kept
     passes: int
     mutual_information: float
+    labels_used: int  # in all: with `labels`, also those that chose the epoch
 
 
 def _with_few_labels(job: Job[StochasticRecipe], labels: int) -> dict[str, Images]:
@@ -117,7 +118,7 @@ def _step_and_streams(
 
 
 def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
-    """Train one set of weights under many wirings. With `labels`, only so many are labelled."""
+    """Train one set of weights under many wirings. With `labels`, only so many train it."""
     asked = merge(NSA, options)
     inputs = open_inputs(NSA, asked, chooses_on_validation="labels" in asked)
     job = as_stored(nsa_job(asked, inputs), asked, "train")
@@ -129,6 +130,7 @@ def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
 
     record = replace(record_of(NSA, asked, inputs), train=recipe, shape=job.shape)
     held_out = {name: images for name, images in splits.items() if name != "unlabelled"}
+    labels_used = len(labelled) + len(splits.get("validation", ()))
     comment_on(job, asked, "train")
     with open_folder(record, asked, inputs, held_out) as folder:
         ranks.on_leader(lambda: write_atomically(folder.path / WIRINGS_FILE, _wirings(net)))
@@ -139,6 +141,7 @@ def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
         )
         if splits:
             say(f"  images: {', '.join(f'{len(splits[name]):,} {name}' for name in splits)}")
+            say(f"  {labels_used:,} labels are used in all, since validation chooses the epoch")
         epoch = len(run_epochs("train", step, streams, recipe.epochs, job.seed, folder))
         if isinstance(step, FewLabelsStep):
             net.load_state_dict(step.best["net"])
@@ -155,6 +158,7 @@ def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
             epoch=epoch,
             passes=ensemble.passes.number,
             mutual_information=float(scores.information.mean()),
+            labels_used=labels_used,
         )
         ranks.on_leader(lambda: write_result(result))
     return result

@@ -19,6 +19,7 @@ from acatool.option import declared, flag_of
 from acatool.plan.shape import make_shape
 from acatool.store import files
 from acatool.store.files import SEARCHED, Record, read_history, read_result
+from acatool.store.folder import read_splits
 from acatool.store.migration import read_run, read_study
 from acatool.store.record import RunRecord
 
@@ -129,6 +130,8 @@ class Summary:
         if self.kind == "search":
             return [self._found()]
         result, sentences = self.result, [self._net(), self._accuracy()]
+        if self.kind == "nsa" and "labels" in self.record.options:
+            sentences.append(self._labels())
         if result.get("passes", 1) > 1:
             sentences.append(f"The accuracy and multiply-adds are of {result['passes']} passes.")
         if result.get("teacher_accuracy") is not None:
@@ -185,6 +188,16 @@ class Summary:
         if result.get("test_interval"):
             text += " (95% interval {:.1%} to {:.1%})".format(*result["test_interval"])
         return f"{text}."
+
+    def _labels(self) -> str:
+        trained = self.record.options["labels"]
+        in_all = self.result.get("labels_used")
+        if in_all is None:  # an older result
+            in_all = trained + len(read_splits(self.folder).get("validation", ()))
+        return (
+            f"It used {in_all:,} labels in all: {trained:,} to train, and {in_all - trained:,} of "
+            "validation images to choose the epoch."
+        )
 
     def _whether_the_search_paid(self) -> str:
         gain = self.search_gain

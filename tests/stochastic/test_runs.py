@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 from xml.etree import ElementTree
@@ -117,6 +118,17 @@ def test_few_labels_keep_the_best_epoch_and_stop_early(tiny):
     assert all(epoch["consistency_loss"] > 0 for epoch in epochs)
     kept = state_of(found.folder)["best"]["net"]["classifier.weight"]
     assert torch.equal(acatool.nsa_load(found.folder).net.classifier.weight, kept)
+
+
+@pytest.mark.slow
+def test_the_labels_that_choose_the_epoch_are_counted(cli, small_data):
+    answer = cli(f"nsa train {FLAGS} --labels 12 --out few --data", small_data)
+    splits, result = (json.loads(Path(f"few/{n}.json").read_text()) for n in ("splits", "result"))
+    in_all = len(splits["labelled"]) + len(splits["validation"])
+    assert result.pop("labels_used") == in_all > 12
+    Path("few/result.json").write_text(json.dumps(result))  # as older releases stored it
+    for text in (answer.err, answer.out, acatool.report("few").read_text()):
+        assert f"{in_all} labels" in " ".join(text.split())
 
 
 def test_the_measures_of_uncertainty():
