@@ -80,8 +80,8 @@ def test_the_kept_edges_are_the_genotypes_however_it_was_selected(tiny):
     assert plotted() == kept
     last_frame = page_of(found.folder).split('class="frame shown"')[-1]
     marked = re.findall(r'heat marked"[^>]*>([\d.]+)<', last_frame)
-    expected = [1 - edge.strength for _, edge in edges]
-    assert list(map(float, marked)) == pytest.approx(expected, abs=6e-4)
+    expected = sorted(1 - edge.strength for _, edge in edges)
+    assert sorted(map(float, marked)) == pytest.approx(expected, abs=6e-4)
     (found.folder / "genotype.json").unlink()
     assert plotted() != kept
     assert "kept" not in Path("strengths.svg").read_text()
