@@ -180,8 +180,8 @@ class Genotype:
         return {"normal": self.normal} if self.is_nb201 else self.cells
 
     def shown(self, state: int) -> int:
-        """Return a state's number for people. NAS-Bench-201 counts from its one input."""
-        return state - 1 if self.is_nb201 else state
+        """Return a state's number for people, which is the one that its JSON has."""
+        return state
 
     @property
     def operations(self) -> set[str]:

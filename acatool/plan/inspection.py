@@ -126,7 +126,7 @@ def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
     cells = {}
     for kind, cell in resolved.used_cells.items():
         cells[kind] = _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
-        for state in map(resolved.shown, cells[kind].unused_states):
+        for state in cells[kind].unused_states:
             warnings.append(
                 f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
             )

@@ -193,7 +193,7 @@ def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Tabl
     """List a cell's edges, with their channels at each of the cell's widths."""
     rows = [
         [
-            f"{genotype.shown(edge.source)} → {genotype.shown(edge.state)}",
+            f"{edge.source} → {edge.state}",
             edge.op,
             "" if edge.strength is None else f"{edge.strength:.3f}",
             *map("{} + {}".format, edge.op_channels, edge.skip_channels),

@@ -20,14 +20,13 @@ from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 
 MAX_FRAMES = 60
-Place = tuple[int, int, str]  # source, state and operation, numbered as people see them
+Place = tuple[int, int, str]  # source, state and operation
 Samples = dict[str, dict[int, list[float]]]  # by a line's name, and by epoch
 
 
 def _strengths_in(record: Record, kind: str) -> dict[Place, float]:
     genotype = from_dict(record["genotype"])
-    own = links(len(genotype.normal.nodes), first=int(genotype.is_nb201))
-    edges = [(genotype.shown(source), genotype.shown(state)) for source, state in own]
+    edges = links(len(genotype.normal.nodes), first=int(genotype.is_nb201))
     rows = zip(edges, record["operations"][kind], record["strengths"][kind], strict=True)
     return {
         (*edge, op): strength
@@ -37,8 +36,7 @@ def _strengths_in(record: Record, kind: str) -> dict[Place, float]:
 
 
 def _kept(genotype: Genotype, kind: str) -> list[Place]:
-    edges, shown = genotype.cells[kind].edges(), genotype.shown
-    return [(shown(edge.source), shown(state), edge.op) for state, edge in edges]
+    return [(edge.source, state, edge.op) for state, edge in genotype.cells[kind].edges()]
 
 
 def _heat_map(record: Record, kind: str, genotype: Genotype, highest: float) -> Table:

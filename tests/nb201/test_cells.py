@@ -136,3 +136,13 @@ def test_cells_are_drawn_evenly():
     assert len(counts) == 30
     assert min(counts.values()) > 70
     assert acatool.inspect(acatool.sample("nb201", allocation="adaptive")).benchmark.note
+
+
+def test_states_have_one_number_in_the_text_and_in_the_json(cli):
+    edges = cli("inspect --json", BEST).json["cells"]["normal"]["edges"]
+    printed = re.findall(r"^ *(\d) +(\d) +([a-z]\w+)", cli("inspect", BEST).out, re.MULTILINE)
+    assert printed == [(str(each["state"]), str(each["source"]), each["op"]) for each in edges]
+    other = BEST.replace("nor_conv_1x1", "none")
+    (change,) = cli("diff --json", BEST, other).json["changes"]
+    row = rf"normal +{change['state']} +operation +conv_1x1 from {change['before']['source']}"
+    assert re.search(row, cli("diff", BEST, other).out)

@@ -85,7 +85,10 @@ def test_the_table_steers_nothing_and_the_page_plots_it(tiny, monkeypatch, cli):
     assert "The true accuracy" in page
     assert f"{first.benchmark.cifar10:.2f}%" in page
     assert cli("strengths", first.folder, "-o s.csv").code == 0
-    assert len(Path("s.csv").read_text().splitlines()) == 1 + 2 * 6 * 5
+    rows = list(csv.DictReader(Path("s.csv").read_text().splitlines()))
+    assert len(rows) == 2 * 6 * 5
+    edges = {(edge.source, state) for state, edge in first.genotype.normal.edges()}
+    assert {(int(row["from"]), int(row["to"])) for row in rows} == edges
     upside_down = 100 - benchmark.accuracies("cifar10")
     monkeypatch.setattr(benchmark, "accuracies", lambda _: upside_down)
     second = acatool.run_search("beta-darts", space="nb201", **tiny)
