@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from acatool.console import say, warn
+from acatool.console import say
+from acatool.errors import UserError
 from acatool.store.model import Answered, Calibration
 
 TEMPERATURES = (0.05, 20.0)  # the least and the most
@@ -67,31 +68,46 @@ def calibrate(logits: Tensor, labels: Tensor) -> Calibration:
     return Calibration(round(temperature, 6), rounded)
 
 
-def threshold_for(calibration: Calibration | None, precision: float) -> float:
-    """Return the least top probability from which the answers have this precision.
+def with_test(calibration: Calibration, confidence: Tensor, right: Tensor) -> Calibration:
+    """Add how the run's own test fared at each threshold, which can only refute a precision."""
+    answered = (right[confidence >= row.threshold] for row in calibration.answered)
+    return replace(calibration, tested=[(len(own), int(own.sum())) for own in answered])
 
-    Both the held-out accuracy and the mean probability, which is less noisy, must reach it.
+
+def _cannot_promise(precision: float, cause: str) -> UserError:
+    return UserError(
+        f"this model cannot promise --min-precision {precision:g}: {cause}. Ask for a lower "
+        "precision, or train on more images, like those that it will meet."
+    )
+
+
+def threshold_for(calibration: Calibration | None, precision: float) -> float:
+    """Return the least top probability from which the answers have this precision, or refuse.
+
+    Both the held-out accuracy and the mean probability, which is less noisy, must reach it. The
+    run's own test never moves that threshold, but it is refused if the test fell short there.
     """
     if calibration is None:
-        warn(
-            "this model has no calibration, so no image stands behind --min-precision. Its "
-            "probabilities are taken as they are. A training with --set calibrate=on gives it one."
+        raise UserError(
+            "this model has no calibration, so no image stands behind --min-precision. Leave that "
+            "out, or use a model from `acatool train --set calibrate=on`, with a few hundred "
+            "training images or with a val and a test split."
         )
-        return precision
-    for row in calibration.answered:
-        if min(row.right / row.images, row.probability) < precision:
-            continue
-        evidence = (
-            f"{row.right:,} of the {row.images:,} held-out images that were as sure were right"
-        )
-        if row.images * (1 - precision) < EXPECTED_MISTAKES:
-            warn(f"too few images stand behind a precision of {precision:g}: {evidence}.")
-        else:
-            say(f"Answering from a probability of {row.threshold:.3f} up: {evidence}.")
-        return row.threshold
-    warn(
-        f"even its surest answers did not reach a precision of {precision:g} on its "
-        f"{calibration.answered[0].images:,} held-out images. These may be too few, or the net too "
-        "weak. So every image is marked as unsure."
-    )
-    return math.inf
+    rows = calibration.answered
+    reaching = (row for row in rows if min(row.right / row.images, row.probability) >= precision)
+    row = next(reaching, None)
+    if row is None:
+        cause = f"even its surest answers fell short of it on {rows[0].images:,} calibration images"
+        raise _cannot_promise(precision, cause)
+    evidence = f"{row.right:,} of the {row.images:,} answered calibration images were right"
+    tested, right = calibration.tested[rows.index(row)] if calibration.tested else (0, 0)
+    if tested:
+        evidence += f", and {right:,} of the {tested:,} in its own test ({right / tested:.1%})"
+    if tested and right / tested < precision:
+        raise _cannot_promise(precision, f"its test fell short. At the threshold, {evidence}")
+    needed = math.ceil(round(EXPECTED_MISTAKES / (1 - precision), 6))
+    if row.images + tested < needed:
+        cause = f"it takes {needed:,} images to show that. At the threshold, {evidence}"
+        raise _cannot_promise(precision, cause)
+    say(f"Answering from a probability of {row.threshold:.3f} up: {evidence}.")
+    return row.threshold
