@@ -10,6 +10,7 @@ import torch
 import acatool
 from acatool.genotype import benchmark
 from acatool.genotype.spaces import make_space
+from acatool.jobs.summary import _standing
 from acatool.nets.cells.supernet import MixWeights, SuperNet
 from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
@@ -84,7 +85,10 @@ def test_the_table_steers_nothing_and_the_page_plots_it(tiny, monkeypatch, cli):
     assert "The true accuracy" in page
     assert f"{first.benchmark.cifar10:.2f}%" in page
     assert cli("strengths", first.folder, "-o s.csv").code == 0
-    assert len(Path("s.csv").read_text().splitlines()) == 1 + 2 * 6 * 5
+    rows = list(csv.DictReader(Path("s.csv").read_text().splitlines()))
+    assert len(rows) == 2 * 6 * 5
+    edges = {(edge.source, state) for state, edge in first.genotype.normal.edges()}
+    assert {(int(row["from"]), int(row["to"])) for row in rows} == edges
     upside_down = 100 - benchmark.accuracies("cifar10")
     monkeypatch.setattr(benchmark, "accuracies", lambda _: upside_down)
     second = acatool.run_search("beta-darts", space="nb201", **tiny)
@@ -145,3 +149,10 @@ def test_a_study_trains_nothing_and_has_its_references(small_data, cli):
     again = cli("study s.toml --out out --resume --json --data", small_data)
     assert "0 to run" in again.err
     assert again.json["rows"] == result["rows"]
+
+
+def test_the_rank_of_two_seeds_lies_between_theirs():
+    table = benchmark.accuracies("cifar10")
+    worse = 1 + (table > 90).sum()
+    assert _standing("cifar10", [table.max(), 90]).rank == (1 + worse) / 2
+    assert repr(_standing("cifar10", [90, 90]).rank) == str(worse)
