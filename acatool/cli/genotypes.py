@@ -1,7 +1,5 @@
 """The commands that work on genotypes without running them."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +14,7 @@ from acatool.console import warn
 from acatool.errors import UserError, require_whole
 from acatool.files import write_atomically
 from acatool.genotype.formats import to_json
-from acatool.genotype.model import NB201, Edge, Genotype
+from acatool.genotype.model import NB201, Edge
 from acatool.genotype.sources import load_all, shipped
 from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
 from acatool.genotype.stored import require_expendable
@@ -46,18 +44,18 @@ def list_() -> object:
     return entries
 
 
-def _show_cell(kind: str, cell: "InspectedCell", shown: Callable[[int], int]) -> None:
+def _show_cell(kind: str, cell: "InspectedCell") -> None:
     show(
         f"\n{kind} cell: depth {cell.depth}, width {cell.width:.3g}, "
         f"{cell.parameter_free_share:.0%} of edges parameter-free, "
-        f"output joins states {', '.join(str(shown(state)) for state in cell.concat)}",
+        f"output joins states {', '.join(map(str, cell.concat))}",
         style="bold",
     )
     rows = []
     for edge in cell.edges:
         strength = f"{edge.strength:.4g}" if edge.strength else None
         splits = map("{} + {}".format, edge.op_channels, edge.skip_channels)
-        rows.append((shown(edge.state), shown(edge.source), edge.op, strength, *splits))
+        rows.append((edge.state, edge.source, edge.op, strength, *splits))
     widths = (f">op + skip of {width}" for width in cell.channels)
     show_table((">state", ">from", "operation", ">strength", *widths), rows)
 
@@ -80,11 +78,10 @@ def _show_costs(found: "Inspection") -> None:
 @taking(SHAPE, PICK)
 def inspect(genotype: GenotypeArgument, **flags: Any) -> object:
     """Show a genotype's edges, their allocated widths, and the network's exact cost."""
-    opened = open_argument(genotype, flags)
-    found = acatool.inspect(opened, **flags)
+    found = acatool.inspect(open_argument(genotype, flags), **flags)
     show(f"{make_shape(found.shape)}, allocation {found.allocation}")
     for kind, cell in found.cells.items():
-        _show_cell(kind, cell, replace(opened.genotype, shape=found.shape).shown)
+        _show_cell(kind, cell)
     if found.activation_bytes is not None:
         _show_costs(found)
     if found.benchmark:
@@ -142,10 +139,10 @@ def fit(genotype: GenotypeArgument, **flags: Any) -> object:
     return fitted
 
 
-def _side(value: object, genotype: Genotype) -> object:
+def _side(value: object) -> object:
     if isinstance(value, tuple):
         return ", ".join(map(str, value))
-    return edge_text(value, genotype) if isinstance(value, Edge) else value
+    return edge_text(value) if isinstance(value, Edge) else value
 
 
 @taking(
@@ -166,9 +163,8 @@ def diff(
     if found.changes:
         rows = []
         for change in found.changes:
-            state = None if change.state is None else old.shown(change.state)
-            before, after = _side(change.before, old), _side(change.after, old)
-            rows.append((change.cell, state, change.kind, before, after))
+            before, after = _side(change.before), _side(change.after)
+            rows.append((change.cell, change.state, change.kind, before, after))
         show_table(("cell", ">state", "change", "first", "second"), rows)
         show()
     if found.isomorphic:

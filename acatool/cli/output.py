@@ -73,16 +73,16 @@ def show_table(headers: Iterable[str], rows: Iterable[Iterable[object]]) -> None
     _console().print(table)
 
 
-def edge_text(edge: Edge, genotype: Genotype) -> str:
+def edge_text(edge: Edge) -> str:
     """Return an edge's operation, source and strength."""
     strength = "" if edge.strength is None else f" ({edge.strength:.3g})"
-    return f"{edge.op} from {genotype.shown(edge.source)}{strength}"
+    return f"{edge.op} from {edge.source}{strength}"
 
 
 def show_genotype(genotype: Genotype) -> None:
     """Print a genotype's edges, and its score in NAS-Bench-201 if it has one."""
     rows = (
-        (kind, genotype.shown(state), " + ".join(edge_text(edge, genotype) for edge in node))
+        (kind, state, " + ".join(map(edge_text, node)))
         for kind, cell in genotype.used_cells.items()
         for state, node in zip(cell.states, cell.nodes, strict=True)
     )

@@ -92,13 +92,13 @@ def _add_cell(
         with cluster.subgraph(graph_attr={"rank": "same"}) as inputs:
             for state in range(int(genotype.is_nb201), INPUTS):
                 cell_name = f"cell k−{INPUTS - state}"  # no subscript, which some fonts set too low
-                label = rows(cell_name, small(f"state {genotype.shown(state)}"))
+                label = rows(cell_name, small(f"state {state}"))
                 inputs.node(f"{name}_{state}", label, fillcolor="#eef1f5")
             if not genotype.is_nb201:
                 inputs.edge(f"{name}_1", f"{name}_0", style="invis")  # keeps the older one on top
         circle = {"shape": "circle", "width": "0.42", "fixedsize": "true"}
         for state in cell.states:
-            cluster.node(f"{name}_{state}", str(genotype.shown(state)), fillcolor="white", **circle)
+            cluster.node(f"{name}_{state}", str(state), fillcolor="white", **circle)
         output = rows("cell k", small("concat" if len(cell.concat) > 1 else "output"))
         cluster.node(f"{name}_out", output, fillcolor="#eef1f5")
         # A label is a box on its line, since dot routes edges through ordinary labels.

@@ -179,10 +179,6 @@ class Genotype:
         """Return the cells that its layout stacks, by their kind."""
         return {"normal": self.normal} if self.is_nb201 else self.cells
 
-    def shown(self, state: int) -> int:
-        """Return a state's number for people, which is the one that its JSON has."""
-        return state
-
     @property
     def operations(self) -> set[str]:
         """Return the names of the operations in either cell."""

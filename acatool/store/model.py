@@ -41,6 +41,7 @@ class Calibration:
 
     temperature: float  # by which the weights have already been divided
     answered: Sequence[Answered]  # from all images down to the surest few
+    tested: Sequence[tuple[int, int]] = ()  # at each threshold, the test's answers and right ones
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,10 @@ def read_card(description: Mapping[str, Any]) -> ModelCard:
         if calibration is not None:
             temperature, stored = calibration["temperature"], calibration["answered"]
             rows = [Answered(float(t), int(n), int(r), float(p)) for t, n, r, p in stored]
-            calibration = Calibration(float(temperature), rows)
+            tested = [(int(images), int(right)) for images, right in calibration.get("tested", ())]
+            if tested and len(tested) != len(rows):
+                raise ValueError("its calibration and its test have different thresholds")
+            calibration = Calibration(float(temperature), rows, tested)
         return ModelCard(preprocessing, calibration, None if seen is None else read_seen(seen))
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise UserError(f"its description of the model is damaged ({error}).") from error

@@ -7,6 +7,7 @@ from typing import Any
 from acatool import ranks
 from acatool.console import warn
 from acatool.data.splits import TRAINING
+from acatool.evaluation.calibration import with_test
 from acatool.evaluation.results import (
     DetailFiles,
     Figures,
@@ -92,6 +93,8 @@ def save_and_test(
     test = job.data.open_test().images
     scores = score_on(job, net, test)
     require_finite(scores.losses)
+    if calibration:
+        calibration = with_test(calibration, scores.confidence, scores.right)
     seen = job.data.seen.with_held_out(test)
     card = ModelCard(preprocessing=job.data.preprocessing, calibration=calibration, seen=seen)
 

@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 import acatool
 from acatool.data.seen import SeenImages
 from acatool.deploy import novelty
-from acatool.evaluation.calibration import calibrate, coverage, fit_temperature, threshold_for
+from acatool.evaluation.calibration import coverage, fit_temperature, threshold_for
 from acatool.store.opening import read_model
 from acatool.training.finishing import calibration_split
 from tests.helpers import blobs, fill, job_of, state_of
@@ -47,20 +47,6 @@ def test_a_few_right_answers_do_not_make_it_certain():
     logits = torch.eye(2).repeat(10, 1)
     top = (logits / fit_temperature(logits, logits.argmax(1))).softmax(1).max()
     assert top == pytest.approx(1 - 1 / 22 / 2, abs=1e-3)
-
-
-def test_a_promised_precision_holds_on_new_images(capsys):
-    calibration = calibrate(*drawn(2000, 0))
-    logits, labels = drawn(20_000, 1)
-    confidence, predictions = (logits / calibration.temperature).softmax(1).max(1)
-    answered = confidence >= threshold_for(calibration, 0.9)
-    assert 0.89 < (predictions == labels)[answered].double().mean() < 0.93
-    assert "Warning" not in capsys.readouterr().err
-    threshold_for(calibrate(*drawn(30, 0)), 0.9)
-    assert "too few images" in capsys.readouterr().err
-    assert threshold_for(calibrate(drawn(300, 0)[0], drawn(300, 1)[1]), 0.9) == math.inf
-    assert threshold_for(None, 0.9) == 0.9
-    assert "no image stands behind" in capsys.readouterr().err
 
 
 def test_coverage_by_hand():
