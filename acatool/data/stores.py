@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -112,8 +113,13 @@ def resized(images: Tensor, height: int, width: int) -> Tensor:
     return scaled.permute(0, 2, 3, 1)
 
 
-def _read_batch(read: Reader, threads: int, order: tuple[Tensor, int | None]) -> Tensor | UserError:
-    """Read a batch's rows. A refusal is returned, or the loader would wrap it in a trace."""
+def _read_batch(
+    read: Reader, threads: int, order: tuple[Tensor, int | None]
+) -> NDArray[Any] | UserError:
+    """Read a batch's rows. A refusal is returned, or the loader would wrap it in a trace.
+
+    An array leaves a worker through a pipe. A tensor would need /dev/shm, which may be tiny.
+    """
     rows, crop_seed = order
     crops: Sequence[Tensor | None] = [None] * len(rows)
     if crop_seed is not None:
@@ -122,7 +128,7 @@ def _read_batch(read: Reader, threads: int, order: tuple[Tensor, int | None]) ->
     try:
         with ThreadPoolExecutor(threads) as pool:
             each = pool.map if threads > 1 else map
-            return torch.stack(list(each(read, rows.tolist(), crops)))
+            return torch.stack(list(each(read, rows.tolist(), crops))).numpy(force=True)
     except UserError as error:
         return error
 
@@ -156,13 +162,12 @@ class Streamed(Images):
             collate_fn=partial(_read_batch, self.read, threads),
             num_workers=processes,
             multiprocessing_context="fork" if processes else None,
-            pin_memory=device.type == "cuda",
             generator=torch.Generator(),  # leaves the run's random numbers alone
         )
         for images in loader:
             if isinstance(images, UserError):
                 raise images
-            yield images.to(device, non_blocking=True)
+            yield torch.from_numpy(images).to(device, non_blocking=True)
 
     def kept_if_small(self) -> Images:
         """Read all images into memory now, if they fit."""
@@ -171,7 +176,7 @@ class Streamed(Images):
         batches, parts = torch.split(torch.arange(len(self)), 256), []
         with progress("read", len(batches)) as advance:
             for images in self.fetch(batches):
-                parts.append(images.clone())  # out of shared memory, which holds few files
+                parts.append(images)
                 advance()
         kept = resident(torch.cat(parts), self.labels, self.white, self.digests())
         return replace(kept, names=self.names, all_groups=self.groups())
