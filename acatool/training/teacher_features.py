@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import Tensor
 
 from acatool import ranks
@@ -33,6 +34,7 @@ CACHE_FILE = "features-1.sqlite"  # the number is the format's version
 SCHEMA = "CREATE TABLE IF NOT EXISTS features (view, image, value, PRIMARY KEY (view, image))"
 BATCH_SIZE, READ_AT_ONCE = 32, 4096
 TIMED_BATCHES = 3
+LOADING_ARGUMENTS = ("pretrained", "checkpoint", "cache")  # with these timm would open other files
 PATIENCE_SECONDS = 600  # for another process that is writing
 
 
@@ -59,7 +61,22 @@ def _downloaded(name: str) -> Path:
     return Path(weights).parent
 
 
-def _built(folder: Path, side: int) -> tuple[Any, Statistics]:
+def _require_loaded(model: Any, file: Path) -> None:
+    """Refuse a model that keeps any random weights. timm may have renamed those of the file."""
+    stored, own = load_file(file), model.state_dict()
+    renamed = [value.flatten().float() for name, value in stored.items() if name not in own]
+    for name, value in own.items():
+        if name in stored or not value.is_floating_point():
+            continue
+        if not any(map(value.flatten().float().equal, renamed)):
+            raise UserError(
+                f"{file} has no weights for {name}. Its names are such as "
+                f"{brief(min(stored, default=''))}. Save the whole state_dict of the timm model "
+                f"that {CONFIG_FILE} names, without a prefix."
+            )
+
+
+def _built(folder: Path, side: int) -> tuple[Any, Statistics, dict[str, Any]]:
     import timm
 
     config = json.loads((folder / CONFIG_FILE).read_text("utf-8-sig"))
@@ -68,14 +85,20 @@ def _built(folder: Path, side: int) -> tuple[Any, Statistics]:
         raise ValueError(f"this timm has no architecture {brief(architecture)}")
     layers = {name: about[name] for name in ("classifier", "first_conv") if name in about}
     weights = {"file": str(folder / WEIGHTS_FILE), **layers}
+    arguments = config.get("model_args") or {}
+    if any(name.startswith(LOADING_ARGUMENTS) for name in arguments):
+        raise UserError(f"the model_args in {folder / CONFIG_FILE} may not name other weights.")
+    headless = arguments | {"num_classes": 0}
     create = partial(
-        timm.create_model, architecture, pretrained=True, pretrained_cfg=weights, num_classes=0
+        timm.create_model, architecture, pretrained=True, pretrained_cfg=weights, **headless
     )
     try:
         model = create(img_size=side)
     except TypeError:  # a convolutional net takes any size
         model = create()
-    return model.eval().requires_grad_(False), (tuple(about["mean"]), tuple(about["std"]))
+    _require_loaded(model, folder / WEIGHTS_FILE)
+    statistics = tuple(about["mean"]), tuple(about["std"])
+    return model.eval().requires_grad_(False), statistics, arguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +107,7 @@ class Backbone:
 
     model: Any
     statistics: Statistics
+    arguments: dict[str, Any]  # the `model_args` of its configuration
     side: int
     digest: str  # of its weights
 
@@ -118,6 +142,8 @@ def open_backbone(name: PathLike, side: int) -> Backbone:
         with torch.random.fork_rng(devices=[]):
             backbone = Backbone(*_built(folder, side), side, digest)
         backbone(torch.zeros(1, 3, side, side), torch.device("cpu"))
+    except UserError:
+        raise
     except Exception as error:  # a model of timm's can raise nearly anything
         cause = " ".join(repr(error).split())[:200]
         raise UserError(
@@ -153,7 +179,8 @@ class View:
     @property
     def key(self) -> str:
         teacher = self.backbone.digest, self.backbone.side, self.backbone.statistics
-        return repr((*teacher, *self.images.size, self.images.white, self.scale))
+        shown = *self.images.size, self.images.white, self.scale
+        return repr((*teacher, *shown, *self.backbone.arguments.items()))
 
     def _missing(self, wanted: Images) -> Images:
         """Return those of its images that are wanted, and not in the cache."""

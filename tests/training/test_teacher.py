@@ -293,3 +293,28 @@ def test_an_audit_finds_what_was_planted_and_changes_nothing(taught, cli):
     assert [row["finding"] for row in rows] == [*["suspect"] * 5, "copy", "unreadable"]
     assert Path(found["page"]).read_text().count("data:image/png") == 7
     assert before == {file: file.read_bytes() for file in Path("set").rglob("*.*")}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: {f"backbone.{name}": each for name, each in weights.items()},
+        lambda weights: {name: each for name, each in weights.items() if "blocks.1." not in name},
+        lambda weights: {name: each for name, each in weights.items() if name != "norm.weight"},
+    ],
+)
+def test_a_teacher_that_would_keep_random_layers_is_refused(change, teacher):
+    file = Path(shutil.copytree(teacher, "own"), "model.safetensors")
+    safetensors.torch.save_file(change(safetensors.torch.load(file.read_bytes())), file)
+    with pytest.raises(acatool.UserError, match="has no weights for"):
+        open_backbone("own", 32)
+
+
+def test_a_teachers_model_args_are_honoured_but_open_no_file(teacher):
+    file = Path(shutil.copytree(teacher, "own"), "config.json")
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {"model_args": {"act_layer": "relu", "num_classes": 7}}))
+    assert isinstance(open_backbone("own", 32).model.blocks[0].mlp.act, torch.nn.ReLU)
+    file.write_text(json.dumps(config | {"model_args": {"checkpoint_path": "other.pt"}}))
+    with pytest.raises(acatool.UserError, match="model_args"):
+        open_backbone("own", 32)
