@@ -36,6 +36,7 @@ ROLES = {
 USUAL_SPLITS = {"train", "val", "test"}
 MAX_UNPACKED_BYTES = 32 * 2**30
 COLOUR_COUNTS = (1, 3, 4)
+PACKED_SUFFIXES = (".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 SAMPLED_IMAGES = 256
 DATASET_PREFIX = "Dataset:"
 REREADINGS = 12  # of one image, to notice a transform that is random
@@ -53,6 +54,8 @@ def _archive(path: Path) -> Iterator[Any]:
         with np.load(path, allow_pickle=False) as arrays:
             yield arrays
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if path.suffix.lower() in PACKED_SUFFIXES:
+            raise UserError(f"{path} is an archive. Unpack it, and give its folder.") from error
         raise UserError(
             f"cannot read {path}: {str(error).rstrip('.')}. Save plain arrays with numpy.savez, "
             "named train_images and train_labels or x_train and y_train, and so for val and test. "

@@ -20,8 +20,15 @@ from torch import Tensor
 
 from acatool.console import progress, say, warn
 from acatool.data.images import Images, ImageSource, Outline
-from acatool.data.names import USUAL_SPLIT_NAMES, numbered, split_named, warn_of_twins
-from acatool.data.pictures import ImageInfo, file_info, is_picture, range_of, read_picture
+from acatool.data.names import USUAL_SPLIT_NAMES, check_spellings, numbered, split_named
+from acatool.data.pictures import (
+    ImageInfo,
+    file_info,
+    holds_picture,
+    is_picture,
+    range_of,
+    read_picture,
+)
 from acatool.data.preprocessing import Preprocessing, warn_if_cropped
 from acatool.data.seen import digests_of_groups
 from acatool.data.stores import Streamed
@@ -48,6 +55,12 @@ NOT_PICTURES = (
     ".xmp",
     ".aae",
 )
+# Images in formats that are not read.
+OTHER_PICTURES = (
+    r"\.(hei[cf]|hif|jxl|jp2|j2k|tga|psd|svg|exr|dcm|dicom|fits|dng|cr[23]|nef|arw|raf)"
+)
+MASK_WORD = r"masks?|seg|segmentations?|gt"
+IMAGE_WORD = r"images?|imgs?"
 
 OnUnreadable = Callable[[str, str], None]  # is told a file's name and its fault
 
@@ -105,7 +118,9 @@ def _files_below(folder: Path, depth: int = 0) -> Iterator[Path]:
             yield entry
 
 
-def _images_among(files: Iterable[Path], omitted: dict[str, list[Path]]) -> list[Path]:
+def _images_among(
+    files: Iterable[Path], omitted: dict[str, list[Path]], strict: bool = True
+) -> list[Path]:
     """Return the image files. Whatever else may be one is added to `omitted`, by the reason."""
     images = []
     for file in files:
@@ -113,7 +128,11 @@ def _images_among(files: Iterable[Path], omitted: dict[str, list[Path]]) -> list
             omitted["links that lead nowhere"].append(file)
         elif is_picture(file.name):
             images.append(file)
-        elif file.suffix.lower() not in NOT_PICTURES:
+        elif file.suffix.lower() in NOT_PICTURES:
+            continue
+        elif strict and holds_picture(file):
+            images.append(file)
+        else:
             kind = f"{file.suffix.lower()} files" if file.suffix else "files without a suffix"
             omitted[f"{kind}, which acatool does not read"].append(file)
     return images
@@ -132,14 +151,75 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def list_classes(root: Path, folder: Path) -> Listing:
+def _require_one_reading(root: Path) -> None:
+    """Refuse two levels of folders that are the same below each, or sorted under initials."""
+    inner = {outer: [each.name for each in subfolders(outer)] for outer in subfolders(root)}
+    pairs = [(outer, name) for outer, names in inner.items() for name in names]
+    if len(inner) < 2 or not all(inner.values()) or len(pairs) == len(inner):
+        return
+    are_alike = len(set(map(tuple, inner.values()))) == 1
+    are_kinds = all(re.fullmatch(f"{IMAGE_WORD}|{MASK_WORD}", name.lower()) for _, name in pairs)
+    are_initials = all(
+        name[0].lower() == outer.name.lower() and name[:2].isalpha() for outer, name in pairs
+    )
+    if are_initials or (are_alike and not are_kinds):
+        outer, name = pairs[0]
+        raise UserError(
+            f"the classes in {root} could be its {len(inner):,} folders, such as "
+            f"{brief(outer.name)}, or the {len({name for _, name in pairs}):,} below them, such as "
+            f"{brief(name)}. Lay the images out as CLASS/1.jpg or train/CLASS/1.jpg, or list each "
+            "with its label in a CSV file, and give that as --data."
+        )
+
+
+def _require_read(files: Sequence[Path], images: Sequence[Path]) -> None:
+    """Refuse a class folder that would lose images, unless each has a readable one of its name."""
+    read = {image.with_suffix("") for image in images}
+    lost = [file for file in files if file.with_suffix("") not in read]
+    lost = [file for file in lost if file.suffix.lower() not in NOT_PICTURES]
+    if dead := [file for file in lost if is_picture(file.name)]:
+        raise UserError(f"the link {dead[0]} leads nowhere. Mend or remove it.")
+    is_whole_class = not images and len(lost) > 1 and len({file.suffix for file in lost}) == 1
+    if not is_whole_class:
+        lost = [file for file in lost if re.fullmatch(OTHER_PICTURES, file.suffix.lower())]
+    if lost:
+        raise UserError(
+            f"acatool does not read the format of {lost[0]} ({len(lost):,} in its class). "
+            "Convert such files to JPEG or PNG under the same names, or move them out."
+        )
+
+
+def _masks_among(images: Sequence[Path], folder: Path) -> set[Path]:
+    """Find the masks of a class's images: `1_mask.png` or `masks/1.png`, where there is a `1`."""
+    plain, marked = set(), {}
+    for image in images:
+        name = str(image.relative_to(folder).with_suffix("")).lower()
+        words = [w for w in re.findall(r"[^\W\d_]+|\d+", name) if not re.fullmatch(IMAGE_WORD, w)]
+        marks = [w for w in words if re.fullmatch(MASK_WORD, w) and w not in folder.name.lower()]
+        if marks:  # `1_mask_2` is a second mask of `1`
+            before = words[: words.index(marks[0])]
+            marked[image] = tuple(before or (word for word in words if word not in marks))
+        else:
+            plain.add(tuple(words))
+    return {image for image, partner in marked.items() if partner in plain}
+
+
+def list_classes(root: Path, folder: Path, strict: bool = True) -> Listing:
     """List the images of each class folder in `folder`, by their paths from `root`."""
     omitted: dict[str, list[Path]] = defaultdict(list)
     rows = []
+    if strict:
+        _require_one_reading(folder)
     for each in subfolders(folder):
-        files, label = _images_among(_files_below(each), omitted), _class_name(each)
-        rows += [(file.relative_to(root), label, None) for file in files]
-        if not files:
+        files, label = list(_files_below(each)), _class_name(each)
+        images = _images_among(files, omitted, strict)
+        if strict:
+            _require_read(files, images)
+        if strict and (masks := _masks_among(images, each)):
+            omitted["masks of other images"] += sorted(masks)
+            images = [image for image in images if image not in masks]
+        rows += [(image.relative_to(root), label, None) for image in images]
+        if not images:
             say(f"{each} holds no images, so it is not a class.")
     loose = _images_among((entry for entry in _visible(folder) if not entry.is_dir()), omitted)
     if rows and loose:
@@ -183,12 +263,6 @@ def _split_folders(root: Path) -> dict[str, Path]:
     # A class may be called train. A split holds folders, and a class holds images.
     all_usual = all(folder.name.lower() in USUAL_SPLIT_NAMES for folder in folders)
     if not named or not (all_usual or any(map(subfolders, named))):
-        inner = {tuple(each.name for each in subfolders(folder)) for folder in folders}
-        if len(folders) > 1 and len(inner) == 1 and len(inner.pop()) > 1:
-            warn(
-                f"the folders in {root} are taken for classes, although each holds the same "
-                "folders. If either level is the splits, lay them out as train/CLASS and so on."
-            )
         return {"train": root}
     if "train" not in candidates:
         raise UserError(f"{root} has {', '.join(f.name for f in named)} but no train folder.")
@@ -216,10 +290,10 @@ def labelled_splits(root: Path) -> dict[str, Path]:
     return {split: folder for split, folder in folders if len(subfolders(folder)) > 1}
 
 
-def list_folder(root: Path) -> Listers:
+def list_folder(root: Path, strict: bool = True) -> Listers:
     """Find the splits of a folder whose classes are its class folders."""
     folders = _split_folders(_unwrapped(root))
-    return {split: partial(list_classes, root, folder) for split, folder in folders.items()}
+    return {split: partial(list_classes, root, folder, strict) for split, folder in folders.items()}
 
 
 def _grouped_by(listing: Listing, pattern: str | None) -> Listing:
@@ -309,6 +383,7 @@ def open_listings(
     preprocessing: Preprocessing,
     for_testing: bool = False,
     on_unreadable: OnUnreadable | None = None,
+    strict: bool = True,
 ) -> ImageSource:
     """Open the files that are listed for `train`, and perhaps for `val` and `test`."""
     listed = cache(lambda split: _grouped_by(listers[split](), preprocessing.group_by))
@@ -316,7 +391,7 @@ def open_listings(
     # A class whose files are all left out is no class.
     train = checked("train")[0] if on_unreadable else listed("train")
     classes = tuple(dict.fromkeys(train.labels))
-    warn_of_twins(classes)
+    check_spellings(classes, strict)
 
     def read_as(asked: Preprocessing) -> ImageSource:
         if for_testing and asked.sides and asked.channels:  # the training files need not be read

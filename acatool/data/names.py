@@ -23,6 +23,13 @@ SPLIT_WORDS = {
 }
 
 
+def object_to(message: str, strict: bool) -> None:
+    """Refuse doubtful data. A run that an older release began on it goes on, with a warning."""
+    if strict:
+        raise UserError(message)
+    warn(message)
+
+
 def words_of(name: str) -> list[str]:
     """Split a name into words: `seg_train`, `TrainImages` and `train2017` all have `train`."""
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
@@ -85,7 +92,11 @@ def twins(names: Sequence[str], spelling: Callable[[str], str]) -> Iterator[tupl
             yield first, name
 
 
-def warn_of_twins(classes: Sequence[str]) -> None:
-    """Warn of two classes whose names differ only in their spelling."""
+def check_spellings(classes: Sequence[str], strict: bool) -> None:
+    """Refuse two classes whose names differ only in their spelling."""
     for one, other in twins(classes, _bare):
-        warn(f"{brief(one)} and {brief(other)} are probably the same class. Spell them alike.")
+        object_to(
+            f"{brief(one)} and {brief(other)} are probably the same class. "
+            "Merge them under one name, or name two more distinctly.",
+            strict,
+        )

@@ -1,15 +1,16 @@
 """One image file as pixels. Training, evaluation and prediction all read through here."""
 
+import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, JpegImagePlugin
 from torch import Tensor
 
 from acatool.data.batches import crop_boxes
@@ -39,6 +40,21 @@ SUFFIXES = (
 # By name, so that a file's content cannot send Pillow to a decoder that runs another program.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+JPEG_START = b"\xff\xd8\xff"
+USUAL_STARTS = re.compile(JPEG_START + rb"|\x89PNG|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+SCAN, BETWEEN_SCANS = 0xDA, (0xC4, 0xDA, 0xDD)  # markers of a JPEG
+MAX_PIXELS, MAX_JPEG_PIXELS = 178_956_970, 2**28  # the first is Pillow's own limit
+TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_JPEG_PIXELS:,} for a JPEG"
+TURNS = {  # by EXIF's orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def is_picture(name: str) -> bool:
@@ -46,16 +62,77 @@ def is_picture(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(12)
+
+
+def holds_picture(path: Path) -> bool:
+    """Tell whether a file begins as a JPEG, PNG, GIF or WebP does, whatever its name."""
+    return path.is_file() and bool(USUAL_STARTS.match(_start_of(path)))
+
+
+def _through_last_scan(content: bytes) -> bytes:
+    """Cut a JPEG off at the first marker that cannot be a part of its picture."""
+    place, has_scan = 2, False
+    while marker := JPEG_MARKER.search(content, place):
+        kind, place = marker[0][1], marker.end()
+        if has_scan and kind not in BETWEEN_SCANS:
+            return content[: marker.start()]
+        has_scan |= kind == SCAN
+        place += int.from_bytes(content[place : place + 2], "big")
+    return content
+
+
+def _decoded_jpeg(content: bytes) -> Image.Image:
+    image = JpegImagePlugin.jpeg_factory(io.BytesIO(content))  # Image.open has the lower limit
+    if image.width * image.height > MAX_JPEG_PIXELS:
+        raise Image.DecompressionBombError
+    if image.width * image.height > MAX_PIXELS:
+        image.draft(None, (image.width // 4, image.height // 4))
+    image.load()
+    return image
+
+
+def _jpeg(content: bytes) -> Image.Image:
+    """Decode a JPEG. One without its end is whole if no pixel depends on what is put there."""
+    try:
+        return _decoded_jpeg(content)
+    except OSError:
+        coded = _through_last_scan(content)
+        one, other = (_decoded_jpeg(coded + 64 * fill + b"\xff\xd9") for fill in (b"\0", b"\xaa"))
+        if one.tobytes() != other.tobytes():
+            raise
+        return one
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=FORMATS) as image:
-            yield image
+        start = _start_of(path)
+        if start.startswith(JPEG_START):
+            yield _jpeg(path.read_bytes())
+        elif start[4:].startswith(b"ftyphei"):
+            raise UserError(f"{path} is in HEIC, which acatool does not read. Convert it to JPEG.")
+        else:
+            with Image.open(path, formats=FORMATS) as image:
+                yield image
     except (UserError, MemoryError):
         raise
+    except Image.DecompressionBombError:
+        raise UserError(f"the image {path} is too large: {TOO_LARGE}. Shrink it.") from None
     except Exception as error:  # a damaged image can raise nearly anything
         reason = getattr(error, "strerror", None) or str(error).removesuffix(f" {str(path)!r}")
         raise UserError(f"cannot read the image {path} ({reason}). Mend or remove it.") from error
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Turn an image as its EXIF says. Pillow's own way also writes the EXIF, and fails if odd."""
+    image.load()
+    turn = None
+    with suppress(Exception):  # damaged metadata leaves the pixels good
+        turn = TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.copy() if turn is None else image.transpose(turn)
 
 
 def _is_grey(image: Image.Image) -> bool:
@@ -76,18 +153,18 @@ def _other_bytes(image: Image.Image) -> Image.Image | None:
         for tile, (mode, *rest) in zip(tiles, arguments, strict=True):
             swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
             again.tile.append(tile._replace(args=(swapped, *rest) if rest else swapped))
-        return ImageOps.exif_transpose(again)
+        return _upright(again)
 
 
 def _deep_values(image: Image.Image) -> NDArray[Any] | None:
     """Return the H×W×C values of an image with more than 8 bits, which Pillow would crush."""
     if image.mode.startswith(("I", "F")):
-        values = np.asarray(ImageOps.exif_transpose(image))[..., None]
+        values = np.asarray(_upright(image))[..., None]
         return np.where(np.isfinite(values), values, 0) if image.mode == "F" else values
     low = _other_bytes(image) if getattr(image, "filename", "") else None
     if low is None:
         return None
-    high = np.asarray(ImageOps.exif_transpose(image), np.uint16)
+    high = np.asarray(_upright(image), np.uint16)
     return np.asarray(256 * high + np.asarray(low))[..., :3]
 
 
@@ -147,7 +224,7 @@ def _as_eight_bits(image: Image.Image) -> Image.Image:
 def _in_mode(image: Image.Image, channels: int) -> Image.Image:
     if channels not in MODES:
         raise UserError(f"an image file has 1, 3 or 4 channels, and this needs {channels}.")
-    image = _as_eight_bits(ImageOps.exif_transpose(image))
+    image = _as_eight_bits(_upright(image))
     if image.has_transparency_data and channels != 4:  # as a viewer shows it: on white
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(MODES[channels])

@@ -23,13 +23,16 @@ from acatool.errors import UserError, brief
 WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")  # only to be refused by name
 DATA_SUFFIXES = (".csv", ".tsv", ".jsonl")
 NOTE_SUFFIXES = (".txt", ".lst", ".ndjson", ".json", ".labels")  # such a file may be no table
-TABLE_SUFFIXES = DATA_SUFFIXES + NOTE_SUFFIXES + WORKBOOK_SUFFIXES
+BINARY_SUFFIXES = (*WORKBOOK_SUFFIXES, ".parquet", ".arrow", ".feather")
+TABLE_SUFFIXES = DATA_SUFFIXES + NOTE_SUFFIXES + BINARY_SUFFIXES
 MAX_BYTES = 256 * 2**20
-DELIMITERS = (",", ";", "\t", "|", " ")
+WORDS = "words"  # in place of a delimiter: every space parts two cells, even before a path
+DELIMITERS = (",", ";", "\t", "|", " ", WORDS)
 SAMPLED_ROWS = 100  # a title above the header may take half of them
 FILE_HEADER = r"(image|img|photo)?(file(name|path)?|path|fname)s?|(image|img|photo)s?(name|id)?"
+PICTURE_SUFFIX = "|".join(map(re.escape, SUFFIXES))
 # In a plain list a path may hold spaces, and ends with its suffix.
-PATH_WITH_SPACES = re.compile(rf"(?i)\s*(.*?(?:{'|'.join(map(re.escape, SUFFIXES))}))(?!\S)(.*)")
+PATH_WITH_SPACES = re.compile(rf"(?i)\s*(.*?(?:{PICTURE_SUFFIX}))(?!\S)(.*)")
 
 
 class NoImagesListed(UserError):
@@ -39,6 +42,15 @@ class NoImagesListed(UserError):
 def _key(text: str) -> str:
     """Spell a path one way: macOS stores accents apart, and Windows ignores case."""
     return unicodedata.normalize("NFC", text.replace("\\", "/").removeprefix("./")).casefold()
+
+
+def pictures_below(root: Path) -> Iterator[Path]:
+    """Yield the visible files below a folder that are named as images are."""
+    for folder, inner, names in os.walk(root, followlinks=True):
+        depth = len(Path(folder).relative_to(root).parts)
+        inner[:] = sorted(n for n in inner if not n.startswith(HIDDEN) and depth < MAX_DEPTH)
+        visible = sorted(name for name in names if not name.startswith(HIDDEN))
+        yield from (Path(folder, name) for name in visible if is_picture(name))
 
 
 @dataclass
@@ -53,16 +65,11 @@ class Disk:
     def by_ending(self) -> dict[str, list[Path]]:
         """Each picture, under every ending of its path, with and without its suffix."""
         index: dict[str, list[Path]] = defaultdict(list)
-        for folder, inner, names in os.walk(self.searched, followlinks=True):
-            above = [_key(part) for part in Path(folder).relative_to(self.searched).parts]
-            inner[:] = sorted(
-                name for name in inner if not name.startswith(HIDDEN) and len(above) < MAX_DEPTH
-            )
-            for name in sorted(filter(is_picture, names)):
-                path = Path(folder, name)
-                for last in () if name.startswith(HIDDEN) else (name, path.stem):
-                    for first in range(len(above) + 1):
-                        index["/".join([*above[first:], _key(last)])].append(path)
+        for path in pictures_below(self.searched):
+            above = [_key(part) for part in path.parent.relative_to(self.searched).parts]
+            for last in (path.name, path.stem):
+                for first in range(len(above) + 1):
+                    index["/".join([*above[first:], _key(last)])].append(path)
         return dict(index)
 
     def at_path(self, cell: str) -> list[Path]:
@@ -70,10 +77,22 @@ class Disk:
         paths = (start / cell.replace("\\", "/") for start in self.starts)
         return list(islice(filter(os.path.isfile, paths), 1)) if "." in cell else []
 
+    def moved(self, cell: str) -> list[Path]:
+        """Return the file whose whole path ends the cell, as in a bucket or on another machine."""
+        parts = _key(cell).split("/") if is_picture(cell) else []
+        for first in range(1, len(parts)):
+            if re.search(r"[,;\t|]| \S*:$", parts[first - 1]):  # other cells come before the path
+                break
+            for file in self.by_ending.get("/".join(parts[first:]), []):
+                if len(file.relative_to(self.searched).parts) == len(parts) - first:
+                    return [file]
+        return []
+
     def find(self, cell: str) -> list[Path]:
         """Return all the files that the cell may mean."""
         if cell not in self.known:
-            self.known[cell] = self.at_path(cell) or self.by_ending.get(_key(cell), [])
+            found = self.at_path(cell) or self.by_ending.get(_key(cell))
+            self.known[cell] = found or self.moved(cell)
         return self.known[cell]
 
     def one(self, cell: str, split: str) -> Path:
@@ -154,6 +173,10 @@ class Sheet:
 def _read_text(path: Path) -> str:
     if path.suffix.lower() in WORKBOOK_SUFFIXES:
         raise UserError("it is a workbook. Save its sheet as 'CSV UTF-8'.")
+    if path.suffix.lower() in BINARY_SUFFIXES:
+        raise UserError(
+            f"{path.suffix[1:]} is not read. Save its table as CSV, and any images in it as files."
+        )
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"the limit for a list of images is {MAX_BYTES // 2**20} MiB.")
     try:
@@ -162,11 +185,19 @@ def _read_text(path: Path) -> str:
         raise UserError("it is not in UTF-8. Save it as 'CSV UTF-8'.") from error
 
 
+def names_pictures(path: Path) -> bool:
+    """Tell a list of image files, however broken, from a note that may mention some."""
+    with path.open("rb") as file:
+        text = file.read(2**20).replace(b"\0", b"").decode("latin-1")
+    count = len(re.findall(rf"(?i)(?:{PICTURE_SUFFIX})\b", text))
+    return count > 1 and (path.suffix.lower() != ".txt" or 2 * count > text.count("\n"))
+
+
 def _delimited_rows(text: str, delimiter: str) -> Iterator[Row]:
     """Yield the rows that hold anything."""
-    if delimiter == " ":
+    if delimiter in (" ", WORDS):
         for number, line in enumerate(io.StringIO(text), 1):
-            found = PATH_WITH_SPACES.match(line)
+            found = None if delimiter == WORDS else PATH_WITH_SPACES.match(line)
             if line.strip():
                 yield Row(number, [found[1], *found[2].split()] if found else line.split())
         return
@@ -280,6 +311,7 @@ def read_sheet(path: Path, disk: Disk, file_column: str | None) -> Sheet:
                 raise UserError(f"line {row.number:,} opens a quote and does not close it.")
         if any(row.cells[len(sheet.columns) :]):
             raise UserError(
-                f"line {row.number:,} has more values than the header. Quote its label."
+                f"line {row.number:,} has more values than the header or the first row. "
+                "An image has one label: keep one, or quote it in a CSV file."
             )
     return replace(sheet, files=files)

@@ -22,10 +22,9 @@ from acatool.data.originals import DIGITS, DOWNLOADS, open_digits, open_named, o
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.sheets import TABLE_SUFFIXES
 from acatool.data.stores import Resident
-from acatool.data.tables import TABLE_OPTIONS, list_table, list_tables_in
+from acatool.data.tables import NO_GROUPS, list_table, list_tables_in, table_flags
 from acatool.errors import UserError, unknown
 from acatool.files import PathLike
-from acatool.option import flag_of
 
 DEFAULT_FOLDER = "data"
 DATA_OPTIONS = tuple(DataOptions.__annotations__)
@@ -48,6 +47,7 @@ def _open(
     preprocessing: Preprocessing,
     for_testing: bool,
     on_unreadable: OnUnreadable | None,
+    strict: bool,
 ) -> ImageSource:
     data, folder = options.get("data", DIGITS), options.get("data_dir")
     if not isinstance(data, str | os.PathLike):
@@ -62,11 +62,11 @@ def _open(
     if path.is_dir():
         if originals := open_originals(path):
             return originals
-        listers = list_tables_in(path, options) or list_folder(path)
+        listers = list_tables_in(path, options, strict) or list_folder(path, strict)
     elif path.is_file():
         if not path.name.lower().endswith(TABLE_SUFFIXES):
             return open_npz(path, preprocessing, for_testing)
-        listers = list_table(path, options)
+        listers = list_table(path, options, strict)
     elif typed.startswith(DATASET_PREFIX):
         raise UserError("this run trained on a torch Dataset. Name its test images as the data.")
     elif path.suffix or len(path.parts) > 1:
@@ -75,7 +75,9 @@ def _open(
         )
     else:
         raise unknown("data set or folder", typed, [DIGITS, *DOWNLOADS])
-    return open_listings(str(path.resolve()), listers, preprocessing, for_testing, on_unreadable)
+    return open_listings(
+        str(path.resolve()), listers, preprocessing, for_testing, on_unreadable, strict
+    )
 
 
 def open_images(
@@ -85,27 +87,30 @@ def open_images(
     for_testing: bool = False,
     on_unreadable: OnUnreadable | None = None,
     opened: ImageSource | None = None,
+    strict: bool = True,
 ) -> ImageSource:
     """Open the data that the `DataOptions` among the options name, by default the digits.
 
     The source has the data's own classes, and the options' rule for groups if they give one.
     `for_testing` prepares every image as for a prediction. A broken file is refused, unless there
     is an `on_unreadable` to tell. The same data, already `opened`, is not checked again.
+    Unless `strict`, files are listed as for the runs of older releases, which refused less.
     """
     given, asked = data_options(options), preprocessing or Preprocessing()
     if "group_column" in given or "group_by" in given:
-        asked = replace(
-            asked, group_column=given.get("group_column"), group_by=given.get("group_by")
-        )
+        column = None if given.get("group_column") == NO_GROUPS else given.get("group_column")
+        asked = replace(asked, group_column=column, group_by=given.get("group_by"))
     elif asked.group_column is not None:
         given["group_column"] = asked.group_column
+    if asked.group_by or for_testing or not strict:  # then no table need ask about its groups
+        given.setdefault("group_column", NO_GROUPS)
     if opened and opened.reopen:
         source = opened.reopen(asked)
     elif opened and isinstance(opened.open(), Resident):
         source = opened
     else:
-        source = _open(given, asked, for_testing, on_unreadable)
-    flags = [flag_of(key) for key in (*TABLE_OPTIONS, "group_by") if key in given]
+        source = _open(given, asked, for_testing, on_unreadable, strict)
+    flags = table_flags(given) + (["--group-by"] if "group_by" in given else [])
     if flags and not source.reopen:
         raise UserError(f"{flags[0]} is for image files, and {source.name} holds arrays.")
     found = source.preprocessing

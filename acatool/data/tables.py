@@ -3,9 +3,11 @@
 Whatever is in doubt is refused.
 """
 
+import os
 import re
+import shlex
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,13 +17,21 @@ from acatool.config.options import DataOptions
 from acatool.console import say, warn
 from acatool.data import listings, sheets
 from acatool.data.listings import Listers, Listing
-from acatool.data.names import SPLIT_WORDS, split_named, twins, words_of
+from acatool.data.names import (
+    SPLIT_WORDS,
+    USUAL_SPLIT_NAMES,
+    object_to,
+    split_named,
+    twins,
+    words_of,
+)
 from acatool.data.pictures import is_picture
 from acatool.data.sheets import Disk, Sheet
 from acatool.errors import UserError, brief, within
 from acatool.option import flag_of
 
-TABLE_OPTIONS = ("images", "file_column", "label_column", "group_column")
+TABLE_OPTIONS = ("images", "file_column", "label_column")
+NO_GROUPS = "none"  # as --group-column
 # The first pattern that any column matches wins.
 LABEL_HEADERS = (
     "label",
@@ -29,6 +39,11 @@ LABEL_HEADERS = (
     r"(class|label|category)(id|idx|index|number)",
 )
 NO_LABEL_HEADER = r"k?folds?|width|height"
+GROUP_HEADER = (
+    r".*(patient|subject|participant|person|donor|animal|individual|specimen|sample|lesion|slide"
+    r"|case|study|series|visit|session|video|burst|scene|group|mrn)(u?id|no|nr|num|number|name)?"
+)
+GROUPS_A_CLASS = 5  # from so many values, a column that tells the class is taken for groups
 SPLIT_HEADER = r"split|set|subset|partition"
 SWITCH_HEADER = r"is(train|training|val|valid|validation|test)(image|img)?"  # as fastai's is_valid
 YES, NO = ("true", "1", "yes", "y"), ("false", "0", "no", "n", "")
@@ -37,6 +52,7 @@ SLIPS_ONE_IN = 10  # of a one-hot column's cells, at most
 FOLDER_OF_TABLES = r"annotations?|labels?|meta(data)?|lists?|splits?|imagesets"  # beside images
 # A word in the name of a folder that holds images for want of room or by their kind.
 STORAGE_WORD = r"images?|imgs?|pictures|photos|data|files|part|batch|shard|chunk|annotations|masks"
+NO_TABLE_NAME = r"(?i)^\.|^~\$|submission|(md5|sha\d*|check)sum"
 MAX_TABLES = 20  # in one folder. More are notes on single images.
 
 
@@ -50,6 +66,13 @@ class Entry(NamedTuple):
     label: str
     split: str
     group: str | None
+
+
+def table_flags(options: DataOptions) -> list[str]:
+    """Return the given flags that only a table can follow."""
+    flags = [flag_of(key) for key in TABLE_OPTIONS if key in options]
+    has_groups = options.get("group_column", NO_GROUPS) != NO_GROUPS
+    return [*flags, "--group-column"] if has_groups else flags
 
 
 def _splits_in(sheet: Sheet, column: int) -> list[str] | None:
@@ -147,6 +170,54 @@ def _as_typed(label: str) -> str:
     return re.sub(r"[\s\0]|\.$", "", unicodedata.normalize("NFKC", label).casefold())
 
 
+def _require_one_label(sheet: Sheet, labels: Sequence[str], others: Sequence[int]) -> None:
+    """Refuse labels that are lists of tags, and second labels in one of the `others` columns."""
+    tags = {label: frozenset(re.findall(r"""[^\s,;|\[\]'"]+""", label)) for label in labels}
+    alone = {tag for own in tags.values() if len(own) == 1 for tag in own}
+    is_headed_tags = bool(sheet.headed("tags", sheet.columns)) and len(sheet.columns) == 2
+    for label, own in tags.items():
+        if len(own) > 1 and (own <= alone or is_headed_tags or re.fullmatch(r"\[.*,.*\]", label)):
+            raise UserError(
+                f"line {sheet.rows[labels.index(label)].number:,} has several labels, "
+                f"{brief(label)}, and an image has one. Keep one, or join them with _ as one class."
+            )
+    for column in others:
+        values = set(sheet.values(column))
+        if "" in values and len(values) > 1 and (not sheet.header or values - {""} <= set(tags)):
+            row = next(row for row in sheet.rows if row.at(column))
+            raise UserError(
+                f"line {row.number:,} has a second label, {brief(row.at(column))}, and an image "
+                "has one. Keep one, or name the column that counts with --label-column."
+            )
+
+
+def _group_like(sheet: Sheet, columns: Sequence[int], labels: Sequence[str]) -> list[int]:
+    """Find the columns that repeat as patients do: by their name, or by telling the class."""
+    found, classes = [], len(set(labels))
+    for column in columns:
+        pairs = [pair for pair in zip(sheet.values(column), labels, strict=True) if pair[0]]
+        count = len({value for value, _ in pairs})
+        tells_class = len(set(pairs)) == count
+        is_id = words_of(sheet.name(column))[-1:] == ["id"]
+        if not 1 < count < len(pairs) or (is_id and tells_class and count == classes):
+            continue
+        is_nested = tells_class and GROUPS_A_CLASS * classes <= count <= len(pairs) / 2
+        if is_id or (is_nested and classes > 1) or sheet.headed(GROUP_HEADER, [column]):
+            found.append(column)
+    return found
+
+
+def _class_folders(sheet: Sheet, root: Path) -> list[str]:
+    """Return each row's class folder: the outermost that is no split and no mere storage."""
+    labels = []
+    for cell in sheet.values(sheet.files):
+        found = sheet.disk.find(cell)
+        folders = Path(os.path.relpath(found[0].parent, root)).parts if found else ()
+        named = [name for name in folders if not _is_storage(name)] or folders[-1:] or ["."]
+        labels.append(unicodedata.normalize("NFC", named[0]))
+    return labels
+
+
 def _check_labels(sheet: Sheet, labels: Sequence[str]) -> None:
     """Count the rows without a label, and refuse two labels that differ by a slip in typing."""
     lines = [row.number for row, each in zip(sheet.rows, labels, strict=True) if each in MISSING]
@@ -163,10 +234,21 @@ def _check_labels(sheet: Sheet, labels: Sequence[str]) -> None:
         )
 
 
-def _read_table(sheet: Sheet, options: DataOptions, split: str, root: Path) -> dict[str, Listing]:
-    """List a sheet's files by split. They are in that `split`, unless a column says otherwise."""
+def _read_table(
+    sheet: Sheet,
+    options: DataOptions,
+    split: str | None,
+    root: Path,
+    strict: bool,
+    by_folders: bool = False,
+) -> dict[str, Listing]:
+    """List a sheet's files by split. They are in that `split`, unless a column says otherwise.
+
+    Without either, a file's split is its folder in `root`, if that is named as one.
+    `by_folders`, the class folders give the labels, unless a column is named as theirs.
+    """
     groups = []
-    if "group_column" in options:
+    if options.get("group_column", NO_GROUPS) != NO_GROUPS:
         groups = [sheet.column(options["group_column"], "--group-column")]
     free = [each for each in sheet.columns if each not in (sheet.files, *groups)]
     rivals = _headed_as_labels(sheet, free)
@@ -177,18 +259,34 @@ def _read_table(sheet: Sheet, options: DataOptions, split: str, root: Path) -> d
     splits = {column: found for column, found in tried.items() if found}
     if len(set(map(tuple, splits.values()))) > 1:
         raise UserError(f"the split could be in {sheet.show(splits)}. Head the right one 'split'.")
-    labels, origin = _labels(sheet, [each for each in free if each not in splits], rivals)
+    free = [each for each in free if each not in splits]
+    if by_folders and not rivals:
+        labels, origin = _class_folders(sheet, root), "the files' folders"
+    else:
+        labels, origin = _labels(sheet, free, rivals)
     _check_labels(sheet, labels)
+    others = [each for each in free if sheet.values(each) != labels]
+    if strict and origin.startswith("column"):
+        _require_one_label(sheet, labels, [] if "label_column" in options else others)
+    if "group_column" not in options and (likely := _group_like(sheet, others, labels)):
+        raise UserError(
+            f"{sheet.show(likely)} may tell which images belong together, as a patient's do. On "
+            "both sides of a split they would flatter the net. Give --group-column "
+            f"{shlex.quote(sheet.name(likely[0]))} to keep them together, or --group-column none."
+        )
 
     table: dict[Path, Entry] = {}
     spelled: dict[Path, str] = {}
-    of_rows = next(iter(splits.values()), [split] * len(labels))
+    of_rows = next(iter(splits.values()), [split or "train"] * len(labels))
     for row, label, own in zip(sheet.rows, labels, of_rows, strict=True):
         if label in MISSING:
             continue
-        cell, entry = row.at(sheet.files), Entry(label, own, row.at(groups[0]) if groups else None)
+        cell = row.at(sheet.files)
         with within(f"line {row.number:,}"):
-            file = sheet.disk.one(cell, own if splits else split_named(sheet.path.stem) or split)
+            file = sheet.disk.one(cell, own if splits else split_named(sheet.path.stem) or own)
+            top = Path(os.path.relpath(file, root)).parts[0].lower()
+            side = own if splits or split else USUAL_SPLIT_NAMES.get(top, own)
+            entry = Entry(label, side, row.at(groups[0]) if groups else None)
             if entry.group == "":
                 raise UserError(f"it has no group in {options['group_column']!r}.")
             if table.setdefault(file, entry) != entry:
@@ -228,32 +326,68 @@ def _disk_for(folder: Path, root: Path, options: DataOptions) -> Disk:
     return Disk([folder, root], folder if split_named(folder.name) else root)
 
 
-def list_table(path: Path, options: DataOptions) -> Listers:
-    """List the files of one table, by split."""
+def _warn_of_unlisted(files: Sequence[Path]) -> None:
+    warn(f"left out: images that are not in the table ({len(files):,}), such as {files[0]}.")
+
+
+def _unlisted(tables: Sequence[Sheet], used: Iterable[Listing], place: Path) -> list[Path]:
+    """Return the images below `place` that no table names and no split has."""
+    cells = ((sheet.disk, cell) for sheet in tables for cell in sheet.values(sheet.files))
+    named = [file for disk, cell in cells for file in disk.find(cell)]
+    named += [listing.path(row) for listing in used for row in range(len(listing.names))]
+    known = set(map(os.path.realpath, named))
+    return [file for file in sheets.pictures_below(place) if os.path.realpath(file) not in known]
+
+
+def list_table(path: Path, options: DataOptions, strict: bool = True) -> Listers:
+    """List the files of one table, by split. The user has chosen it, so it may leave images out."""
     with within(path):
         disk = _disk_for(path.parent, path.parent, options)
         sheet = sheets.read_sheet(path, disk, options.get("file_column"))
-        found = _read_table(sheet, options, "train", disk.starts[0])
+        found = _read_table(sheet, options, "train", disk.starts[0], strict)
+    named = {file for cell in sheet.values(sheet.files) for file in disk.find(cell)}
+    beside = (file for folder in {file.parent for file in named} for file in folder.iterdir())
+    if unlisted := sorted(file for file in beside if is_picture(file.name) and file not in named):
+        _warn_of_unlisted(unlisted)
     return _listers(found, path)
 
 
-def _sheets_in(folder: Path, disk: Disk, file_column: str | None) -> Iterator[Sheet]:
-    """Read a folder's tables, but no note on one image, sample submission or output of ours."""
+def _tables_in(folder: Path) -> list[Path]:
+    """Find a folder's tables, but no note on one image, sample submission or run of ours."""
     names = sorted(each.name for each in folder.iterdir())
     of_images = {name.rpartition(".")[0] for name in names if is_picture(name)}
     files = [folder / name for name in names if name.lower().endswith(sheets.TABLE_SUFFIXES)]
     files = [each for each in files if each.stem not in of_images and each.is_file()]
-    files = [each for each in files if not re.search(r"(?i)^\.|submission", each.name)]
-    for path in files if len(files) <= MAX_TABLES else ():
+    files = [each for each in files if not re.search(NO_TABLE_NAME, each.name)]
+    if len(files) > MAX_TABLES:
+        warn(f"{folder} has over {MAX_TABLES} tables or notes. Give any that counts as --data.")
+        return []
+    is_run = "settings.json" in names
+    return [each for each in files if not (is_run and each.suffix == ".json")]
+
+
+def _sheets_in(folder: Path, disk: Disk, file_column: str | None, strict: bool) -> Iterator[Sheet]:
+    """Read a folder's tables. One that cannot be read may hold labels, splits or groups."""
+    for path in _tables_in(folder):
+        suffix = path.suffix.lower()
         try:
             sheet = sheets.read_sheet(path, disk, file_column)
+            listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
+            if not 2 * listed > len(sheet.rows) > 1:
+                raise sheets.NoImagesListed(
+                    f"only {listed:,} of its {len(sheet.rows):,} rows name an image that is there."
+                )
         except UserError as error:
-            is_note = isinstance(error, sheets.NoImagesListed)
-            if path.suffix.lower() in sheets.DATA_SUFFIXES or not is_note:
-                warn(f"{path} is not read: {error}")
+            is_broken = not isinstance(error, sheets.NoImagesListed)
+            is_saved = suffix in sheets.BINARY_SUFFIXES and path.with_suffix(".csv").exists()
+            is_table = suffix not in sheets.NOTE_SUFFIXES
+            message = f"cannot use {path}: {error}"
+            if not is_saved and ((is_broken and is_table) or sheets.names_pictures(path)):
+                object_to(f"{message} If it is not needed, move it out of the data.", strict)
+            elif is_broken or is_table:
+                warn(message)
             continue
-        listed = sum(bool(disk.find(cell)) for cell in sheet.values(sheet.files))
-        if 2 * listed > len(sheet.rows) > 1 and "probability" not in sheet.header:
+        if "probability" not in sheet.header:  # as in our own predictions
             yield sheet
 
 
@@ -261,12 +395,13 @@ def _is_storage(name: str) -> bool:
     return bool(split_named(name)) or any(re.fullmatch(STORAGE_WORD, w) for w in words_of(name))
 
 
-def _gives_classes(sheet: Sheet, root: Path) -> bool:
+def _gives_classes(sheet: Sheet, root: Path, strict: bool) -> bool:
     """Tell labels from what lies beside class folders, such as the photographers' credits."""
     files = (sheet.disk.find(cell) for cell in sheet.values(sheet.files))
     folders = [found[0].parent.name if found else "" for found in files]
     names = set(folders) - {""}
-    if all(map(_is_storage, names)):
+    is_wrapped = len(listings.subfolders(root)) < 2 and not listings.labelled_splits(root)
+    if all(map(_is_storage, names)) or (strict and is_wrapped):
         return True
     others = [sheet.values(each) for each in sheet.columns if each != sheet.files]
     repeats_folders = not others or any(
@@ -279,35 +414,86 @@ def _gives_classes(sheet: Sheet, root: Path) -> bool:
         return True
     without_numbers = {re.sub(r"\d+", "", name) for name in names}
     are_numbered = len(names) > 1 and len(without_numbers) == 1
-    if not (are_numbered or _headed_as_labels(sheet, sheet.columns)):
+    names_folders = strict and any(names.intersection(each) for each in others)
+    if not (are_numbered or names_folders or _headed_as_labels(sheet, sheet.columns)):
         return False
     warn(f"the folders are not taken for classes. To use them, move {sheet.path} out.")
     return True
 
 
-def list_tables_in(root: Path, options: DataOptions) -> Listers | None:
+def _divides(sheet: Sheet, root: Path, options: DataOptions) -> bool:
+    """Tell whether a table beside class folders gives splits, or may give groups."""
+    others = [each for each in sheet.columns if each != sheet.files]
+    if "group_column" not in options and _group_like(sheet, others, _class_folders(sheet, root)):
+        return True
+    if split_named(sheet.path.stem) and not listings.labelled_splits(root):
+        return True
+    with within(sheet.path):
+        return any(_splits_in(sheet, each) for each in others)
+
+
+def _require_whole(tables: Sequence[Sheet], found: dict[str, Listing], place: Path) -> None:
+    """Refuse tables that leave out a folder's images, or contradict its class folders."""
+    labels = {
+        own.path(row): label for own in found.values() for row, label in enumerate(own.labels)
+    }
+    folders, classes = {file.parent for file in labels}, set(labels.values())
+    names = ", ".join(str(each.path) for each in tables)
+    cure = "Mend the table, give it as --data to go by it alone, or move it out of the data."
+    unlisted = _unlisted(tables, found.values(), place)
+    lost = [file for file in unlisted if file.parent in folders or not _is_aside(file, place)]
+    if lost:
+        raise UserError(
+            f"{names}: {len(labels):,} of {len(labels) + len(lost):,} images have a label, and "
+            f"{len(lost):,} are not listed, such as {lost[0]}. {cure}"
+        )
+    if unlisted:
+        _warn_of_unlisted(unlisted)
+    for file, label in labels.items():
+        if file.parent.name in classes and file.parent.name != label:
+            raise UserError(
+                f"{names}: {file} has the label {brief(label)}, unlike its folder. {cure}"
+            )
+
+
+def _is_aside(file: Path, place: Path) -> bool:
+    """Tell whether an image lies at the top, with masks, or in a test split without labels."""
+    folders = file.relative_to(place).parts[:-1]
+    are_masks = any(re.fullmatch(listings.MASK_WORD, w) for w in words_of(" ".join(folders)))
+    return not folders or are_masks or "test" in map(split_named, folders)
+
+
+def list_tables_in(root: Path, options: DataOptions, strict: bool = True) -> Listers | None:
     """List a folder's files by its tables, unless they add nothing to its class folders."""
     tables: list[Sheet] = []
     for folder in (root, *listings.subfolders(root)):
-        tables += _sheets_in(folder, _disk_for(folder, root, options), options.get("file_column"))
-    flags = [flag_of(key) for key in TABLE_OPTIONS if key in options]
+        disk = _disk_for(folder, root, options)
+        tables += _sheets_in(folder, disk, options.get("file_column"), strict)
+    flags = table_flags(options)
     if flags and not tables:
         raise UserError(f"{flags[0]} is for a table, and {root} holds none that lists its images.")
-    if not flags and not any(_gives_classes(sheet, root) for sheet in tables):
-        for sheet in tables:
+    has_labels = any(_gives_classes(sheet, root, strict) for sheet in tables)
+    if not (flags or has_labels):
+        dividing = [sheet for sheet in tables if strict and _divides(sheet, root, options)]
+        for path in (sheet.path for sheet in tables if sheet not in dividing):
             warn(
-                f"the classes are the folders' names, and {sheet.path} is not read. To use its "
-                "labels or its split, give it as --data."
+                f"the classes are the folders' names, and {path} is not read. To use its "
+                "labels, give it as --data."
             )
-        return None
+        if not dividing:
+            return None
+        tables = dividing
 
     found: dict[str, Listing] = {}
+    place = Path(options.get("images", root))
+    named = [USUAL_SPLIT_NAMES.get(each.name.lower()) for each in listings.subfolders(place)]
+    has_train = strict and "train" in named
     for sheet in tables:
         of_folder = split_named(sheet.path.parent.name) if sheet.path.parent != root else None
-        split = of_folder or split_named(sheet.path.stem) or "train"
+        split = of_folder or split_named(sheet.path.stem) or (None if has_train else "train")
         with within(sheet.path):
             try:
-                own = _read_table(sheet, options, split, Path(options.get("images", root)))
+                own = _read_table(sheet, options, split, place, strict, strict and not has_labels)
             except NoLabels as error:
                 say(f"{sheet.path} is left out: {error}")
                 continue
@@ -317,5 +503,7 @@ def list_tables_in(root: Path, options: DataOptions) -> Listers | None:
                 raise UserError(f"the labels differ in {names}. Give one of them as --data.")
     for split, folder in listings.labelled_splits(root).items():
         if split not in found:  # a split that has no table may still have class folders
-            found[split] = listings.list_classes(root, folder)
+            found[split] = listings.list_classes(root, folder, strict)
+    if strict and found:
+        _require_whole(tables, found, place)
     return _listers(found, root)

@@ -1,4 +1,5 @@
 import json
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from PIL import Image
 
 import acatool
-from acatool.data.pictures import read_picture
+from acatool.data.pictures import file_info, read_picture
 from acatool.data.preprocessing import Preprocessing
 from acatool.plan.layers import Size
 from tests.data.helpers import open_data
@@ -126,3 +127,63 @@ def test_bad_folders_exit_2(cli, make, cause):
     make()
     answer = cli("search --data data")
     assert (answer.code, cause in answer.err, Path("runs").exists()) == (2, True, False)
+
+
+def test_an_image_is_read_whatever_its_name_and_heic_is_refused_until_converted():
+    fill("data")
+    Path("data/cat/0.png").rename("data/cat/0.HEIC")
+    Path("data/dog/new.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(acatool.UserError, match=r"new\.heic.*Convert"):
+        open_data("data")
+    Image.new("RGB", (8, 8)).save("data/dog/new.jpg")
+    data = open_data("data")
+    assert len(data.train) + len(data.open_test().images) == 13
+
+
+def test_folders_that_differ_in_case_are_refused():
+    fill("data", classes=("Cat", "cat", "dog"))
+    with pytest.raises(acatool.UserError, match="'Cat' and 'cat'"):
+        open_data("data")
+
+
+def test_exif_that_cannot_be_written_back_still_turns_its_photo():
+    tags = struct.pack("<IH HHIHH HHII I", 8, 2, 274, 3, 1, 6, 0, 0x8825, 4, 1, 38, 0)
+    below_sea = struct.pack("<H HHII I ii", 1, 6, 10, 1, 56, 0, -3, 1)
+    Image.new("RGB", (9, 6)).save("a.jpg", exif=b"Exif\0\0II*\0" + tags + below_sea)
+    assert file_info(Path("a.jpg")).size == (3, 9, 6)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("tail", [b"", b"other \xff\x05 data"])
+def test_a_jpeg_needs_all_its_pixels_but_not_its_end(progressive, tail):
+    file, noise = Path("a.jpg"), np.random.default_rng(0).integers(0, 256, (32, 48, 3), "uint8")
+    Image.fromarray(noise).save(file, progressive=progressive)
+    whole, expected = file.read_bytes(), read_picture(file, Size(3, 32, 48), Preprocessing())
+    file.write_bytes(whole[:-2] + tail)
+    assert read_picture(file, Size(3, 32, 48), Preprocessing()).equal(expected)
+    file.write_bytes(whole[:-100] + tail)
+    with pytest.raises(acatool.UserError, match=r"a\.jpg"):
+        file_info(file)
+
+
+def test_a_jpeg_past_pillows_limit_is_read_smaller_up_to_our_own(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 500)
+    monkeypatch.setattr("acatool.data.pictures.MAX_PIXELS", 1000)
+    monkeypatch.setattr("acatool.data.pictures.MAX_JPEG_PIXELS", 2000)
+    Image.new("L", (40, 40)).save("a.jpg")
+    assert file_info(Path("a.jpg")).size == (1, 10, 10)
+    for name in ("b.jpg", "b.png"):
+        Image.new("L", (48, 48)).save(name)
+        with pytest.raises(acatool.UserError, match="the limit is"):
+            file_info(Path(name))
+
+
+def test_workers_need_no_shared_memory(monkeypatch):
+    fill("data")
+    expected = open_data("data").train
+    monkeypatch.setattr("acatool.data.stores.MAX_RESIDENT_BYTES", 0)
+    monkeypatch.setattr("acatool.data.stores.LEAST_FOR_WORKERS", 0)
+    rows = [torch.arange(4)]
+    (images,) = open_data("data").train.fetch(rows)
+    assert not images.is_shared()
+    assert images.equal(next(expected.fetch(rows)))

@@ -1,6 +1,7 @@
 """Folders as public data sets lay them out. Every image's brightness tells its class."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 import acatool
 from acatool.data.preprocessing import Preprocessing
+from acatool.data.sources import open_images
 from acatool.store.old_data import open_as_released
 from tests.data.helpers import open_data
 from tests.helpers import BRIEF, SMALL_CELL, blobs, fill, inputs_of
@@ -128,7 +130,7 @@ def records_in_each_split():
 )
 def test_every_image_gets_its_own_label(lay_out, test_name, capsys):
     lay_out()
-    data = open_data("set")
+    data = open_data("set", group_column="none")
     test = data.open_test()
     assert data.classes in (NAMES, ("0", "1", "2"))
     assert (test.name, len(data.train) + len(test.images)) == (test_name, 36)
@@ -238,3 +240,95 @@ def test_numbered_folders_give_way_to_a_table(capsys):
     write("about.csv", "file,dx", "{n}.png,{name}", put("disk{part}/{n}.png"))
     assert open_data("set").classes == NAMES
     assert "not taken for classes" in capsys.readouterr().err
+
+
+def counts(data="set", **options):
+    source = open_images({"data": data, **options})
+    return source.classes, {name: len(source.open(name)) for name in source.splits}
+
+
+def test_a_table_that_lists_some_images_is_refused_unless_it_is_chosen(capsys):
+    write("a.csv", "file,label", "images/{n}.png,{name}", put("images/{n}.png")[:9])
+    with pytest.raises(acatool.UserError, match="9 of 36"):
+        counts()
+    assert counts("set/a.csv") == (NAMES, {"train": 9})
+    assert "(27)" in capsys.readouterr().err
+
+
+def test_a_table_that_contradicts_the_class_folders_is_refused():
+    rows = put("{name}/{n}.png")
+    write("a.csv", "file,dx", "{n}.png,{name}", [rows[0] | {"name": "bee"}, *rows[1:]])
+    with pytest.raises(acatool.UserError, match=r"ant/0\.png.*'bee'"):
+        counts()
+
+
+@pytest.mark.parametrize(("header", "cell"), [("label", "{name}"), ("by", "person {pair}")])
+def test_a_split_column_beside_class_folders_is_used(header, cell):
+    rows = [row | {"split": ("train", "test")[row["n"] > 26]} for row in put("{name}/{n}.png")]
+    write("a.csv", f"file,{header},split", f"{{n}}.png,{cell},{{split}}", rows)
+    assert counts() == (NAMES, {"train": 27, "test": 9})
+    assert list(open_images({"data": "set"}, strict=False).splits) == ["train"]
+
+
+@pytest.mark.parametrize("folder", ["images", "{name}", "train/{name}"])
+@pytest.mark.parametrize(
+    ("header", "cell"), [("Subject", "{pair}"), ("eye_id", "{pair}"), ("who", "{name}{pair}")]
+)
+def test_a_column_like_patients_needs_a_yes_or_a_no(folder, header, cell):
+    write("a.csv", f"file,label,{header}", "{n}.png,{name}," + cell, put(folder + "/{n}.png"))
+    with pytest.raises(acatool.UserError, match=f"--group-column {header} .*--group-column none"):
+        counts()
+    assert open_images({"data": "set", "group_column": header}).open().groups() is not None
+    assert open_images({"data": "set", "group_column": "none"}).open().groups() is None
+
+
+def test_a_table_of_groups_keeps_the_folders_classes_and_splits():
+    rows = put("train/{name}/{n}.png", TRAIN_ROWS) + put("test/{name}/{n}.png", TEST_ROWS)
+    write("a.csv", "file,patient,age", "{n}.png,p{pair},{part}", rows)
+    assert counts(group_column="patient") == (NAMES, {"train": 27, "test": 9})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", b"id,label\n0,caf\xe9\n1,b"),
+        ("a.csv", b"file,label\n0.png,a\nx.png,b\ny.png,b"),
+        ("a.json", b'{"0.png": "a", "1.png": "b"}'),
+        ("a.txt", b"0.jpg a\n1.jpg b"),
+        ("a.xlsx", b"PK"),
+        ("a.parquet", b"PAR1"),
+    ],
+)
+def test_a_table_that_cannot_be_read_stops_a_new_run_only(name, content):
+    put("{name}/{n}.png", range(6))
+    Path("set", name).write_bytes(content)
+    with pytest.raises(acatool.UserError, match=name):
+        counts()
+    assert open_images({"data": "set"}, strict=False).classes == NAMES
+
+
+def test_paths_of_another_machine_and_a_number_before_the_file_are_read():
+    write("a.txt", "", "{n} gs://b/all/{name}/{n}.png {name}", put("all/{name}/{n}.png"))
+    assert counts() == (NAMES, {"train": 36})
+
+
+@pytest.mark.parametrize("form", ["{name[0]}/{name}{part}/{n}.png", "site{part}/{name}/{n}.png"])
+def test_two_levels_that_could_both_be_the_classes_are_refused(form):
+    put(form)
+    with pytest.raises(acatool.UserError, match=r"could be .* or .*'ant"):
+        counts()
+
+
+@pytest.mark.parametrize("masks", ["{name}/images/{n}_mask_1.png", "{name}/masks/{n}.png"])
+def test_masks_are_left_out_and_named(masks, capsys):
+    put("{name}/images/{n}.png")
+    put(masks)
+    assert counts() == (NAMES, {"train": 36})
+    assert "masks of other images (36)" in capsys.readouterr().err
+
+
+def test_an_archive_is_to_be_unpacked():
+    put("{name}/{n}.png", range(3))
+    for kind in ("zip", "gztar"):
+        with pytest.raises(acatool.UserError, match="Unpack"):
+            counts(shutil.make_archive("packed", kind, "set"))

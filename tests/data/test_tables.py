@@ -42,6 +42,7 @@ SAVED_AS = {
     "backslashes": lambda rows: table(rows).replace("/", "\\"),
     "a row twice": lambda rows: table([*rows, rows[0]]),
     "an id and a name": lambda rows: table(rows, "image_id,filename,label", '7,"{}","{}"'),
+    "in a bucket": lambda rows: table(rows, "", '"s3://bucket/v2/{}","{}"'),
     "bare ids": lambda rows: table([(Path(file).stem, label) for file, label in rows], "id,label"),
     "another header": lambda rows: table(rows, "file,breed,split", '"{}","{}",'),
     "decomposed": lambda rows: table([(normalize("NFD", file), label) for file, label in rows]),
@@ -156,9 +157,9 @@ def test_a_programs_mark_for_no_label_is_no_class(mark, rows, capsys):
 
 
 @pytest.mark.parametrize("twins", [("mésange", "mesange"), ("great tit", "great_tit"), ("1", "01")])
-def test_two_spellings_of_a_class_are_named(twins, rows, capsys):
-    opened(table([(file, twins[place % 2]) for place, (file, _) in enumerate(rows)]))
-    assert "probably the same class" in capsys.readouterr().err
+def test_two_spellings_of_a_class_are_refused(twins, rows):
+    with pytest.raises(acatool.UserError, match="probably the same class"):
+        opened(table([(file, twins[place % 2]) for place, (file, _) in enumerate(rows)]))
 
 
 def test_rival_columns_are_listed_and_a_flag_chooses(rows):
@@ -194,3 +195,26 @@ def test_a_slip_in_a_one_hot_column_does_not_drop_its_class(rows):
 def test_an_id_is_not_guessed_to_be_the_label(rows):
     with pytest.raises(acatool.UserError, match=r"no column holds labels.*'patient_id'"):
         opened(table(rows, "file,patient_id,site", '"{}","{}",north'))
+
+
+@pytest.mark.parametrize(
+    ("header", "form", "labels"),
+    [
+        ("file,label", '"{}",{}', ["a", "b", "a b"]),
+        ("file,label", '"{}",{}', ["a", "b", "b|a"]),
+        ("file,tags", '"{}",{}', ["a c", "b c", "a"]),
+        ("file,label,also", '"{}",{}', ["a,", "b,", "a,b"]),
+        ("", "{} {}", ["0 1", "0", "1"]),
+        ("", "{} {}", ["0", "0 1", "1"]),
+    ],
+)
+def test_several_labels_for_an_image_are_refused(header, form, labels, rows):
+    listed = [(file, labels[place % 3]) for place, (file, _) in enumerate(rows)]
+    with pytest.raises(acatool.UserError, match="image has one"):
+        opened(table(listed, header, form))
+
+
+def test_a_label_may_have_several_words(rows):
+    names = ("dog", "hot dog")
+    listed = [(file, names[place % 2]) for place, (file, _) in enumerate(rows)]
+    assert opened(table(listed)).classes == names
