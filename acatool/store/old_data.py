@@ -25,7 +25,6 @@ from acatool.errors import UserError
 from acatool.files import PathLike
 from acatool.store.files import SPLITS_FILE
 from acatool.store.folder import read_splits
-from acatool.store.record import DATA_RULES
 
 
 def _names_from_zero(values: Any, names: Any) -> tuple[str, ...]:
@@ -50,14 +49,15 @@ def open_as_released(
         preprocessing = replace(preprocessing, eight_bits=True)
     data = given.get("data")
     is_plain_path = isinstance(data, str | os.PathLike) and given.keys() <= {"data", "data_dir"}
-    if data_rules < DATA_RULES and is_plain_path and not opened:
+    if data_rules < 3 and is_plain_path and not opened:
         path = Path(str(data)).expanduser()
         if path.is_file() and not path.name.lower().endswith(TABLE_SUFFIXES):
             opened = open_npz(path, preprocessing, for_testing, _names_from_zero)
         elif path.is_dir() and str(data) not in (DIGITS, *DOWNLOADS) and not open_originals(path):
-            name, listers = str(path.resolve()), list_folder(path)
-            opened = open_listings(name, listers, preprocessing, for_testing)
-    return open_images(given, preprocessing, for_testing=for_testing, opened=opened)
+            name, listers = str(path.resolve()), list_folder(path, strict=False)
+            opened = open_listings(name, listers, preprocessing, for_testing, strict=False)
+    strict = data_rules >= 4
+    return open_images(given, preprocessing, for_testing=for_testing, opened=opened, strict=strict)
 
 
 def _first_fingerprints(source: ImageSource) -> list[str]:
@@ -72,7 +72,7 @@ def _first_fingerprints(source: ImageSource) -> list[str]:
 
 def fingerprint_for(data_rules: int, stored: str, source: ImageSource, data: Data) -> str:
     """Return a run's `stored` fingerprint if this is still its data, and else the data's own."""
-    if data_rules >= DATA_RULES:
+    if data_rules >= 3:
         return data.fingerprint
     has_validation = data.validation and not source.changeable
     compared = [source.open(), source.open("val")] if has_validation else [source.open()]
@@ -85,7 +85,7 @@ def fingerprint_for(data_rules: int, stored: str, source: ImageSource, data: Dat
 def stored_test(data_rules: int, folder: PathLike | None, source: ImageSource) -> list[Any] | None:
     """Return the test images of a resumed run. An older one's cannot be worked out again."""
     members = read_splits(folder).get("test")
-    if members is None and data_rules < DATA_RULES and not source.test_name:
+    if members is None and data_rules < 3 and not source.test_name:
         raise UserError(
             f"{folder} has no {SPLITS_FILE} that lists its test images, and its data has no test "
             "split. Restore the file or the split, or choose another --out."

@@ -19,7 +19,7 @@ from acatool.option import Option, declared
 from acatool.plan.shape import Shape, make_shape
 from acatool.store.files import Record
 
-DATA_RULES = 3  # the version of the rules by which images are read and fingerprinted
+DATA_RULES = 4  # the version of the rules by which images are read and fingerprinted
 ENVIRONMENT = ("device", "ranks", "versions", "plugins")
 # What a run works on, with the message for a resumed run that is given something else.
 INPUTS = {

@@ -50,7 +50,7 @@ def specimens(split):
 
 @pytest.mark.slow
 def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
-    leaky = acatool.train("resnet", data=bursts, **SHORT)
+    leaky = acatool.train("resnet", data=bursts, group_column="none", **SHORT)
     assert leaky.test_accuracy > 0.85
     assert "near copies" in leaky.warnings[-1]
     assert "--group-by" in leaky.warnings[-1]
