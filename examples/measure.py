@@ -9,6 +9,7 @@ ssh name:
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pathlib import Path
 
 
 def milliseconds(model: bytes) -> float:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import numpy as np
     import onnxruntime
 

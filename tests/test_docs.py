@@ -25,6 +25,9 @@ def test_the_python_examples_run():
         assert names["classify"](model, "photo.png") == pytest.approx(
             predicted.probabilities, abs=1e-6
         )
+    (predicted,) = acatool.predict("model.onnx", "photo.png", top=10)
+    found = names["classify"]("classifier.onnx", "photo.png")
+    assert found == pytest.approx(predicted.probabilities, abs=0.01)
     page = (ROOT / "docs/python.md").read_text()
     assert [name for name in acatool.__all__ if f"{name}`" not in page] == []
 

@@ -11,8 +11,8 @@ from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source
 from acatool.option import declared
-from acatool.plan.network import Plan, resolve
-from acatool.plan.shape import COMPACT, MAX_CHANNELS, Shape, ShapeOptions
+from acatool.plan.network import Plan, make_plan, resolve
+from acatool.plan.shape import COMPACT, LAYOUTS, MAX_CHANNELS, Shape, ShapeOptions
 
 
 @dataclass(frozen=True)
@@ -31,30 +31,31 @@ class FitOptions(BudgetOptions, ShapeOptions):
     """The keyword arguments of `fit`."""
 
 
-def _widest_padded(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan | None:
-    """Return the widest network whose usual, padded file keeps within the counts."""
+def _widest_compact(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan | None:
+    """Return the widest compact network that fits with any zero channels of its usual file."""
+    from acatool.deploy.emit_cells import is_padded_by_default
     from acatool.deploy.latency import counted_in_file
     from acatool.nets.cells.target import CellArchitecture
 
     def count(plan: Plan) -> Footprint:
-        if fitter.budget.share(counted(plan)) > 1:  # then it need not be built
-            return counted(plan)
+        if not fitter.budget.limits_counts or fitter.budget.share(counted(plan)) > 1:
+            return counted(plan)  # then it need not be built
         return counted_in_file(CellArchitecture(plan))
 
-    return replace(fitter, count=count).widest(genotype, shape)
+    plan = replace(fitter, count=count).widest(genotype, shape)
+    return plan and make_plan(
+        genotype, replace(plan.shape, padded=is_padded_by_default(plan.shape))
+    )
 
 
 def _widest(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan:
-    """Return the widest network that fits, or refuse.
-
-    Padding adds to the counts. A compact net takes widths that allow for it, if any do. Others
-    would lose too much, and are exported unpadded.
-    """
-    if fitter.budget.limits_counts and shape.padded:
-        if shape.layout == COMPACT and (plan := _widest_padded(fitter, genotype, shape)):
-            return plan
+    """Return the widest network that fits as `export` writes it by default, or refuse."""
+    if shape.layout == COMPACT and shape.padded:
+        plan = _widest_compact(fitter, genotype, shape)
+    else:  # at a width that is named, it gets no zero channels
         shape = replace(shape, padded=False)
-    if plan := fitter.widest(genotype, shape):
+        plan = fitter.widest(genotype, shape)
+    if plan:
         return plan
     least = fitter.narrowest(genotype, shape)
     raise fitter.refusal(least, "Raise the budget, or use fewer --cells.")
@@ -73,8 +74,10 @@ def fit(genotype: Source, **options: Unpack[FitOptions]) -> Fit:
     resolved, base = resolve(genotype, cast(ShapeOptions, shape))
     fitter = measuring_fitter(budget) if budget.needs_file else Fitter(budget)
     plan = _widest(fitter, resolved, base)
-    if not plan.shape.padded:
-        warn("export it with --unpadded. The usual zero channels would add to these counts.")
+    published = LAYOUTS[base.layout]
+    is_published = (plan.shape.channels, base.cells) == (published.channels, published.cells)
+    if is_published and base.layout != COMPACT and base.padded:
+        warn("this is the published size. Once it is trained, export it with --unpadded.")
     if plan.shape.channels == MAX_CHANNELS:
         warn(f"{MAX_CHANNELS:,} channels is the limit, and the budget may allow more.")
     if "file_bytes" in budget.limits:

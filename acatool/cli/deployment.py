@@ -18,14 +18,15 @@ from acatool.cli.flags import (
     with_numbers,
     words,
 )
+from acatool.cli.genotypes import OVERWRITE
 from acatool.cli.output import print_json, show, show_classes, show_table, suggest, with_interval
 from acatool.config.options import ResultOptions, WeightOptions
 from acatool.genotype.sources import Source, open_source
 
 ModelArgument = Annotated[str, typer.Argument(help="A run folder, a model file or an ONNX file.")]
-Models = Annotated[list[str], typer.Argument(help="ONNX files, or genotypes to run in torch.")]
+Models = Annotated[list[str], typer.Argument(help="ONNX files, runs or genotypes.")]
 Images = Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")]
-OnnxFile = Annotated[Path, typer.Argument(help="The file to write.")]
+OnnxFile = Annotated[Path | None, typer.Argument(help="By default model.onnx, or classifier.onnx.")]
 
 MEMBERS = {
     "architecture": flag(str, "One member alone: an index, seed:N or a file.", panel="NSA runs"),
@@ -108,12 +109,16 @@ def predict(model: ModelArgument, images: Images, as_json: bool, **flags: Any) -
     precision=flag(str, "fp32, the default; fp16 or int8. Input and output stay float32."),
     padded=flag(
         bool,
-        "The fastest file, or the smallest. Padded, unless the net was fitted to a count.",
+        "The fastest file, or one with just the net's counts. By default, what `fit` counts.",
         "--padded/--unpadded",
     ),
     all_layers=flag(bool, "Compute all in int8, even if that is slower here.", "--all-layers"),
+    with_preprocessing=flag(
+        bool, "Take a photo of any size, and give probabilities.", "--with-preprocessing"
+    ),
+    overwrite=OVERWRITE,
 )
-def export(genotype: GenotypeArgument, out: OnnxFile = Path("model.onnx"), **flags: Any) -> object:
+def export(genotype: GenotypeArgument, out: OnnxFile = None, **flags: Any) -> object:
     """Write a network as ONNX, once onnxruntime agrees with torch on it."""
     (source,) = _picked([genotype], flags)
     exported = acatool.export(source, out, **with_numbers(flags, "mean", "std"))
@@ -133,7 +138,8 @@ def export(genotype: GenotypeArgument, out: OnnxFile = Path("model.onnx"), **fla
             f"Calibrated on {found.calibration_images:,} images, tested on {found.test_images:,} "
             f"{found.test_split} images, and timed on the CPU."
         )
-    suggest("bench", exported.path)
+    if not flags.get("with_preprocessing"):
+        suggest("bench", exported.path)
     return exported
 
 
@@ -144,8 +150,8 @@ def export(genotype: GenotypeArgument, out: OnnxFile = Path("model.onnx"), **fla
     seconds=flag(float, "How long to time each batch size. By default 1."),
     providers=flag(
         list[str],
-        "For ONNX files, one or several: cpu, cuda, tensorrt or another of onnxruntime's, "
-        "all that load, or torch.",
+        "One or several: cpu, cuda, tensorrt or another of onnxruntime's, all that load, or "
+        "torch. By default, all but ONNX files run in torch.",
         "--provider",
     ),
     threads=flag(int, "On the CPU. By default all."),

@@ -17,9 +17,8 @@ from acatool.errors import UserError, require_whole
 from acatool.files import write_atomically
 from acatool.genotype.formats import to_json
 from acatool.genotype.model import NB201, Edge, Genotype
-from acatool.genotype.sources import load_all, shipped
+from acatool.genotype.sources import load_all, require_replaceable, shipped
 from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
-from acatool.genotype.stored import require_expendable
 from acatool.plan.shape import ShapeOptions, make_shape
 
 if TYPE_CHECKING:
@@ -28,6 +27,7 @@ if TYPE_CHECKING:
 
 MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
 OUT_FILE = flag(Path, "By default standard output.", "--out", "-o")
+OVERWRITE = flag(bool, "Replace even a trained model, or a file of your own.", "--overwrite")
 Genotypes = Annotated[list[str] | None, typer.Argument(help="Genotypes, or files with many.")]
 
 
@@ -112,6 +112,7 @@ def render(genotype: GenotypeArgument, **flags: Any) -> object:
 @taking(
     PICK,
     out=OUT_FILE,
+    overwrite=OVERWRITE,
     to=flag(str, "json, darts, nni or nb201. By default darts for .py and .txt."),
 )
 def convert(genotype: GenotypeArgument, out: Path | None = None, **flags: Any) -> object:
@@ -123,7 +124,7 @@ def convert(genotype: GenotypeArgument, out: Path | None = None, **flags: Any) -
     if out:
         if out.exists() and Path(genotype).exists() and out.samefile(genotype):
             raise UserError(f"{out} is the file being read. Give -o another name.")
-        require_expendable(out)
+        require_replaceable(out, flags.get("overwrite", False))
         write_atomically(out, converted.text)
     print(f"Wrote {out}\n" if out else converted.text, end="")
     if converted.losses:
@@ -283,12 +284,13 @@ def diversity(genotypes: Genotypes = None, space: str = "", **flags: Any) -> obj
     allocation=flag(str, "By default adaptive if the space has no skip, else none."),
     chain=flag(bool, "Cells as a search within a budget makes them.", "--chain"),
     out=OUT_FILE,
+    overwrite=OVERWRITE,
 )
-def sample(out: Path | None = None, **flags: Any) -> object:
+def sample(out: Path | None = None, overwrite: bool = False, **flags: Any) -> object:
     """Draw a random genotype: the baseline that a search has to beat."""
     genotype = acatool.sample(**flags)
     if out:
-        acatool.save(genotype, out)
+        acatool.save(genotype, out, overwrite=overwrite)
         show_genotype(genotype)
     print(f"Wrote {out}\n" if out else to_json(genotype), end="")
     return genotype

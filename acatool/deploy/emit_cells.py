@@ -1,7 +1,7 @@
 """A target net as an ONNX graph, with each batch norm folded into the convolution before it.
 
 onnxruntime keeps a CPU net in a blocked layout only while widths are round and nothing is
-sliced. So by default every tensor is padded with channels that have zero weights, an operation
+sliced. So in a padded file every tensor gets channels that have zero weights, an operation
 reads its share of a state in place, and its refill is added instead of joined. The function is
 the same. Unpadded, the file holds just the net's own weights, and computes just its multiply-adds.
 """
@@ -28,7 +28,7 @@ from acatool.nets.cells.layers import (
     OffsetConvs,
 )
 from acatool.nets.cells.target import TargetCell, TargetEdge, TargetNet
-from acatool.plan.shape import COMPACT
+from acatool.plan.shape import COMPACT, LAYOUTS, Shape
 
 BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
 # Convolutions of whole quartets it pads by itself, and only to the processor's own block. Its
@@ -77,10 +77,22 @@ def _example_inputs(net: TargetNet) -> dict[nn.Module, Tensor]:
     return examples
 
 
+def is_padded_by_default(shape: Shape) -> bool:
+    """Tell whether zero channels are added unasked. They must not take a net past what it fitted.
+
+    `fit` allows for them in a compact net. Others would lose too much width, so of those only the
+    published sizes are padded.
+    """
+    if shape.layout == COMPACT:
+        return shape.padded and shape.width(0) >= BLOCK
+    published = LAYOUTS[shape.layout]
+    return shape.padded and (shape.channels, shape.cells) == (published.channels, published.cells)
+
+
 class _Emitter:
     def __init__(self, graph: Graph, net: TargetNet) -> None:
         self.graph = graph
-        self.padded = net.shape.padded if graph.padded is None else graph.padded
+        self.padded = is_padded_by_default(net.shape) if graph.padded is None else graph.padded
         self.slices_blocks = net.shape.layout == COMPACT  # its dense convolutions gain from that
         self.examples = _example_inputs(net)
         has_pools = any(isinstance(module, POOLS) for module in net.cells.modules())

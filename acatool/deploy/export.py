@@ -1,6 +1,7 @@
 """Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,23 +9,29 @@ from typing import Any, Unpack
 
 import onnx
 import torch
+from onnx import TensorProto
+from onnx.helper import make_tensor_value_info
 from torch import nn
 
 from acatool.config.budget import PRECISIONS
 from acatool.console import warn
 from acatool.deploy.emit_cells import emit_cells
 from acatool.deploy.emit_stochastic import emit_ensemble
-from acatool.deploy.graph import Graph
+from acatool.deploy.graph import INPUT, OUTPUT, Graph
+from acatool.deploy.photos import CLASSIFIER_FILE, RESIZE_FILTER, for_photos, require_photos
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
-from acatool.genotype.sources import Source
+from acatool.genotype.sources import Source, require_replaceable
+from acatool.genotype.stored import FINGERPRINT, read_description
 from acatool.nets.cells.layers import Filler
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.nsa.ensemble import StochasticArchitecture
-from acatool.store.model import Model, describe
-from acatool.store.opening import ModelAndDataOptions, model_and_data, open_model
+from acatool.plan.shape import COMPACT, ShapeOptions
+from acatool.store.files import ONNX_FILE
+from acatool.store.model import Model, describe, find_model_file, fingerprint
+from acatool.store.opening import ModelAndDataOptions, ModelOptions, model_and_data, open_model
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
@@ -58,7 +65,9 @@ def to_onnx(
     architecture = model.net.architecture
     graph = Graph(precision, padded=padded)
     logits = EMITTERS[architecture.kind](model.net, graph)
-    return graph.finish(logits, architecture.input, architecture.classes, describe(model))
+    given = make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *architecture.input])
+    result = make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", architecture.classes])
+    return graph.finish(logits, given, result, describe(model) | {"resize_filter": RESIZE_FILTER})
 
 
 def _noise_layers(model: Model) -> list[Filler]:
@@ -89,24 +98,51 @@ def _checked(model: Model, precision: str, padded: bool | None) -> tuple[onnx.Mo
     return proto, max(errors)
 
 
+def _usual_padding(model: Model, shape: ShapeOptions) -> bool | None:
+    """Keep a DARTS net at exactly the width that is named, as `fit` counts it."""
+    architecture = model.net.architecture
+    if isinstance(architecture, CellArchitecture) and architecture.plan.shape.layout != COMPACT:
+        return False if shape.get("channels") else None
+    return None
+
+
+def export_content(source: Source, shape: ShapeOptions) -> bytes:
+    """Return the file that `export` writes by default, unchecked."""
+    model = open_model(source, ModelOptions(shape=shape), random_seed=0)
+    model = replace(model, net=model.net.exportable())
+    return bytes(to_onnx(model, padded=_usual_padding(model, shape)).SerializeToString())
+
+
+def _is_its_runs_older_file(out: Path, model: Model) -> bool:
+    """Tell whether this is the model's own run's file, from before files had fingerprints."""
+    with suppress(UserError, OSError):
+        own = find_model_file(out.parent)
+        if out.name == ONNX_FILE and own and model.file and own.samefile(model.file):
+            return FINGERPRINT not in read_description(out)
+    return False
+
+
 def export(
     genotype: Source | nn.Module,
-    out: PathLike = "model.onnx",
+    out: PathLike | None = None,
     *,
     seed: int = 0,
     precision: str = "fp32",
     padded: bool | None = None,
     all_layers: bool = False,
+    with_preprocessing: bool = False,
+    overwrite: bool = False,
     **options: Unpack[ModelAndDataOptions],
 ) -> Exported:
     """Write a network as ONNX. A training run or a net brings its weights; else they are random.
 
-    Zero channels pad the net to the widths that run fastest, unless `padded` is off or the net was
-    fitted to a count. An NSA run gives its ensemble, or one `architecture`. `int8` is calibrated on
-    `data`, by default on the run's training images. Only the layers that gain speed compute in it,
-    unless `all_layers` is on.
+    If `padded`, zero channels bring the net to the widths that run fastest. An NSA run gives its
+    ensemble, or one `architecture`. `int8` is calibrated on `data`, by default on the run's
+    training images. Only the layers that gain speed compute in it, unless `all_layers` is on.
+    `with_preprocessing`, the file takes a photo of any size and gives probabilities.
     """
-    if not is_onnx(Path(out)):
+    out = Path(out or (CLASSIFIER_FILE if with_preprocessing else ONNX_FILE))
+    if not is_onnx(out):
         raise UserError(f"cannot export into {out}. End its name in .onnx.")
     require_seed(seed)
     precision = precision.lower()
@@ -116,6 +152,11 @@ def export(
     if precision != INT8 and (data or all_layers):
         raise UserError("--data and --all-layers are only for --precision int8.")
     model = open_model(genotype, opening, random_seed=seed)
+    require_replaceable(out, overwrite or _is_its_runs_older_file(out, model), fingerprint(model))
+    if with_preprocessing:
+        require_photos(model.card, model.net.architecture.input)
+    if padded is None:
+        padded = _usual_padding(model, opening.shape)
     if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
     model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
@@ -123,6 +164,8 @@ def export(
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
         content, error, quantisation = quantised(model, proto, data, all_layers)
+    if with_preprocessing:
+        content = for_photos(onnx.load_from_string(content))
     cost = model.net.cost()
     return Exported(
         path=write_atomically(out, content),

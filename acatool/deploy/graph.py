@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from acatool.data.images import Statistics
 from acatool.genotype.stored import pack
 from acatool.nets.cells.custom import OPSET
-from acatool.plan.layers import Cost, Size
+from acatool.plan.layers import Cost
 from acatool.version import __version__
 
 INPUT, OUTPUT = "images", "logits"
@@ -109,20 +109,24 @@ class Graph:
         return self.cast(logits, TensorProto.FLOAT)
 
     def finish(
-        self, logits: str, size: Size, classes: int, description: Mapping[str, Any]
+        self,
+        last: str,
+        given: onnx.ValueInfoProto,
+        result: onnx.ValueInfoProto,
+        description: Mapping[str, Any],
     ) -> onnx.ModelProto:
-        """Return the model, without the nodes that the logits do not need."""
-        needed = {logits}
+        """Return the model whose result is `last`, without the nodes that this does not need."""
+        needed = {last}
         for node in reversed(self.nodes):
             if needed.intersection(node.output):
                 needed.update(_inputs(node))
         nodes = [node for node in self.nodes if needed.intersection(node.output)]
-        nodes[-1].output[0] = OUTPUT
+        nodes[-1].output[0] = result.name
         graph = helper.make_graph(
             nodes,
             "acatool",
-            [helper.make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *size])],
-            [helper.make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", classes])],
+            [given],
+            [result],
             [constant for constant in self.constants if constant.name in needed],
         )
         proto = helper.make_model(

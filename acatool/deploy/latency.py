@@ -1,11 +1,13 @@
 """Latency and throughput: what `bench` reports, and what a budget is held against."""
 
 import math
+import os
 import shlex
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +20,7 @@ import torch
 
 from acatool.config.budget import Budget, Footprint
 from acatool.console import progress, warn
-from acatool.deploy.export import to_onnx
+from acatool.deploy.export import export_content, to_onnx
 from acatool.deploy.graph import cost_of_file
 from acatool.deploy.quantise import INT8, quantise
 from acatool.deploy.runtime import (
@@ -38,7 +40,7 @@ from acatool.errors import UserError, brief, choose, require_whole
 from acatool.genotype.sources import RESIDUAL, Source, load_shipped
 from acatool.kernels.backends import full_precision, tuned_kernels
 from acatool.nets.cells.target import CellArchitecture
-from acatool.nets.classifier import Architecture
+from acatool.nets.classifier import Architecture, Classifier
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
 from acatool.plan.shape import COMPACT, ShapeOptions, make_shape, stem_for
@@ -53,9 +55,9 @@ BURST_SECONDS, BURST_RUNS, BURSTS = 0.01, 3, 100
 QUIET, USUAL_RANGE = 25, (5, 95)  # percentiles of the bursts
 TURNS = 9  # of a candidate and the reference net
 SPIN_SECONDS = 0.05  # an idle session's threads keep their cores busy for about 40 ms
-TIMINGS = 15  # of the final file at most, while the machine may just be busy
 TIMINGS_BY_COMMAND = 3  # of the final file
-COMMAND_SECONDS, MAX_OUTPUT = 120, 2000  # the second in characters
+COMMAND_SECONDS, MAX_OUTPUT = 120, 2000  # the second in bytes, of a message
+MAX_PRINTED, POLL_SECONDS = 2**24, 0.01  # the first in bytes
 
 
 @dataclass(frozen=True)
@@ -87,37 +89,36 @@ def _timing(model: str, provider: str, batch_size: int, run: Run, seconds: float
     return Timing(model, provider, batch_size, median_ms, p90, p99, rate, len(times))
 
 
-def _sessions(path: Path, device: str, provider: str) -> Iterator[Session]:
+def _sessions(file: Path | bytes, device: str, provider: str) -> Iterator[Session]:
     if provider != ALL:
-        yield Session(path, device, provider)
+        yield Session(file, device, provider)
         return
     for each in listed_providers().values():
         with suppress(ProviderError):
-            yield Session(path, device, each)
+            yield Session(file, device, each)
 
 
 def _time_file(
-    path: Path, session: Session, batch_sizes: Sequence[int], seconds: float
+    name: str, session: Session, batch_sizes: Sequence[int], seconds: float
 ) -> Iterator[Timing]:
     if [each.type for each in session.inputs] != ["tensor(float)"] or not session.inputs[0].shape:
-        raise UserError(f"{path} must have exactly one input, a batch of float32 values.")
+        raise UserError(f"{name} must have exactly one input, a batch of float32 values.")
     batch, *size = session.inputs[0].shape
     if not all(isinstance(side, int) for side in size):
-        raise UserError(f"{path} leaves its input's size open. Only the batch size may be.")
+        raise UserError(f"{name} leaves its input's size open. Only the batch size may be.")
     if isinstance(batch, int) and list(batch_sizes) != [batch]:
-        warn(f"{path} takes only batches of {batch}.")
+        warn(f"{name} takes only batches of {batch}.")
         batch_sizes = [batch]
     for batch_size in batch_sizes:
         run = session.bound(random_pixels(batch_size, size))
-        yield _timing(str(path), session.provider, batch_size, run, seconds)
+        yield _timing(name, session.provider, batch_size, run, seconds)
 
 
 def _time_net(
-    source: Source, shape: ShapeOptions, device: str, batch_sizes: Sequence[int], seconds: float
+    name: str, net: Classifier, device: str, batch_sizes: Sequence[int], seconds: float
 ) -> Iterator[Timing]:
-    name = str(source) if isinstance(source, str | Path) else "genotype"
     chosen = choose_device(device)
-    net = open_model(source, ModelOptions(shape=shape), random_seed=0).net.to(chosen)
+    net.to(chosen)
     for batch_size in batch_sizes:
         pixels = random_pixels(batch_size, net.architecture.input).to(chosen)
 
@@ -140,7 +141,8 @@ def bench(
 ) -> Benchmark:
     """Time each model at each batch size for `seconds`, after a warm-up.
 
-    An ONNX file runs on each of the `providers`, or else on the one that suits the device.
+    Each runs on each of the `providers`, as the file that `export` would write if it is none.
+    Without any, an ONNX file runs on the one that suits the device, and all else in torch.
     """
     known = listed_providers() | {ALL: ALL, TORCH: TORCH}
     names = (typed.lower().removesuffix("executionprovider") for typed in providers)
@@ -150,15 +152,17 @@ def bench(
     if not 0 <= seconds <= MAX_SECONDS:
         raise UserError(f"--seconds must be from 0 to {MAX_SECONDS}, not {brief(seconds)}.")
     results: list[Timing] = []
-    runs = [(model, each) for model in models for each in (engines if is_onnx(model) else [TORCH])]
+    runs = [(model, each) for model in models for each in engines]
     with progress("bench", len(runs)) as advance, tuned_kernels(), using_threads(threads):
         for model, engine in runs:
-            if engine == TORCH:
-                results += _time_net(model, shape, device, batch_sizes, seconds)
+            name = str(model) if isinstance(model, str | Path) else "genotype"
+            if engine == TORCH or not (engine or is_onnx(model)):
+                net = open_model(model, ModelOptions(shape=shape), random_seed=0).net
+                results += _time_net(name, net, device, batch_sizes, seconds)
             else:
-                path = Path(str(model))
-                for session in _sessions(path, device, engine):
-                    results += _time_file(path, session, batch_sizes, seconds)
+                file = Path(name) if is_onnx(model) else export_content(model, shape)
+                for session in _sessions(file, device, engine):
+                    results += _time_file(name, session, batch_sizes, seconds)
             advance()
     return Benchmark(results, threads or torch.get_num_threads())
 
@@ -195,36 +199,55 @@ class Stopwatch:
         return latency_of([self.burst() for _ in range(BURSTS)])
 
 
-def _failure(command: str, cause: str, *outputs: bytes | None) -> UserError:
-    output = b"".join(filter(None, outputs)).decode(errors="replace").strip()[-MAX_OUTPUT:]
-    printed = f"It printed:\n{output}" if output else "It printed nothing."
-    return UserError(f"--measure-with `{command}` {cause}. {printed}")
+def _end_of(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - MAX_OUTPUT, 0))
+        return file.read(MAX_OUTPUT).decode(errors="replace").strip()
+
+
+def _fault_of(process: subprocess.Popen[bytes], logs: Sequence[Path]) -> str | None:
+    """Wait for a command and say what went wrong, if anything. Whatever it started ends with it."""
+    deadline = time.monotonic() + COMMAND_SECONDS
+    try:
+        while process.poll() is None:
+            if sum(log.stat().st_size for log in logs) > MAX_PRINTED:
+                return f"printed more than {MAX_PRINTED // 2**20} MiB, and was stopped"
+            if time.monotonic() > deadline:
+                return f"did not end within {COMMAND_SECONDS} seconds"
+            time.sleep(POLL_SECONDS)
+        return f"ended with status {process.returncode}" if process.returncode else None
+    finally:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def time_by_command(command: str, content: bytes) -> float:
     """Run the user's command on a file, and return the milliseconds on its last line."""
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "model.onnx")
+        file, out, err = (Path(folder, name) for name in ("model.onnx", "out", "err"))
         file.write_bytes(content)
         try:
-            words = [*shlex.split(command), str(file)]
-            done = subprocess.run(
-                words, stdin=subprocess.DEVNULL, capture_output=True, timeout=COMMAND_SECONDS
-            )
-        except subprocess.TimeoutExpired as error:
-            cause = f"did not end within {COMMAND_SECONDS} seconds"
-            raise _failure(command, cause, error.stdout, error.stderr) from None
+            with out.open("wb") as stdout, err.open("wb") as stderr:
+                process = subprocess.Popen(
+                    [*shlex.split(command), str(file)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                )
         except (OSError, ValueError) as error:
             raise UserError(f"--measure-with `{command}` cannot be started: {error}") from None
-    if done.returncode:
-        raise _failure(command, f"ended with status {done.returncode}", done.stdout, done.stderr)
-    last_line = done.stdout.strip().rpartition(b"\n")[2]
+        fault = _fault_of(process, (out, err))
+        answer, complaints = _end_of(out), _end_of(err)
     with suppress(ValueError):
-        milliseconds = float(last_line.removesuffix(b"ms"))
-        if 0 < milliseconds < math.inf:
+        milliseconds = float(answer.rpartition("\n")[2].removesuffix("ms"))
+        if not fault and 0 < milliseconds < math.inf:
             return milliseconds
-    cause = "must print the milliseconds alone on its last line, as in 0.42"
-    raise _failure(command, cause, done.stdout, done.stderr)
+    fault = fault or "must print the milliseconds alone on its last line, as in 0.42"
+    output = f"{answer}\n{complaints}".strip()[-MAX_OUTPUT:]
+    printed = f"It printed:\n{output}" if output else "It printed nothing."
+    raise UserError(f"--measure-with `{command}` {fault}. {printed}")
 
 
 def _larger_counts(architecture: Architecture, proto: onnx.ModelProto) -> Footprint:
@@ -250,7 +273,7 @@ class Profiler:
         self.reference: tuple[Stopwatch, float] | None = None
 
     def _file(self, architecture: Architecture) -> bytes:
-        model = random_model(architecture, 0)
+        model = replace(random_model(architecture, 0), trained=True)  # for its description's size
         if self.card:
             model = replace(model, card=self.card.for_deployment())
         if self.budget.precision == INT8:
@@ -284,23 +307,14 @@ class Profiler:
 
 
 def measure_file(
-    file: Path,
-    architecture: Architecture,
-    budget: Budget,
-    device: str,
-    has_time: Callable[[], bool] = lambda: True,
+    file: Path, architecture: Architecture, budget: Budget, device: str
 ) -> tuple[Footprint, Latency]:
-    """Count and time the trained file. One that is too slow is timed again while `has_time`."""
+    """Count and time the trained file, once: the best of several timings would flatter it."""
     content = file.read_bytes()
     if budget.command:
         times = sorted(time_by_command(budget.command, content) for _ in range(TIMINGS_BY_COMMAND))
         latency = Latency(median(times), times[0], times[-1])
     else:
-        stopwatch = Stopwatch(content, architecture.input, budget, device)
-        latency = stopwatch.latency()
-        for _ in range(TIMINGS - 1):
-            if latency.quiet <= budget.limits.get("latency_ms", math.inf) or not has_time():
-                break
-            latency = min(latency, stopwatch.latency())
+        latency = Stopwatch(content, architecture.input, budget, device).latency()
     counts = _larger_counts(architecture, onnx.load_from_string(content))
     return replace(counts, latency_ms=latency.quiet, file_bytes=len(content)), latency

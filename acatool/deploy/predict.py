@@ -15,6 +15,7 @@ from acatool.data.listings import image_files, infos_or_faults
 from acatool.data.pictures import range_of, read_picture
 from acatool.data.preprocessing import Preprocessing
 from acatool.deploy.graph import statistics_of
+from acatool.deploy.photos import PHOTO
 from acatool.deploy.runtime import Session, is_onnx
 from acatool.devices import choose_device
 from acatool.errors import UserError, brief, require_whole, within
@@ -22,7 +23,7 @@ from acatool.evaluation.calibration import threshold_for
 from acatool.evaluation.scoring import Members, in_torch, mutual_information, require_finite
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
-from acatool.genotype.stored import read_description
+from acatool.genotype.stored import TRAINED, read_description
 from acatool.nets.classifier import Classifier, pooled
 from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.plan.layers import Size
@@ -62,7 +63,15 @@ def open_predictor(
         file, cpu = Path(str(source)), torch.device("cpu")
         session = Session(file, device)
         with within(file):
-            card = read_card(read_description(file))
+            entries = read_description(file)
+            if not entries.get(TRAINED, True):
+                raise UserError("it is untrained: its weights are random. Export a training run.")
+            if session.inputs[0].name == PHOTO:
+                raise UserError(
+                    "it is for your own programs, with its preprocessing inside. Name its run, "
+                    "or a file that was exported without --with-preprocessing."
+                )
+            card = read_card(entries)
         size, statistics = Size(*session.inputs[0].shape[1:]), partial(statistics_of, file)
         return Predictor(session.members, card, size, statistics, file, session.provider, cpu)
     chosen, model = choose_device(device), open_model(source, options)

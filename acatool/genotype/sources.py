@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
@@ -21,8 +21,8 @@ from acatool.genotype.formats import WRITERS, Converted, from_dict, to_json
 from acatool.genotype.model import Genotype
 
 MAX_TEXT_BYTES, MAX_ARRAY_BYTES, MAX_LOADED = 256 * 2**20, 2**30, 10_000
-PIECE_BYTES = 2**16
-GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", "model.safetensors", "history.jsonl"
+PIECE_BYTES, MAX_WRITTEN_BYTES = 2**16, 2**20
+GENOTYPE_FILE, MODEL_FILE, HISTORY_FILE = "genotype.json", stored.MODEL_FILE, "history.jsonl"
 RESIDUAL = "resnet"  # the shipped baseline
 FROM_THE_DATA = ("layout", "input", "classes")
 
@@ -170,9 +170,45 @@ def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
         return [read() for read in readers]
 
 
-def save(genotype: Genotype, path: PathLike) -> Path:
-    """Write a genotype as JSON."""
-    stored.require_expendable(path)
+def _is_as_we_write_it(path: Path) -> bool:
+    """Tell whether a file holds one genotype and nothing else, to the letter as `convert` does."""
+    if path.stat().st_size > MAX_WRITTEN_BYTES:
+        return False
+    text = path.read_text("utf-8", errors="replace")
+    for write in WRITERS.values():
+        with suppress(UserError):
+            if write(find_in_text(text).readers[0]()).text == text:
+                return True
+    return False
+
+
+def _precious(path: Path, fingerprint: str | None) -> str | None:
+    """Say what a file is, unless nothing is lost by replacing it."""
+    if stored.belongs_to_a_run(path):
+        return "belongs to a run"
+    try:
+        entries = stored.read_description(path)
+    except UserError:
+        return None if _is_as_we_write_it(path) else "is no file of acatool's, or has been edited"
+    is_same = fingerprint and entries.get(stored.FINGERPRINT) == fingerprint
+    return "holds a trained model" if entries.get(stored.TRAINED, True) and not is_same else None
+
+
+def require_replaceable(path: PathLike, overwrite: bool, fingerprint: str | None = None) -> None:
+    """Refuse to replace a trained model, a run's file or a file that acatool did not write.
+
+    A model may replace its own file, which has the same `fingerprint` of its weights.
+    """
+    target = Path(path)
+    if overwrite or not target.is_file() or not target.stat().st_size:
+        return
+    if what := _precious(target, fingerprint):
+        raise UserError(f"{target} {what}, and would be lost. Give another name, or --overwrite.")
+
+
+def save(genotype: Genotype, path: PathLike, *, overwrite: bool = False) -> Path:
+    """Write a genotype as JSON. Without `overwrite`, it replaces no file of value."""
+    require_replaceable(path, overwrite)
     return write_atomically(path, to_json(genotype))
 
 

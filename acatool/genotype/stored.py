@@ -12,7 +12,9 @@ from acatool.files import PathLike, check_format
 
 FORMAT, VERSION = "acatool.model", 1
 RUN_FORMAT, RUN_VERSION, SETTINGS_FILE = "acatool.run", 3, "settings.json"
+MODEL_FILE = "model.safetensors"
 RECORDS = (
+    MODEL_FILE,
     SETTINGS_FILE,
     "candidates.json",
     "design.toml",
@@ -32,6 +34,7 @@ SEARCH_WEIGHTS = (
 )
 ZIP, PICKLE, NPY = b"PK\x03\x04", b"\x80", b"\x93NUMPY"  # how such files start
 STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
+TRAINED, FINGERPRINT = "trained", "weights_fingerprint"  # entries that older files lack
 
 
 def pack(description: Mapping[str, Any]) -> dict[str, str]:
@@ -75,7 +78,11 @@ def is_of_a_search(names: Iterable[str]) -> bool:
 
 def read_description(path: Path) -> dict[str, Any]:
     """Return what `pack` stored in a model or ONNX file, and refuse any other file."""
-    metadata = _metadata(path)
+    return unpack(_metadata(path))
+
+
+def unpack(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Turn a file's metadata back into the description."""
     if metadata.get("format") != FORMAT:
         raise UserError("acatool did not write this file, so it holds no genotype.")
     entries: dict[str, Any] = {"crop_fraction": 1}
@@ -96,8 +103,13 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return settings
 
 
+def belongs_to_a_run(path: Path) -> bool:
+    """Tell whether a file is one of a run folder's own records, or its weights."""
+    return path.name in RECORDS and (path.parent / SETTINGS_FILE).exists()
+
+
 def require_expendable(path: PathLike) -> None:
-    """Refuse to write a genotype or a wiring over a run's file, or over weights or data."""
+    """Refuse to write a picture or a table over a run's file, or over weights or data."""
     target = Path(path)
     if not target.is_file():
         return
@@ -105,5 +117,5 @@ def require_expendable(path: PathLike) -> None:
         head = file.read(9)
     if stored_kind(head) or head.startswith((ZIP, PICKLE, NPY)):
         raise UserError(f"{target} holds weights or data, which would be lost. Give another name.")
-    if target.name in RECORDS and (target.parent / SETTINGS_FILE).exists():
+    if belongs_to_a_run(target):
         raise UserError(f"{target} belongs to a run, and would be lost. Give another name.")

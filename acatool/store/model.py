@@ -1,11 +1,13 @@
 """A model, which is a net with what it takes to use it on images, and the file that stores it."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
+from torch import Tensor
 
 from acatool.data.images import Statistics
 from acatool.data.names import distinct
@@ -14,7 +16,14 @@ from acatool.data.seen import UNKNOWN, SeenImages, read_seen
 from acatool.errors import UserError, within
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import MODEL_FILE
-from acatool.genotype.stored import is_our_model, pack, read_description, stored_kind
+from acatool.genotype.stored import (
+    FINGERPRINT,
+    TRAINED,
+    is_our_model,
+    pack,
+    read_description,
+    stored_kind,
+)
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture, Classifier
 from acatool.nets.nsa.ensemble import StochasticArchitecture
@@ -122,19 +131,29 @@ class Model:
         return self.card.preprocessing.at(self.net.architecture.input)
 
 
-def describe(model: Model) -> dict[str, Any]:
-    """Return the entries that a model file or an ONNX file carries besides the weights."""
-    return model.net.architecture.to_dict() | model.card.to_dict()
-
-
-def write_model(model: Model, path: PathLike) -> Path:
-    """Write a model file. The auxiliary head is left out, since it only serves training."""
-    tensors = {
+def _tensors(model: Model) -> dict[str, Tensor]:
+    """Return the weights without the auxiliary head's, since that only serves training."""
+    return {
         name: tensor.cpu().contiguous().clone()  # safetensors refuses weights that are tied
         for name, tensor in model.net.stored_part().state_dict().items()
         if not name.startswith("auxiliary.")
     }
-    return write_atomically(path, safetensors.torch.save(tensors, pack(describe(model))))
+
+
+def fingerprint(model: Model) -> str:
+    """Return a short name for a model's weights, which all the files made from them share."""
+    return hashlib.sha256(safetensors.torch.save(_tensors(model))).hexdigest()[:16]
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """Return the entries that a model file or an ONNX file carries besides the weights."""
+    of_weights = {TRAINED: model.trained, FINGERPRINT: fingerprint(model)}
+    return model.net.architecture.to_dict() | model.card.to_dict() | of_weights
+
+
+def write_model(model: Model, path: PathLike) -> Path:
+    """Write a model file."""
+    return write_atomically(path, safetensors.torch.save(_tensors(model), pack(describe(model))))
 
 
 def find_model_file(source: object) -> Path | None:

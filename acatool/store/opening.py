@@ -14,10 +14,9 @@ from acatool.config.options import DataOptions
 from acatool.data.sources import data_options
 from acatool.errors import UserError, within
 from acatool.files import PathLike, load_tensors
-from acatool.genotype.sources import MODEL_FILE, Opened, Source, open_source
+from acatool.genotype.sources import Opened, Source, open_source, require_replaceable
 from acatool.genotype.stored import (
     SEARCH_WEIGHTS,
-    SETTINGS_FILE,
     is_of_a_search,
     is_our_model,
     read_description,
@@ -35,12 +34,13 @@ from acatool.store.model import (
     Model,
     ModelCard,
     find_model_file,
+    fingerprint,
     read_card,
     read_model_file,
     unnamed_card,
     write_model,
 )
-from acatool.store.state_dicts import OUR_STEM, darts_net, our_net, unwrapped
+from acatool.store.state_dicts import OUR_STEM, darts_net, normalise, our_net, unwrapped
 
 CALIBRATION_IMAGES = 8
 TOLERANCE = 1e-3  # of the largest logit, between a user's net and our copy
@@ -56,6 +56,7 @@ class ModelOptions:
     weights: Weights | None = None
     mean: Sequence[float] | None = None  # this and `std` are for another program's weights
     std: Sequence[float] | None = None
+    data: object = None  # that they are to be used on
     architecture: ArchitectureName | None = None  # this and `passes` are for an NSA run
     passes: int | None = None
 
@@ -87,7 +88,8 @@ def model_and_data(options: Mapping[str, Any]) -> tuple[ModelOptions, DataOption
     shape = {name: value for name, value in options.items() if name not in declared(DataOptions)}
     names = ("weights", "mean", "std", "architecture", "passes")
     own = {name: shape.pop(name, None) for name in names}
-    return ModelOptions(shape=cast(ShapeOptions, shape), **own), data_options(options)
+    opening = ModelOptions(shape=cast(ShapeOptions, shape), data=options.get("data"), **own)
+    return opening, data_options(options)
 
 
 def random_model(architecture: Architecture, seed: int) -> Model:
@@ -188,7 +190,8 @@ def _from_state_dict(opened: Opened, state: Mapping[str, Any], options: ModelOpt
     if is_of_a_search(tensors):
         raise UserError(SEARCH_WEIGHTS)
     if OUR_STEM not in tensors:
-        net = darts_net(opened, tensors, options.shape, options.mean, options.std)
+        net = darts_net(opened, tensors, options.shape)
+        normalise(net, options.mean, options.std, options.data)
         return Model(net, unnamed_card(net.shape.classes))
     options.refuse_normalisation()
     net = our_net(opened, tensors, options.shape)
@@ -295,18 +298,18 @@ def save_model(
     names: Sequence[str] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
+    overwrite: bool = False,
     **shape: Unpack[ShapeOptions],
 ) -> Path:
     """Write a model file, which every command takes: from a net that `build` or `load_model` gave,
     or from a genotype and `weights`, such as a state dict. `names` are the classes'."""
     if Path(path).suffix.lower() != ".safetensors":
         raise UserError(f"cannot save a model into {path}. End its name in .safetensors.")
-    if Path(path).name == MODEL_FILE and Path(path).with_name(SETTINGS_FILE).exists():
-        raise UserError(f"{path} belongs to a run, and would be lost. Give another name.")
     model = open_model(net, ModelOptions(shape=shape, weights=weights, mean=mean, std=std))
     if names is not None:
         classes, count = tuple(map(str, names)), model.net.architecture.classes
         if not len(classes) == len(set(classes)) == count:
             raise UserError(f"the net has {count} classes. Name each one once.")
         model = replace(model, card=read_card(model.card.to_dict() | {"classes": classes}))
+    require_replaceable(path, overwrite, fingerprint(model))
     return write_model(model, path)

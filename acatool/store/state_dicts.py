@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -132,9 +133,22 @@ def _darts_names(net: TargetNet, by_node: bool) -> Iterator[tuple[str, Tensor]]:
     yield from _named(net.classifier(), "classifier.", "")
 
 
-def _normalise(net: TargetNet, mean: Sequence[float] | None, std: Sequence[float] | None) -> None:
-    colours = net.shape.input.channels
-    name = "cifar10" if net.shape.layout == "cifar" else "imagenet"
+def _likely_data_set(net: TargetNet, data: object) -> str:
+    """Return the published data set that `data` names, or else the one that the net suggests."""
+    typed = Path(data).name.lower() if isinstance(data, str | Path) else ""
+    named = re.sub(r"[-_]|python$|batches-py$", "", typed)
+    if named in STATISTICS:
+        return named
+    if net.shape.layout == "imagenet":
+        return "imagenet"
+    return "cifar100" if net.shape.classes == 100 else "cifar10"
+
+
+def normalise(
+    net: TargetNet, mean: Sequence[float] | None, std: Sequence[float] | None, data: object
+) -> None:
+    """Give another program's net the normalisation that is named, or else its data set's."""
+    colours, name = net.shape.input.channels, _likely_data_set(net, data)
     if not (mean and std):
         say(f"The weights carry no normalisation: assuming {name}'s, but for any --mean or --std.")
     usual_mean, usual_std = STATISTICS[name]
@@ -147,13 +161,7 @@ def _normalise(net: TargetNet, mean: Sequence[float] | None, std: Sequence[float
     net.set_normalisation(mean, std)
 
 
-def darts_net(
-    opened: Opened,
-    state: Tensors,
-    options: ShapeOptions,
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-) -> TargetNet:
+def darts_net(opened: Opened, state: Tensors, options: ShapeOptions) -> TargetNet:
     """Build a net from weights with DARTS's names, which give all but the input's sides."""
     given = {name: tensor for name, tensor in state.items() if not UNUSED.search(name)}
     layout, stem = ("imagenet", "stem0") if "stem0.0.weight" in given else ("cifar", "stem")
@@ -168,5 +176,4 @@ def darts_net(
     _require_fit(given, wanted)
     for name, tensor in wanted.items():
         tensor.copy_(given[name])
-    _normalise(net, mean, std)
     return net.eval()

@@ -51,7 +51,7 @@ def test_half_precision_reports_its_error_and_unpadded_is_smallest(capsys):
     shape = SMALL | {"channels": 20}
     full, half, tight = (
         acatool.export(ALLOCATED, f"{number}.onnx", **shape, **options)
-        for number, options in enumerate([{}, {"precision": "fp16"}, {"padded": False}])
+        for number, options in enumerate([{"padded": True}, {"precision": "fp16"}, {}])
     )
     assert full.max_error < 1e-4 < half.max_error < 5e-2
     assert max(half.file_bytes, tight.file_bytes) < full.file_bytes
@@ -64,7 +64,9 @@ def test_half_precision_reports_its_error_and_unpadded_is_smallest(capsys):
 def test_only_pools_need_whole_blocks(edges, width):
     plan = plan_source(acatool.Genotype(*[cell(edges)] * 2), {"channels": 34})
     model = random_model(CellArchitecture(plan), 0)
-    convs = (node for node in to_onnx(model, "fp32").graph.node if node.op_type == "Conv")
+    convs = (
+        node for node in to_onnx(model, "fp32", padded=True).graph.node if node.op_type == "Conv"
+    )
     groups = (each.i for conv in convs for each in conv.attribute if each.name == "group")
     assert next(groups) == width
 

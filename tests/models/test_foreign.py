@@ -1,10 +1,13 @@
 import re
 
+import numpy as np
 import pytest
 import torch
 
 import acatool
+from acatool.data.originals import STATISTICS
 from acatool.plan.shape import make_shape
+from acatool.store.opening import model_and_data, open_model
 from tests import plain
 from tests.helpers import cell, fill, logits_of
 
@@ -57,6 +60,22 @@ def test_weights_that_darts_saved_give_its_logits(net, prefix):
 @pytest.fixture
 def tensors(net):
     return dict(zip(their_names(), net.state_dict().values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("classes", "data", "expected"),
+    [
+        (100, "CIFAR-100", "cifar100"),
+        (100, None, "cifar100"),
+        (10, "svhn", "svhn"),
+        (10, "photos", "cifar10"),
+    ],
+)
+def test_they_get_their_data_sets_normalisation(classes, data, expected, tensors):
+    tensors["classifier.weight"] = tensors["classifier.weight"][:1].repeat(classes, 1)
+    tensors["classifier.bias"] = torch.zeros(classes)
+    options, _ = model_and_data({"weights": tensors, "data": data})
+    assert np.allclose(open_model(GENOTYPE, options).statistics(), STATISTICS[expected])
 
 
 def test_fairdarts_names_its_edges_by_node_and_source(tensors, net):
