@@ -7,12 +7,13 @@ from acatool.budget.fitting import Fitter, counted, measuring_fitter
 from acatool.config.budget import BudgetOptions, Footprint, single_budget
 from acatool.config.merge import parse_options
 from acatool.console import warn
+from acatool.deploy.padding import is_padded_by_default
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source
 from acatool.option import declared
 from acatool.plan.network import Plan, make_plan, resolve
-from acatool.plan.shape import COMPACT, LAYOUTS, MAX_CHANNELS, Shape, ShapeOptions
+from acatool.plan.shape import COMPACT, MAX_CHANNELS, Shape, ShapeOptions
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,6 @@ class FitOptions(BudgetOptions, ShapeOptions):
 
 def _widest_compact(fitter: Fitter, genotype: Genotype, shape: Shape) -> Plan | None:
     """Return the widest compact network that fits with any zero channels of its usual file."""
-    from acatool.deploy.emit_cells import is_padded_by_default
     from acatool.deploy.latency import counted_in_file
     from acatool.nets.cells.target import CellArchitecture
 
@@ -74,10 +74,8 @@ def fit(genotype: Source, **options: Unpack[FitOptions]) -> Fit:
     resolved, base = resolve(genotype, cast(ShapeOptions, shape))
     fitter = measuring_fitter(budget) if budget.needs_file else Fitter(budget)
     plan = _widest(fitter, resolved, base)
-    published = LAYOUTS[base.layout]
-    is_published = (plan.shape.channels, base.cells) == (published.channels, published.cells)
-    if is_published and base.layout != COMPACT and base.padded:
-        warn("this is the published size. Once it is trained, export it with --unpadded.")
+    if base.layout != COMPACT and is_padded_by_default(replace(base, channels=plan.shape.channels)):
+        warn("this is a recipe's own size. Once it is trained, export it with --unpadded.")
     if plan.shape.channels == MAX_CHANNELS:
         warn(f"{MAX_CHANNELS:,} channels is the limit, and the budget may allow more.")
     if "file_bytes" in budget.limits:

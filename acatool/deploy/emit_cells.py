@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from acatool.deploy.graph import Affine, Graph, folded
+from acatool.deploy.padding import BLOCK, is_padded_by_default
 from acatool.nets.cells.custom import CustomOp, traced
 from acatool.nets.cells.layers import (
     MAXIMUM_SCALE,
@@ -28,11 +29,10 @@ from acatool.nets.cells.layers import (
     OffsetConvs,
 )
 from acatool.nets.cells.target import TargetCell, TargetEdge, TargetNet
-from acatool.plan.shape import COMPACT, LAYOUTS, Shape
+from acatool.plan.shape import COMPACT
 
-BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
-# Convolutions of whole quartets it pads by itself, and only to the processor's own block. Its
-# pools take none but whole blocks.
+# Convolutions of whole quartets onnxruntime pads by itself, and only to the processor's own
+# block. Its pools take none but whole blocks.
 QUARTET = 4
 POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
@@ -75,18 +75,6 @@ def _example_inputs(net: TargetNet) -> dict[nn.Module, Tensor]:
     for hook in hooks:
         hook.remove()
     return examples
-
-
-def is_padded_by_default(shape: Shape) -> bool:
-    """Tell whether zero channels are added unasked. They must not take a net past what it fitted.
-
-    `fit` allows for them in a compact net. Others would lose too much width, so of those only the
-    published sizes are padded.
-    """
-    if shape.layout == COMPACT:
-        return shape.padded and shape.width(0) >= BLOCK
-    published = LAYOUTS[shape.layout]
-    return shape.padded and (shape.channels, shape.cells) == (published.channels, published.cells)
 
 
 class _Emitter:

@@ -273,7 +273,7 @@ class Profiler:
         self.reference: tuple[Stopwatch, float] | None = None
 
     def _file(self, architecture: Architecture) -> bytes:
-        model = replace(random_model(architecture, 0), trained=True)  # for its description's size
+        model = random_model(architecture, 0)
         if self.card:
             model = replace(model, card=self.card.for_deployment())
         if self.budget.precision == INT8:

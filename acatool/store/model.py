@@ -147,7 +147,8 @@ def fingerprint(model: Model) -> str:
 
 def describe(model: Model) -> dict[str, Any]:
     """Return the entries that a model file or an ONNX file carries besides the weights."""
-    of_weights = {TRAINED: model.trained, FINGERPRINT: fingerprint(model)}
+    # A digit, so that a file is as large before its training as after.
+    of_weights = {TRAINED: int(model.trained), FINGERPRINT: fingerprint(model)}
     return model.net.architecture.to_dict() | model.card.to_dict() | of_weights
 
 
