@@ -14,6 +14,6 @@ def is_padded_by_default(shape: Shape) -> bool:
     """
     if shape.layout == COMPACT:
         return shape.padded and shape.width(0) >= BLOCK
-    usual = (LAYOUTS[shape.layout], *TRAINING_RECIPES[shape.layout].values())
-    sizes = {(each.channels, each.cells) for each in usual}
+    layout, recipes = LAYOUTS[shape.layout], TRAINING_RECIPES[shape.layout].values()
+    sizes = {(layout.channels, layout.cells), *((each.channels, each.cells) for each in recipes)}
     return shape.padded and (shape.channels, shape.cells) in sizes
