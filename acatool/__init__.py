@@ -4,11 +4,14 @@ The names below are the public API. They load on first use, so that work on geno
 waits for torch. Everything in the subpackages is internal.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from acatool.genotype.model import Genotype as Genotype
 from acatool.version import __version__ as __version__
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it is imported
 
 
 def _diagram(genotype: Genotype) -> str:

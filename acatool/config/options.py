@@ -51,7 +51,7 @@ class DataOptions(TypedDict, total=False):
         str, Option("The table's column of files, by name or number.", may_change=True)
     ]
     label_column: Annotated[str, Option("The table's column of labels, likewise.", may_change=True)]
-    group_column: Annotated[str, Option("The table's column of patients, specimens or bursts.")]
+    group_column: Annotated[str, Option("The table's column of patients or bursts, or none.")]
     group_by: Annotated[str, Option("A regular expression whose first capture is a path's group.")]
 
 

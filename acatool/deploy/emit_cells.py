@@ -1,7 +1,7 @@
 """A target net as an ONNX graph, with each batch norm folded into the convolution before it.
 
 onnxruntime keeps a CPU net in a blocked layout only while widths are round and nothing is
-sliced. So by default every tensor is padded with channels that have zero weights, an operation
+sliced. So in a padded file every tensor gets channels that have zero weights, an operation
 reads its share of a state in place, and its refill is added instead of joined. The function is
 the same. Unpadded, the file holds just the net's own weights, and computes just its multiply-adds.
 """
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from acatool.deploy.graph import Affine, Graph, folded
+from acatool.deploy.padding import BLOCK, is_padded_by_default
 from acatool.nets.cells.custom import CustomOp, traced
 from acatool.nets.cells.layers import (
     MAXIMUM_SCALE,
@@ -30,9 +31,8 @@ from acatool.nets.cells.layers import (
 from acatool.nets.cells.target import TargetCell, TargetEdge, TargetNet
 from acatool.plan.shape import COMPACT
 
-BLOCK = 16  # channels: onnxruntime's block with AVX-512, and two of them with AVX2
-# Convolutions of whole quartets it pads by itself, and only to the processor's own block. Its
-# pools take none but whole blocks.
+# Convolutions of whole quartets onnxruntime pads by itself, and only to the processor's own
+# block. Its pools take none but whole blocks.
 QUARTET = 4
 POOLS = (nn.MaxPool2d, nn.AvgPool2d)
 
@@ -80,7 +80,7 @@ def _example_inputs(net: TargetNet) -> dict[nn.Module, Tensor]:
 class _Emitter:
     def __init__(self, graph: Graph, net: TargetNet) -> None:
         self.graph = graph
-        self.padded = net.shape.padded if graph.padded is None else graph.padded
+        self.padded = is_padded_by_default(net.shape) if graph.padded is None else graph.padded
         self.slices_blocks = net.shape.layout == COMPACT  # its dense convolutions gain from that
         self.examples = _example_inputs(net)
         has_pools = any(isinstance(module, POOLS) for module in net.cells.modules())

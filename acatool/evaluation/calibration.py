@@ -14,6 +14,7 @@ TEMPERATURES = (0.05, 20.0)  # the least and the most
 HALVINGS = 30  # of that range
 ROWS = 24  # that a model keeps of its held-out images' answers
 SHARES = (1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1)  # of the images, that `eval` shows
+SIGNIFICANT = 1.645  # standard deviations: chance falls so far short once in twenty tests
 EXPECTED_MISTAKES = 3  # with fewer images than hold so many, a precision has not been seen
 
 
@@ -85,7 +86,7 @@ def threshold_for(calibration: Calibration | None, precision: float) -> float:
     """Return the least top probability from which the answers have this precision, or refuse.
 
     Both the held-out accuracy and the mean probability, which is less noisy, must reach it. The
-    run's own test never moves that threshold, but it is refused if the test fell short there.
+    run's own test never moves that threshold, but refutes it by falling clearly short there.
     """
     if calibration is None:
         raise UserError(
@@ -103,7 +104,8 @@ def threshold_for(calibration: Calibration | None, precision: float) -> float:
     tested, right = calibration.tested[rows.index(row)] if calibration.tested else (0, 0)
     if tested:
         evidence += f", and {right:,} of the {tested:,} in its own test ({right / tested:.1%})"
-    if tested and right / tested < precision:
+    noise = math.sqrt(tested * precision * (1 - precision))
+    if right < tested * precision - SIGNIFICANT * noise:
         raise _cannot_promise(precision, f"its test fell short. At the threshold, {evidence}")
     needed = math.ceil(round(EXPECTED_MISTAKES / (1 - precision), 6))
     if row.images + tested < needed:

@@ -12,6 +12,7 @@ from acatool.config.time_limit import PlannedNet, TimePlan
 from acatool.console import warn
 from acatool.deploy.export import export
 from acatool.deploy.latency import Timing, bench, measure_file
+from acatool.deploy.photos import write_classifier
 from acatool.deploy.predict import open_predictor
 from acatool.deploy.quantise import INT8
 from acatool.deploy.runtime import usable_device
@@ -41,7 +42,6 @@ from acatool.store.timetable import ClockSchedule
 from acatool.training.testing import Trained, beside_teacher, report_test
 
 SECONDS, HURRIED_SECONDS = 1.0, 0.1  # to time each batch size; the second under a time limit
-OVERTIME = 0.05  # of a time limit, for timing a file again while the machine may just be busy
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,9 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
     budget, job = planned.budget, planned.training
     is_int8 = budget.precision == INT8
     data: Any = {"data": planned.options.get("data")} if is_int8 else {}
-    padded = False if budget.limits_counts else None
+    padded: bool | None = True
+    if budget.limits:  # as the net was measured when it was chosen
+        padded = False if budget.limits_counts else None
     # In int8 all layers compute so, as they did when the net was timed within the budget.
     export(
         trained.folder, file, precision=budget.precision, padded=padded, all_layers=is_int8, **data
@@ -146,9 +148,10 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
 
 
 def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> Outcome:
-    """Write the run's ONNX file, test it in onnxruntime, and benchmark it."""
+    """Write the run's ONNX files, test the net in onnxruntime, and benchmark it."""
     file, budget = folder / ONNX_FILE, planned.budget
     tested, accuracy = _export_and_test(planned, trained, file)
+    write_classifier(file)
     timed = bench(
         file,
         device=usable_device(file, str(planned.training.device)),
@@ -167,12 +170,8 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
 
 def _measure(planned: Planned, plan: Plan, file: Path, accuracy: float) -> DeliveredFile:
     """Time a trained file, and warn if it misses its budget."""
-    budget, timetable, device = planned.budget, planned.timetable, str(planned.training.device)
-
-    def has_time() -> bool:
-        return timetable is None or timetable.left() > -OVERTIME * timetable.limit.seconds
-
-    final, latency = measure_file(file, CellArchitecture(plan), budget, device, has_time)
+    budget, device = planned.budget, str(planned.training.device)
+    final, latency = measure_file(file, CellArchitecture(plan), budget, device)
     if budget.share(final) > 1:
         warn(
             f"{file} misses the budget of {budget}: it takes {budget.describe(vars(final))}, "

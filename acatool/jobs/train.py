@@ -122,7 +122,9 @@ def _from_scratch(source: Source, options: Options) -> PlannedTraining:
 
 def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
     asked = cast(ShapeOptions, asked_shape(options) | {"allocation": options.get("allocation")})
-    opening = ModelOptions(shape=asked, mean=options.get("mean"), std=options.get("std"))
+    opening = ModelOptions(
+        shape=asked, mean=options.get("mean"), std=options.get("std"), data=options.get("data")
+    )
     start = open_pretrained(source, options["weights"], opening)
     shape = start.net.plan.shape.to_dict()
     options = _inheriting(options, start.model.file.parent if start.model.file else None)

@@ -61,7 +61,7 @@ def test_any_net_exports_even_with_negative_scales(genotype, size, stem, widths,
             nn.init.normal_(norm.weight)
             nn.init.normal_(norm.bias)
     pixels = torch.rand(2, *net.shape.input)
-    found = logits_of(acatool.export(net.eval()).path, pixels)
+    found = logits_of(acatool.export(net.eval(), overwrite=True).path, pixels)
     torch.testing.assert_close(found, net(pixels), atol=1e-4, rtol=1e-3)
 
 

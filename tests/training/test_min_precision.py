@@ -33,7 +33,7 @@ def test_a_promised_precision_holds_on_new_images():
 
 def test_the_test_refutes_a_threshold_and_never_moves_it():
     calibration = Calibration(1, [Answered(0.6, 100, 100, 0.97), Answered(0.9, 80, 80, 0.99)])
-    assert threshold_for(after_a_test(calibration, 95, 5), 0.95) == 0.6
+    assert threshold_for(after_a_test(calibration, 93, 7), 0.95) == 0.6
     assert threshold_for(after_a_test(calibration, 0, 50, confidence=0.5), 0.95) == 0.6
     confidence = torch.tensor([0.7] * 13 + [0.99] * 87)  # a higher threshold would pass
     refuted = with_test(calibration, confidence, confidence > 0.9)
