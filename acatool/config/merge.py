@@ -53,7 +53,7 @@ def _tidy(key: str) -> str:
 
 
 def _parsed(name: str, kind: Any, option: Option, value: Any) -> Any:
-    """Check one option. A file may quote a switch or a number, or leave a name such as 2024 bare."""
+    """Check one option. A file may quote a switch or a number, or leave a name like 2024 bare."""
     is_text = kind is str or (str in get_args(kind) and type(value) is int and not option.parse)
     if option.sets:  # the recipe checks it
         return value
