@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.console import Console
 from acatool import ranks
 
 UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_KEPT: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())
 
 
 def printable(text: str) -> str:
@@ -26,8 +28,27 @@ def say(message: str, style: str | None = None, *, every_rank: bool = False) -> 
 
 
 def warn(message: str) -> None:
-    """Print a warning on the leading rank."""
-    say(f"Warning: {message}", style="yellow")
+    """Print a warning on the leading rank, unless it is repeated, and keep it for the result."""
+    if message not in kept_warnings():
+        say(f"Warning: {message}", style="yellow")
+    for kept in _KEPT.get():
+        if message not in kept:
+            kept.append(message)
+
+
+@contextmanager
+def keeping_warnings() -> Iterator[None]:
+    """Keep the warnings of a block or of a decorated function, for `kept_warnings` within it."""
+    token = _KEPT.set((*_KEPT.get(), []))
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
+def kept_warnings() -> list[str]:
+    """Return the warnings so far of the innermost block that keeps them."""
+    return list(_KEPT.get()[-1]) if _KEPT.get() else []
 
 
 def percent(share: float | None) -> str:

@@ -29,11 +29,13 @@ def classify(model, file):
 def with_own_preprocessing(session, about, image):
     channels, height, width = session.get_inputs()[0].shape[1:]
     image = image.convert("L" if channels == 1 else "RGB")
-    scale = json.loads(about["crop_fraction"]) * min(image.width / width, image.height / height)
-    left = max(image.width - scale * width, 0) / 2
-    top = max(image.height - scale * height, 0) / 2
-    centre = (left, top, image.width - left, image.height - top)
-    image = image.resize((width, height), Image.Resampling.BILINEAR, centre)
+    left = top = 0
+    if about.get("resize") != '"stretch"':  # this model sees the centre alone
+        scale = json.loads(about["crop_fraction"]) * min(image.width / width, image.height / height)
+        left = max(image.width - scale * width, 0) / 2
+        top = max(image.height - scale * height, 0) / 2
+    shown = (left, top, image.width - left, image.height - top)
+    image = image.resize((width, height), Image.Resampling.BILINEAR, shown)
     pixels = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / 255
 
     [[logits]] = session.run(None, {"images": pixels[None]})

@@ -78,7 +78,5 @@ def fit(genotype: Source, **options: Unpack[FitOptions]) -> Fit:
         warn("this is a recipe's own size. Once it is trained, export it with --unpadded.")
     if plan.shape.channels == MAX_CHANNELS:
         warn(f"{MAX_CHANNELS:,} channels is the limit, and the budget may allow more.")
-    if "file_bytes" in budget.limits:
-        warn("leave room: a trained file also records its training images, in 7 to 14 bytes each.")
     footprint = fitter.footprint(plan)
     return Fit(channels=plan.shape.channels, shape=plan.shape.to_dict(), **vars(footprint))

@@ -1,5 +1,6 @@
 """Making a genotype's network as large as a budget allows."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -63,6 +64,7 @@ class Fitter:
     card_bytes: int = 0  # that a trained file has besides its net
     most_channels: int = MAX_CHANNELS
     count: Profiler = counted  # the parameters and multiply-adds alone, which is quick
+    seconds: list[float] = field(default_factory=list)  # that each measurement has taken
     _known: dict[object, Footprint] = field(default_factory=dict)
 
     def footprint(self, plan: Plan) -> Footprint:
@@ -71,7 +73,9 @@ class Fitter:
         network = (plan.skeleton, *((each.edge.source, each.op) for each in edges))
         key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
         if key not in self._known:
+            started = time.monotonic()
             self._known[key] = self.profiler(plan)
+            self.seconds.append(time.monotonic() - started)
         return self._known[key]
 
     def _with_room(self, plan: Plan, margins: int = 1) -> Footprint:

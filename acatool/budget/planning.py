@@ -25,6 +25,7 @@ TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by
 LEAST_STEPS = 30  # a shorter training is not worth the wait
 FORWARD_SHARE = 0.4  # of a step. In evaluation no kernel is fused, so a pass takes a whole one.
 SAVING_SECONDS, FITTING_SECONDS, EXPORT_SECONDS, REPORT_SECONDS = 0.5, 2.0, 3.0, 2.5
+MEASUREMENTS = 12  # that it takes to fit a net to a latency, and to time its file
 SPARE = 1.3  # times the least time, so that it still does when it is measured again
 
 NOT_SEARCHED = (
@@ -42,6 +43,7 @@ class Workload:
     batch: int
     most_epochs: int
     teacher_seconds: float = 0  # that a teacher still needs to look at them
+    timing_seconds: float = 0  # that the user's own command takes to time a trained file
 
 
 class Training(NamedTuple):
@@ -51,6 +53,7 @@ class Training(NamedTuple):
     plan: Plan
     seconds_per_image: float
     exported: bool = True
+    repeats: bool = False  # whether the next budget of its ladder has the same net
 
 
 def seconds_for_a_net(seconds: float, nets: int, *, searches: bool, teaches: bool) -> float:
@@ -89,10 +92,23 @@ def search_pays(plan: TimePlan) -> bool:
 def _finishing_seconds(training: Training, work: Workload) -> float:
     """Estimate the time after the last epoch: for batch norm, the test, and any ONNX file."""
     images = FORWARD_SHARE * min(TIMED_NORM_IMAGES, work.train) + work.test
+    if training.repeats:
+        return 0
     if not training.exported:
         return SAVING_SECONDS + images * training.seconds_per_image
     images += FORWARD_SHARE * work.test
-    return SAVING_SECONDS + EXPORT_SECONDS + images * training.seconds_per_image
+    return (
+        SAVING_SECONDS + EXPORT_SECONDS + work.timing_seconds + images * training.seconds_per_image
+    )
+
+
+def require_time_to_measure(limit: TimeLimit, seconds: float) -> None:
+    """Refuse a limit that would be spent on timing files, each of which takes these seconds."""
+    if MEASUREMENTS * seconds > limit.seconds:
+        raise UserError(
+            f"--measure-with takes {seconds:.3g} seconds, and a run needs it about {MEASUREMENTS} "
+            f"times. Give a --max-time of {spelled_time(math.ceil(2 * MEASUREMENTS * seconds))}."
+        )
 
 
 def share_out(
@@ -109,7 +125,8 @@ def share_out(
     fixed = elapsed + work.teacher_seconds + search_seconds + sum(finishing)
     slowest = max(each.seconds_per_image for each in trainings)
     least_images = min(LEAST_STEPS * work.batch, work.most_epochs * work.train)
-    least = fixed + len(trainings) * least_images * slowest
+    count = sum(not each.repeats for each in trainings)
+    least = fixed + count * least_images * slowest
     if limit.seconds < least:
         enough = math.ceil(SPARE * least / 5) * 5
         raise UserError(
@@ -117,10 +134,12 @@ def share_out(
             f"machine. The least that would do is {spelled_time(enough)}."
         )
     nets = []
-    for (name, plan, seconds_per_image, _), last_seconds in zip(trainings, finishing, strict=True):
-        epoch = seconds_per_image * work.train
-        seconds = min((limit.seconds - fixed) / len(trainings), work.most_epochs * epoch)
-        epochs = max(round(seconds / epoch), 1)
-        shape = plan.shape.to_dict()
-        nets.append(PlannedNet(name, shape, plan.cost.macs, epochs, seconds, last_seconds))
+    for each, last_seconds in zip(trainings, finishing, strict=True):
+        epoch = each.seconds_per_image * work.train
+        seconds = min((limit.seconds - fixed) / count, work.most_epochs * epoch)
+        net = PlannedNet(each.name, each.plan.shape.to_dict(), each.plan.cost.macs, 0, repeats=True)
+        if not each.repeats:
+            epochs = max(round(seconds / epoch), 1)
+            net = PlannedNet(net.name, net.shape, net.macs, epochs, seconds, last_seconds)
+        nets.append(net)
     return TimePlan(limit.seconds, elapsed, nets, search_seconds, 0, work.teacher_seconds)

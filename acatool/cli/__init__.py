@@ -11,7 +11,7 @@ import typer
 from acatool import ranks
 from acatool.cli import deployment, evidence, genotypes, runs
 from acatool.cli.neighbours import share_busy_cores
-from acatool.console import say
+from acatool.console import keeping_warnings, say
 from acatool.errors import UserError, explaining_memory
 from acatool.version import __version__
 
@@ -57,6 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
         with (
             redirect_stdout(sys.stdout if ranks.leads() else io.StringIO()),
             explaining_memory(NO_MEMORY),
+            keeping_warnings(),
         ):
             app(arguments, prog_name="acatool")
     except (UserError, OSError) as error:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
-from acatool.cli.output import print_json
+from acatool.cli.output import exit_if_missed, print_json
 from acatool.config import options
 from acatool.config.budget import BudgetOptions
 from acatool.errors import UserError, brief
@@ -89,8 +89,9 @@ def taking(*groups: Flags, **own: Any) -> Callable[[Command], Command]:
                 with redirect_stdout(io.StringIO()):
                     result = function(**given)
                 print_json(result)
+                exit_if_missed(result)
             else:
-                function(**given)
+                exit_if_missed(function(**given))
 
         others = (each for name, each in named.items() if name not in flags)
         shown = [each for each in others if each.kind is not Parameter.VAR_KEYWORD]

@@ -1,10 +1,11 @@
 """Results on standard output: as JSON for programs, or as lines and tables for people."""
 
 import shlex
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -12,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from acatool import ranks
-from acatool.console import percent, printable, say
+from acatool.console import kept_warnings, percent, printable, say
 from acatool.files import as_json
 from acatool.genotype.benchmark import score_of
 from acatool.genotype.formats import to_dict
@@ -22,27 +23,42 @@ from acatool.plugins import PLUGIN_FILES
 if TYPE_CHECKING:
     from acatool.evaluation.results import ClassResult
 
+MISSED_LIMIT = 3  # the exit status
 MAX_CLASSES_SHOWN = 25
 LADDER_LINE = "For {budget:g} ms: {file} takes {latency_ms:.3g} ms, and scores {test_accuracy:.1%}."
 FILES_TO_OPEN = {
     "Genotype": "genotype.json",
     "To train": "chosen.json",
     "Weights": "model.safetensors",
+    "To ship": "classifier.onnx",
     "Model": "model.onnx",
     "Diagram": "cells.svg",
     "Report": "report.html",
 }
 
 
-def _plain(value: object) -> object:
+def _plain(value: object) -> Any:
     if isinstance(value, Genotype):
         return to_dict(value)
     return vars(value) if is_dataclass(value) else str(value)
 
 
 def print_json(value: object) -> None:
-    """Print a result as one JSON value."""
+    """Print a result as one JSON value, with any warnings of its command."""
+    is_record = isinstance(value, dict) or is_dataclass(value)
+    if is_record and kept_warnings():
+        entries = value if isinstance(value, dict) else _plain(value)
+        value = {"warnings": kept_warnings(), **entries}
     print(as_json(value, default=_plain))
+
+
+def exit_if_missed(result: object) -> None:
+    """Exit with status 3 if a result has missed a limit. Its files are kept."""
+    missed = getattr(result, "missed_limits", [])
+    for message in missed:
+        say(f"Missed: {message}", style="red")
+    if missed:
+        sys.exit(MISSED_LIMIT)
 
 
 def _console() -> Console:

@@ -19,7 +19,7 @@ from acatool.cli.flags import (
     taking,
     with_numbers,
 )
-from acatool.cli.output import print_json, show, show_result, show_table, suggest
+from acatool.cli.output import exit_if_missed, print_json, show, show_result, show_table, suggest
 from acatool.config.options import NsaOptions, SearchOptions, TrainOptions
 from acatool.config.recipe import StochasticRecipe, TrainingRecipe
 from acatool.config.search import SearchRecipe
@@ -30,7 +30,6 @@ from acatool.genotype.spaces import NSA_NODES
 from acatool.option import flag_of
 
 REPEATED = ("config", *DATA, "image_size", "limit", "recipe", "layout")  # by the next command
-MISSED_LIMIT = 3  # the exit status of a run whose files are kept, but miss their budget
 RECIPES = {"search": SearchRecipe, "train": TrainingRecipe, "nsa train": StochasticRecipe}
 ESTIMATE = flag(bool, "Print the plan for --max-time only.", "--estimate")
 # The settings of a search that have flags of their own.
@@ -97,8 +96,7 @@ def run(as_json: bool, estimate: bool = False, **flags: Any) -> None:
     options = _arguments(flags, *PARTS)
     outcome = acatool.plan_time(None, **options) if estimate else acatool.run(**options)
     _show_outcome(outcome, as_json)
-    if not getattr(outcome, "within_budget", True):
-        raise typer.Exit(MISSED_LIMIT)
+    exit_if_missed(outcome)
 
 
 @taking(flags_of(SearchOptions, "se"), PARTS)
@@ -126,6 +124,7 @@ def train(
         return
     trained = acatool.train(opened, **options)
     _show_outcome(trained, as_json)
+    exit_if_missed(trained)
     suggest("export", trained.folder, trained.folder / "model.onnx")
 
 

@@ -70,6 +70,7 @@ class Recipe:
     alternating_flip: bool = setting(False, "Mirror each image in every other epoch instead.")
     resized_crop: bool = setting(False, "Train on random resized crops.")
     balance: bool = setting(False, "Make every class count the same in the loss.")
+    brightness: float = setting(0, "How much brightness and contrast change at random.", 0, 1)
     jitter: float = setting(0, "How much the colours change at random.", 0, 1)
     warp: float = setting(0, "The share of the images that are turned and zoomed a little.", 0, 1)
 

@@ -66,6 +66,7 @@ class PlannedNet:
     epochs: int  # that its time should allow. The clock has the last word.
     seconds: float = 0
     finishing_seconds: float = 0  # to test it, and in a run to export and time it
+    repeats: bool = False  # then the next budget of its ladder has this net, and trains it
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class TimePlan:
             yield self.teacher_seconds, "showing the teacher each image that it has not seen"
         if self.candidates:
             yield self.search_seconds, "searching, and trying the candidates"
-        for net in self.nets:
+        for net in (each for each in self.nets if not each.repeats):
             shape = make_shape(net.shape)
             yield net.seconds, f"training {net.name}, about {net.epochs} epochs: {shape}"
             yield net.finishing_seconds, "testing and saving it"

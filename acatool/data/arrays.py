@@ -20,9 +20,16 @@ from acatool.console import progress, say, warn
 from acatool.data.batches import crop_and_resize
 from acatool.data.images import Images, ImageSource
 from acatool.data.listings import common_size, say_how_resized
-from acatool.data.names import SPLIT_WORDS, numbered, words_of
+from acatool.data.names import SPLIT_WORDS, numbered, object_to, words_of
 from acatool.data.pictures import ImageInfo, image_info, range_of, to_pixels
-from acatool.data.preprocessing import BULK, DeepValues, PixelRange, Preprocessing, range_for
+from acatool.data.preprocessing import (
+    LEEWAY,
+    OVERSHOOT,
+    PixelRange,
+    Preprocessing,
+    deep_values,
+    range_for,
+)
 from acatool.data.seen import digests_of, digests_of_image
 from acatool.data.stores import Streamed, in_colours, resident, resized
 from acatool.errors import UserError, brief, choose
@@ -109,18 +116,16 @@ def _pixel_range(
     name: str, images: Array, preprocessing: Preprocessing, for_testing: bool
 ) -> PixelRange | None:
     if images.dtype == np.uint8:
-        range_for([], preprocessing.pixel_range, for_testing)  # for its warning
+        range_for([], preprocessing.pixel_range, for_testing)  # which may refuse them
         return None
     least, most = float(images.min()), float(images.max())
     if not np.isfinite([least, most]).all():
         raise UserError(f"{name} holds NaN or infinity. Replace those values.")
     if preprocessing.eight_bits:
         return (0, 65535) if images.dtype == np.uint16 else (0, 1 if most <= 1 else 255)
-    sample = images[:: -(-len(images) // SAMPLED_IMAGES)].astype(np.float32)
-    low, high = np.percentile(sample, BULK).tolist()
-    wildest = (images.argmin() if low - least > most - high else images.argmax()) // images[0].size
-    deep = DeepValues((least, most), (low, high), images.dtype.kind != "f", f"{name}[{wildest}]")
-    return range_for([deep], preprocessing.pixel_range, for_testing)
+    sample = images[:: -(-len(images) // SAMPLED_IMAGES)]
+    deep = [deep_values(sample), deep_values(np.array([least, most], images.dtype))]
+    return range_for(deep, preprocessing.pixel_range, for_testing)
 
 
 def _as_text(values: Array) -> Array:
@@ -150,6 +155,7 @@ def _stored(images: Array, labels: Tensor, pixel_range: PixelRange | None) -> Im
         return resident(torch.from_numpy(np.ascontiguousarray(images)), labels, 255)
     black, white = pixel_range
     values = np.ascontiguousarray(images - float(black) if black else images, np.float32)
+    values = values.clip(-LEEWAY * (white - black), (1 + LEEWAY) * (white - black))
     return resident(torch.from_numpy(values), labels, white - black, digests_of(images))
 
 
@@ -233,7 +239,7 @@ def _read_item(
     image = dataset[row][0]
     if isinstance(image, Image.Image):
         return to_pixels(image, size, preprocessing, crop)
-    images = in_colours(resized(_as_stored(image)[None], size.height, size.width), size.channels)
+    images = in_colours(resized(_as_stored(image)[None], size, preprocessing), size.channels)
     if preprocessing.pixel_range and not images.is_floating_point():
         images = images / 255
     return (images if crop is None else crop_and_resize(images, crop[None]))[0]
@@ -245,6 +251,7 @@ class Survey(NamedTuple):
     labels: list[Any]
     infos: list[ImageInfo]
     white: float  # of its tensors and arrays, and of its pictures of 8 bits
+    is_rescaled: bool  # whether its values leave [0, 1]
 
 
 def _item_label(label: Any) -> str | int:
@@ -274,16 +281,16 @@ def _survey(dataset: Any) -> Survey:
                 infos.append(ImageInfo(Size(channels, height, width), digests))
                 white = 255 if stored.dtype == torch.uint8 else 1
                 whites.add(white)
-                outside |= not 0 <= stored.min() <= stored.max() <= white
+                outside |= bool(stored.min() < -OVERSHOOT or stored.max() > white + OVERSHOOT)
             advance()
     if len(whites) != 1:
         raise UserError("a Dataset must hold images, and all as bytes or all as floats.")
-    if outside:
-        warn("the Dataset's pixels leave [0, 1]. The trained net will expect them scaled alike.")
-    return Survey(labels, infos, whites.pop())
+    return Survey(labels, infos, whites.pop(), outside)
 
 
-def open_datasets(source: Any, preprocessing: Preprocessing, for_testing: bool) -> ImageSource:
+def open_datasets(
+    source: Any, preprocessing: Preprocessing, for_testing: bool, strict: bool
+) -> ImageSource:
     """Open one Dataset, or a mapping of train, val and test to one each."""
     given = source if isinstance(source, Mapping) else {"train": source}
     datasets = {}
@@ -293,14 +300,22 @@ def open_datasets(source: Any, preprocessing: Preprocessing, for_testing: bool) 
     if "train" not in datasets or not all(hasattr(each, "__len__") for each in datasets.values()):
         raise UserError("data must be a name, a path, a Dataset, or a dict of them with a train.")
     train = _survey(datasets["train"])
+    if train.is_rescaled:
+        object_to(
+            "the Dataset's pixels leave [0, 1], so its model would misread image files. Leave "
+            "Normalize out of its transforms, since the net normalises for itself.",
+            strict,
+        )
     size, values = common_size(train.infos, preprocessing), sorted(set(train.labels))
     say_how_resized(train.infos, size, preprocessing)
     scaled = replace(preprocessing, pixel_range=range_of(train.infos, preprocessing, for_testing))
 
     def open_split(name: str) -> Images:
         own = train if name == "train" else _survey(datasets[name])
-        if own.white != train.white:
-            raise UserError(f"the train and {name} images must both be bytes, or both floats.")
+        if (own.white, own.is_rescaled) != (train.white, train.is_rescaled):
+            raise UserError(
+                f"the train and {name} images must both be bytes, or both floats in [0, 1]."
+            )
         return Streamed(
             read=partial(_read_item, datasets[name], size, scaled),
             is_thread_safe=False,

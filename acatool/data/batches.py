@@ -28,6 +28,7 @@ class Augmentation:
     fill: Sequence[float] = (0.0,)  # the blank's colour: the mean, which normalises to 0
     resized_crop: bool = False
     jitter: float = 0  # of brightness, contrast and saturation; half of it for the hue
+    brightness: float = 0  # how much it and the contrast change
     warp: float = 0  # the share of the images that are turned, zoomed and squeezed a little
     mirrors: bool = False  # pad with the image's reflection, in place of black
     alternates: bool = False  # flip each image in every other epoch, and not at random
@@ -118,6 +119,15 @@ def grey(pixels: Tensor) -> Tensor:
     return red + green + blue
 
 
+def relit(pixels: Tensor, amount: float) -> Tensor:
+    """Vary brightness and contrast, as another light or exposure does."""
+    gain, contrast = 1 + amount * (
+        2 * torch.rand(2, len(pixels), 1, 1, 1, device=pixels.device) - 1
+    )
+    mean = pixels.mean((1, 2, 3), keepdim=True)
+    return torch.addcmul(gain * (1 - contrast) * mean, pixels, gain * contrast).clamp_(0, 1)
+
+
 def jittered(pixels: Tensor, amount: float) -> Tensor:
     """Vary brightness, contrast, saturation and then hue, as a turn about the grey axis."""
     draws = amount * (2 * torch.rand(4, len(pixels), 1, 1, 1, device=pixels.device) - 1)
@@ -181,6 +191,8 @@ class Batches:
         if count:
             draws = 2 * torch.rand(3, count, device=pixels.device) - 1
             pixels[:count] = warped(pixels[:count], draws)
+        if plan.brightness:
+            pixels = relit(pixels, plan.brightness)
         if plan.jitter:
             pixels = jittered(pixels, plan.jitter)
         if plan.cutout:

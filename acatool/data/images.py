@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.data.preprocessing import Preprocessing
@@ -17,6 +18,15 @@ from acatool.plan.layers import Size
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
 NO_LABEL = -1
 MAX_MEASURED, PIXELS_PER_CHUNK = 10_000, 128 * 32 * 32
+THUMBNAIL_SIDE = 8
+SKEWED = 5  # times the images of the smallest class
+
+
+def thumbnails_of(pixels: Tensor) -> Tensor:
+    """Shrink N×C×H×W pixels to squares of three channels, by which near copies are found."""
+    small = F.adaptive_avg_pool2d(pixels, THUMBNAIL_SIDE)
+    colours = small[:, :3] if small.shape[1] >= 3 else small[:, :1].expand(-1, 3, -1, -1)
+    return colours.half()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +39,8 @@ class Images(ABC):
     white: float  # the stored value that becomes 1
     all_digests: Tensor  # the two `Digests` of every row of the store
     all_groups: Tensor | None = None  # a digest for every row, if images belong together
+    all_clusters: Tensor | None = None  # for every row, a number that its near copies share
+    all_thumbnails: Tensor | None = None  # of every row, if they are of its file at full size
     names: Any = None  # each row's file name, or its number in the source, where that differs
 
     def __len__(self) -> int:
@@ -45,6 +57,17 @@ class Images(ABC):
     def groups(self) -> Tensor | None:
         """Return the digest of each image's group, if there are groups."""
         return None if self.all_groups is None else self.all_groups[self.rows.cpu()]
+
+    def units(self) -> Tensor | None:
+        """Return for each image a number that it shares with all that must stay on its side."""
+        together = self.all_clusters if self.all_groups is None else self.all_groups
+        return None if together is None else together[self.rows.cpu()]
+
+    def thumbnails(self) -> Tensor:
+        """Return the N×3×8×8 thumbnails."""
+        if self.all_thumbnails is not None:
+            return self.all_thumbnails[self.rows.cpu()]
+        return torch.cat([thumbnails_of(pixels) for pixels, _ in self.chunks()])
 
     def members(self) -> list[Any]:
         """Return the file names or row numbers by which a run records a split."""
@@ -111,6 +134,11 @@ class ImageSource:
         return self.of_files or Outline(self.open().size, len(self.open()))
 
 
+def are_skewed(counts: Sequence[int]) -> bool:
+    """Tell whether one class has so many more images than another that it would swamp it."""
+    return max(counts) > SKEWED * min(count for count in counts if count)
+
+
 def without_labels(images: Images) -> Images:
     """Give every image NO_LABEL."""
     return replace(images, labels=torch.full_like(images.labels, NO_LABEL))
@@ -147,11 +175,14 @@ def _held(labels: Tensor, every: int, seed: int, of_every_class: bool) -> Tensor
 
 
 def held_one_in(split: Images, every: int, seed: int, *, of_every_class: bool = True) -> Tensor:
-    """Tell for each image whether it is held out. A group counts as one of its first class."""
-    groups = split.groups()
-    if groups is None:
+    """Tell for each image whether it is held out.
+
+    A group or a cluster of near copies counts as one image of its first image's class.
+    """
+    units = split.units()
+    if units is None:
         return _held(split.labels, every, seed, of_every_class)
-    _, firsts, own = np.unique(groups.numpy(), return_index=True, return_inverse=True)
+    _, firsts, own = np.unique(units.numpy(), return_index=True, return_inverse=True)
     return _held(split.labels[firsts], every, seed, of_every_class)[own]
 
 

@@ -1,7 +1,9 @@
 """Image files with their classes: listing those of class folders, and opening any listing."""
 
+import math
 import os
 import re
+import time
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -28,8 +30,9 @@ from acatool.data.pictures import (
     is_picture,
     range_of,
     read_picture,
+    thumbnails_in,
 )
-from acatool.data.preprocessing import Preprocessing, warn_if_cropped
+from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import digests_of_groups
 from acatool.data.stores import Streamed
 from acatool.errors import UserError, brief
@@ -39,6 +42,7 @@ from acatool.plan.shape import LAYOUTS, layout_for
 LARGEST_DEFAULT_SIDE = LAYOUTS["imagenet"].input.height
 IMAGENET_CROP_FRACTION = 224 / 256
 CHECKED_AT_ONCE = 1024
+PACE_SECONDS = 2  # of reading, after which its whole length is estimated
 MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
 HIDDEN = (".", "__MACOSX", "@eaDir")
 NOT_PICTURES = (
@@ -315,19 +319,21 @@ def _grouped_by(listing: Listing, pattern: str | None) -> Listing:
     return replace(listing, groups=digests_of_groups(groups))
 
 
-def _info_or_fault(file: Path) -> ImageInfo | UserError:
+def _info_or_fault(quickly: bool, file: Path) -> ImageInfo | UserError:
     try:
-        return file_info(file)
+        return file_info(file, quickly=quickly)
     except UserError as fault:
         return fault
 
 
-def infos_or_faults(files: Sequence[Path]) -> Generator[ImageInfo | UserError, None, None]:
+def infos_or_faults(
+    files: Sequence[Path], *, quickly: bool = True
+) -> Generator[ImageInfo | UserError, None, None]:
     """Decode the files in threads, and yield for each what it holds or why it is broken."""
     with ThreadPoolExecutor() as pool, progress("check", len(files)) as advance:
         for start in range(0, len(files), CHECKED_AT_ONCE):
             batch = files[start : start + CHECKED_AT_ONCE]
-            yield from pool.map(_info_or_fault, batch)
+            yield from pool.map(partial(_info_or_fault, quickly), batch)
             advance(len(batch))
 
 
@@ -349,20 +355,40 @@ def common_size(infos: Iterable[ImageInfo], preprocessing: Preprocessing) -> Siz
 
 
 def say_how_resized(infos: Sequence[ImageInfo], size: Size, preprocessing: Preprocessing) -> None:
-    """Tell the user if images are resized unasked, or lose much by it."""
+    """Tell the user if images are resized unasked."""
     sides = f"{size.height}×{size.width}"
     if preprocessing.sides is None and any(info.size[1:] != size[1:] for info in infos):
         say(f"The images are resized to {sides}; --image-size chooses another size.")
-    warn_if_cropped(_median_size(infos), size)
 
 
-def _checked(
-    listing: Listing, on_unreadable: OnUnreadable | None
-) -> tuple[Listing, list[ImageInfo]]:
+@dataclass(frozen=True)
+class Reading:
+    """How strictly, and within what time, data is opened."""
+
+    for_testing: bool = False  # every image is prepared as for a prediction
+    on_unreadable: OnUnreadable | None = None  # is told of a broken file, which is else refused
+    strict: bool = True  # else as for the runs of older releases, which refused less
+    most_seconds: float = math.inf  # that a time limit leaves for the files
+
+
+def _require_in_time(seconds: float, share: float, most_seconds: float) -> None:
+    """Refuse files of which this `share` took so long that all would not be read in time."""
+    needed = 2 * seconds / share  # they are decoded again to be resized
+    if seconds > PACE_SECONDS and needed > most_seconds:
+        raise UserError(
+            f"reading these images takes about {needed:,.0f} seconds, which leaves too little of "
+            "--max-time. Give more time, or shrink the files."
+        )
+
+
+def _checked(listing: Listing, reading: Reading) -> tuple[Listing, list[ImageInfo]]:
     """Decode every file. A broken one is refused, or else reported and left out."""
-    infos, kept = [], np.ones(len(listing.names), bool)
-    with closing(infos_or_faults([listing.path(row) for row in range(len(kept))])) as found:
+    infos, kept, on_unreadable = [], np.ones(len(listing.names), bool), reading.on_unreadable
+    files, started = [listing.path(row) for row in range(len(kept))], time.monotonic()
+    with closing(infos_or_faults(files, quickly=reading.strict)) as found:
         for row, each in enumerate(found):
+            seconds = time.monotonic() - started
+            _require_in_time(seconds, (row + 1) / len(files), reading.most_seconds)
             if isinstance(each, ImageInfo):
                 infos.append(each)
             elif on_unreadable is None:
@@ -377,21 +403,22 @@ def _checked(
     return Listing(listing.root, listing.names[kept], labels, groups), infos
 
 
+def is_imagenet(classes: Sequence[str]) -> bool:
+    """Tell whether the classes have ImageNet's names. Its published recipes crop the images."""
+    return all(re.fullmatch(r"n\d{8}", name) for name in classes)
+
+
 def open_listings(
-    name: str,
-    listers: Listers,
-    preprocessing: Preprocessing,
-    for_testing: bool = False,
-    on_unreadable: OnUnreadable | None = None,
-    strict: bool = True,
+    name: str, listers: Listers, preprocessing: Preprocessing, reading: Reading
 ) -> ImageSource:
     """Open the files that are listed for `train`, and perhaps for `val` and `test`."""
     listed = cache(lambda split: _grouped_by(listers[split](), preprocessing.group_by))
-    checked = cache(lambda split: _checked(listed(split), on_unreadable))
+    checked = cache(lambda split: _checked(listed(split), reading))
     # A class whose files are all left out is no class.
-    train = checked("train")[0] if on_unreadable else listed("train")
+    train = checked("train")[0] if reading.on_unreadable else listed("train")
     classes = tuple(dict.fromkeys(train.labels))
-    check_spellings(classes, strict)
+    check_spellings(classes, reading.strict)
+    for_testing = reading.for_testing
 
     def read_as(asked: Preprocessing) -> ImageSource:
         if for_testing and asked.sides and asked.channels:  # the training files need not be read
@@ -400,8 +427,11 @@ def open_listings(
             _, infos = checked("train")
             size, outline = common_size(infos, asked), Outline(_median_size(infos), len(infos))
             pixel_range = range_of(infos, asked, for_testing)
+        is_large = layout_for(size) == "imagenet"
+        if is_large and is_imagenet(classes) and asked.crop_fraction is None:
+            asked = replace(asked, stretches=False)
         # Training images stay whole for the random crop, and so does a test held out of them.
-        zooms = layout_for(size) == "imagenet" and len(listers) > 1
+        zooms = is_large and not asked.stretches and len(listers) > 1
         fraction = asked.crop_fraction or (IMAGENET_CROP_FRACTION if zooms else 1)
         found = replace(asked, classes=classes, crop_fraction=fraction, pixel_range=pixel_range)
 
@@ -422,6 +452,7 @@ def open_listings(
                 names=listing.names,
                 all_groups=listing.groups,
                 all_digests=torch.tensor([info.digests for info in infos]),
+                all_thumbnails=thumbnails_in(infos),
             ).kept_if_small()
 
         splits = {split: cache(partial(open_split, split)) for split in listers}

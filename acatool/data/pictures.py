@@ -14,7 +14,15 @@ from PIL import ExifTags, Image, JpegImagePlugin
 from torch import Tensor
 
 from acatool.data.batches import crop_boxes
-from acatool.data.preprocessing import BULK, DeepValues, PixelRange, Preprocessing, range_for
+from acatool.data.images import THUMBNAIL_SIDE
+from acatool.data.preprocessing import (
+    LEEWAY,
+    DeepValues,
+    PixelRange,
+    Preprocessing,
+    deep_values,
+    range_for,
+)
 from acatool.data.seen import Digests, digest_of_jpeg, digests_of_image
 from acatool.data.stores import in_colours
 from acatool.errors import UserError
@@ -46,6 +54,9 @@ JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 SCAN, BETWEEN_SCANS = 0xDA, (0xC4, 0xDA, 0xDD)  # markers of a JPEG
 MAX_PIXELS, MAX_JPEG_PIXELS = 178_956_970, 2**28  # the first is Pillow's own limit
 TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_JPEG_PIXELS:,} for a JPEG"
+LARGE_JPEG = 2_000_000  # pixels. A larger one is decoded at a reduced size where that is enough.
+DRAFT_MARGIN = 2  # it is then at least so many times as large as it is needed
+NEARLY_WHITE = 240
 TURNS = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -84,34 +95,41 @@ def _through_last_scan(content: bytes) -> bytes:
     return content
 
 
-def _decoded_jpeg(content: bytes) -> Image.Image:
+def _decoded_jpeg(content: bytes, side: int | None) -> Image.Image:
     image = JpegImagePlugin.jpeg_factory(io.BytesIO(content))  # Image.open has the lower limit
-    if image.width * image.height > MAX_JPEG_PIXELS:
+    pixels = image.width * image.height
+    if pixels > MAX_JPEG_PIXELS:
         raise Image.DecompressionBombError
-    if image.width * image.height > MAX_PIXELS:
+    if side and pixels > LARGE_JPEG:
+        image.info["full_size"] = image.size
+        image.draft(None, (DRAFT_MARGIN * side, DRAFT_MARGIN * side))
+    elif pixels > MAX_PIXELS:
         image.draft(None, (image.width // 4, image.height // 4))
     image.load()
     return image
 
 
-def _jpeg(content: bytes) -> Image.Image:
+def _jpeg(content: bytes, side: int | None) -> Image.Image:
     """Decode a JPEG. One without its end is whole if no pixel depends on what is put there."""
     try:
-        return _decoded_jpeg(content)
+        return _decoded_jpeg(content, side)
     except OSError:
         coded = _through_last_scan(content)
-        one, other = (_decoded_jpeg(coded + 64 * fill + b"\xff\xd9") for fill in (b"\0", b"\xaa"))
+        one, other = (
+            _decoded_jpeg(coded + 64 * fill + b"\xff\xd9", side) for fill in (b"\0", b"\xaa")
+        )
         if one.tobytes() != other.tobytes():
             raise
         return one
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(path: Path, side: int | None) -> Iterator[Image.Image]:
+    """Open an image. A large JPEG may come smaller, if no more than a `side` is needed."""
     try:
         start = _start_of(path)
         if start.startswith(JPEG_START):
-            yield _jpeg(path.read_bytes())
+            yield _jpeg(path.read_bytes(), side)
         elif start[4:].startswith(b"ftyphei"):
             raise UserError(f"{path} is in HEIC, which acatool does not read. Convert it to JPEG.")
         else:
@@ -174,6 +192,7 @@ class ImageInfo(NamedTuple):
     size: Size
     digests: Digests
     deep: DeepValues | None = None
+    thumbnail: bytes | None = None  # RGB, of an image with 8 bits
 
 
 def image_info(image: Image.Image) -> ImageInfo:
@@ -181,23 +200,41 @@ def image_info(image: Image.Image) -> ImageInfo:
     values = _deep_values(image)
     if values is None:
         channels = 1 if _is_grey(image) else 3
-        pixels = np.atleast_3d(np.asarray(_in_mode(image, channels)))
-        return ImageInfo(Size(channels, *pixels.shape[:2]), digests_of_image(pixels))
+        shown = _in_mode(image, channels)
+        pixels = np.atleast_3d(np.asarray(shown))
+        small = shown.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX).convert("RGB")
+        size = Size(channels, *pixels.shape[:2])
+        return ImageInfo(size, digests_of_image(pixels), thumbnail=small.tobytes())
     height, width, channels = values.shape
-    least, low, high, most = np.percentile(values.astype(np.float64), (0, *BULK, 100)).tolist()
-    name = str(getattr(image, "filename", "") or "one image")
-    deep = DeepValues((least, most), (low, high), values.dtype.kind != "f", name)
-    return ImageInfo(Size(channels, height, width), digests_of_image(values), deep)
+    return ImageInfo(Size(channels, height, width), digests_of_image(values), deep_values(values))
 
 
-def file_info(path: Path) -> ImageInfo:
-    """Decode a file to its end, so that one that is cut short is found now."""
-    with _opened(path) as image:
+def file_info(path: Path, *, quickly: bool = True) -> ImageInfo:
+    """Decode a file to its end, so that one that is cut short is found now.
+
+    If it is done `quickly`, a large JPEG is known only by its coded picture.
+    """
+    with _opened(path, THUMBNAIL_SIDE if quickly else None) as image:
         info = image_info(image)
         if image.format not in ("JPEG", "MPO"):
             return info
-        digests = info.digests._replace(as_stored=digest_of_jpeg(path.read_bytes()))
-        return info._replace(digests=digests)
+        coded = digest_of_jpeg(path.read_bytes())
+        if "full_size" not in image.info:
+            return info._replace(digests=info.digests._replace(as_stored=coded))
+        width, height = image.info["full_size"]
+        sides = (height, width) if info.size.height == image.height else (width, height)  # turned
+        return info._replace(size=Size(info.size.channels, *sides), digests=Digests(coded, coded))
+
+
+def thumbnails_in(infos: Sequence[ImageInfo]) -> Tensor | None:
+    """Return the images' thumbnails as `Images` holds them, unless one is deep and so has none."""
+    if not all(info.thumbnail for info in infos):
+        return None
+    content = bytearray().join(info.thumbnail or b"" for info in infos)
+    pixels = torch.frombuffer(content, dtype=torch.uint8).view(
+        -1, THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3
+    )
+    return pixels.permute(0, 3, 1, 2).half() / 255
 
 
 def range_of(
@@ -221,19 +258,31 @@ def _as_eight_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
+def _on_background(image: Image.Image) -> Image.Image:
+    """Put an image on white, as a viewer does; or on black, if nothing would show on white."""
+    shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(shown).min() < NEARLY_WHITE:
+        return shown
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+
+
 def _in_mode(image: Image.Image, channels: int) -> Image.Image:
     if channels not in MODES:
         raise UserError(f"an image file has 1, 3 or 4 channels, and this needs {channels}.")
     image = _as_eight_bits(_upright(image))
-    if image.has_transparency_data and channels != 4:  # as a viewer shows it: on white
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.has_transparency_data and channels != 4:
+        image = _on_background(image.convert("RGBA"))
     return image.convert(MODES[channels])
 
 
-def _resized(image: Image.Image, size: Size, crop_fraction: float, crop: Tensor | None) -> Tensor:
-    """Resize the centre at the wanted proportions, or the crop that the draws choose."""
-    width, height = image.size
-    if crop is None:
+def _resized(
+    image: Image.Image, size: Size, preprocessing: Preprocessing, crop: Tensor | None
+) -> Tensor:
+    """Resize the whole image, its centre, or the crop that the draws choose."""
+    (width, height), crop_fraction = image.size, preprocessing.crop_fraction or 1
+    if crop is None and preprocessing.stretches:
+        left, top, across, down = 0.0, 0.0, 1.0, 1.0
+    elif crop is None:
         scale = crop_fraction * min(width / size.width, height / size.height)
         across, down = min(scale * size.width / width, 1), min(scale * size.height / height, 1)
         left, top = (1 - across) / 2, (1 - down) / 2
@@ -248,14 +297,14 @@ def to_pixels(
     image: Image.Image, size: Size, preprocessing: Preprocessing, crop: Tensor | None = None
 ) -> Tensor:
     """Return H×W×C bytes; or, given a pixel range, floats that are 1 for its white."""
-    fraction = preprocessing.crop_fraction or 1
     values = _deep_values(image) if preprocessing.pixel_range else None
     if values is None or preprocessing.pixel_range is None:
-        pixels = _resized(_in_mode(image, size.channels), size, fraction, crop)
+        pixels = _resized(_in_mode(image, size.channels), size, preprocessing, crop)
         return pixels / 255 if preprocessing.pixel_range else pixels
     black, white = preprocessing.pixel_range
-    scaled = ((values.astype(np.float64) - black) / (white - black)).astype(np.float32)
-    planes = [_resized(Image.fromarray(p), size, fraction, crop) for p in scaled.transpose(2, 0, 1)]
+    scaled = (values.astype(np.float64) - black) / (white - black)
+    clipped = scaled.clip(-LEEWAY, 1 + LEEWAY).astype(np.float32).transpose(2, 0, 1)
+    planes = [_resized(Image.fromarray(each), size, preprocessing, crop) for each in clipped]
     return in_colours(torch.cat(planes, 2)[None], size.channels)[0]
 
 
@@ -263,5 +312,6 @@ def read_picture(
     path: Path, size: Size, preprocessing: Preprocessing, crop: Tensor | None = None
 ) -> Tensor:
     """Read an image file as `to_pixels` gives it."""
-    with _opened(path) as image:
+    is_whole = preprocessing.stretches and crop is None
+    with _opened(path, max(size.height, size.width) if is_whole else None) as image:
         return to_pixels(image, size, preprocessing, crop)

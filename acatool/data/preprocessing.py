@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from acatool.console import warn
+import numpy as np
+from numpy.typing import NDArray
+
+from acatool.errors import UserError
 from acatool.plan.layers import Size
 
 PixelRange = tuple[float, float]  # the values that become 0 and 1
 USUAL_RANGES = ((0, 1), (0, 255))
-BULK = (1, 99)  # the percentiles that a few wild pixels cannot move
-MOST_CROPPED = 0.35  # of an image, without a warning. A square of a 3:2 photo loses a third.
-CRUSHED = 50  # times the bulk's span
+SIXTEEN_BITS = (0, 65535)
+LEVELS = 101  # the quantiles that stand for the distinct values of an image or an array
+WILD = 4  # a value is wild if it lies so many times the others' span away from them
+LEEWAY = 0.5  # scaled values are clipped so far below 0 and above 1
 OVERSHOOT = 0.05  # resampling and noise push values a little past black and white
 
 
@@ -22,6 +26,7 @@ class Preprocessing:
 
     sides: tuple[int, int] | None = None  # height and width
     channels: int | None = None
+    stretches: bool = True  # the whole image to that size; else its centre keeps its proportions
     crop_fraction: float | None = None  # of an image file, the centre that evaluation sees
     pixel_range: PixelRange | None = None  # of values that are not bytes
     eight_bits: bool = False  # deeper images are cut to bytes, as the oldest models need
@@ -34,6 +39,10 @@ class Preprocessing:
         """Return the same for images of this size and these channels."""
         return replace(self, sides=(size.height, size.width), channels=size.channels)
 
+    def ungrouped(self) -> "Preprocessing":
+        """Return the same without its rule for groups."""
+        return replace(self, group_column=None, group_by=None)
+
     def size_for(self, native: Size) -> Size:
         """Return the size that images of the `native` size are brought to."""
         sides = self.sides or (native.height, native.width)
@@ -43,14 +52,24 @@ class Preprocessing:
 class DeepValues(NamedTuple):
     """The spread of values that are not bytes, in one image or in one array of images."""
 
-    extremes: PixelRange
-    bulk: PixelRange
+    levels: tuple[float, ...]  # quantiles of its distinct values, from the least to the greatest
     whole: bool  # whether they are integers
-    wildest: str  # the image to blame for the extremes
 
 
-def _spanning(ranges: Sequence[PixelRange]) -> PixelRange:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
+def deep_values(values: NDArray[Any]) -> DeepValues:
+    """Describe some values. A mark for missing data counts once, however often it occurs."""
+    levels = np.quantile(np.unique(values), np.linspace(0, 1, LEVELS), method="nearest")
+    return DeepValues(tuple(np.unique(levels).astype(float).tolist()), values.dtype.kind != "f")
+
+
+def _tame_extremes(deep: Sequence[DeepValues]) -> PixelRange:
+    """Return the least and the greatest value, apart from hot pixels and marks for missing data."""
+    levels = np.unique(np.concatenate([each.levels for each in deep]))
+    outer = max(len(levels) // 50, 1)
+    if len(levels) > 3:
+        low, high = levels[outer], levels[-1 - outer]
+        levels = levels[abs(levels - levels.clip(low, high)) <= WILD * (high - low)]
+    return float(levels[0]), float(levels[-1])
 
 
 def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
@@ -63,56 +82,38 @@ def _fitting_range(least: float, most: float, whole: bool) -> PixelRange:
     return least, most if most > least else least + 1
 
 
+def _other_scale(these: str, trained: str) -> UserError:
+    return UserError(
+        f"these images have {these}, and the model was trained on {trained}. "
+        "Store them as its training images were stored."
+    )
+
+
 def range_for(
     deep: Sequence[DeepValues], given: PixelRange | None, for_testing: bool
 ) -> PixelRange | None:
-    """Choose one scale for all deep values. A `given` one wins, with a warning if it suits ill."""
+    """Choose one scale for all deep values. Images that do not suit a `given` one are refused."""
     if not deep:
-        if for_testing and given and given not in USUAL_RANGES:
-            warn(
-                f"these images have 8 bits, and the model trained on values from "
-                f"{_in_words(given)}. Black and white are taken for those two."
-            )
+        if for_testing and given and given not in (*USUAL_RANGES, SIXTEEN_BITS):
+            raise _other_scale("8 bits", _in_words(given))
         return given
-    least, most = _spanning([each.extremes for each in deep])
+    least, most = _tame_extremes(deep)
     whole = all(each.whole for each in deep)
     own = _fitting_range(least, most, whole)
     if given is None:
-        low, high = _spanning([each.bulk for each in deep])
-        if most - least > CRUSHED * (high - low) > 0:
-            culprit = max(deep, key=lambda each: each.extremes[1] - each.extremes[0]).wildest
-            warn(
-                f"nearly all values lie from {_in_words((low, high))}, but with {culprit} they run "
-                f"from {_in_words((least, most))}, which flattens every image. Replace marks for "
-                "missing data."
-            )
-        if for_testing and own not in USUAL_RANGES:
-            warn(f"the model trained on 8-bit images. These are scaled from {_in_words(own)}.")
+        if for_testing and own not in (*USUAL_RANGES, SIXTEEN_BITS):
+            raise _other_scale(_in_words((least, most)), "8-bit images")
         return own
     is_one_bit = whole and own == (0, 1)  # or just very dark
     if given in USUAL_RANGES and own in USUAL_RANGES and not is_one_bit:
         return own  # plain pixels, stored one way or the other
     black, white = given
     span = white - black
-    if least < black - span / 2 or most > white + span / 2 or most - least < span / 100:
-        warn(
-            f"these images run from {_in_words((least, most))}, and the model's scale from "
-            f"{_in_words(given)}. Store them as its training images were stored."
-        )
+    is_beyond = least < black - LEEWAY * span or most > white + LEEWAY * span
+    if is_beyond or (not whole and 0 < most - least < span / 100 and own in USUAL_RANGES):
+        raise _other_scale(_in_words((least, most)), _in_words(given))
     return given
 
 
-def warn_if_cropped(native: Size, size: Size) -> None:
-    """Warn if resizing, which keeps an image's centre, loses much of it."""
-    stretch = (native.width / native.height) / (size.width / size.height)
-    lost = 1 - min(stretch, 1 / stretch)
-    if lost > MOST_CROPPED:
-        height, width = round(size.height / stretch**0.5), round(size.width * stretch**0.5)
-        warn(
-            f"at {size.height}×{size.width}, {lost:.0%} of a typical image is cropped away. "
-            f"--image-size {max(height, 1)}x{max(width, 1)} keeps the whole of it."
-        )
-
-
 def _in_words(limits: PixelRange) -> str:
-    return f"{limits[0]:g} to {limits[1]:g}"
+    return f"values from {limits[0]:g} to {limits[1]:g}"

@@ -1,7 +1,7 @@
 """Knowing an image again, and so which images a model has seen and may not be tested on.
 
-Exact copies are known by digests of their pixels, whatever file or array holds them, and near
-copies by their thumbnails. What holds for one image of a group holds for all of it.
+Copies are known by digests of their pixels, whatever file or array holds them. What holds for one
+image of a group holds for all of it.
 """
 
 import base64
@@ -14,26 +14,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
 from acatool.data.images import Images
+from acatool.data.near_copies import are_near
 
 # Among a million images, a stranger is mistaken for one of them once in a million times.
 DIGEST_BYTES = 5
 ROUNDING = 1e-3  # of a value that was divided by its white, in half precision at worst
 NO_DIGESTS = torch.zeros(0, dtype=torch.int64)
 JPEG_METADATA = (*range(0xE0, 0xF0), 0xFE)  # the markers of application segments and comments
-
-SIDE = 12  # of the thumbnails that are compared
-MOST_KNOWN, MOST_ASKED = 100_000, 10_000  # images. Of more, an even sample is compared.
-CHUNK = 512
-# Distances are between thumbnails of mean 0 and length 1, so √2 is that of unrelated ones.
-SAME, ALIKE = 0.08, 0.45
-# Where all images are alike, as digits are, a copy must also stand out from the crowd.
-CROWD, STANDING_OUT = 20, 0.3
-FLAT = 0.01  # the least deviation of a thumbnail that shows anything
 
 
 class Digests(NamedTuple):
@@ -103,50 +94,6 @@ def copies_among(images: Images) -> list[list[int]]:
     return [each for each in places.values() if len(each) > 1]
 
 
-class NearCopy(NamedTuple):
-    """An image, and one that it nearly copies."""
-
-    image: int  # the position among those asked about
-    original: int  # the position among those known
-    distance: float
-
-
-def _sampled(images: Images, most: int) -> Tensor:
-    return torch.arange(0, len(images), -(-len(images) // most))
-
-
-def _thumbnails(images: Images) -> Tensor:
-    """Return N×D thumbnails without the mean and contrast, which an exposure changes."""
-    parts, sides = [], (min(images.size.height, SIDE), min(images.size.width, SIDE))
-    for pixels, _ in images.chunks():
-        small = F.adaptive_avg_pool2d(pixels, sides)
-        centred = (small - small.mean((2, 3), keepdim=True)).flatten(1)
-        shows_anything = centred.square().mean(1, keepdim=True) > FLAT**2
-        parts.append(F.normalize(centred) * shows_anything)
-    return torch.cat(parts)
-
-
-def near_copies(images: Images, known: Images | None = None) -> list[NearCopy]:
-    """Find the images with a near copy among the `known` or else each other, the closest first."""
-    asked = _sampled(images, MOST_ASKED if known else MOST_KNOWN)
-    among = _sampled(known, MOST_KNOWN) if known else asked
-    ours = _thumbnails(images.select(asked))
-    theirs = _thumbnails(known.select(among)) if known else ours
-    crowd = min(CROWD, max(len(theirs) // 4, 3), len(theirs))
-    found: list[NearCopy] = []
-    for rows in torch.arange(len(ours)).split(CHUNK):
-        likeness = ours[rows] @ theirs.T
-        if not known:
-            likeness[torch.arange(len(rows)), rows] = -1
-        top, places = likeness.topk(crowd)
-        distances = (2 - 2 * top).clamp(min=0).sqrt()
-        nearest, of_crowd = distances[:, 0], distances[:, -1]
-        is_near = (nearest < SAME) | (nearest < ALIKE) & (nearest < STANDING_OUT * of_crowd)
-        columns = asked[rows], among[places[:, 0]], nearest
-        found += map(NearCopy, *(column[is_near].tolist() for column in columns))
-    return sorted(found, key=lambda copy: copy.distance)
-
-
 def _packed(digests: Tensor) -> str:
     octets = digests.unique().numpy().astype("<u8").view(np.uint8).reshape(-1, 8)
     return base64.b64encode(octets[:, :DIGEST_BYTES].tobytes()).decode()
@@ -173,8 +120,11 @@ def _are_among(images: Images, digests: Tensor) -> Tensor:
 
 
 def apart_from(images: Images, *others: Images) -> Images:
-    """Keep the images that are no copy of any of the others, and share no group with them."""
-    return images.select(~_are_among(images, _joined(NO_DIGESTS, others)))
+    """Keep the images that are no copy or near copy of the others, and share no group with them."""
+    kept = images.select(~_are_among(images, _joined(NO_DIGESTS, others)))
+    for known in others:
+        kept = kept.select(~are_near(kept, known))
+    return kept
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,6 +133,7 @@ class SeenImages:
 
     trained: Tensor = NO_DIGESTS  # could teach weights or α, or choose
     held_out: Tensor = NO_DIGESTS
+    calibrating: Tensor = NO_DIGESTS  # of the trained, those that have only fitted a temperature
     complete: bool = True  # else it has also trained on images that are not known
 
     def with_trained(self, *splits: Images) -> "SeenImages":
@@ -192,6 +143,14 @@ class SeenImages:
     def with_held_out(self, *splits: Images) -> "SeenImages":
         """Add images that are to stay out of any later training."""
         return replace(self, held_out=_joined(self.held_out, splits))
+
+    def with_calibrating(self, images: Images | None) -> "SeenImages":
+        """Name the images that have fitted a temperature, and have taught no weights."""
+        return replace(self, calibrating=_joined(NO_DIGESTS, [images] if images else []))
+
+    def has_calibrated_on(self, images: Images) -> Tensor:
+        """Tell for each image whether it or its group has only fitted a temperature."""
+        return _are_among(images, self.calibrating)
 
     def has_trained_on(self, images: Images) -> Tensor:
         """Tell for each image whether it or its group has trained."""
@@ -204,7 +163,7 @@ class SeenImages:
     def to_dict(self) -> dict[str, Any]:
         """Return the record that a model's files hold."""
         digests = {"trained": _packed(self.trained), "held_out": _packed(self.held_out)}
-        return digests | {"complete": self.complete}
+        return digests | {"calibrating": _packed(self.calibrating), "complete": self.complete}
 
 
 UNKNOWN = SeenImages(complete=False)
@@ -213,4 +172,6 @@ UNKNOWN = SeenImages(complete=False)
 def read_seen(stored: Mapping[str, Any]) -> SeenImages:
     """Read the record that `to_dict` gives."""
     trained, held_out = _unpacked(stored["trained"]), _unpacked(stored["held_out"])
-    return SeenImages(trained, held_out, stored["complete"])
+    return SeenImages(
+        trained, held_out, _unpacked(stored.get("calibrating", "")), stored["complete"]
+    )

@@ -12,7 +12,7 @@ from acatool.config.options import DataOptions, absolute
 from acatool.data.arrays import DATASET_PREFIX, open_datasets, open_npz
 from acatool.data.images import Images, ImageSource, without_labels
 from acatool.data.listings import (
-    OnUnreadable,
+    Reading,
     image_files,
     list_folder,
     make_listing,
@@ -42,16 +42,11 @@ def data_options(options: Mapping[str, Any]) -> DataOptions:
     return cast(DataOptions, given)
 
 
-def _open(
-    options: DataOptions,
-    preprocessing: Preprocessing,
-    for_testing: bool,
-    on_unreadable: OnUnreadable | None,
-    strict: bool,
-) -> ImageSource:
+def _open(options: DataOptions, preprocessing: Preprocessing, reading: Reading) -> ImageSource:
+    for_testing, strict = reading.for_testing, reading.strict
     data, folder = options.get("data", DIGITS), options.get("data_dir")
     if not isinstance(data, str | os.PathLike):
-        return open_datasets(data, preprocessing, for_testing)
+        return open_datasets(data, preprocessing, for_testing, strict)
     typed = os.fspath(data)
     path = Path(typed).expanduser()
     name = typed.lower().replace("_", "-").replace("cifar-", "cifar")
@@ -75,48 +70,45 @@ def _open(
         )
     else:
         raise unknown("data set or folder", typed, [DIGITS, *DOWNLOADS])
-    return open_listings(
-        str(path.resolve()), listers, preprocessing, for_testing, on_unreadable, strict
-    )
+    return open_listings(str(path.resolve()), listers, preprocessing, reading)
 
 
 def open_images(
     options: Mapping[str, Any],
     preprocessing: Preprocessing | None = None,
-    *,
-    for_testing: bool = False,
-    on_unreadable: OnUnreadable | None = None,
+    reading: Reading | None = None,
     opened: ImageSource | None = None,
-    strict: bool = True,
 ) -> ImageSource:
     """Open the data that the `DataOptions` among the options name, by default the digits.
 
     The source has the data's own classes, and the options' rule for groups if they give one.
-    `for_testing` prepares every image as for a prediction. A broken file is refused, unless there
-    is an `on_unreadable` to tell. The same data, already `opened`, is not checked again.
-    Unless `strict`, files are listed as for the runs of older releases, which refused less.
+    The same data, already `opened`, is not checked again.
     """
     given, asked = data_options(options), preprocessing or Preprocessing()
+    reading, flags = reading or Reading(), table_flags(given)
     if "group_column" in given or "group_by" in given:
         column = None if given.get("group_column") == NO_GROUPS else given.get("group_column")
         asked = replace(asked, group_column=column, group_by=given.get("group_by"))
     elif asked.group_column is not None:
         given["group_column"] = asked.group_column
-    if asked.group_by or for_testing or not strict:  # then no table need ask about its groups
+    if (
+        asked.group_by or reading.for_testing or not reading.strict
+    ):  # then no table need ask about its groups
         given.setdefault("group_column", NO_GROUPS)
     if opened and opened.reopen:
         source = opened.reopen(asked)
     elif opened and isinstance(opened.open(), Resident):
         source = opened
     else:
-        source = _open(given, asked, for_testing, on_unreadable, strict)
-    flags = table_flags(given) + (["--group-by"] if "group_by" in given else [])
+        source = _open(given, asked, reading)
+    flags += ["--group-by"] if "group_by" in given else []
     if flags and not source.reopen:
         raise UserError(f"{flags[0]} is for image files, and {source.name} holds arrays.")
     found = source.preprocessing
     filled = replace(
         asked,
         classes=found.classes,
+        stretches=asked.stretches and found.stretches,
         crop_fraction=found.crop_fraction or 1,
         pixel_range=found.pixel_range,
         flip=found.flip if asked.flip is None else asked.flip,
@@ -131,5 +123,7 @@ def open_unlabelled(folder: PathLike, preprocessing: Preprocessing) -> Images:
     if not files:
         raise UserError(f"--unlabelled names {folder}, which is no folder with images.")
     listing = make_listing(root, [(file.relative_to(root), "", None) for file in files])
-    ungrouped = replace(preprocessing, group_by=None)
-    return without_labels(open_listings(str(root), {"train": lambda: listing}, ungrouped).open())
+    ungrouped = preprocessing.ungrouped()
+    return without_labels(
+        open_listings(str(root), {"train": lambda: listing}, ungrouped, Reading()).open()
+    )

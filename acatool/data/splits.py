@@ -1,6 +1,7 @@
 """A run's data: which images it learns from, and which it is tested on."""
 
 import hashlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -19,10 +20,12 @@ from acatool.data.images import (
     measure,
     without_labels,
 )
+from acatool.data.invariance import Invariance, invariance_of
 from acatool.data.names import distinct
-from acatool.data.preprocessing import Preprocessing, warn_if_cropped
-from acatool.data.seen import MOST_ASKED, SeenImages, apart_from, copies_among, near_copies
-from acatool.data.stores import Resident, as_read
+from acatool.data.near_copies import are_near, clusters
+from acatool.data.preprocessing import Preprocessing
+from acatool.data.seen import SeenImages, apart_from, copies_among, digests_of_groups
+from acatool.data.stores import as_read
 from acatool.errors import UserError, brief, require_whole
 
 TEST_EVERY, TEST_SEED = 5, 0  # not the run's seed, so that no run trains on another's test images
@@ -50,6 +53,7 @@ class Data:
     test_name: str
     published: bool  # then its test set stays as it is
     statistics: Statistics
+    may_relight: bool  # whether its classes stay the same in another light
     fingerprint: str
     seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
     hidden: Images | None = None  # training images whose labels --labels has taken away
@@ -86,16 +90,30 @@ def even_split(pool: Images) -> tuple[Images, Images]:
     return hold_out(pool, TEST_EVERY, TEST_SEED)
 
 
+def _with_clusters(images: Images) -> Images:
+    """Mark the near copies among images that have no groups, so that no split parts them."""
+    if images.groups() is not None:
+        return images
+    marks = torch.zeros(len(images.all_digests), dtype=torch.int64)
+    marks[images.rows] = images.rows[clusters(images)]
+    return replace(images, all_clusters=marks)
+
+
 def _split_by_content(
     pool: Images, seen: SeenImages, classes: Sequence[str]
 ) -> tuple[Images, Images]:
-    """Choose each image's side by that image or its group alone, unless one would be empty."""
-    groups = pool.groups()
-    digests, unit = (pool.digests()[:, 0], "image") if groups is None else (groups, "group")
+    """Choose each image's side by its group alone, or else by the first of its near copies.
+
+    So it keeps its side when other images are added, unless a side would be empty.
+    """
+    digests, unit = pool.units(), "group"
+    assert digests is not None
+    if pool.groups() is None:
+        digests, unit = pool.all_digests[digests, 0], "distinct image"
     is_free = ~seen.has_trained_on(pool)
     held = is_free & (digests % TEST_EVERY == 0) | seen.has_held_out(pool)
-    if groups is not None:  # an earlier model may know only some of a group's images
-        held = torch.isin(groups, groups[held]) & ~torch.isin(groups, groups[~is_free])
+    # An earlier model may know only some of a group's images.
+    held = torch.isin(digests, digests[held]) & ~torch.isin(digests, digests[~is_free])
     left_to_train = pool.labels[~held].bincount(minlength=len(classes))
     for label in (left_to_train == 0).nonzero().flatten().tolist():
         say(f"The class {brief(classes[label])} has too few {unit}s to hold any out.")
@@ -106,7 +124,7 @@ def _split_by_content(
             if len(digests[own].unique()) > 1 and (own & is_free).any():
                 held |= digests == digests[own & is_free].min()
     if not held.any() or held.all():
-        raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
+        raise UserError(f"no class has a second {unit} to hold out. Give more {unit}s.")
     return pool.select(~held), pool.select(held)
 
 
@@ -130,16 +148,23 @@ def _without(images: Images, unwanted: Tensor, reason: str) -> Images:
     return images.select(~unwanted)
 
 
-def _without_trained(test: Images, name: str, seen: SeenImages, *, published: bool) -> TestSplit:
-    """Leave out the test images that trained or chose anything, with their copies and groups."""
+def _without_trained(
+    test: Images, name: str, seen: SeenImages, trained: Images | None, *, published: bool
+) -> TestSplit:
+    """Leave out the test images that trained or chose anything, with their copies and groups.
+
+    Near copies are looked for among the `trained` images, where those are at hand.
+    """
     known = seen.has_trained_on(test)
+    if trained and not published:
+        known |= are_near(test, trained)
     if known.all():
         warn(
-            "the model trained on all of these images or on their groups, so its figures say "
-            "nothing of new ones."
+            "the model trained on all of these images, their near copies or their groups, so its "
+            "figures say nothing of new ones."
         )
         return TestSplit(test, TRAINING)
-    reason = f"{name} images are copies of training images, or of those that chose the net"
+    reason = f"{name} images are copies or near copies of images that trained or chose the net"
     if test.groups() is not None:
         reason += ", or share their groups"
     if published and known.any():
@@ -179,6 +204,8 @@ def split(
             f"{source.name} has only the class {brief(source.classes[0])}. Give two or more."
         )
     seen, asked, pool = seen or SeenImages(), source.preprocessing, source.open()
+    if not (source.published or source.changeable):
+        pool = _with_clusters(pool)
     own_test = source.test_name if test_members is None else None
     validation = source.open("val") if own_test and "val" in source.splits else None
     if own_test == "val":  # it was only read to find its faults now
@@ -197,8 +224,6 @@ def split(
         train, held_out["test"] = even_split(pool)
     else:
         train, held_out["test"] = _split_by_content(pool, seen, source.classes)
-    if isinstance(pool, Resident) and not source.reopen:
-        warn_if_cropped(pool.size, asked.size_for(pool.size))
     _warn_of_copies_in_two_classes(pool, source.classes)
     ours, theirs = validation.groups() if validation else None, train.groups()
     if validation and ours is not None and theirs is not None:
@@ -210,41 +235,50 @@ def split(
 
     @cache
     def open_test() -> TestSplit:
-        test = as_read(source.open(own_test) if own_test else held_out["test"], asked)
+        whole = source.open(own_test) if own_test else held_out["test"]
         is_standard = source.published and own_test is not None
-        return _without_trained(test, own_test or HELD_OUT, seen, published=is_standard)
+        trained = None if source.published or source.changeable else train
+        test = _without_trained(whole, own_test or HELD_OUT, seen, trained, published=is_standard)
+        return replace(test, images=as_read(test.images, asked))
 
     # With the training images, since another JPEG decoder might hold others out.
     compared = [pool, validation, train] if validation and not source.changeable else [pool, train]
     # Colour images are taken for photographs; grey ones are often writing.
     flip = train.size.channels > 1 if asked.flip is None else asked.flip
     resized = as_read(train, asked)
+    keeps = Invariance(flip=True, brightness=False) if source.published else invariance_of(resized)
+    are_photos = resized.white == 255 and resized.size.channels in (1, 3)
+    found = replace(asked, classes=distinct(source.classes), flip=flip and keeps.flip)
     return Data(
         name=source.name,
-        preprocessing=replace(asked.at(resized.size), classes=distinct(source.classes), flip=flip),
+        preprocessing=found.at(resized.size),
         train=resized,
         validation=as_read(validation, asked) if validation else None,
         open_test=open_test,
         test_name=own_test or HELD_OUT,
         published=source.published,
         statistics=source.statistics or measure(train),
+        may_relight=are_photos and keeps.brightness,
         fingerprint=fingerprint_of(source, compared),
         seen=replace(seen, complete=seen.complete and not source.changeable),
         held_out=held_out,
     )
 
 
-def unseen_test(source: ImageSource, seen: SeenImages) -> TestSplit:
-    """Return the test for a trained model: the source's own, or else all that did not train."""
+def unseen_test(source: ImageSource, seen: SeenImages, trained: Images | None) -> TestSplit:
+    """Return the test for a trained model: the source's own, or else all that did not train.
+
+    Near copies of the `trained` images are left out of it.
+    """
     if name := source.test_name:
-        return _without_trained(source.open(name), name, seen, published=source.published)
+        return _without_trained(source.open(name), name, seen, trained, published=source.published)
     pool = source.open()
     if source.changeable:
         return TestSplit(even_split(pool)[1], HELD_OUT)
     known = seen.has_trained_on(pool)
-    if known.all():
-        return _without_trained(pool, HELD_OUT, seen, published=False)
-    return TestSplit(pool.select(~known), HELD_OUT if seen.complete or known.any() else ALL)
+    name = HELD_OUT if seen.complete or known.any() else ALL
+    unseen = pool if known.all() else pool.select(~known)
+    return _without_trained(unseen, name, seen, trained, published=False)
 
 
 def limited(data: Data, limit: int, seed: int) -> Data:
@@ -253,38 +287,48 @@ def limited(data: Data, limit: int, seed: int) -> Data:
     return replace(data, train=evenly(data.train, limit, seed))
 
 
-def _safe(images: Images, data: Data) -> Images:
-    """Drop copies of any image that is held out, or that may yet be: those with labels."""
-    kept = replace(images.select(~data.seen.has_held_out(images)), all_groups=None)
-    parts = (data.open_test().images, data.validation, data.train, data.hidden)
-    return apart_from(kept, *filter(None, parts))
-
-
 def with_few_labels(data: Data, count: int, seed: int) -> Data:
     """Keep `count` labels, evenly over the classes, and hide the rest. A val split goes too."""
     require_whole("--labels, which gives each class an image,", count, len(data.classes), 10**12)
     if count > len(data.train):
         raise UserError(f"--labels {count:,} is more than the {len(data.train):,} training images.")
     few = replace(data, train=evenly(data.train, count, seed), validation=None)
-    hidden = _safe(data.train, few)
+    hidden = apart_from(replace(data.train, all_groups=None), few.train)
     return replace(few, hidden=without_labels(hidden) or None)
 
 
-def _are_near(images: Images, known: Images) -> Tensor:
-    near = torch.zeros(len(images), dtype=torch.bool)
-    for start in range(0, len(images), MOST_ASKED):
-        copies = near_copies(images.select(slice(start, start + MOST_ASKED)), known)
-        near[[start + copy.image for copy in copies]] = True
-    return near
+def _are_of_groups(images: Images, groups: Tensor, pattern: str | None) -> Tensor:
+    """Tell for each file whether its path names one of the groups: by the pattern, or in words."""
+    are_named = []
+    for path in images.members():
+        if pattern:
+            names = [found[min(found.re.groups, 1)] or "" for found in re.finditer(pattern, path)]
+        else:  # each run of up to three words, as a table might have named a group
+            words = re.split(r"([\W_]+)", path)
+            starts = range(0, len(words), 2)
+            names = [
+                "".join(words[start : start + length]) for start in starts for length in (1, 3, 5)
+            ]
+        are_named.append(bool(torch.isin(digests_of_groups(names), groups).any()))
+    return torch.tensor(are_named)
 
 
 def with_unlabelled(data: Data, images: Images) -> Data:
-    """Add unlabelled images, but no copy of the data's own and no near copy of a held-out one."""
-    kept = _safe(images, data)
-    for part in filter(None, (data.open_test().images, data.validation)):
-        kept = kept.select(~_are_near(kept, part))
+    """Add unlabelled images, but none that copies a labelled one or is of a held-out group.
+
+    Any labelled image may yet be held out, to calibrate or to choose.
+    """
+    held_out = [each for each in (data.open_test().images, data.validation) if each]
+    kept = images.select(~data.seen.has_held_out(images))
+    kept = apart_from(kept, *held_out, *filter(None, (data.train, data.hidden)))
+    groups = [own for each in held_out if (own := each.groups()) is not None]
+    if groups and kept:
+        kept = kept.select(~_are_of_groups(kept, torch.cat(groups), data.preprocessing.group_by))
     if copies := len(images) - len(kept):
-        say(f"{copies:,} of the unlabelled images are copies of the data's own, and are left out.")
+        say(
+            f"{copies:,} of the unlabelled images are left out, since they copy a labelled image "
+            "or are of a held-out group."
+        )
     digests = hashlib.sha256(kept.digests()[:, 1].numpy().tobytes()).hexdigest()[:16]
     return replace(
         data,

@@ -52,6 +52,8 @@ class Resident(Images):
             rows=rows,
             all_digests=self.digests(),
             all_groups=self.groups(),
+            all_clusters=None,
+            all_thumbnails=None,
             names=None,
         )
 
@@ -94,22 +96,31 @@ def as_read(split: Images, preprocessing: Preprocessing) -> Images:
     size = preprocessing.size_for(split.size)
     if size == split.size or not isinstance(split, Resident):
         return split
-    store = in_colours(resized(split.store[split.rows], size.height, size.width), size.channels)
+    store = in_colours(resized(split.store[split.rows], size, preprocessing), size.channels)
     changed = resident(store, split.labels, split.white, split.digests())
-    return replace(changed, names=split.members(), all_groups=split.groups())
+    return replace(
+        changed,
+        names=split.members(),
+        all_groups=split.groups(),
+        all_clusters=split.units(),
+        all_thumbnails=split.thumbnails(),
+    )
 
 
-def resized(images: Tensor, height: int, width: int) -> Tensor:
-    """Resize the centres of N×H×W×C images, keeping their type."""
+def resized(images: Tensor, size: Size, preprocessing: Preprocessing) -> Tensor:
+    """Resize N×H×W×C images, whole or their centres, keeping their type and their channels."""
+    _, height, width = size
     count, old_height, old_width, channels = images.shape
     if (old_height, old_width) == (height, width):
         return images
     if count * height * width * channels * images.element_size() > MAX_RESIZED_BYTES:
         raise UserError(f"at {height}×{width} the images take over 16 GiB. Lower --image-size.")
-    scale = min(old_height / height, old_width / width)
-    top, left = int(old_height - scale * height) // 2, int(old_width - scale * width) // 2
-    centres = images[:, top : old_height - top, left : old_width - left].permute(0, 3, 1, 2)
-    scaled = F.interpolate(centres, (height, width), mode="bilinear", antialias=True)
+    if not preprocessing.stretches:
+        scale = min(old_height / height, old_width / width)
+        top, left = int(old_height - scale * height) // 2, int(old_width - scale * width) // 2
+        images = images[:, top : old_height - top, left : old_width - left]
+    planes = images.permute(0, 3, 1, 2)
+    scaled = F.interpolate(planes, (height, width), mode="bilinear", antialias=True)
     return scaled.permute(0, 2, 3, 1)
 
 
@@ -179,7 +190,9 @@ class Streamed(Images):
                 parts.append(images)
                 advance()
         kept = resident(torch.cat(parts), self.labels, self.white, self.digests())
-        return replace(kept, names=self.names, all_groups=self.groups())
+        return replace(
+            kept, names=self.names, all_groups=self.groups(), all_thumbnails=self.all_thumbnails
+        )
 
 
 def _cores() -> int:

@@ -1,10 +1,11 @@
 """A trained network's accuracy on a test split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Unpack
 
 from torch import nn
 
+from acatool.console import keeping_warnings, kept_warnings
 from acatool.data.images import Images
 from acatool.data.sources import DataSource
 from acatool.deploy.novelty import detection_aucs, other_images
@@ -57,6 +58,7 @@ def score_test(predictor: Predictor, test: Images) -> Scores:
     return scores
 
 
+@keeping_warnings()
 def evaluate(
     model: Source | nn.Module,
     *,
@@ -111,5 +113,5 @@ def evaluate(
         coverage=coverage(scores.confidence, scores.right),
         ood_auc=aucs.get("features"),
         ood_auc_by_probability=aucs.get("probability"),
-        **vars(figures),
+        **vars(replace(figures, warnings=kept_warnings())),
     )

@@ -30,7 +30,7 @@ from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.nsa.ensemble import StochasticArchitecture
 from acatool.plan.shape import COMPACT, ShapeOptions
 from acatool.store.files import CLASSIFIER_FILE, ONNX_FILE
-from acatool.store.model import Model, describe, find_model_file, fingerprint
+from acatool.store.model import Model, describe, find_model_file, fingerprint, note_origin
 from acatool.store.opening import ModelAndDataOptions, ModelOptions, model_and_data, open_model
 
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
@@ -55,6 +55,7 @@ class Exported:
     macs: int
     max_error: float  # the largest difference of a logit between onnxruntime and torch
     quantisation: Quantisation | None  # of an int8 file
+    missed_limits: list[str]  # such as int8's loss of accuracy. The file is written all the same.
 
 
 @torch.no_grad()
@@ -67,7 +68,8 @@ def to_onnx(
     logits = EMITTERS[architecture.kind](model.net, graph)
     given = make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *architecture.input])
     result = make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", architecture.classes])
-    return graph.finish(logits, given, result, describe(model) | {"resize_filter": RESIZE_FILTER})
+    entries = describe(replace(model, card=model.card.for_deployment()))
+    return graph.finish(logits, given, result, entries | {"resize_filter": RESIZE_FILTER})
 
 
 def _noise_layers(model: Model) -> list[Filler]:
@@ -159,7 +161,8 @@ def export(
         padded = _usual_padding(model, opening.shape)
     if not model.trained:
         warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
-    model = replace(model, net=model.net.exportable(), card=model.card.for_deployment())
+    note_origin(model)
+    model = replace(model, net=model.net.exportable())
     proto, error = _checked(model, "fp32" if precision == INT8 else precision, padded)
     content, quantisation = proto.SerializeToString(), None
     if precision == INT8:
@@ -176,4 +179,5 @@ def export(
         macs=cost.macs,
         max_error=error,
         quantisation=quantisation,
+        missed_limits=quantisation.missed_limits() if quantisation else [],
     )

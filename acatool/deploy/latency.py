@@ -275,7 +275,7 @@ class Profiler:
     def _file(self, architecture: Architecture) -> bytes:
         model = random_model(architecture, 0)
         if self.card:
-            model = replace(model, card=self.card.for_deployment())
+            model = replace(model, card=self.card)
         if self.budget.precision == INT8:
             return quantise(to_onnx(model), [random_pixels(1, architecture.input)])
         return bytes(to_onnx(model, self.budget.precision).SerializeToString())

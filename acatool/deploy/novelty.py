@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from acatool.config.options import DataOptions
 from acatool.data.images import Images, ImageSource
-from acatool.data.listings import image_files
+from acatool.data.listings import Reading, image_files
 from acatool.data.sources import DataSource, open_images
 from acatool.data.stores import as_read
 from acatool.deploy.graph import INPUT
@@ -97,8 +97,10 @@ def other_images(data: DataSource, options: DataOptions, predictor: Predictor) -
         return batches
     run = run_of(predictor)
     folder = options.get("data_dir") or (run.options.get("data_dir") if run else None)
-    preprocessing = predictor.preprocessing()
-    source = open_images({"data": data, "data_dir": folder}, preprocessing, for_testing=True)
+    preprocessing = predictor.preprocessing().ungrouped()
+    source = open_images(
+        {"data": data, "data_dir": folder}, preprocessing, Reading(for_testing=True)
+    )
     images = as_read(source.open(source.test_name or "train"), preprocessing)
     return (pixels for pixels, _ in images.chunks())
 

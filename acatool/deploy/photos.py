@@ -53,14 +53,15 @@ def _filter(graph: Graph, length: str, step: str, count: int) -> str:
 
 
 def _pixels(graph: Graph, size: Size, card: ModelCard) -> str:
-    """Crop and resize the photo as `to_pixels` does, into a batch of one in [0, 1]."""
+    """Resize the photo as `to_pixels` does, into a batch of one in [0, 1]."""
     add, number = graph.add, partial(_number, graph)
     sides = add("Cast", add("Shape", PHOTO), to=TensorProto.FLOAT)
     indices = (graph.constant(torch.tensor(axis), TensorProto.INT64) for axis in (0, 1))
     height, width = (add("Gather", sides, index) for index in indices)
     down, across = add("Div", height, number(size.height)), add("Div", width, number(size.width))
-    fraction = number(card.preprocessing.crop_fraction or 1)
-    down = across = add("Mul", add("Min", down, across), fraction)
+    if not card.preprocessing.stretches:
+        fraction = number(card.preprocessing.crop_fraction or 1)
+        down = across = add("Mul", add("Min", down, across), fraction)
 
     x = add("Flatten", add("Cast", PHOTO, to=TensorProto.FLOAT))
     x = add("MatMul", _filter(graph, height, down, size.height), x)

@@ -23,13 +23,13 @@ from acatool.evaluation.calibration import threshold_for
 from acatool.evaluation.scoring import Members, in_torch, mutual_information, require_finite
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
-from acatool.genotype.stored import TRAINED, read_description
+from acatool.genotype.stored import FINGERPRINT, TRAINED, read_description
 from acatool.nets.classifier import Classifier, pooled
 from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.plan.layers import Size
 from acatool.plan.shape import MAX_CLASSES
 from acatool.seeds import seeded
-from acatool.store.model import ModelCard, read_card
+from acatool.store.model import ModelCard, origin_of, read_card
 from acatool.store.opening import ModelOptions, open_model
 
 BATCH_SIZE = 32
@@ -72,6 +72,8 @@ def open_predictor(
                     "or a file that was exported without --with-preprocessing."
                 )
             card = read_card(entries)
+        if origin := origin_of(file, str(entries.get(FINGERPRINT))):  # it knows the images
+            card = read_card(read_description(origin))
         size, statistics = Size(*session.inputs[0].shape[1:]), partial(statistics_of, file)
         return Predictor(session.members, card, size, statistics, file, session.provider, cpu)
     chosen, model = choose_device(device), open_model(source, options)

@@ -30,7 +30,7 @@ INT8 = "int8"  # made from a checked float32 file, and judged on real images
 FLOAT32, ALL, DENSE, NONE = "float32", "all", "dense", "none"  # the last three are sets of layers
 CALIBRATION_IMAGES, LARGEST_INT8 = 512, 127
 LEAST_GAIN = 0.03  # of the latency, for which more layers compute in int8
-MOST_LOSS = 0.01  # of accuracy, without a warning
+MOST_LOSS = 0.01  # of accuracy, that an int8 file may have
 ROUNDS, SECONDS = 5, 0.1  # the files take turns, so that a busy moment hits both
 
 
@@ -53,6 +53,13 @@ class Quantisation:
     float32: FileResult
     int8: FileResult
     layers: str = ALL  # that compute in int8
+
+    def missed_limits(self) -> list[str]:
+        """Say so if int8 loses more than a point of accuracy, and more than one image."""
+        before, after = self.float32.accuracy, self.int8.accuracy
+        if before - after <= max(MOST_LOSS, 1.5 / self.test_images):
+            return []
+        return [f"int8 lowers the accuracy from {before:.1%} to {after:.1%}. Use fp32 or fp16."]
 
 
 @contextmanager
@@ -146,8 +153,6 @@ def _warn_of_losses(full: FileResult, small: FileResult, layers: str) -> None:
             f"the int8 file is larger than the float32 one: {small.file_bytes:,} bytes against "
             f"{full.file_bytes:,}. So small a net saves less than its added nodes take."
         )
-    if small.accuracy < full.accuracy - MOST_LOSS:
-        warn(f"int8 lowers the accuracy from {full.accuracy:.1%} to {small.accuracy:.1%}.")
 
 
 def quantised(

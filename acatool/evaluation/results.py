@@ -6,12 +6,10 @@ from math import sqrt
 from pathlib import Path
 from statistics import fmean
 
-import torch
 from torch import Tensor
 
 from acatool.console import warn
 from acatool.data.images import Images
-from acatool.data.seen import MOST_ASKED, near_copies
 from acatool.draw.plots import confusion_plot, plot_kind
 from acatool.errors import UserError, brief
 from acatool.evaluation.comparison import variance_of_mean
@@ -21,8 +19,6 @@ from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_
 MAX_CONFUSED_CLASSES, MAX_NAMED = 1000, 5
 HEADER = ("image", "label", "predicted", "probability", "loss")
 Z = 1.959964  # of the normal distribution, for 95%
-LEAST_NEAR_COPIES = 0.01  # of the test images, for a warning
-NAMED_PAIRS = 3
 GOOD = 0.9  # an accuracy that is no poor result, however few images show it
 
 
@@ -196,29 +192,6 @@ def accuracy_interval(right: Tensor, groups: Tensor | None) -> tuple[float, floa
     margin = Z * sqrt(accuracy * (1 - accuracy) / images + spread / images / 4)
     centre = accuracy + spread / 2
     return (centre - margin) / (1 + spread), min((centre + margin) / (1 + spread), 1)
-
-
-def near_copy_warnings(scores: Scores, test: Images, train: Images) -> list[str]:
-    """Warn of test images that nearly copy training images, unless the data has groups."""
-    copies = near_copies(test, train) if test.groups() is None else []
-    if len(copies) < max(LEAST_NEAR_COPIES * min(len(test), MOST_ASKED), 1):
-        return []
-    others = torch.ones(len(test), dtype=torch.bool)
-    others[[copy.image for copy in copies]] = False
-    without = "No others are left to test on."
-    if others.any():
-        accuracy = float(scores.right[others].double().mean())
-        without = f"On the other {int(others.sum()):,} the accuracy is {accuracy:.1%}."
-    ours, theirs = test.members(), train.members()
-    pairs = (
-        f"{brief(ours[each.image])} and {brief(theirs[each.original])}"
-        for each in copies[:NAMED_PAIRS]
-    )
-    return [
-        f"at least {len(copies):,} of the {len(test):,} test images are near copies of training "
-        f"images, such as {'; '.join(pairs)}. {without} Other shots of one object are not found by "
-        "their pixels, and flatter it too. --group-by or --group-column keeps them all on one side."
-    ]
 
 
 def flip_warnings(scores: Scores) -> list[str]:

@@ -13,8 +13,10 @@ from torch import Tensor
 from acatool.config.options import DataOptions
 from acatool.config.recipe import TrainingRecipe
 from acatool.data.images import Images
+from acatool.data.listings import Reading
+from acatool.data.near_copies import near_copies
 from acatool.data.preprocessing import Preprocessing
-from acatool.data.seen import copies_among, near_copies
+from acatool.data.seen import copies_among
 from acatool.data.sources import DataSource, open_images
 from acatool.data.stores import joined
 from acatool.devices import choose_device
@@ -76,9 +78,9 @@ def _copies(images: Images) -> dict[tuple[int, int], bool]:
     """Find the pairs of positions that are copies, and whether each is exact."""
     pairs = {(first, other): True for first, *others in copies_among(images) for other in others}
     exact = {place for pair in pairs for place in pair}
-    for copy in near_copies(images):
-        if not {copy.image, copy.original} <= exact:
-            pairs.setdefault((min(copy[:2]), max(copy[:2])), False)
+    for one, other in torch.column_stack(near_copies(images)).tolist():
+        if not {one, other} <= exact:
+            pairs.setdefault((min(one, other), max(one, other)), False)
     return pairs
 
 
@@ -147,7 +149,7 @@ def audit(
     backbone = open_backbone(teacher, side)
     unreadable: dict[str, str] = {}
     whole = for_teacher(Preprocessing(), side)
-    source = open_images(options, whole, on_unreadable=unreadable.__setitem__)
+    source = open_images(options, whole, Reading(on_unreadable=unreadable.__setitem__))
     classes = source.classes
     if len(classes) < 2:
         raise UserError(f"{source.name} has only one class, so no label can be wrong.")
@@ -167,7 +169,7 @@ def audit(
     by_harm = sorted(
         copies, key=lambda pair: (not copies[pair].across_classes, not copies[pair].across_splits)
     )
-    view = View(backbone, images, source.preprocessing.pixel_range, place)
+    view = View(backbone, images, source.preprocessing, place)
     probabilities = _unseen_probabilities(view, _folds(images, copies), len(classes))
     of_label = probabilities.gather(1, images.labels[:, None])[:, 0]
     of_rival, rivals = probabilities.scatter(1, images.labels[:, None], -1).max(1)

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from acatool import ranks
 from acatool.budget.fitting import Fitter
+from acatool.config.budget import Budget
 from acatool.config.options import RUN
 from acatool.config.time_limit import PlannedNet, TimePlan
-from acatool.console import warn
+from acatool.console import say, warn
 from acatool.deploy.export import export
 from acatool.deploy.latency import Timing, bench, measure_file
 from acatool.deploy.photos import write_classifier
@@ -19,6 +21,7 @@ from acatool.deploy.runtime import usable_device
 from acatool.draw.cells import render
 from acatool.errors import UserError
 from acatool.evaluation.scoring import require_finite, score
+from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import Candidate, fit_residual, fit_within
 from acatool.jobs.inputs import details_of, open_inputs
@@ -79,6 +82,7 @@ class DeliveredFile:
     test_accuracy: float
     within_budget: bool
     file_bytes: int
+    missed_limits: list[str]
 
 
 @dataclass(frozen=True)
@@ -131,7 +135,7 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
     if budget.limits:  # as the net was measured when it was chosen
         padded = False if budget.limits_counts else None
     # In int8 all layers compute so, as they did when the net was timed within the budget.
-    export(
+    exported = export(
         trained.folder, file, precision=budget.precision, padded=padded, all_layers=is_int8, **data
     )
     predictor = open_predictor(file, usable_device(file, str(job.device)), ModelOptions())
@@ -144,7 +148,7 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
     of_file = report_test(job, scores, trained.folder, cost, details_of(planned.options))
     if trained.teacher_accuracy is not None:
         of_file = beside_teacher(of_file, trained.teacher_accuracy, job.data.train.size)
-    return of_file, scores.accuracy
+    return replace(of_file, missed_limits=exported.missed_limits), scores.accuracy
 
 
 def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> Outcome:
@@ -168,12 +172,13 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
     )
 
 
-def _measure(planned: Planned, plan: Plan, file: Path, accuracy: float) -> DeliveredFile:
-    """Time a trained file, and warn if it misses its budget."""
+def _measure(planned: Planned, plan: Plan, file: Path, tested: Trained) -> DeliveredFile:
+    """Time a trained file, and hold it against its budget."""
     budget, device = planned.budget, str(planned.training.device)
     final, latency = measure_file(file, CellArchitecture(plan), budget, device)
+    missed = list(tested.missed_limits)
     if budget.share(final) > 1:
-        warn(
+        missed.append(
             f"{file} misses the budget of {budget}: it takes {budget.describe(vars(final))}, "
             "though it fitted when it was chosen. If the machine is busy now, repeat the command "
             "with --resume later to time it again."
@@ -183,9 +188,10 @@ def _measure(planned: Planned, plan: Plan, file: Path, accuracy: float) -> Deliv
         path=str(file.resolve()),
         latency_ms=latency.quiet,
         latency_range_ms=(latency.least, latency.most),
-        test_accuracy=accuracy,
+        test_accuracy=tested.test_accuracy,
         within_budget=budget.share(final) <= 1,
         file_bytes=file.stat().st_size,
+        missed_limits=missed,
     )
 
 
@@ -214,7 +220,39 @@ def _deliver_lower(lower: Planned, cell: Genotype, folder: Path, number: int) ->
     plan = ranks.on_leader(lambda: fit_within(lower, cell, out) or fit_residual(lower, out).plan)
     trained, file = train_net(lower, plan, out, number), out / ONNX_FILE
     tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, file))
-    return ranks.on_leader(lambda: _measure(lower, plan, file, tested.test_accuracy))
+    return ranks.on_leader(lambda: _measure(lower, plan, file, tested))
+
+
+def _deliver_again(delivered: DeliveredFile, lower: Budget, folder: Path) -> DeliveredFile:
+    """Copy the file of a larger budget, for a lower one that has the same net."""
+    say(f"The net for {lower.name} is that of the next budget, so it is not trained again.")
+    file, most = folder / LADDER / lower.name / ONNX_FILE, lower.limits["latency_ms"]
+    write_atomically(file, Path(delivered.path).read_bytes())
+    is_fast = delivered.latency_ms <= most
+    missed = [f"{file} misses the budget of {lower}: it takes {delivered.latency_ms:.3g} ms."]
+    return replace(
+        delivered,
+        budget=most,
+        path=str(file.resolve()),
+        within_budget=delivered.within_budget and is_fast,
+        missed_limits=[] if is_fast else missed,
+    )
+
+
+def _deliver_ladder(planned: Planned, main: DeliveredFile, outcome: Outcome) -> list[DeliveredFile]:
+    """Deliver a file for each budget, in rising order. The `main` one is the largest budget's."""
+    assert planned.time_plan is not None
+    nets, fitters, folder = planned.time_plan.nets, planned.fitters[:-1], outcome.folder
+    files = {len(nets): main}
+    rungs = dict(enumerate(fitters, len(nets) - len(fitters)))  # by their places in the plan
+    for number, fitter in rungs.items():
+        if not nets[number].repeats:
+            lower = _for_lower_budget(planned, fitter, nets[number])
+            files[number] = _deliver_lower(lower, outcome.genotype, folder, number)
+    for number in sorted(rungs.keys() - files.keys(), reverse=True):
+        copy = partial(_deliver_again, files[number + 1], rungs[number].budget, folder)
+        files[number] = ranks.on_leader(copy)
+    return [files[number] for number in sorted(files)]
 
 
 def _finalist(candidate: Candidate, folder: str | None, accuracy: float | None) -> Finalist:
@@ -230,7 +268,7 @@ def complete_within_limits(
     assert planned.time_plan is not None
     folder, nets, timetable = outcome.folder, planned.time_plan.nets, planned.timetable
     accuracy = outcome.test_accuracy
-    main = ranks.on_leader(lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, accuracy))
+    main = ranks.on_leader(lambda: _measure(planned, chosen.plan, folder / ONNX_FILE, outcome))
     finalists = {each.family: _finalist(each, None, None) for each in candidates}
     delivered = _finalist(chosen, "train", accuracy)
     if delivered.latency_ms is None:  # a lone candidate is timed only now
@@ -241,29 +279,35 @@ def complete_within_limits(
     options.pop("errors", None)  # the files about the test are the chosen net's alone
     options.pop("confusion", None)
     planned = replace(planned, options=options)
-    lower_fitters = planned.fitters[:-1]
-    first_lower = len(nets) - len(lower_fitters)  # the plan's order: chosen, others, ladder
+    first_lower = len(nets) - len(planned.fitters[:-1])  # the plan's order: chosen, others, ladder
     others = [each for each in candidates if each.family != chosen.family]
     for number, each in zip(range(1, first_lower), others, strict=False):
         place = f"{OTHERS}/{each.family}"
         tested = _train_other(planned, each, folder / place, number)
         finalists[each.family] = _finalist(each, place, tested)
-    ladder = []
-    for number, fitter in enumerate(lower_fitters, first_lower):
-        lower = _for_lower_budget(planned, fitter, nets[number])
-        ladder.append(_deliver_lower(lower, outcome.genotype, folder, number))
+    ladder = _deliver_ladder(planned, main, outcome)
+    missed = [message for each in ladder for message in each.missed_limits]
 
     return BudgetedOutcome(
-        **vars(outcome),
+        **vars(replace(outcome, missed_limits=missed)),
         budget=planned.budget.options() if planned.budget.limits else {},
-        within_budget=all(each.within_budget for each in (*ladder, main)),
+        within_budget=all(each.within_budget for each in ladder),
         latency_ms=main.latency_ms,
         file_bytes=main.file_bytes,
         chosen=chosen.family,
         searched=finalists.pop(SEARCHED, None),
         baselines=list(finalists.values()),
         latency_range_ms=main.latency_range_ms,
-        ladder=[*ladder, main] if ladder else None,
+        ladder=ladder if len(ladder) > 1 else None,
         plan=planned.time_plan if timetable else None,
         seconds=timetable.spent() if timetable else None,
     )
+
+
+def with_time_spent(planned: Planned, outcome: Outcome) -> Outcome:
+    """Record all the time that a run has taken, and whether that has missed its limit."""
+    timetable = planned.timetable
+    if timetable is None or not isinstance(outcome, BudgetedOutcome):
+        return outcome
+    missed = outcome.missed_limits + timetable.missed_limits()
+    return replace(outcome, seconds=timetable.spent(), missed_limits=missed)

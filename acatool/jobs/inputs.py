@@ -13,9 +13,11 @@ from acatool import ranks
 from acatool.config.options import NSA, SEARCH, Options, RunKind, absolute, asked_of_training
 from acatool.config.presets import MODERN
 from acatool.config.recipe import TrainingRecipe
+from acatool.config.time_limit import start_clock
 from acatool.config.values import as_text
 from acatool.console import say
 from acatool.data.images import Images, ImageSource
+from acatool.data.listings import Reading
 from acatool.data.names import distinct, matched
 from acatool.data.originals import DIGITS
 from acatool.data.preprocessing import Preprocessing
@@ -39,6 +41,8 @@ from acatool.store.record import (
 from acatool.training.distillation import Teacher, open_teacher
 from acatool.training.teacher_features import RECOMMENDED
 from acatool.version import __version__
+
+READING_SHARE = 0.5  # of a time limit, that each split's files may take
 
 
 @dataclass(frozen=True)
@@ -106,9 +110,12 @@ def open_source(
         crops = stored.train.resized_crop
     if kind.name not in (SEARCH.name, NSA.name) and recipe_name(options) == MODERN and not crops:
         asked = replace(asked, crop_fraction=1)  # it trains on whole images, at any size
+    reading = Reading()
+    if "max_time" in options and not stored and ranks.count() == 1:  # ranks might disagree
+        reading = Reading(most_seconds=READING_SHARE * start_clock(options["max_time"]).seconds)
     with ranks.one_first():
         rules = stored.data_rules if stored else DATA_RULES
-        return open_as_released(rules, options, asked, opened=opened)
+        return open_as_released(rules, options, asked, reading, opened)
 
 
 def _in_class_order(source: ImageSource, classes: tuple[str, ...]) -> ImageSource:

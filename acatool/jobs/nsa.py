@@ -7,11 +7,11 @@ from typing import Unpack
 import torch
 
 from acatool import ranks
-from acatool.config.merge import merge
+from acatool.config.merge import merge, warn_of_idle_settings
 from acatool.config.options import NSA, NsaOptions, Options
 from acatool.config.presets import NSA_VARIANTS, nsa_recipes
 from acatool.config.recipe import StochasticRecipe
-from acatool.console import say
+from acatool.console import keeping_warnings, say
 from acatool.data.batches import Batches
 from acatool.data.images import Images
 from acatool.errors import UserError, choose, require_whole
@@ -19,7 +19,7 @@ from acatool.files import write_atomically
 from acatool.genotype.model import NB201
 from acatool.genotype.wiring import RESIDUAL, WIRINGS_FILE, Wiring
 from acatool.jobs.inputs import Inputs, details_of, open_folder, open_inputs, record_of
-from acatool.jobs.stages import as_stored, comment_on, make_job, recipe_layout
+from acatool.jobs.stages import as_stored, make_job, recipe_layout
 from acatool.nets.nsa.ensemble import ensemble_of
 from acatool.nets.nsa.network import Family, StochasticNet
 from acatool.plan.shape import COMPACT
@@ -117,6 +117,7 @@ def _step_and_streams(
     return StochasticStep(net, recipe, job.device), [job.batches(job.data.train, recipe.cutout)]
 
 
+@keeping_warnings()
 def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
     """Train one set of weights under many wirings. With `labels`, only so many train it."""
     asked = merge(NSA, options)
@@ -131,7 +132,7 @@ def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
     record = replace(record_of(NSA, asked, inputs), train=recipe, shape=job.shape)
     held_out = {name: images for name, images in splits.items() if name != "unlabelled"}
     labels_used = len(labelled) + len(splits.get("validation", ()))
-    comment_on(job, asked, "train")
+    warn_of_idle_settings(job.recipe, asked["changes"]["train"], asked)
     with open_folder(record, asked, inputs, held_out) as folder:
         ranks.on_leader(lambda: write_atomically(folder.path / WIRINGS_FILE, _wirings(net)))
         say(f"Training {asked['variant']} on {job.data} into {folder.path}", style="bold")
@@ -160,5 +161,4 @@ def nsa_train(**options: Unpack[NsaOptions]) -> TrainedStochastic:
             mutual_information=float(scores.information.mean()),
             labels_used=labels_used,
         )
-        ranks.on_leader(lambda: write_result(result))
-    return result
+        return ranks.on_leader(lambda: write_result(result))

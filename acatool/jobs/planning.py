@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -30,6 +31,7 @@ from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, start_clock
 from acatool.config.values import as_text
 from acatool.data.images import ImageSource
+from acatool.deploy.latency import TIMINGS_BY_COMMAND
 from acatool.errors import UserError
 from acatool.genotype.model import NB201
 from acatool.genotype.sources import RESIDUAL, load_shipped
@@ -169,11 +171,18 @@ def _best_shape(
     fallback: Shape,
     timer: Callable[[Shape], float],
     slowest: float | None,
+    limit: TimeLimit | None,
 ) -> Shape:
     """Find the residual net's best shape that fits, and that is no slower to train than given."""
 
+    def measure(shape: Shape) -> bool:
+        does_fit = fitter.fits(_residual(shape))
+        if limit and fitter.budget.command and fitter.seconds:
+            planning.require_time_to_measure(limit, min(fitter.seconds))
+        return does_fit
+
     def fits(shape: Shape) -> bool:
-        return ranks.on_leader(lambda: fitter.fits(_residual(shape)))
+        return ranks.on_leader(lambda: measure(shape))
 
     nets = shapes.best_at_each_cost(load_shipped(RESIDUAL), choices, fitter.budget)
     if slowest is None:
@@ -200,17 +209,19 @@ def _planned_nets(
     for fitter in fitters:
         choices = shapes.shapes_within(fitter.budget, sizes, len(source.classes), fixed)
         least = replace(shapes.smallest(choices, fixed), channels=1)
-        shape = _best_shape(fitter, choices, least, timer, slowest)
+        shape = _best_shape(fitter, choices, least, timer, slowest, limit)
         name = f"the net for {fitter.budget.name}"
         nets.append(Training(name, _residual(shape), timer(shape) if limit else 0))
     *lower, main = nets
+    if not searches:  # a searched cell would be fitted to each budget
+        lower = [net._replace(repeats=net.plan == larger.plan) for net, larger in pairwise(nets)]
     other = main._replace(name="another candidate")
     return [main._replace(name="the net"), *[other] * others, *lower]
 
 
 def _with_room_for_card(fitter: Fitter, inputs: Inputs) -> Fitter:
-    """A trained file also names its classes, and records the images that it was trained on."""
-    card = ModelCard(preprocessing=inputs.data.preprocessing, seen=inputs.data.seen)
+    """A trained file also names its classes."""
+    card = ModelCard(preprocessing=inputs.data.preprocessing)
     card_bytes = len(json.dumps(card.for_deployment().to_dict()))
     return replace(fitter, card_bytes=card_bytes)
 
@@ -223,19 +234,24 @@ def _require_feasible(fitter: Fitter, net: Plan) -> None:
 
 
 def _share_time(
-    options: Options, inputs: Inputs, nets: Sequence[Training], must_search: bool
+    options: Options, inputs: Inputs, nets: Sequence[Training], fitter: Fitter, must_search: bool
 ) -> TimePlan:
     """Give the trainings their epochs or their time, and decide whether the cell is searched."""
     shaped, limit = in_shape(options, nets[0].plan.shape), limit_of(options)
     recipe = training_job(shaped, inputs).recipe
     if limit is None:
-        sized = [(net.name, net.plan.shape.to_dict(), net.plan.cost.macs) for net in nets]
-        plan = TimePlan(None, 0, [PlannedNet(*each, recipe.epochs) for each in sized])
+        planned = [
+            PlannedNet(name, net.shape.to_dict(), net.cost.macs, recipe.epochs, repeats=repeats)
+            for name, net, _, _, repeats in nets
+        ]
+        plan = TimePlan(None, 0, planned)
     else:
         work = workload_of(options, inputs, recipe)
+        if fitter.budget.command:
+            work = replace(work, timing_seconds=TIMINGS_BY_COMMAND * max(fitter.seconds, default=0))
         plan = ranks.on_leader(lambda: planning.share_out(limit, nets, work))
     unsearched = replace(plan, reasons=[planning.NOT_SEARCHED])
-    if not (must_search or planning.search_pays(plan)):
+    if any(net.repeats for net in nets) or not (must_search or planning.search_pays(plan)):
         return unsearched
 
     search = search_job(shaped, inputs)
@@ -269,7 +285,7 @@ def _plan_afresh(
         nets, inputs = planned_with(fitters)  # only the open data has told the card's size
     cheapest = min((net.plan for net in nets), key=lambda net: net.cost.macs)
     ranks.on_leader(lambda: _require_feasible(fitters[0], cheapest))
-    return inputs, _share_time(options, inputs, nets, must_search)
+    return inputs, _share_time(options, inputs, nets, fitters[-1], must_search)
 
 
 def _within_limits(kind: RunKind, asked: Options) -> Planned:

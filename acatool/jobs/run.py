@@ -10,11 +10,18 @@ from acatool.config.merge import merge
 from acatool.config.options import RUN, RunOptions
 from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import TimePlan
-from acatool.console import say
+from acatool.console import keeping_warnings, say
 from acatool.errors import UserError
 from acatool.genotype.sources import Source
 from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
-from acatool.jobs.delivery import Outcome, complete_within_limits, draw_cells, export_net, train_net
+from acatool.jobs.delivery import (
+    Outcome,
+    complete_within_limits,
+    draw_cells,
+    export_net,
+    train_net,
+    with_time_spent,
+)
 from acatool.jobs.inputs import open_folder, record_of
 from acatool.jobs.planning import Planned, limit_of, plan_run
 from acatool.jobs.stages import search_stage
@@ -28,6 +35,7 @@ from acatool.training.job import Job
 from acatool.training.testing import write_result
 
 
+@keeping_warnings()
 def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
     """Search for a genotype, by default with `aca`, then draw, train, export and benchmark it.
 
@@ -59,7 +67,7 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
         thumbnails, data = planned.options.get("thumbnails", False), planned.options.get("data")
         ranks.on_leader(lambda: write_result(outcome))
         ranks.on_leader(lambda: report(folder, thumbnails=thumbnails, data=data))
-    return outcome
+        return ranks.on_leader(lambda: write_result(with_time_spent(planned, outcome)))
 
 
 def _open(planned: Planned) -> RunFolder:

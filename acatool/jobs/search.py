@@ -6,6 +6,7 @@ from typing import Unpack
 from acatool.config.budget import single_budget
 from acatool.config.merge import merge
 from acatool.config.options import FITTED_SEARCH, SEARCH, SearchOptions
+from acatool.console import keeping_warnings, kept_warnings
 from acatool.genotype.benchmark import BenchmarkScore, score_of
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
@@ -33,6 +34,7 @@ class Fitted(Scored):
     chosen_genotype: Genotype
 
 
+@keeping_warnings()
 def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -> Scored:
     """Search for a genotype, by default with `aca`. Within a budget it comes with its shape."""
     call = {"method": method, **options}
@@ -54,4 +56,4 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
     searched, best = (
         replace(each.plan.genotype, origin=found.genotype.origin) for each in (finalists[0], chosen)
     )
-    return Fitted(found.folder, searched, found.seconds, None, chosen.family, best)
+    return Fitted(found.folder, searched, found.seconds, kept_warnings(), None, chosen.family, best)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from acatool import ranks
 from acatool.config.merge import warn_of_idle_settings
@@ -20,6 +19,7 @@ from acatool.config.presets import MODERN, TRAINING_RECIPES, for_length
 from acatool.config.recipe import (
     FREE_SETTINGS,
     R,
+    SupervisedRecipe,
     TrainingRecipe,
     customised,
     rescaled,
@@ -28,7 +28,10 @@ from acatool.config.recipe import (
 from acatool.config.search import SearchRecipe
 from acatool.config.values import as_text
 from acatool.console import say, warn
+from acatool.data.images import are_skewed
+from acatool.data.listings import is_imagenet
 from acatool.data.seen import SeenImages
+from acatool.data.splits import Data
 from acatool.errors import UserError, choose
 from acatool.files import write_atomically
 from acatool.genotype.formats import to_dict, to_json
@@ -51,15 +54,31 @@ from acatool.store.timetable import ClockSchedule
 from acatool.training.fine_tuning import Pretrained
 from acatool.training.finishing import calibration_split
 from acatool.training.job import Job, whole_batch
-from acatool.training.loss import name_skew
 from acatool.training.testing import Trained
 from acatool.training.train import fresh_net, train_fully
+
+BRIGHTNESS, SHIFTS_IN_A_SIDE = 0.3, 16
 
 
 def recipe_layout(options: Options, inputs: Inputs) -> str:
     """Name the layout whose recipes apply. The compact one has none, and goes by the images."""
     layout = options.get("layout", COMPACT)
     return layout_for(inputs.data.train.size) if layout == COMPACT else layout
+
+
+def _suited_to(data: Data, recipe: R) -> R:
+    """Let the net see what tells the classes apart. A published data set keeps its recipe."""
+    recipe = replace(recipe, flip=bool(data.preprocessing.flip))
+    if data.published or is_imagenet(data.classes):
+        return recipe
+    if recipe.resized_crop:  # which may cut out just what decides the class
+        shift = min(data.train.size[1:]) // SHIFTS_IN_A_SIDE
+        recipe = replace(recipe, resized_crop=False, crop_padding=shift)
+    if not data.may_relight:
+        recipe = replace(recipe, jitter=0)
+    elif isinstance(recipe, SupervisedRecipe) and not recipe.jitter:
+        recipe = replace(recipe, brightness=BRIGHTNESS)
+    return replace(recipe, balance=are_skewed(data.train.labels.bincount().tolist()))
 
 
 def make_job(
@@ -73,7 +92,7 @@ def make_job(
     data, size, name = inputs.data, inputs.data.train.size, recipe_name(options)
     scale = min(size.height, size.width) / LAYOUTS[recipe_layout(options, inputs)].input.height
     recipe = rescaled(choose("recipe", name, recipes), "side", scale)
-    recipe = replace(recipe, flip=bool(data.preprocessing.flip))
+    recipe = _suited_to(data, recipe)
     changes = typed_changes(recipe, options["changes"][phase])
     wanted = replace(recipe, **changes)
     shape = make_shape(
@@ -95,13 +114,6 @@ def as_stored(job: Job[R], options: Options, phase: str) -> Job[R]:
     free = {name: value for name, value in vars(job.recipe).items() if name in FREE_SETTINGS}
     splits = ranks.on_leader(lambda: read_splits(options.get("out")))
     return replace(job, recipe=replace(recipe, **free), shape=stored.shape, stored_splits=splits)
-
-
-def comment_on(job: Job[Any], options: Options, phase: str) -> None:
-    """Warn of settings that have no effect, and suggest balancing where the classes are skewed."""
-    warn_of_idle_settings(job.recipe, options["changes"][phase], options)
-    if not job.recipe.balance:
-        name_skew(job.data)
 
 
 def with_search_layout(options: Options) -> Options:
@@ -145,7 +157,7 @@ def search_stage(
         behaviours=behaviours_in(job.recipe, method),
     )
     held_out = {} if inputs.data.validation else {"alpha": divided(job)[1]}
-    comment_on(job, options, "search")
+    warn_of_idle_settings(job.recipe, options["changes"]["search"], options)
     with open_folder(record, options, inputs, held_out, nested=nested) as folder:
         return search_in(folder, job, method)
 
@@ -210,7 +222,9 @@ def training_stage(
     held_out = {"calibration": calibrating} if calibrating else {}
     if "labels" in options:
         held_out["labelled"] = job.data.train
-    comment_on(job, options, "train")
+    warn_of_idle_settings(job.recipe, options["changes"]["train"], options)
+    if not job.data.seen.complete:
+        warn(UNKNOWN_PAST)
     with open_folder(record, options, inputs, held_out, nested=nested) as folder:
         text = to_json(plan.genotype)
         ranks.on_leader(lambda: write_atomically(folder.path / GENOTYPE_FILE, text))
@@ -222,7 +236,7 @@ def training_stage(
         elif job.recipe.calibrate:
             say("  too few new images can be held out to calibrate the probabilities")
         teacher, details = inputs.teacher, details_of(options)
-        trained = train_fully(
+        return train_fully(
             job,
             net,
             images,
@@ -232,6 +246,3 @@ def training_stage(
             by_clock=by_clock,
             details=details,
         )
-    if not job.data.seen.complete:
-        warn(UNKNOWN_PAST)
-    return trained

@@ -21,7 +21,7 @@ from acatool.config.options import (
 )
 from acatool.config.presets import MODERN
 from acatool.config.time_limit import TimePlan
-from acatool.console import say, warn
+from acatool.console import keeping_warnings, say, warn
 from acatool.data.sources import data_options
 from acatool.errors import UserError
 from acatool.genotype.model import Genotype
@@ -39,10 +39,10 @@ from acatool.store.opening import ModelOptions
 from acatool.store.reopen import inherited_data, seen_by_model, seen_by_search
 from acatool.store.timetable import ClockSchedule, read_plan, start_timetable
 from acatool.training.fine_tuning import Pretrained, open_pretrained
-from acatool.training.testing import Trained
+from acatool.training.testing import Trained, write_result
 from acatool.training.timing import seconds_per_image
 
-AUGMENTATION = ("flip", "jitter", "warp", "crop_padding", "resized_crop", "balance")
+AUGMENTATION = ("flip", "brightness", "jitter", "warp", "crop_padding", "resized_crop", "balance")
 
 
 @dataclass(frozen=True)
@@ -167,6 +167,7 @@ def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTr
     return replace(planned, plan=plan)
 
 
+@keeping_warnings()
 def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Trained:
     """Train a genotype's network, and test its last epoch.
 
@@ -175,13 +176,19 @@ def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Tr
     """
     planned = plan_training(genotype, options)
     asked, inputs, start, plan = planned.options, planned.inputs, planned.start, planned.plan
-    limit = limit_of(asked)
+    limit, timetable = limit_of(asked), None
 
     def schedule(folder: Path) -> ClockSchedule | None:
+        nonlocal timetable
         if plan is None or limit is None:
             return None
         say(str(plan))
-        return ClockSchedule(start_timetable(folder, plan, limit), 0, most_epochs(asked))
+        timetable = start_timetable(folder, plan, limit)
+        return ClockSchedule(timetable, 0, most_epochs(asked))
 
     job = training_job(asked, inputs, start, epochs=plan.nets[0].epochs if plan else None)
-    return training_stage(asked, inputs, job, planned.genotype, schedule, start=start)
+    trained = training_stage(asked, inputs, job, planned.genotype, schedule, start=start)
+    if timetable is None:
+        return trained
+    late = replace(trained, missed_limits=timetable.missed_limits())
+    return ranks.on_leader(lambda: write_result(late))

@@ -20,7 +20,7 @@ from acatool.config.budget import single_budget
 from acatool.config.design import Design
 from acatool.config.merge import by_phase
 from acatool.config.options import STUDY, Options, with_settings, with_shape
-from acatool.console import warn
+from acatool.console import keeping_warnings, warn
 from acatool.errors import UserError, within
 from acatool.files import write_atomically
 from acatool.genotype.derive import sample
@@ -150,6 +150,7 @@ class Trial:
         except Exception as error:
             self.fail(error)
 
+    @keeping_warnings()
     def _run(self, device: str) -> None:
         (self.folder / ERROR_FILE).unlink(missing_ok=True)
         options = self.options | {"seed": self.seed, "device": device, "resume": True}

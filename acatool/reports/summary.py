@@ -10,6 +10,7 @@ from acatool.config.options import KINDS, DataOptions
 from acatool.config.time_limit import spelled_time
 from acatool.config.values import as_text
 from acatool.console import plural
+from acatool.data.images import are_skewed
 from acatool.evaluation.comparison import Comparison, compare_on_images, read_test
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.model import Genotype
@@ -82,6 +83,13 @@ class Summary:
         return float(total / self.result["test_images"])
 
     @property
+    def is_skewed(self) -> bool:
+        """Tell whether the balanced accuracy leads, since the plain one would hide a rare class."""
+        counts = [each["images"] for each in self.result.get("classes", ())]
+        recipe = self.training.record.train if self.training else None
+        return bool(counts) and (are_skewed(counts) or bool(recipe and recipe.balance))
+
+    @property
     def ladder(self) -> list[Record]:
         """Return each budget's net of a ladder, with its `file` within the run's folder."""
         nets = self.result.get("ladder") or []
@@ -130,6 +138,9 @@ class Summary:
         if self.kind == "search":
             return [self._found()]
         result, sentences = self.result, [self._net(), self._accuracy()]
+        if self.is_skewed:
+            balanced = f"Its balanced accuracy is {result['balanced_accuracy']:.2%}."
+            sentences.insert(1, f"{balanced} That is the mean over classes of unequal sizes.")
         if self.kind == "nsa" and "labels" in self.record.options:
             sentences.append(self._labels())
         if result.get("passes", 1) > 1:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from acatool import ranks
 from acatool.config.search import SearchRecipe
-from acatool.console import say, warn
+from acatool.console import kept_warnings, say, warn
 from acatool.devices import device_name
 from acatool.files import write_atomically, write_json
 from acatool.genotype.derive import collapse_warning
@@ -33,6 +33,7 @@ class Found:
     folder: Path
     genotype: Genotype
     seconds: float
+    warnings: list[str]
 
 
 def _warn_if_the_rule_cannot_stop(recipe: SearchRecipe) -> None:
@@ -59,13 +60,13 @@ def _provenance(job: Job[SearchRecipe], method: str, history: list[Record]) -> d
 
 def _store(folder: Path, genotype: Genotype, seconds: float) -> Found:
     """A finished search that is resumed keeps its genotype, and the time that it took."""
-    seconds = float(read_result(folder).get("seconds", seconds))
-    write_json(folder / RESULT_FILE, RESULT_HEADER | {"seconds": seconds})
+    seconds, warnings = float(read_result(folder).get("seconds", seconds)), kept_warnings()
+    write_json(folder / RESULT_FILE, RESULT_HEADER | {"seconds": seconds, "warnings": warnings})
     if (folder / GENOTYPE_FILE).exists():
         genotype = load(folder / GENOTYPE_FILE)
     else:
         write_atomically(folder / GENOTYPE_FILE, to_json(genotype))
-    return Found(folder, replace(genotype, origin=folder.resolve()), seconds)
+    return Found(folder, replace(genotype, origin=folder.resolve()), seconds, warnings)
 
 
 def search_in(folder: RunFolder, job: Job[SearchRecipe], method: str) -> Found:

@@ -1,7 +1,9 @@
 """A model, which is a net with what it takes to use it on images, and the file that stores it."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +16,7 @@ from acatool.data.names import distinct
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import UNKNOWN, SeenImages, read_seen
 from acatool.errors import UserError, within
-from acatool.files import PathLike, write_atomically
+from acatool.files import PathLike, cache_folder, write_atomically
 from acatool.genotype.sources import MODEL_FILE
 from acatool.genotype.stored import (
     FINGERPRINT,
@@ -28,6 +30,8 @@ from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture, Classifier
 from acatool.nets.nsa.ensemble import StochasticArchitecture
 
+ORIGINS = "origins"  # the cache's folder of notes on where exported models came from
+TRAINING_RULES = ("flip", "group_column", "group_by")  # of a model's preprocessing
 # A file's kind is the one of these names that it has an entry for.
 ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     CellArchitecture.kind: CellArchitecture.from_dict,
@@ -57,7 +61,7 @@ class Calibration:
 class ModelCard:
     """What a model's files say of it, besides its net."""
 
-    preprocessing: Preprocessing  # the files have the size in the net's shape, and no flip or group
+    preprocessing: Preprocessing  # the files have its size in the net's shape
     calibration: Calibration | None = None
     seen: SeenImages | None = UNKNOWN  # None if its file has no record; it may be worked out
 
@@ -67,18 +71,19 @@ class ModelCard:
         return self.preprocessing.classes
 
     def for_deployment(self) -> "ModelCard":
-        """Drop the record of the images that were held out, which only further training needs."""
-        if self.seen is None:
-            return self
-        return replace(self, seen=SeenImages(self.seen.trained, complete=self.seen.complete))
+        """Drop what tells of the training images and their groups, for a file that is shipped."""
+        return replace(self, preprocessing=self.preprocessing.ungrouped(), seen=UNKNOWN)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the entries that a model's files hold."""
         reads = self.preprocessing
         entries: dict[str, Any] = {
             "classes": reads.classes,
+            "resize": "stretch" if reads.stretches else "crop",
             "crop_fraction": reads.crop_fraction or 1,
         }
+        rules = {name: getattr(reads, name) for name in TRAINING_RULES}
+        entries |= {name: rule for name, rule in rules.items() if rule is not None}
         if not reads.eight_bits:
             entries["pixel_range"] = reads.pixel_range
         if self.seen is not None:
@@ -94,9 +99,11 @@ def read_card(description: Mapping[str, Any]) -> ModelCard:
         pixel_range, seen = description.get("pixel_range"), description.get("seen")
         preprocessing = Preprocessing(
             classes=distinct(description["classes"]),
+            stretches=description.get("resize") == "stretch",
             crop_fraction=description["crop_fraction"],
             pixel_range=(pixel_range[0], pixel_range[1]) if pixel_range else None,
             eight_bits="pixel_range" not in description,  # later ones record that they have none
+            **{name: description.get(name) for name in TRAINING_RULES},
         )
         calibration = description.get("calibration")
         if calibration is not None:
@@ -171,6 +178,27 @@ def find_model_file(source: object) -> Path | None:
             with within(path), path.open("rb") as file:
                 is_model = stored_kind(file.read(9)) == "safetensors" and is_our_model(path)
             return path if is_model else None
+    return None
+
+
+def note_origin(model: Model) -> None:
+    """Note in the cache where a model lies, so that its ONNX files find its record of images."""
+    if model.file:
+        with suppress(UserError, OSError):  # a home folder may be read-only
+            write_atomically(
+                cache_folder() / ORIGINS / fingerprint(model), os.fsencode(model.file.resolve())
+            )
+
+
+def origin_of(file: Path, weights: str) -> Path | None:
+    """Find the model file with the fingerprint `weights`: beside an ONNX file, or by the cache."""
+    note = cache_folder() / ORIGINS / Path(weights).name
+    places = [file.parent, os.fsdecode(note.read_bytes())] if note.is_file() else [file.parent]
+    for place in places:
+        with suppress(UserError, OSError):
+            origin = find_model_file(place)
+            if origin and fingerprint(read_model_file(origin)) == weights:
+                return origin
     return None
 
 

@@ -1,4 +1,4 @@
-"""How the first two releases read and recorded data, as far as their runs and models need it.
+"""How older releases read and recorded data, as far as their runs and models need it.
 
 `data_rules` is the number that a run has stored.
 """
@@ -14,7 +14,7 @@ import torch
 
 from acatool.data.arrays import class_names, open_npz
 from acatool.data.images import ImageSource, Statistics, measure
-from acatool.data.listings import list_folder, open_listings
+from acatool.data.listings import Reading, list_folder, open_listings
 from acatool.data.originals import DIGITS, DOWNLOADS, open_originals
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import UNKNOWN, SeenImages
@@ -39,12 +39,14 @@ def open_as_released(
     data_rules: int,
     options: Mapping[str, Any],
     preprocessing: Preprocessing,
-    *,
-    for_testing: bool = False,
+    reading: Reading,
     opened: ImageSource | None = None,
 ) -> ImageSource:
     """Open a run's data as its release did. The older ones looked for no tables in a folder."""
     given = data_options(options)
+    if data_rules < 4:
+        reading = replace(reading, strict=False)
+        preprocessing = replace(preprocessing, stretches=False)
     if data_rules == 1:
         preprocessing = replace(preprocessing, eight_bits=True)
     data = given.get("data")
@@ -52,12 +54,11 @@ def open_as_released(
     if data_rules < 3 and is_plain_path and not opened:
         path = Path(str(data)).expanduser()
         if path.is_file() and not path.name.lower().endswith(TABLE_SUFFIXES):
-            opened = open_npz(path, preprocessing, for_testing, _names_from_zero)
+            opened = open_npz(path, preprocessing, reading.for_testing, _names_from_zero)
         elif path.is_dir() and str(data) not in (DIGITS, *DOWNLOADS) and not open_originals(path):
             name, listers = str(path.resolve()), list_folder(path, strict=False)
-            opened = open_listings(name, listers, preprocessing, for_testing, strict=False)
-    strict = data_rules >= 4
-    return open_images(given, preprocessing, for_testing=for_testing, opened=opened, strict=strict)
+            opened = open_listings(name, listers, preprocessing, reading)
+    return open_images(given, preprocessing, reading, opened)
 
 
 def _first_fingerprints(source: ImageSource) -> list[str]:

@@ -1,6 +1,7 @@
 """Opening data for a trained model: the images that it has not seen, in its class numbers."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,7 +10,9 @@ import torch
 
 from acatool.config.options import DataOptions, absolute
 from acatool.console import say, warn
+from acatool.data.arrays import DATASET_PREFIX
 from acatool.data.images import Images, ImageSource, Statistics, evenly
+from acatool.data.listings import Reading
 from acatool.data.names import distinct, matched
 from acatool.data.originals import DIGITS_SIZE
 from acatool.data.preprocessing import Preprocessing
@@ -148,22 +151,32 @@ def _open_for(model: TrainedModel, options: Mapping[str, Any]) -> ImageSource:
         size = preprocessing.size_for(DIGITS_SIZE)
         if "data" not in given and size != DIGITS_SIZE:
             raise UserError(f"the network takes {size} images. Name its data with --data.")
-        return open_images(given, preprocessing, for_testing=True)
+        return open_images(given, preprocessing, Reading(for_testing=True))
     folder = model.file.parent
     inherited = inherited_data(run, folder, given)
-    data = inherited["data"]
-    is_own = isinstance(data, str | Path) and absolute(data) == absolute(
-        _data_of(run, folder)["data"]
-    )
+    data, own = inherited["data"], _data_of(run, folder)["data"]
+    is_path = isinstance(data, str | Path)
+    is_own = absolute(data) == absolute(own) if is_path else own.startswith(DATASET_PREFIX)
     rules = run.data_rules if is_own else DATA_RULES
-    return open_as_released(rules, inherited, preprocessing, for_testing=True)
+    return open_as_released(rules, inherited, preprocessing, Reading(for_testing=True))
+
+
+def _training_images(model: TrainedModel, source: ImageSource, seen: SeenImages) -> Images | None:
+    """Find the images that a model trained on: in this data, or else in its run's."""
+    if source.published or source.changeable or not len(seen.trained):
+        return None
+    pool = source.open()
+    if not seen.has_trained_on(pool).any() and run_of(model):
+        with suppress(UserError, OSError):
+            pool = _open_for(model, {}).open()
+    return pool.select(seen.has_trained_on(pool))
 
 
 def open_test(model: TrainedModel, options: Mapping[str, Any]) -> tuple[ImageSource, TestSplit]:
     """Open data for a model, by default its run's, and return the images to test it on too."""
     source = _open_for(model, options)
     seen = seen_by_model(model, source)
-    test = unseen_test(source, seen)
+    test = unseen_test(source, seen, _training_images(model, source, seen))
     numbers = _class_numbers(source, test.images.labels.unique().tolist(), model.card)
     images = as_read(test.images, source.preprocessing)
     if images.size != test.images.size:

@@ -1,14 +1,19 @@
 """Keeping to a time limit. The plan and the time spent are stored, so that a run can resume."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from acatool import ranks
-from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan
+from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, spelled_time
+from acatool.console import say
 from acatool.files import PathLike, write_json
 from acatool.store.files import PLAN_FILE, RESULT_HEADER, read_result
 
 LEAST_SHARE = 0.1  # a training that is late still gets this share of its remaining planned time
+OVERRUN = 0.1  # of a time limit, by which a run may be late
+# A step that takes so many seconds, and so many times the one before, was stopped or suspended.
+PAUSE_SECONDS, PAUSE_STEPS = 2, 20
 
 
 def read_plan(folder: PathLike | None) -> tuple[TimePlan | None, float]:
@@ -27,7 +32,7 @@ def write_plan(folder: Path, plan: TimePlan, seconds_spent: float = 0) -> None:
         write_json(folder / PLAN_FILE, RESULT_HEADER | record)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Timetable:
     """The plan of the run in a folder, and its clock."""
 
@@ -35,14 +40,22 @@ class Timetable:
     limit: TimeLimit
     folder: Path
     spent_earlier: float  # by the processes before this one
+    paused: float = 0  # the seconds in which this process could not run, which do not count
 
     def spent(self) -> float:
         """Return the seconds that the run has used."""
-        return self.spent_earlier + self.limit.elapsed()
+        return self.spent_earlier + self.limit.elapsed() - self.paused
 
     def left(self) -> float:
         """Return the seconds that remain, which are negative once the run is late."""
         return self.limit.seconds - self.spent()
+
+    def missed_limits(self) -> list[str]:
+        """Say so if the run has taken over a tenth more than its time."""
+        if -self.left() <= OVERRUN * self.limit.seconds:
+            return []
+        limit = spelled_time(self.limit.seconds)
+        return [f"the run took {self.spent():,.0f} seconds, and --max-time is {limit}."]
 
     def save(self) -> None:
         """Store the seconds that the run has used."""
@@ -73,11 +86,12 @@ class ClockSchedule:
         self.epochs = timetable.plan.nets[number].epochs
         self.most_epochs = most_epochs or MOST_EPOCHS
         self.done = self.first = self.started = self.seconds = 0.0
+        self.last_end, self.last_step = 0.0, math.inf
 
     def start(self, done: float) -> None:
         """Start the clock, from the share of the schedule that an earlier process has done."""
         self.done = self.first = done
-        self.started = self.timetable.spent()
+        self.started = self.last_end = self.timetable.spent()
         self.seconds = self.timetable.seconds_for(self.number, done) if done < 1 else 0
 
     @property
@@ -95,8 +109,16 @@ class ClockSchedule:
             return self.seconds
         return (self.timetable.spent() - self.started) * (1 - self.done) / (self.done - self.first)
 
+    def _discount_any_pause(self) -> None:
+        step = self.timetable.spent() - self.last_end
+        if step > max(PAUSE_SECONDS, PAUSE_STEPS * self.last_step):
+            self.timetable.paused += step - self.last_step
+            say(f"The run stood still for {step:,.0f} seconds, which do not count as its time.")
+        self.last_end, self.last_step = self.timetable.spent(), step
+
     def step_ended(self, epochs_passed: float) -> None:
         """Move the schedule on, by the leader's clock."""
+        self._discount_any_pause()
         share = (self.timetable.spent() - self.started) / self.seconds
         by_clock = self.first + (1 - self.first) * share
         by_steps = epochs_passed / self.most_epochs

@@ -145,7 +145,7 @@ class Teacher:
     device: torch.device
 
     def _view(self, images: Images) -> View:
-        return View(self.backbone, images, self.source.preprocessing.pixel_range, self.device)
+        return View(self.backbone, images, self.source.preprocessing, self.device)
 
     @cached_property
     def _parts(self) -> list[tuple[View, Images]]:

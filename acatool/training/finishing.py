@@ -65,7 +65,7 @@ def _unseen_validation(data: Data, past: SeenImages) -> Images | None:
     if data.validation is None:
         return None
     fresh = data.validation.select(~past.has_trained_on(data.validation))
-    own = apart_from(apart_from(fresh, data.train), data.open_test().images)
+    own = apart_from(fresh, data.train, data.open_test().images)
     if len(own) < LEAST_IMAGES:
         return None
     return own.select(slice(None, None, math.ceil(len(own) / MOST_OF_VALIDATION)))
@@ -74,8 +74,8 @@ def _unseen_validation(data: Data, past: SeenImages) -> Images | None:
 def calibration_split(job: Job[TrainingRecipe], past: SeenImages) -> tuple[Images, Images | None]:
     """Return the images that train, and those that fit the temperature, if there are enough.
 
-    These are the val split's, or else a few of the training images. None of them is in the `past`
-    of the weights that the training starts from.
+    These are the val split's, or else a few of the training images. None of them has taught
+    the weights that the training starts from, though it may have calibrated them in the `past`.
     """
     train = job.data.train
     if not job.recipe.calibrate:
@@ -86,8 +86,11 @@ def calibration_split(job: Job[TrainingRecipe], past: SeenImages) -> tuple[Image
     if members is None:
         every = max(CALIBRATION_EVERY, len(train) // MOST_IMAGES)
         held = held_one_in(train, every, job.seed, of_every_class=False)
-        held &= ~past.has_trained_on(train)
-        members = apart_from(train.select(held), train.select(~held)).members()
+        held = held & ~past.has_trained_on(train) | past.has_calibrated_on(train)
+        drawn = train.select(held)
+        if train.all_clusters is None:  # else the draw has kept all copies together
+            drawn = apart_from(drawn, train.select(~held))
+        members = drawn.members()
     return split_by_members(train, members) if len(members) >= LEAST_IMAGES else (train, None)
 
 

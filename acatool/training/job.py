@@ -57,6 +57,7 @@ class Job(Generic[R]):
             cutout=cutout,
             fill=fill,
             resized_crop=recipe.resized_crop,
+            brightness=recipe.brightness,
             jitter=recipe.jitter,
             warp=recipe.warp,
             mirrors=recipe.crop_fill == "mirror",
@@ -77,5 +78,6 @@ class Job(Generic[R]):
         return (
             f"{self.recipe_name} recipe: {recipe.epochs} epochs, batch {recipe.batch_size}, "
             f"learning rate {recipe.learning_rate:.3g}, flips {'on' if recipe.flip else 'off'}, "
+            f"{'classes balanced, ' if recipe.balance else ''}"
             f"on {device_name(self.device)}{shared}"
         )

@@ -8,12 +8,7 @@ as common. Drawing rare images more often does less, because the net learns thos
 import torch.nn.functional as F
 from torch import Tensor
 
-from acatool.console import say
 from acatool.data.images import Images
-from acatool.data.splits import Data
-from acatool.errors import brief
-
-SKEWED = 3  # the largest class has this many times the images of the smallest
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -38,16 +33,3 @@ def cross_entropy(
     # rare class more often than any is, and the net would predict that class for all.
     of_smoothing = -(log_shares.exp() * log_probabilities).sum(1).mean()
     return (1 - smoothing) * F.nll_loss(log_probabilities, labels) + smoothing * of_smoothing
-
-
-def name_skew(data: Data) -> None:
-    """Suggest balancing if one class has far more training images than another."""
-    counts = data.train.labels.bincount(minlength=len(data.classes))
-    most, fewest = int(counts.argmax()), int(counts.argmin())
-    if counts[most] >= SKEWED * counts[fewest]:
-        say(
-            f"The classes are skewed: {brief(data.classes[most])} has {int(counts[most]):,} "
-            f"training images and {brief(data.classes[fewest])} {int(counts[fewest]):,}. "
-            "If the rare ones matter as much, add --set balance=on.",
-            style="yellow",
-        )

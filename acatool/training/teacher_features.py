@@ -24,7 +24,7 @@ from torch import Tensor
 from acatool import ranks
 from acatool.console import progress, say
 from acatool.data.images import Images, Statistics
-from acatool.data.preprocessing import PixelRange
+from acatool.data.preprocessing import Preprocessing
 from acatool.errors import UserError, brief
 from acatool.files import PathLike, cache_folder
 
@@ -173,14 +173,15 @@ class View:
 
     backbone: Backbone
     images: Images
-    scale: PixelRange | None
+    preprocessing: Preprocessing
     device: torch.device
 
     @property
     def key(self) -> str:
         teacher = self.backbone.digest, self.backbone.side, self.backbone.statistics
-        shown = *self.images.size, self.images.white, self.scale
-        return repr((*teacher, *shown, *self.backbone.arguments.items()))
+        shown = *self.images.size, self.images.white, self.preprocessing.pixel_range
+        resizing = ["stretched"] if self.preprocessing.stretches else []
+        return repr((*teacher, *shown, *resizing, *self.backbone.arguments.items()))
 
     def _missing(self, wanted: Images) -> Images:
         """Return those of its images that are wanted, and not in the cache."""

@@ -2,18 +2,16 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from acatool import ranks
-from acatool.console import warn
-from acatool.data.splits import TRAINING
+from acatool.console import kept_warnings, warn
 from acatool.evaluation.calibration import with_test
 from acatool.evaluation.results import (
     DetailFiles,
     Figures,
     accuracy_interval,
     flip_warnings,
-    near_copy_warnings,
     report_figures,
 )
 from acatool.evaluation.scoring import Scores, require_finite
@@ -42,15 +40,10 @@ class Trained(Figures):
     test_interval: tuple[float, float] = field(kw_only=True)  # of the accuracy, at 95%
     test_groups: int | None = field(kw_only=True)
     teacher_accuracy: float | None = field(default=None, kw_only=True)
+    missed_limits: list[str] = field(default_factory=list, kw_only=True)  # its files are kept
 
 
-def _caveats(job: Job[Any], scores: Scores) -> list[str]:
-    test, caveats = job.data.open_test(), []
-    if not job.data.published and test.name != TRAINING:  # a published test stays as it is
-        caveats += near_copy_warnings(scores, test.images, job.data.train)
-    if job.recipe.flip:
-        caveats += flip_warnings(scores)
-    return caveats
+Result = TypeVar("Result", bound=Trained)
 
 
 def report_test(
@@ -58,7 +51,8 @@ def report_test(
 ) -> Trained:
     """Return a test's figures, give its warnings, and write the files that the user asked for."""
     test = job.data.open_test()
-    figures = report_figures(scores, test.images, job.data.classes, details, _caveats(job, scores))
+    caveats = flip_warnings(scores) if job.recipe.flip else []
+    figures = report_figures(scores, test.images, job.data.classes, details, caveats)
     groups = test.images.groups()
     return Trained(
         folder=folder,
@@ -76,10 +70,9 @@ def report_test(
 
 def beside_teacher(trained: Trained, accuracy: float, size: Size) -> Trained:
     """Add a teacher's accuracy to its student's result, with a warning if it is no better."""
-    warnings = teacher_warnings(accuracy, trained.test_accuracy, size)
-    for warning in warnings:
+    for warning in teacher_warnings(accuracy, trained.test_accuracy, size):
         warn(warning)
-    return replace(trained, teacher_accuracy=accuracy, warnings=trained.warnings + warnings)
+    return replace(trained, teacher_accuracy=accuracy)
 
 
 def save_and_test(
@@ -106,9 +99,11 @@ def save_and_test(
     return ranks.on_leader(write), scores
 
 
-def write_result(result: Trained) -> None:
-    """Write result.json, without what the folder holds in other files."""
+def write_result(result: Result) -> Result:
+    """Add the run's warnings to a result, and write it without what other files hold."""
+    result = replace(result, warnings=kept_warnings())
     stored: dict[str, Any] = asdict(result)
     for name in ("folder", "genotype"):
         stored.pop(name, None)
     write_json(result.folder / RESULT_FILE, RESULT_HEADER | stored)
+    return result

@@ -74,11 +74,12 @@ def train_fully(
     if recipe.precise_norm or recipe.average_over:
         recompute_statistics(step, batches, job.seed, TIMED_NORM_IMAGES if by_clock else None)
     calibration = fold_temperature(job, net, calibrating) if calibrating else None
+    seen = job.data.seen.with_calibrating(calibrating)
+    job = replace(job, data=replace(job.data, seen=seen))
     trained, _ = save_and_test(job, net, folder.path, details, calibration)
     if teacher and targets:
         trained = beside_teacher(trained, teacher.accuracy(targets), job.data.train.size)
-    ranks.on_leader(lambda: write_result(trained))
-    return trained
+    return ranks.on_leader(lambda: write_result(trained))
 
 
 @dataclass(frozen=True)
