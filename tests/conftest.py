@@ -1,18 +1,23 @@
+import gc
+import io
 import json
 import os
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import acatool
 from acatool.cli import main
 from acatool.plugins import PLUGIN_FILES
-from tests.helpers import TINY, blobs, forget_registrations
+from tests.helpers import ROOT, TINY, blobs, forget_registrations
 from tests.twins import require_kernel
 
 torch.set_num_threads(1)  # the suite runs a process on each core
+gc.set_threshold(50_000)  # each full collection walks all of torch
 
 
 # What a machine that runs CI may lack. There, any other skip would hide a failure.
@@ -44,13 +49,35 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _brief_timings():
-    """No test judges a speed."""
+def _brief_timings(tmp_path_factory):
+    """No test judges a speed, or leaves notes in the real cache."""
+    cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("acatool.jobs.delivery.SECONDS", 0.01)
         patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
         patch.setattr("acatool.deploy.latency.BURST_SECONDS", 0.001)
         patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
+        patch.setattr("acatool.store.model.cache_folder", lambda: cache)
+        yield
+
+
+SAVE_FIGURE = Figure.savefig
+RENDER_PLOTS = ("reports", "draw", "test_docs.py")
+
+
+@cache
+def _blank_picture(kind):
+    SAVE_FIGURE(Figure((4, 3)), file := io.BytesIO(), format=kind)
+    return file.getvalue()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _plots_are_rendered_only_where_they_are_read(request):
+    """Elsewhere they are drawn on their axes only, since their layout takes most of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not set(RENDER_PLOTS) & set(request.path.relative_to(ROOT).parts):
+            blank = lambda _, file, format, **__: file.write(_blank_picture(format))  # noqa: E731
+            patch.setattr(Figure, "savefig", blank)
         yield
 
 

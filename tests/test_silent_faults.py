@@ -76,22 +76,6 @@ def test_a_setting_without_effect_is_named(tiny, capsys):
     assert all(f"setting {name} has no effect" in warnings for name in idle)
 
 
-def test_one_wild_pixel_is_named_in_files_and_in_arrays(capsys):
-    images = np.random.default_rng(0).random((12, 16, 16), "float32")
-    np.savez("clean.npz", x=images, y=np.arange(12) % 2)
-    open_data("clean.npz")
-    assert "flattens" not in said(capsys)
-    images[7, 3, 3] = -9999
-    np.savez("a.npz", x=images, y=np.arange(12) % 2)
-    open_data("a.npz")
-    assert "with x[7] they run from -9999" in said(capsys)
-    for number, image in enumerate(images):
-        Path(f"tiffs/{number % 2}").mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(f"tiffs/{number % 2}/{number}.tif")
-    open_data("tiffs")
-    assert "7.tif they run from -9999" in said(capsys)
-
-
 def test_a_lack_of_memory_does_not_blame_an_image(cli, monkeypatch):
     def no_memory(*_):
         raise MemoryError

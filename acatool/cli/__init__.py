@@ -1,5 +1,6 @@
 """The `acatool` command. Each subcommand imports what it needs when it runs."""
 
+import gc
 import io
 import signal
 import sys
@@ -16,6 +17,7 @@ from acatool.errors import UserError, explaining_memory
 from acatool.version import __version__
 
 USER_ERROR = 2
+COLLECT_EVERY = 50_000  # new objects. At Python's 700, importing torch takes a second longer.
 TRAINING_COMMANDS = ("run", "search", "train", "study", "nsa")
 NO_MEMORY = "memory ran out. Lower --batch-size, --image-size, --channels or --cells."
 
@@ -50,6 +52,7 @@ def _interrupt(*_: object) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A user's mistake exits with status 2 and no traceback."""
+    gc.set_threshold(COLLECT_EVERY)
     before = signal.signal(signal.SIGTERM, _interrupt)  # a scheduler's stop is like Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may be beyond the terminal
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -124,7 +124,7 @@ def _split_by_content(
             if len(digests[own].unique()) > 1 and (own & is_free).any():
                 held |= digests == digests[own & is_free].min()
     if not held.any() or held.all():
-        raise UserError(f"no class has a second {unit} to hold out. Give more {unit}s.")
+        raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
     return pool.select(~held), pool.select(held)
 
 

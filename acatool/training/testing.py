@@ -19,7 +19,7 @@ from acatool.files import write_json
 from acatool.genotype.sources import MODEL_FILE
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost, Size
-from acatool.store.files import RESULT_FILE, RESULT_HEADER, write_answers
+from acatool.store.files import RESULT_FILE, RESULT_HEADER, read_result, write_answers
 from acatool.store.model import Calibration, Model, ModelCard, write_model
 from acatool.training.distillation import teacher_warnings
 from acatool.training.finishing import score_on
@@ -101,7 +101,8 @@ def save_and_test(
 
 def write_result(result: Result) -> Result:
     """Add the run's warnings to a result, and write it without what other files hold."""
-    result = replace(result, warnings=kept_warnings())
+    earlier = read_result(result.folder).get("warnings", [])  # of a run that has been resumed
+    result = replace(result, warnings=list(dict.fromkeys(earlier + kept_warnings())))
     stored: dict[str, Any] = asdict(result)
     for name in ("folder", "genotype"):
         stored.pop(name, None)

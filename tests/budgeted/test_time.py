@@ -3,7 +3,9 @@
 import json
 import shlex
 import sys
+from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import onnx
 import pytest
@@ -101,6 +103,51 @@ def test_a_training_ends_its_schedule_on_time(machine, small_data, slows_at):
     last = history(trained.folder)[-1]
     assert last["progress"] == 1
     assert last["learning_rate"] < 0.01
+
+
+def test_time_in_which_a_run_stood_still_is_not_counted(machine, small_data, monkeypatch):
+    step = machine.step
+
+    def stopped_once():
+        step()
+        machine.now += 100 * (machine.steps == 9)
+
+    monkeypatch.setattr(machine, "step", stopped_once)
+    trained = acatool.train("resnet", data=small_data, max_time=machine.limit(60), **NET)
+    assert (machine.steps, trained.missed_limits) == (55, [])
+
+
+def test_a_run_that_is_late_says_so_and_counts_its_report(machine, small_data, monkeypatch):
+    monkeypatch.setattr(
+        "acatool.jobs.run.report", lambda *_, **__: [machine.step() for _ in range(20)]
+    )
+    outcome = acatool.run(data=small_data, max_time=machine.limit(60), **NET)
+    assert outcome.seconds == machine.now > 66
+    assert "--max-time is 1min" in outcome.missed_limits[0]
+    assert (outcome.folder / "model.onnx").exists()
+
+
+def test_budgets_that_give_one_net_train_it_once(machine, small_data):
+    outcome = acatool.run(data=small_data, max_latency="50ms,90ms", epochs=2, **NET)
+    lower, main = (Path(each.path).read_bytes() for each in outcome.ladder)
+    assert (machine.steps, lower == main) == (12, True)
+    assert [each.budget for each in outcome.ladder] == [50, 90]
+
+
+def test_a_slow_command_is_refused_after_one_measurement(machine, small_data, monkeypatch):
+    monkeypatch.setattr("acatool.budget.fitting.time", Mock(monotonic=count(step=9).__next__))
+    options = NET | {"data": small_data, "max_latency": 1, "measure_with": "slow"}
+    with pytest.raises(acatool.UserError, match="--measure-with takes 9 seconds"):
+        acatool.run(max_time=machine.limit(60), **options)
+
+
+def test_files_that_cannot_be_read_in_time_are_refused_early(monkeypatch):
+    fill("photos", 40)
+    ticks = count()
+    monkeypatch.setattr("acatool.data.listings.time", Mock(monotonic=ticks.__next__))
+    with pytest.raises(acatool.UserError, match="takes about 80 seconds"):
+        acatool.run(data="photos", max_time=60)
+    assert next(ticks) < 5
 
 
 def test_a_resumed_training_goes_on_with_the_time_that_is_left(machine, small_data):

@@ -1,5 +1,6 @@
 """Images that belong together stay on one side. Each burst here has a label drawn at random."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +12,16 @@ from scipy.stats import binomtest
 import acatool
 from acatool.config.merge import merge
 from acatool.config.options import RUN
-from acatool.data.seen import SeenImages, near_copies
-from acatool.data.stores import resident
+from acatool.data.seen import SeenImages
+from acatool.data.sources import open_unlabelled
+from acatool.data.splits import with_unlabelled
 from acatool.evaluation import comparison
 from acatool.evaluation.results import accuracy_interval
+from acatool.genotype.stored import read_description
 from acatool.jobs.planning import plan_run
 from acatool.search.progressive import divided
 from acatool.training.finishing import calibration_split
-from tests.data.helpers import open_data
-from tests.helpers import TINY, blobs, inputs_of
+from tests.helpers import BRIEF, SMALL_CELL, TINY, blobs, inputs_of
 
 SPECIMENS, SHOTS = 100, 4
 SHORT = {"layout": "compact", "stem": 1, "channels": 8, "cells": 1, "epochs": 12, "batch_size": 32}
@@ -49,11 +51,7 @@ def specimens(split):
 
 
 @pytest.mark.slow
-def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
-    leaky = acatool.train("resnet", data=bursts, group_column="none", **SHORT)
-    assert leaky.test_accuracy > 0.85
-    assert "near copies" in leaky.warnings[-1]
-    assert "--group-by" in leaky.warnings[-1]
+def test_a_grouped_run_scores_at_chance(bursts):
     honest = acatool.train("resnet", data=bursts, group_column="who", **SHORT)
     low, high = honest.test_interval
     assert low < 0.5 < high
@@ -63,11 +61,15 @@ def test_a_grouped_run_scores_at_chance_and_an_ungrouped_one_warns(bursts):
     again = acatool.evaluate(honest.folder)
     assert (again.images, again.interval) == (honest.test_images, honest.test_interval)
     with pytest.raises(acatool.UserError, match="group_column"):
-        acatool.train("resnet", data=bursts, out=honest.folder, resume=True, **SHORT)
+        acatool.train(
+            "resnet", data=bursts, group_column="none", out=honest.folder, resume=True, **SHORT
+        )
 
 
-@pytest.mark.parametrize("grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}])
-def test_no_split_parts_a_group(bursts, grouping):
+@pytest.mark.parametrize(
+    "grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}, {"group_column": "none"}]
+)
+def test_no_split_parts_a_group_or_a_burst(bursts, grouping):
     planned = plan_run(RUN, merge(RUN, {"data": bursts, "recipe": "quick", **grouping}))
     job = planned.training
     for first, second in (
@@ -124,8 +126,25 @@ def test_intervals_count_groups():
     assert (verdict(None), verdict(groups.numpy())) == ("better", "within noise")
 
 
-def test_images_that_are_merely_of_one_class_are_no_near_copies():
-    tiles = resident(*map(torch.from_numpy, blobs(90, size=(16, 16, 3))), 255)
-    assert near_copies(tiles) == []
-    digits = open_data("digits")
-    assert len(near_copies(digits.open_test().images, digits.train)) < 0.01 * len(digits.train) / 4
+def test_a_model_file_keeps_its_rule_for_groups_and_its_onnx_file_keeps_no_secrets(bursts):
+    trained = acatool.train(SMALL_CELL, data=bursts, group_by=r"(s\d+)_", **BRIEF)
+    shutil.copy(trained.folder / "model.safetensors", "copy.safetensors")
+    again = acatool.evaluate("copy.safetensors", data=bursts)
+    assert (again.images, again.interval) == (trained.test_images, trained.test_interval)
+
+    shipped = read_description(acatool.export(trained.folder, "far/away.onnx").path)
+    assert not any(shipped["seen"].values())
+    assert "group_by" not in shipped
+    assert acatool.evaluate("far/away.onnx", data=bursts).images == trained.test_images
+
+
+@pytest.mark.parametrize("grouping", [{"group_column": "who"}, {"group_by": r"(s\d+)_"}])
+def test_unlabelled_images_of_held_out_groups_do_not_train(bursts, grouping):
+    data = inputs_of({"data": bursts, **grouping}).data
+    held, trains = min(specimens(data.open_test().images)), min(specimens(data.train))
+    Path("more").mkdir()
+    for name, pixels in zip((held, trains, "other"), blobs(3)[0], strict=True):
+        Image.fromarray(pixels).save(f"more/{name}_9.png")
+    Image.open(bursts.parent / f"{trains}_0.png").resize((24, 24)).save("more/enlarged.png")
+    added = with_unlabelled(data, open_unlabelled("more", data.preprocessing)).unlabelled
+    assert set(added.members()) == {f"{trains}_9.png", "other_9.png"}

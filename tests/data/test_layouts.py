@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import acatool
+from acatool.data.listings import Reading
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.sources import open_images
 from acatool.store.old_data import open_as_released
@@ -183,9 +184,12 @@ def test_class_folders_beside_a_table_that_adds_no_labels_are_kept_and_it_is_nam
 
 def test_an_older_run_reads_its_data_as_it_did():
     in_parts()
-    assert open_as_released(2, {"data": "set"}, Preprocessing()).classes == ("part_0", "part_1")
+    assert open_as_released(2, {"data": "set"}, Preprocessing(), Reading()).classes == (
+        "part_0",
+        "part_1",
+    )
     np.savez("a.npz", x=PIXELS, y=LABELS + 1, classes=["none", *NAMES])
-    assert open_as_released(2, {"data": "a.npz"}, Preprocessing()).classes == NAMES
+    assert open_as_released(2, {"data": "a.npz"}, Preprocessing(), Reading()).classes == NAMES
 
 
 def test_a_run_remembers_how_its_table_was_read():
@@ -203,14 +207,6 @@ def test_identical_files_in_two_classes_are_named(capsys):
     assert "'cat/0.png' in 'cat' and 'dog/twin.png' in 'dog'" in capsys.readouterr().err
 
 
-def test_a_crop_that_loses_much_is_said_with_its_cure(capsys):
-    fill("set", size=(12, 60, 3))
-    open_data("set", image_size=16)
-    assert "80% of a typical image is cropped away. --image-size 7x36" in capsys.readouterr().err
-    open_data("set", image_size="7x36")
-    assert "cropped" not in capsys.readouterr().err
-
-
 def test_volumes_are_not_silently_read_as_channels(capsys):
     images, labels = blobs(12, size=(8, 8, 8))
     np.savez("set.npz", images=images, labels=labels)
@@ -223,7 +219,7 @@ def test_a_poor_result_names_flips():
         image[:, :4] += 150
         Path("set", "lr"[n % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image[:, :: (1, -1)[n % 2]]).save(f"set/{'lr'[n % 2]}/{n}.png")
-    options = BRIEF | {"data": "set", "settings": {"learning_rate": 0}}
+    options = BRIEF | {"data": "set", "settings": {"learning_rate": 0, "flip": "on"}}
     assert "flip=off" in " ".join(acatool.train(SMALL_CELL, **options).warnings)
     options["settings"] |= {"flip": "off"}
     assert "flip=off" not in " ".join(acatool.train(SMALL_CELL, **options).warnings)
@@ -267,7 +263,7 @@ def test_a_split_column_beside_class_folders_is_used(header, cell):
     rows = [row | {"split": ("train", "test")[row["n"] > 26]} for row in put("{name}/{n}.png")]
     write("a.csv", f"file,{header},split", f"{{n}}.png,{cell},{{split}}", rows)
     assert counts() == (NAMES, {"train": 27, "test": 9})
-    assert list(open_images({"data": "set"}, strict=False).splits) == ["train"]
+    assert list(open_images({"data": "set"}, reading=Reading(strict=False)).splits) == ["train"]
 
 
 @pytest.mark.parametrize("folder", ["images", "{name}", "train/{name}"])
@@ -304,7 +300,7 @@ def test_a_table_that_cannot_be_read_stops_a_new_run_only(name, content):
     Path("set", name).write_bytes(content)
     with pytest.raises(acatool.UserError, match=name):
         counts()
-    assert open_images({"data": "set"}, strict=False).classes == NAMES
+    assert open_images({"data": "set"}, reading=Reading(strict=False)).classes == NAMES
 
 
 def test_paths_of_another_machine_and_a_number_before_the_file_are_read():

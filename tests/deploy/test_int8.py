@@ -37,11 +37,12 @@ def test_no_image_is_both_calibrated_and_tested_on(run):
     assert (found.calibration_images, found.test_images) == (15, 15)
 
 
-def test_a_slower_larger_or_worse_file_gets_a_warning(run, monkeypatch, capsys):
+def test_a_slower_or_larger_file_gets_a_warning_and_a_worse_one_fails(run, monkeypatch, cli):
     results = [quantise.FileResult(9, 0.9, 1.0), quantise.FileResult(11, 0.8, 2.0)]
     monkeypatch.setattr(quantise, "_result", lambda *_: results.pop(0))
-    acatool.export(run.folder, precision="int8", all_layers=True)
-    message = " ".join(capsys.readouterr().err.split())
+    answer = cli("export --precision int8 --all-layers", run.folder)
+    message = " ".join(answer.err.split())
+    assert (answer.code, Path("model.onnx").exists()) == (3, True)
     assert "2.00 ms against 1.00" in message
     assert "11 bytes against 9" in message
     assert "separable" not in message

@@ -72,5 +72,5 @@ def test_an_older_file_is_replaced_only_by_its_own_run():
 @pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
 def test_telemetry_is_off_unless_the_user_chose(given, expected, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(given))
-    runpy.run_path(str(Path(acatool.__file__).parent / "deploy/__init__.py"))
+    runpy.run_path(str(Path(acatool.__file__)))
     assert os.environ["ORT_DISABLE_TELEMETRY"] == expected

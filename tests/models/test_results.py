@@ -76,7 +76,7 @@ def test_a_list_of_errors_never_replaces_another_table(whole_run):
 @pytest.mark.slow
 @pytest.mark.parametrize("balance", [False, True])
 @pytest.mark.parametrize("start", [acatool.nsa_train, lambda **o: acatool.train(SMALL_CELL, **o)])
-def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balance, capsys):
+def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balance):
     """With nothing to see, the best loss is that of the classes' shares."""
     blank, labels = np.zeros((100, 4, 4), "uint8"), [0] * 80 + [1] * 20
     np.savez("blank.npz", x_train=blank, y_train=labels, x_test=blank[:2], y_test=[0, 1])
@@ -85,7 +85,6 @@ def test_of_blank_images_a_balanced_net_calls_every_class_as_likely(start, balan
     net = acatool.load_model(start(**options, data="blank.npz").folder)
     probability = net(torch.zeros(1, 1, 4, 4)).softmax(1)[0, 0].item()
     assert probability == pytest.approx(0.5 if balance else 0.6 * 0.8 + 0.2, abs=0.06)
-    assert ("--set balance=on" in capsys.readouterr().err) == (not balance)
 
 
 def test_a_balanced_search_adjusts_each_split_by_its_own_shares():

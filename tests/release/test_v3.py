@@ -35,7 +35,8 @@ def result_of(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", jobs_v3.SEEDED)
-def test_seeded_losses(name):
+def test_seeded_losses(name, monkeypatch):
+    monkeypatch.setattr("acatool.jobs.stages.BRIGHTNESS", 0)  # a default that came later
     found = jobs.losses(jobs_v3.SEEDED[name]().folder)
     assert found == pytest.approx(EXPECTED["losses"][name], rel=ROUNDING)
 
