@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, spelled_time
 from acatool.errors import UserError
+from acatool.evaluation.results import MAX_CONFUSED_CLASSES
 from acatool.plan.network import Plan
 from acatool.training.train import TIMED_NORM_IMAGES
 
@@ -25,6 +26,7 @@ TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by
 LEAST_STEPS = 30  # a shorter training is not worth the wait
 FORWARD_SHARE = 0.4  # of a step. In evaluation no kernel is fused, so a pass takes a whole one.
 SAVING_SECONDS, FITTING_SECONDS, EXPORT_SECONDS, REPORT_SECONDS = 0.5, 2.0, 3.0, 2.5
+CONFUSION_SECONDS = 2e-6  # to store and draw one entry of the confusion matrix
 MEASUREMENTS = 12  # that it takes to fit a net to a latency, and to time its file
 SPARE = 1.3  # times the least time, so that it still does when it is measured again
 
@@ -43,6 +45,7 @@ class Workload:
     batch: int
     most_epochs: int
     teacher_seconds: float = 0  # that a teacher still needs to look at them
+    classes: int = 0
     timing_seconds: float = 0  # that the user's own command takes to time a trained file
 
 
@@ -121,7 +124,9 @@ def share_out(
     elapsed = limit.elapsed()
     finishing = [_finishing_seconds(each, work) for each in trainings]
     if trainings[-1].exported:
-        finishing[-1] += REPORT_SECONDS
+        finishing[-1] += (
+            REPORT_SECONDS + CONFUSION_SECONDS * min(work.classes, MAX_CONFUSED_CLASSES) ** 2
+        )
     fixed = elapsed + work.teacher_seconds + search_seconds + sum(finishing)
     slowest = max(each.seconds_per_image for each in trainings)
     least_images = min(LEAST_STEPS * work.batch, work.most_epochs * work.train)

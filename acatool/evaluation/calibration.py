@@ -28,17 +28,17 @@ class Coverage:
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:
-    """Return the T that minimises the cross-entropy of logits / T (Guo et al., 2017).
+    """Return the T at which the mean top probability of logits / T equals their accuracy.
 
-    Labels are smoothed as Platt's are, or a few images that are all right would drive T to 0.
+    The T of the least cross-entropy (Guo et al., 2017) leaves a net that was trained on smoothed
+    labels too sure. An image that is half right is added, or all being right would drive T to 0.
     """
-    logits, smoothing = logits.double(), 1 / (len(labels) + 2)
-    of_labels = logits.gather(1, labels[:, None]).mean().lerp(logits.mean(), smoothing)
+    accuracy = (int((logits.argmax(1) == labels).sum()) + 0.5) / (len(labels) + 1)
     low, high = TEMPERATURES
-    for _ in range(HALVINGS):  # at the minimum, the logit that the net expects is the labels'
+    for _ in range(HALVINGS):
         temperature = math.sqrt(low * high)
-        expected = ((logits / temperature).softmax(1) * logits).sum(1).mean()
-        low, high = (temperature, high) if expected > of_labels else (low, temperature)
+        confidence = (logits.double() / temperature).softmax(1).amax(1).mean()
+        low, high = (temperature, high) if confidence > accuracy else (low, temperature)
     return temperature
 
 

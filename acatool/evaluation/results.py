@@ -9,7 +9,7 @@ from statistics import fmean
 from torch import Tensor
 
 from acatool.console import warn
-from acatool.data.images import Images
+from acatool.data.images import Images, are_skewed
 from acatool.draw.plots import confusion_plot, plot_kind
 from acatool.errors import UserError, brief
 from acatool.evaluation.comparison import variance_of_mean
@@ -48,7 +48,7 @@ def _listed(classes: Sequence[ClassResult]) -> str:
     return f"{names} and {more:,} more" if more > 0 else names
 
 
-def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
+def _warnings(classes: Sequence[ClassResult], accuracy: float, balanced: float) -> list[str]:
     warnings = []
     tested = [each for each in classes if each.images]
     never_predicted = [each for each in tested if each.precision is None]
@@ -56,7 +56,9 @@ def _warnings(classes: Sequence[ClassResult], accuracy: float) -> list[str]:
         warnings.append(f"the net never predicts {_listed(never_predicted)}.")
     commonest = max(tested, key=lambda each: each.images)
     guessing = commonest.images / sum(each.images for each in tested)
-    if len(tested) > 1 and accuracy <= guessing:
+    # A balanced net gives up some of a common class's images to find those of the rare ones.
+    is_informed = are_skewed([each.images for each in tested]) and balanced > 1 / len(tested)
+    if len(tested) > 1 and accuracy <= guessing and not is_informed:
         warnings.append(
             f"the net's {accuracy:.1%} is no better than always guessing {brief(commonest.name)}, "
             f"the commonest class, which gives {guessing:.1%}."
@@ -90,7 +92,7 @@ def by_class(scores: Scores, names: Sequence[str]) -> ByClass:
         pairs = scores.labels * count + scores.predictions
         confusion = pairs.bincount(minlength=count**2).view(count, count).tolist()
     balanced = fmean(each.recall for each in classes if each.recall is not None)
-    return ByClass(balanced, classes, confusion, _warnings(classes, scores.accuracy))
+    return ByClass(balanced, classes, confusion, _warnings(classes, scores.accuracy, balanced))
 
 
 @dataclass(frozen=True)
@@ -196,9 +198,10 @@ def accuracy_interval(right: Tensor, groups: Tensor | None) -> tuple[float, floa
 
 def flip_warnings(scores: Scores) -> list[str]:
     """Warn if a net that was trained with flips is not clearly better than guessing."""
-    guessing = int(scores.labels.bincount().max()) / len(scores.labels)
+    counts = scores.labels.bincount().tolist()
+    guessing = max(counts) / sum(counts)
     low, _ = accuracy_interval(scores.right, None)
-    if guessing == 1 or low > guessing or scores.accuracy > GOOD:
+    if guessing == 1 or low > guessing or scores.accuracy > GOOD or are_skewed(counts):
         return []
     return [
         f"{scores.accuracy:.1%} is not clearly better than guessing. The training flipped its "

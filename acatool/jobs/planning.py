@@ -88,9 +88,8 @@ def workload_of(options: Options, inputs: Inputs, recipe: TrainingRecipe) -> Wor
     """Count what each training of a run works through."""
     teacher_seconds = ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0
     images = inputs.images_in_an_epoch, len(inputs.open_test())
-    return Workload(
-        *images, recipe.batch_size, most_epochs(options) or MOST_EPOCHS, teacher_seconds
-    )
+    epochs, classes = most_epochs(options) or MOST_EPOCHS, len(inputs.data.classes)
+    return Workload(*images, recipe.batch_size, epochs, teacher_seconds, classes)
 
 
 def in_shape(options: Options, shape: Shape) -> Options:

@@ -1,6 +1,6 @@
 """How every training ends: its model is saved and tested, and the result is stored."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from acatool.evaluation.results import (
     report_figures,
 )
 from acatool.evaluation.scoring import Scores, require_finite
-from acatool.files import write_json
+from acatool.files import as_json, write_atomically
 from acatool.genotype.sources import MODEL_FILE
 from acatool.nets.classifier import Classifier
 from acatool.plan.layers import Cost, Size
@@ -24,6 +24,9 @@ from acatool.store.model import Calibration, Model, ModelCard, write_model
 from acatool.training.distillation import teacher_warnings
 from acatool.training.finishing import score_on
 from acatool.training.job import Job
+
+ELSEWHERE = ("folder", "genotype")  # the parts of a result that result.json leaves out
+MOST_INDENTED_CLASSES = 100  # a larger confusion matrix would take seconds to indent
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,8 @@ def write_result(result: Result) -> Result:
     """Add the run's warnings to a result, and write it without what other files hold."""
     earlier = read_result(result.folder).get("warnings", [])  # of a run that has been resumed
     result = replace(result, warnings=list(dict.fromkeys(earlier + kept_warnings())))
-    stored: dict[str, Any] = asdict(result)
-    for name in ("folder", "genotype"):
-        stored.pop(name, None)
-    write_json(result.folder / RESULT_FILE, RESULT_HEADER | stored)
+    stored = {name: each for name, each in vars(result).items() if name not in ELSEWHERE}
+    indent = 2 if len(result.classes) <= MOST_INDENTED_CLASSES else None
+    text = as_json(RESULT_HEADER | stored, indent, default=vars)
+    write_atomically(result.folder / RESULT_FILE, f"{text}\n")
     return result
