@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import sqrt
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from acatool.config.budget import Budget, Footprint
 from acatool.errors import UserError
@@ -14,12 +14,18 @@ from acatool.genotype.spaces import PARAMETER_FREE, SKIP
 from acatool.plan.network import Plan, fixed_refill, make_plan
 from acatool.plan.shape import MAX_CHANNELS, Shape
 
+if TYPE_CHECKING:
+    from acatool.nets.backbone.net import BackboneArchitecture
+    from acatool.nets.classifier import Architecture
+
+Net: TypeAlias = "Plan | BackboneArchitecture"
+
 LATENCY_MARGIN = 0.04  # the share of a budget that is left unused, since timings vary
 LEAST_PRICE = 0.01  # of the budget. A timing cannot tell smaller ones from nothing.
 WIDENING = 1.1  # of a network's width, which allocation then has to pay for
 LEVELS = 64  # of the shares, which are tried from the top
 
-Profiler = Callable[[Plan], Footprint]
+Profiler = Callable[[Any], Footprint]  # of a plan, and in a run of a backbone too
 
 
 class Place(NamedTuple):
@@ -30,7 +36,7 @@ class Place(NamedTuple):
     edge: Edge
 
 
-def counted(plan: Plan) -> Footprint:
+def counted(plan: Net) -> Footprint:
     """Return the part of a network's footprint that needs no measuring."""
     return Footprint(plan.cost.parameters, plan.cost.macs)
 
@@ -67,18 +73,20 @@ class Fitter:
     seconds: list[float] = field(default_factory=list)  # that each measurement has taken
     _known: dict[object, Footprint] = field(default_factory=dict)
 
-    def footprint(self, plan: Plan) -> Footprint:
+    def footprint(self, plan: Net) -> Footprint:
         """Measure a network, just once, so that a noisy timing cannot contradict itself."""
-        edges = (edge for cell in plan.cells for node in cell.nodes for edge in node)
-        network = (plan.skeleton, *((each.edge.source, each.op) for each in edges))
-        key = network if "file_bytes" not in self.budget.limits else (plan.genotype, plan.shape)
+        key: object = plan
+        if isinstance(plan, Plan):
+            edges = (edge for cell in plan.cells for node in cell.nodes for edge in node)
+            network = (plan.skeleton, *((each.edge.source, each.op) for each in edges))
+            key = (plan.genotype, plan.shape) if "file_bytes" in self.budget.limits else network
         if key not in self._known:
             started = time.monotonic()
             self._known[key] = self.profiler(plan)
             self.seconds.append(time.monotonic() - started)
         return self._known[key]
 
-    def _with_room(self, plan: Plan, margins: int = 1) -> Footprint:
+    def _with_room(self, plan: Net, margins: int = 1) -> Footprint:
         found, extra_bytes = self.footprint(plan), self.card_bytes + margins * self.spare_bytes
         return replace(
             found,
@@ -86,11 +94,11 @@ class Fitter:
             file_bytes=found.file_bytes and found.file_bytes + extra_bytes,
         )
 
-    def share(self, plan: Plan) -> float:
+    def share(self, plan: Net) -> float:
         """Return the share of the budget that a network takes, with the margins."""
         return self.budget.share(self._with_room(plan))
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, plan: Net) -> bool:
         """Say whether a network keeps within the budget. It is measured only if need be."""
         if self.budget.share(self.count(plan)) > 1:
             return False
@@ -184,11 +192,17 @@ class Fitter:
         return widest
 
 
+def architecture_of(net: Net) -> "Architecture":
+    """Return what builds a planned net."""
+    from acatool.nets.cells.target import CellArchitecture
+
+    return CellArchitecture(net) if isinstance(net, Plan) else net
+
+
 def measuring_fitter(budget: Budget, device: str = "auto") -> Fitter:
     """Return a fitter that exports and times each network that it tries."""
     # Imported here, so that fitting to a count never waits for torch.
     from acatool.deploy.latency import Profiler as FileProfiler
-    from acatool.nets.cells.target import CellArchitecture
 
     profiler = FileProfiler(budget, device=device)
-    return Fitter(budget, lambda plan: profiler(CellArchitecture(plan)), LATENCY_MARGIN)
+    return Fitter(budget, lambda plan: profiler(architecture_of(plan)), LATENCY_MARGIN)

@@ -5,9 +5,10 @@ Nothing here measures or stores. The speeds are handed in.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from acatool.budget.fitting import Net
 from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, spelled_time
 from acatool.errors import UserError
 from acatool.evaluation.results import MAX_CONFUSED_CLASSES
@@ -25,6 +26,7 @@ FINISHING_SHARE, TEACHER_SHARE = 0.1, 0.3
 TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by luck
 LEAST_STEPS = 30  # a shorter training is not worth the wait
 FORWARD_SHARE = 0.4  # of a step. In evaluation no kernel is fused, so a pass takes a whole one.
+AFTER_TUNING_IMAGES = 1500  # that pass through a backbone, to check and to calibrate it
 SAVING_SECONDS, FITTING_SECONDS, EXPORT_SECONDS, REPORT_SECONDS = 0.5, 2.0, 3.0, 2.5
 CONFUSION_SECONDS = 2e-6  # to store and draw one entry of the confusion matrix
 MEASUREMENTS = 12  # that it takes to fit a net to a latency, and to time its file
@@ -53,10 +55,21 @@ class Training(NamedTuple):
     """A net that is to be trained, and how fast that goes."""
 
     name: str
-    plan: Plan
+    plan: Net
     seconds_per_image: float
     exported: bool = True
     repeats: bool = False  # whether the next budget of its ladder has the same net
+
+    def planned(self, epochs: int, seconds: float = 0, finishing_seconds: float = 0) -> PlannedNet:
+        """Return it as a plan stores it. One that repeats another takes no time."""
+        net = self.plan
+        if isinstance(net, Plan):
+            planned = PlannedNet(self.name, net.shape.to_dict(), net.cost.macs, 0)
+        else:
+            planned = PlannedNet(self.name, {}, net.cost.macs, 0, backbone=net.to_dict()[net.kind])
+        if self.repeats:
+            return replace(planned, repeats=True)
+        return replace(planned, epochs=epochs, seconds=seconds, finishing_seconds=finishing_seconds)
 
 
 def seconds_for_a_net(seconds: float, nets: int, *, searches: bool, teaches: bool) -> float:
@@ -95,6 +108,8 @@ def search_pays(plan: TimePlan) -> bool:
 def _finishing_seconds(training: Training, work: Workload) -> float:
     """Estimate the time after the last epoch: for batch norm, the test, and any ONNX file."""
     images = FORWARD_SHARE * min(TIMED_NORM_IMAGES, work.train) + work.test
+    if not isinstance(training.plan, Plan):  # which has no batch norms, and no fused kernel
+        images = FORWARD_SHARE * (min(AFTER_TUNING_IMAGES, work.train) + work.test)
     if training.repeats:
         return 0
     if not training.exported:
@@ -142,9 +157,5 @@ def share_out(
     for each, last_seconds in zip(trainings, finishing, strict=True):
         epoch = each.seconds_per_image * work.train
         seconds = min((limit.seconds - fixed) / count, work.most_epochs * epoch)
-        net = PlannedNet(each.name, each.plan.shape.to_dict(), each.plan.cost.macs, 0, repeats=True)
-        if not each.repeats:
-            epochs = max(round(seconds / epoch), 1)
-            net = PlannedNet(net.name, net.shape, net.macs, epochs, seconds, last_seconds)
-        nets.append(net)
+        nets.append(each.planned(max(round(seconds / epoch), 1), seconds, last_seconds))
     return TimePlan(limit.seconds, elapsed, nets, search_seconds, 0, work.teacher_seconds)

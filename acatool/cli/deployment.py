@@ -93,14 +93,15 @@ def predict(model: ModelArgument, images: Images, as_json: bool, **flags: Any) -
         print_json({"predictions": predictions})
     elif "csv" in flags:
         unsure = sum(bool(each.unsure) for each in predictions)
-        aside = f", {unsure:,} of them unsure" if "min_precision" in flags else ""
+        aside = f", {unsure:,} of them unsure" if predictions[0].unsure is not None else ""
         show(f"Wrote {len(predictions):,} predictions into {flags['csv']}{aside}.")
     else:
         for each in predictions:
             likeliest = ", ".join(f"{name} {p:.1%}" for name, p in each.probabilities.items())
             doubt = each.mutual_information
             aside = "" if doubt is None else f" (mutual information {doubt:.3f})"
-            show(f"{each.image}: {'unsure: ' if each.unsure else ''}{likeliest}{aside}")
+            mark = "unsure, unlike the training images: " if each.foreign else "unsure: "
+            show(f"{each.image}: {mark if each.unsure else ''}{likeliest}{aside}")
 
 
 @taking(

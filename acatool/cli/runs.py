@@ -116,10 +116,11 @@ def search(as_json: bool, **flags: Any) -> None:
 def train(
     as_json: bool, genotype: TrainedGenotype = None, estimate: bool = False, **flags: Any
 ) -> None:
-    """Train a genotype's network, afresh or on from --weights, and test its last epoch."""
-    opened = open_argument(genotype, flags) if genotype else None
+    """Train a genotype's network or a --backbone, afresh or on from --weights, and test it."""
+    is_picked = genotype and flags.keys() & PICK.keys()
+    opened = open_argument(str(genotype), flags) if is_picked else genotype
     options = _arguments(flags)
-    if estimate and (opened or "weights" in options):
+    if estimate and (opened or options.keys() & {"weights", "backbone"}):
         _show_outcome(acatool.plan_time(opened, **options), as_json)
         return
     trained = acatool.train(opened, **options)

@@ -30,6 +30,7 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Any, Options], object]]] = {
         "optimiser=muon",
         lambda recipe, _: recipe.optimiser == "muon",
     ),
+    ("momentum", "weight_decay"): ("optimiser=sgd", lambda recipe, _: recipe.optimiser != "adam"),
     ("nesterov",): ("momentum", lambda recipe, _: recipe.momentum),
     ("crop_fill",): ("crop_padding", lambda recipe, _: recipe.crop_padding),
     ("alternating_flip",): ("flip=on", lambda recipe, _: recipe.flip),

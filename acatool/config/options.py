@@ -16,6 +16,7 @@ from acatool.option import Option
 from acatool.plan.shape import NetOptions, StackOptions, spelled_size
 
 SPACE_HELP = "s, s1 to s7, no-none, dense, nb201, or operations with commas between."
+AUTO, NO_BACKBONE = "auto", "none"
 SIZES = ("channels", "cells")  # the parts of a shape that are settings of a recipe
 LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # those that are options
 
@@ -23,6 +24,12 @@ LAYOUT_OPTIONS = ("layout", "align", "se", "stem", "padded")  # those that are o
 def absolute(path: PathLike) -> str:
     """Spell a path so that it means the same from any folder."""
     return str(Path(path).expanduser().resolve())
+
+
+def _backbone_name(name: PathLike) -> str:
+    if str(name).lower() in (AUTO, NO_BACKBONE):
+        return str(name).lower()
+    return absolute(name) if Path(name).expanduser().is_dir() else str(name)
 
 
 def _recipe_name(name: str) -> str:
@@ -115,6 +122,19 @@ class TeacherOptions(LabelOptions, total=False):
     unlabelled: Annotated[PathLike, Location("A folder of more images for it to teach on.")]
 
 
+class BackboneOptions(TypedDict, total=False):
+    """Starting from a pretrained model."""
+
+    backbone: Annotated[
+        PathLike,
+        Option(
+            "A timm model to fine-tune, by name or as a folder. In `run` also auto or none.",
+            parse=_backbone_name,
+            may_change=True,
+        ),
+    ]
+
+
 class WeightOptions(TypedDict, total=False):
     """Trained weights."""
 
@@ -143,7 +163,9 @@ class SearchOptions(CommonOptions, MethodOptions, BudgetOptions, total=False):
     """The keyword arguments of `run_search`."""
 
 
-class _Training(CommonOptions, NetOptions, TimeOptions, TeacherOptions, ResultOptions):
+class _Training(
+    CommonOptions, NetOptions, TimeOptions, TeacherOptions, BackboneOptions, ResultOptions
+):
     """The options that `train` and `run` share."""
 
 
@@ -151,7 +173,7 @@ class TrainOptions(_Training, WeightOptions, total=False):
     """The keyword arguments of `train`."""
 
     freeze: Annotated[
-        str | int, Option("Keep the stem, all cells, or the stem and N cells.", sets="freeze")
+        str | int, Option("Keep the stem, all cells or blocks, or the stem and N.", sets="freeze")
     ]
 
 
@@ -208,9 +230,16 @@ FITTED_SEARCH = replace(SEARCH, phases=RUN.phases)
 KINDS = {kind.name: kind for kind in (SEARCH, TRAIN, NSA, RUN, STUDY)}
 
 
+def named_backbone(options: Mapping[str, Any]) -> str | None:
+    """Return the name or the folder of the one backbone that the user has asked for, if any."""
+    name: str | None = options.get("backbone")
+    return None if name in (AUTO, NO_BACKBONE) else name
+
+
 def is_limited(options: Options) -> bool:
-    """Say whether a run has a budget or a time limit."""
-    return "max_time" in options or bool(budgets_in(options))
+    """Say whether a run chooses its net's shape: for a budget, a time limit or a backbone."""
+    has_backbone = options.get("backbone", NO_BACKBONE) != NO_BACKBONE
+    return "max_time" in options or bool(budgets_in(options)) or has_backbone
 
 
 def with_settings(options: Options, phase: str, settings: Mapping[str, object]) -> Options:

@@ -8,7 +8,8 @@ from acatool.config.recipe import StochasticRecipe, TrainingRecipe, customised, 
 from acatool.genotype.model import NB201
 
 MODERN = "modern"  # the default in the compact layout, and under a budget or a time limit
-SHORT_RECIPES = ("quick", MODERN)
+TUNE = "tune"  # the one recipe of a pretrained backbone
+SHORT_RECIPES = ("quick", MODERN, TUNE)
 WARPED_SHARE = 0.5  # of the images, in a long run
 LONG_RUN_STEPS, LEAST_RATE_SHARE = 3000, 0.2
 
@@ -101,8 +102,34 @@ TRAINING_RECIPES = {
 }
 
 
+# Chosen on training images. docs/evidence.md says what else was tried.
+_TUNE = replace(
+    _QUICK,
+    optimiser="adam",
+    learning_rate=5e-4,
+    batch_size=32,
+    schedule="trapezoid",
+    warmup_epochs=0.5,
+    weight_decay=0,
+    gradient_clip=0,
+    crop_padding=2,
+    crop_fill="mirror",
+    alternating_flip=True,
+    precise_norm=False,
+)
+FROZEN_SHARE = (
+    0.2  # of a backbone's blocks after its stem. The first take much time and gain little.
+)
+
+
+def tuning_recipe(layout: str, blocks: int) -> TrainingRecipe:
+    """Return the recipe for a backbone of so many blocks, on the images of a layout."""
+    recipe = replace(_TUNE, freeze=str(int(FROZEN_SHARE * blocks)) if blocks > 1 else "off")
+    return rescaled(recipe, "side", 224 / 32) if layout == "imagenet" else recipe
+
+
 def for_length(recipe: TrainingRecipe, epochs: int, images: int) -> TrainingRecipe:
-    """Adapt the `modern` recipe to a run of so many epochs of so many images."""
+    """Adapt the `modern` or `tune` recipe to a run of so many epochs of so many images."""
     # The more often an image is seen, the further it is shifted and the more often it is warped.
     reach = min(max(sqrt(epochs / recipe.epochs), 1), 2)
     # Weights forget in 1 / (rate · decay) steps, which should stay the same share of a long run.

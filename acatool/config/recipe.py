@@ -52,7 +52,7 @@ class Recipe:
     schedule: str = one_of("How it falls.", "cosine", "linear", "exponential", "steps", "trapezoid")
     milestones: tuple[float, ...] = setting((), "The shares of the run at which it steps.", 0, 1)
     schedule_every: str = one_of("How often the rate changes.", "epoch", "step")
-    optimiser: str = one_of("For the convolutions that mix channels.", "sgd", "muon")
+    optimiser: str = one_of("Muon leaves all but the convolutions to SGD.", "sgd", "muon", "adam")
     muon_rate: float = setting(0.8, "Muon's rate, as a share of the learning rate.")
     muon_momentum: float = setting(0.6, "Muon's momentum.", 0, 0.999)
     muon_weight_decay: float = setting(0.05, "Muon's weight decay.", follows="weight_decay")
@@ -101,7 +101,7 @@ class TrainingRecipe(SupervisedRecipe):
     """The settings of `train`."""
 
     drop_path: float = setting(0.2, "The chance to drop a path, reached at the end.", 0, 0.99)
-    freeze: str = setting("off", "The trained weights that stay: stem, cells, or N cells.")
+    freeze: str = setting("off", "The trained weights that stay: stem, cells, or N more.")
     calibrate: bool = setting(False, "Fit a temperature on a few images that are held out.")
     average_over: float = setting(0, "The share of the run that the final weights average.", 0, 1)
     teacher_size: int = setting(112, "The side at which a teacher sees an image.", 14, 1024)

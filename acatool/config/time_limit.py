@@ -16,6 +16,7 @@ UNITS = {
     **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
 }
 PART = r"(\d{1,9}(?:\.\d{1,20})?) ?([a-z]*) ?"
+BACKBONE_IN_WORDS = "{blocks} blocks of {name}, at {sides[0]}×{sides[1]} pixels"
 MOST_DAYS = 100
 MOST_EPOCHS = 1000  # more only learn a few images by heart, so such a run ends early
 
@@ -66,6 +67,7 @@ class PlannedNet:
     epochs: int  # that its time should allow. The clock has the last word.
     seconds: float = 0
     finishing_seconds: float = 0  # to test it, and in a run to export and time it
+    backbone: dict[str, Any] | None = None  # its architecture, if it has no shape
     repeats: bool = False  # then the next budget of its ladder has this net, and trains it
 
 
@@ -80,16 +82,21 @@ class TimePlan:
     candidates: int = 0  # the cells that the search may propose; 0 if it is skipped
     teacher_seconds: float = 0
     reasons: list[str] = field(default_factory=list)
+    backbones: list[dict[str, Any]] = field(default_factory=list)  # each cut that was scored
 
     def steps(self) -> Iterator[tuple[float, str]]:
         """Yield the seconds and the description of each step."""
-        yield self.preparing_seconds, "reading the images, and measuring this machine"
+        yield self.preparing_seconds, "reading the images, and measuring and scoring the candidates"
         if self.teacher_seconds:
             yield self.teacher_seconds, "showing the teacher each image that it has not seen"
         if self.candidates:
             yield self.search_seconds, "searching, and trying the candidates"
         for net in (each for each in self.nets if not each.repeats):
-            shape = make_shape(net.shape)
+            shape = (
+                BACKBONE_IN_WORDS.format_map(net.backbone)
+                if net.backbone
+                else make_shape(net.shape)
+            )
             yield net.seconds, f"training {net.name}, about {net.epochs} epochs: {shape}"
             yield net.finishing_seconds, "testing and saving it"
 

@@ -195,6 +195,15 @@ def hold_out(split: Images, every: int, seed: int) -> tuple[Images, Images]:
     return split.select(~held), split.select(held)
 
 
+def folds_of(split: Images, count: int) -> Tensor:
+    """Give each image one of so many folds: evenly over each class, and with its group."""
+    units = split.units()
+    keys = np.arange(len(split)) if units is None else units.numpy()
+    _, firsts, own = np.unique(keys, return_index=True, return_inverse=True)
+    order, _, _ = _by_class(split.labels[firsts].cpu(), 0)
+    return (order.argsort() % count)[own]
+
+
 def share_of(split: Images, share: float, seed: int) -> Images:
     """Draw that share of each class, rounded up."""
     order, ranks, sizes = _by_class(split.labels, seed)

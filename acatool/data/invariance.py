@@ -1,8 +1,8 @@
 """Whether a mirror image, or one in another light, still shows the same class.
 
 A linear probe on random convolutional features is cross-validated on the training images: as they
-are, blind to mirroring, and blind to brightness. If a blind probe loses much of a class, the net
-must not be trained to ignore that change.
+are, blind to mirroring, and blind to brightness. Mirroring changes a label if the blind probe then
+loses much of a class. Brightness tells something of the classes if its loss clearly rises.
 """
 
 import math
@@ -13,10 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acatool.data.images import Images, evenly
+from acatool.data.preprocessing import Preprocessing
+from acatool.data.probes import Probe, fit_probe
+from acatool.data.stores import resized
+from acatool.plan.layers import Size
 
 MOST_IMAGES, SIDE = 1000, 32
 EDGE_FILTERS, COLOUR_FILTERS, FEATURE_MAPS = 16, 8, 96
-PENALTY = 0.1  # of the ridge regression, on features whose squares sum to 1
+PENALTY = 0.1  # of the ridge regression
+CLEARLY = 1.5  # standard errors of the loss
 MOST_LOST = 0.3  # of the images of a class that the probe had right
 
 
@@ -47,14 +52,20 @@ def _random_features(pixels: Tensor) -> Tensor:
     return torch.cat([F.adaptive_avg_pool2d(late, side).flatten(1) for side in (1, 2)], 1)
 
 
-def _are_right(features: Tensor, labels: Tensor) -> Tensor:
-    """Tell for each image whether a ridge regression on all the others gets it right."""
-    inputs = _standardised(features, (0,)).double() / math.sqrt(features.shape[1])
-    targets = F.one_hot(labels).double()
-    targets -= targets.mean(0)
-    solved = inputs @ (inputs.T @ inputs + PENALTY * torch.eye(inputs.shape[1])).inverse()
-    fitted, leverage = solved @ (inputs.T @ targets), (solved * inputs).sum(1, keepdim=True)
-    return (fitted - leverage * targets).argmax(1) == labels
+def _shrunk(images: Images) -> Tensor:
+    sides = min(images.size.height, SIDE), min(images.size.width, SIDE)
+    parts = images.fetch(torch.arange(len(images)).split(100))
+    small = (resized(each, Size(images.size.channels, *sides), Preprocessing()) for each in parts)
+    return torch.cat(list(map(images.pixels, small)))
+
+
+def _probe(features: Tensor, images: Images) -> Probe:
+    return fit_probe(features, images, int(images.labels.max()) + 1, PENALTY)
+
+
+def random_probe(images: Images) -> Probe:
+    """Fit a probe to the images' random features, which shows what no pretraining gives."""
+    return _probe(_random_features(_shrunk(images)), images)
 
 
 def _keeps_classes(before: Tensor, after: Tensor, labels: Tensor) -> bool:
@@ -70,12 +81,11 @@ def _keeps_classes(before: Tensor, after: Tensor, labels: Tensor) -> bool:
 def invariance_of(images: Images) -> Invariance:
     """Find out from these training images which changes keep their classes."""
     sample = evenly(images, MOST_IMAGES, 0)
-    labels, sides = sample.labels, (min(images.size.height, SIDE), min(images.size.width, SIDE))
-    pixels = torch.cat([F.adaptive_avg_pool2d(part, sides) for part, _ in sample.chunks()])
+    labels, pixels = sample.labels, _shrunk(sample)
     plain, mirrored = _random_features(torch.cat([pixels, pixels.flip(3)])).chunk(2)
-    evenly_lit = _random_features(_standardised(pixels, (1, 2, 3)))
-    right = _are_right(plain, labels)
+    seeing, blind = _probe(plain, sample), _probe(plain + mirrored, sample)
+    evenly_lit = _probe(_random_features(_standardised(pixels, (1, 2, 3))), sample)
     return Invariance(
-        flip=_keeps_classes(right, _are_right(plain + mirrored, labels), labels),
-        brightness=_keeps_classes(right, _are_right(evenly_lit, labels), labels),
+        flip=_keeps_classes(seeing.right, blind.right, labels),
+        brightness=not evenly_lit.is_worse_than(seeing, CLEARLY),
     )

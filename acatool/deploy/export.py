@@ -15,6 +15,7 @@ from torch import nn
 
 from acatool.config.budget import PRECISIONS
 from acatool.console import warn
+from acatool.deploy.emit_backbone import emit_backbone
 from acatool.deploy.emit_cells import emit_cells
 from acatool.deploy.emit_stochastic import emit_ensemble
 from acatool.deploy.graph import INPUT, OUTPUT, Graph
@@ -25,6 +26,7 @@ from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source, require_replaceable
 from acatool.genotype.stored import FINGERPRINT, read_description
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.cells.layers import Filler
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.nsa.ensemble import StochasticArchitecture
@@ -40,6 +42,7 @@ CHECKED_BATCH_SIZES = (1, 3)
 EMITTERS: dict[str, Callable[[Any, Graph], str]] = {
     CellArchitecture.kind: emit_cells,
     StochasticArchitecture.kind: emit_ensemble,
+    BackboneArchitecture.kind: emit_backbone,
 }
 
 
@@ -154,7 +157,9 @@ def export(
     if precision != INT8 and (data or all_layers):
         raise UserError("--data and --all-layers are only for --precision int8.")
     model = open_model(genotype, opening, random_seed=seed)
-    require_replaceable(out, overwrite or _is_its_runs_older_file(out, model), fingerprint(model))
+    require_replaceable(
+        out, overwrite or _is_its_runs_older_file(out, model), fingerprint(model.net)
+    )
     if with_preprocessing:
         require_photos(model.card, model.net.architecture.input)
     if padded is None:

@@ -20,6 +20,7 @@ from acatool.deploy.runtime import Session, is_onnx
 from acatool.devices import choose_device
 from acatool.errors import UserError, brief, require_whole, within
 from acatool.evaluation.calibration import threshold_for
+from acatool.evaluation.novelty import features_in_torch, read_familiar
 from acatool.evaluation.scoring import Members, in_torch, mutual_information, require_finite
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
 from acatool.genotype.sources import Source
@@ -28,8 +29,8 @@ from acatool.nets.classifier import Classifier, pooled
 from acatool.nets.nsa.ensemble import ArchitectureName
 from acatool.plan.layers import Size
 from acatool.plan.shape import MAX_CLASSES
-from acatool.seeds import seeded
-from acatool.store.model import ModelCard, origin_of, read_card
+from acatool.seeds import forked_random, seeded
+from acatool.store.model import ModelCard, fingerprint, origin_of, read_card, read_model_file
 from acatool.store.opening import ModelOptions, open_model
 
 BATCH_SIZE = 32
@@ -48,6 +49,7 @@ class Predictor:
     provider: str
     device: torch.device  # whose random numbers it draws
     net: Classifier | None = None  # unless onnxruntime runs the file
+    origin: Path | None = None  # the model file that an ONNX file was exported from, if it is found
 
     def preprocessing(self) -> Preprocessing:
         """Return how it reads images."""
@@ -75,7 +77,9 @@ def open_predictor(
         if origin := origin_of(file, str(entries.get(FINGERPRINT))):  # it knows the images
             card = read_card(read_description(origin))
         size, statistics = Size(*session.inputs[0].shape[1:]), partial(statistics_of, file)
-        return Predictor(session.members, card, size, statistics, file, session.provider, cpu)
+        return Predictor(
+            session.members, card, size, statistics, file, session.provider, cpu, origin=origin
+        )
     chosen, model = choose_device(device), open_model(source, options)
     net, provider = model.net, f"torch {chosen.type}"
     members, size = in_torch(net, chosen), net.architecture.input
@@ -119,7 +123,8 @@ class Prediction:
     probability: float
     probabilities: dict[str, float]  # of the likeliest classes, in order
     mutual_information: float | None = None  # of an NSA ensemble, in nats
-    unsure: bool | None = None  # whether it falls below the precision that was asked for
+    unsure: bool | None = None  # whether it is foreign, or below the precision that was asked for
+    foreign: bool | None = None  # whether it is unlike the training images, if that can be told
 
 
 def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> Prediction:
@@ -138,12 +143,28 @@ def _prediction(file: Path, members: Tensor, predictor: Predictor, top: int) -> 
     )
 
 
-def _as_csv(predictions: Sequence[Prediction], has_promise: bool) -> bytes:
+def _foreign_test(predictor: Predictor) -> Callable[[Tensor], list[bool]] | None:
+    """Return a function that tells which images are foreign, if the model's run has the means."""
+    net = read_model_file(predictor.origin).net if predictor.origin else predictor.net
+    file = predictor.origin or predictor.file
+    familiar = read_familiar(file.parent, fingerprint(net)) if net and file else None
+    if net is None or familiar is None:
+        return None
+    features = features_in_torch(net, in_torch(net, predictor.device))
+
+    def are_foreign(pixels: Tensor) -> list[bool]:
+        with forked_random(predictor.device):
+            return familiar.are_foreign(features(pixels)).tolist()
+
+    return are_foreign
+
+
+def _as_csv(predictions: Sequence[Prediction], tells_unsure: bool) -> bytes:
     rows = []
     for each in predictions:
-        unsure = ["true" if each.unsure else "false"] if has_promise else []
+        unsure = ["true" if each.unsure else "false"] if tells_unsure else []
         rows.append([str(each.image), each.label, round(each.probability, 4), *unsure])
-    return for_spreadsheet([*HEADER, "unsure"] if has_promise else HEADER, rows)
+    return for_spreadsheet([*HEADER, "unsure"] if tells_unsure else HEADER, rows)
 
 
 def predict(
@@ -158,7 +179,8 @@ def predict(
 ) -> list[Prediction]:
     """Classify image files, or all those in a folder, prepared exactly as in evaluation.
 
-    Below the probability from which its answers reach `min_precision`, one is `unsure`.
+    One is `unsure` if it is unlike the training images, or if it lies below the probability from
+    which the answers reach `min_precision`.
     """
     require_whole("--top", top, 1, MAX_CLASSES)
     if min_precision is not None and not 0 < min_precision < 1:
@@ -176,13 +198,22 @@ def predict(
     options = ModelOptions(architecture=architecture, passes=passes)
     predictor = open_predictor(model, device, options)
     files, batches = read_files(files, predictor)
+    are_foreign = _foreign_test(predictor)
+    by_image: list[Tensor] = []
+    foreign: list[bool] = []
     with seeded(predictor.device, 0):
-        by_image = (members for batch in batches for members in predictor.members(batch).split(1))
-        pairs = zip(files, by_image, strict=True)
-        predictions = [_prediction(file, members, predictor, top) for file, members in pairs]
+        for batch in batches:
+            by_image += predictor.members(batch).split(1)
+            foreign += are_foreign(batch) if are_foreign else []
+    pairs = zip(files, by_image, strict=True)
+    predictions = [_prediction(file, members, predictor, top) for file, members in pairs]
+    for place, is_foreign in enumerate(foreign):
+        predictions[place] = replace(predictions[place], foreign=is_foreign, unsure=is_foreign)
     if min_precision is not None:
         least = threshold_for(predictor.card.calibration, min_precision)
-        predictions = [replace(each, unsure=each.probability < least) for each in predictions]
+        predictions = [
+            replace(each, unsure=each.unsure or each.probability < least) for each in predictions
+        ]
     if csv:
-        write_atomically(csv, _as_csv(predictions, min_precision is not None))
+        write_atomically(csv, _as_csv(predictions, bool(foreign) or min_precision is not None))
     return predictions

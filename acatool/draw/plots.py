@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle, product
+from itertools import cycle, groupby, product
 from math import ceil, sqrt
 from pathlib import Path
 from statistics import fmean, stdev
@@ -274,3 +274,54 @@ def differences(title: str, gaps: Mapping[str, Mapping[str, Any]]) -> Plot:
         axes.set(title=title, xlabel="points, with the 95% interval")
 
     return Plot([draw], inches=(4.2, 1 + 0.45 * len(gaps)))
+
+
+def scored_cuts(cuts: Sequence[Mapping[str, Any]], chosen: Mapping[str, Any] | None) -> Plot:
+    """Plot backbones by `latency_ms` and `accuracy`, with a line through the cuts of each size."""
+
+    def draw(axes: Any) -> None:
+        names = list(dict.fromkeys(each["name"] for each in cuts))
+        for (name, sides), group in groupby(cuts, lambda each: (each["name"], each["sides"])):
+            own, ink = list(group), colour(names.index(name))
+            x, y = [each["latency_ms"] for each in own], [100 * each["accuracy"] for each in own]
+            axes.plot(x, y, ".-", color=ink, linewidth=0.8)
+            axes.annotate(
+                "{}×{}".format(*sides),
+                (x[-1], y[-1]),
+                (5, -3),
+                textcoords="offset points",
+                color=ink,
+            )
+        for number, name in enumerate(names):
+            axes.plot([], [], ".-", color=colour(number), label=printable(name.partition(".")[0]))
+        if chosen:
+            ring = {"markersize": 13, "markerfacecolor": "none", "color": INK}
+            axes.plot(chosen["latency_ms"], 100 * chosen["accuracy"], "o", label="chosen", **ring)
+        axes.set(xlabel="latency, ms", ylabel="accuracy of the frozen features, %")
+        axes.margins(x=0.2)
+        _legend_below(axes, 2)
+
+    return Plot([draw], inches=(5, 4))
+
+
+def kept_blocks(
+    title: str, outputs: Sequence[Sequence[int]], macs: Sequence[int], kept: int
+) -> Plot:
+    """Draw a backbone's blocks from the stem down, as bars of their cost. The first are `kept`."""
+
+    def draw(axes: Any) -> None:
+        rows = range(1, len(macs) + 1)
+        inks = [colour(0) if row <= kept else PALE for row in rows]
+        bars = axes.barh(rows, [each / 1e6 for each in macs], color=inks)
+        sizes = ["×".join(map(str, each)) for each in outputs]
+        axes.bar_label(bars, sizes, padding=3, color=MUTED)
+        axes.set_yticks(rows, ["stem", *(f"block {row}" for row in rows[1:])])
+        axes.axhline(
+            kept + 0.5, color=INK, linestyle="--", linewidth=1, label="the new head reads here"
+        )
+        axes.set(title=printable(title), xlabel="million multiply-adds, and each block's output")
+        axes.margins(x=0.3, y=0.03)
+        axes.invert_yaxis()
+        _legend_below(axes, 1)
+
+    return Plot([draw], inches=(5, 1.5 + 0.2 * len(macs)))

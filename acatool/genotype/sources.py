@@ -96,6 +96,11 @@ def _find_in_model(path: Path, has_weights: bool) -> FoundGenotypes:
             "an NSA network has wirings, not a genotype. `acatool nsa render` draws them, "
             "and eval, predict and export take its run."
         )
+    if stored.BACKBONE in description:
+        raise UserError(
+            "a pretrained backbone has blocks, not a genotype. `acatool report` draws them, "
+            "and train, eval, predict and export take its run."
+        )
     with parsing("it holds no genotype, or its description is damaged"):
         read = partial(from_dict, description["genotype"])
         weights = path if has_weights else None

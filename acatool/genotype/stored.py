@@ -19,6 +19,7 @@ RECORDS = (
     "candidates.json",
     "design.toml",
     "diagnosis.json",
+    "familiar.safetensors",
     "genotype.json",
     "history.jsonl",
     "plan.json",
@@ -33,7 +34,7 @@ SEARCH_WEIGHTS = (
     "network can use them. Take the genotype from the search's log, and `acatool train` it."
 )
 ZIP, PICKLE, NPY = b"PK\x03\x04", b"\x80", b"\x93NUMPY"  # how such files start
-STOCHASTIC = "nsa"  # the entry that an NSA model has in place of a genotype
+STOCHASTIC, BACKBONE = "nsa", "backbone"  # the entries that models have in place of a genotype
 TRAINED, FINGERPRINT = "trained", "weights_fingerprint"  # entries that older files lack
 
 

@@ -25,7 +25,7 @@ from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_
 from acatool.reports.report import audit_page
 from acatool.store.folder import fresh_folder
 from acatool.training.distillation import fit_components, fit_head, for_teacher, sampled
-from acatool.training.teacher_features import RECOMMENDED, View, open_backbone
+from acatool.training.teacher_features import RECOMMENDED, View, open_extractor
 
 FOLDS, LEAST_SHARE = 10, 0.1  # the second of the images, that are listed as suspects
 TABLE_FILE, PAGE_FILE = "audit.csv", "audit.html"
@@ -146,7 +146,7 @@ def audit(
     if csv or out:
         require_ours_or_new(Path(csv or Path(str(out), TABLE_FILE)), HEADER, "findings")
     place, side = choose_device(device), TrainingRecipe().teacher_size
-    backbone = open_backbone(teacher, side)
+    extractor = open_extractor(teacher, side)
     unreadable: dict[str, str] = {}
     whole = for_teacher(Preprocessing(), side)
     source = open_images(options, whole, Reading(on_unreadable=unreadable.__setitem__))
@@ -169,7 +169,7 @@ def audit(
     by_harm = sorted(
         copies, key=lambda pair: (not copies[pair].across_classes, not copies[pair].across_splits)
     )
-    view = View(backbone, images, source.preprocessing, place)
+    view = View(extractor, images, source.preprocessing, place)
     probabilities = _unseen_probabilities(view, _folds(images, copies), len(classes))
     of_label = probabilities.gather(1, images.labels[:, None])[:, 0]
     of_rival, rivals = probabilities.scatter(1, images.labels[:, None], -1).max(1)

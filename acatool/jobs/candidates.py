@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from acatool import ranks
-from acatool.budget.fitting import counted
+from acatool.budget.fitting import Net, architecture_of, counted
 from acatool.budget.planning import trial_epochs
 from acatool.budget.shapes import MOST_CHANNELS, shapes_within, smallest
 from acatool.config.budget import Budget, Footprint
@@ -18,7 +18,6 @@ from acatool.genotype.formats import from_dict, to_dict, to_json
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load, load_shipped
 from acatool.jobs.planning import Planned
-from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.network import Plan, make_plan, plan_source, resolve
 from acatool.search.run import Found
 from acatool.store.files import (
@@ -37,13 +36,19 @@ VALIDATION_EVERY = 5
 
 @dataclass(frozen=True)
 class Candidate:
-    """A network that fits the budget. Its family is `searched`, `resnet` or `random-N`."""
+    """A network that fits. Its family is `searched`, `resnet`, `random-N` or `backbone`."""
 
     name: str
     family: str
-    plan: Plan
+    plan: Net
     footprint: Footprint
     trial: Trial | None = None
+
+    @property
+    def genotype(self) -> Genotype:
+        """Its cells. Only candidates that have some are compared and stored."""
+        assert isinstance(self.plan, Plan)
+        return self.plan.genotype
 
 
 def _wiring(genotype: Genotype) -> list[list[tuple[int, int, str]]]:
@@ -119,7 +124,7 @@ def _write_candidates(folder: Path, candidates: Sequence[Candidate], **entries: 
         {
             "name": each.name,
             "family": each.family,
-            "genotype": to_dict(each.plan.genotype),
+            "genotype": to_dict(each.genotype),
             "footprint": asdict(each.footprint),
             "rounds": [asdict(each.trial)] if each.trial else [],
         }
@@ -129,11 +134,10 @@ def _write_candidates(folder: Path, candidates: Sequence[Candidate], **entries: 
     write_json(folder / CANDIDATES_FILE, RESULT_HEADER | stored)
 
 
-def fit_residual(planned: Planned, out: Path) -> Candidate:
+def fit_residual(planned: Planned, out: Path) -> Plan:
     """Fit the residual cell. Planning has made sure that at least its narrowest net fits."""
     residual, shape = load_shipped(RESIDUAL), planned.training.shape
-    plan = fit_within(planned, residual, out) or planned.fitters[-1].narrowest(residual, shape)
-    return Candidate(RESIDUAL, RESIDUAL, plan, counted(plan))
+    return fit_within(planned, residual, out) or planned.fitters[-1].narrowest(residual, shape)
 
 
 def _fit_all(
@@ -148,7 +152,7 @@ def _fit_all(
         for number, genotype in enumerate(cells[family], 1):
             name = family if number == 1 else f"{family}-{number}"
             if family == RESIDUAL:
-                plan: Plan | None = fit_residual(planned, folder / RESIDUAL).plan
+                plan: Plan | None = fit_residual(planned, folder / RESIDUAL)
             else:
                 plan = _fit_other(planned, genotype, family)
             if plan:
@@ -170,11 +174,15 @@ def fit_candidates(
     planned: Planned, cells: Mapping[str, list[Genotype]], found: Found | None, out: Path
 ) -> list[Candidate]:
     """Give each cell the widths that the budget allows. The chosen one will train in `out`."""
+    if planned.start:  # the plan has chosen it
+        net = planned.start.architecture
+        return [Candidate(net.kind, net.kind, net, counted(net))]
     if planned.time_plan is None:
         plan = make_plan(cells[SEARCHED][0], planned.training.shape)
         return [Candidate(SEARCHED, SEARCHED, plan, counted(plan))]
     if found is None:
-        return [ranks.on_leader(lambda: fit_residual(planned, out))]
+        plan = ranks.on_leader(lambda: fit_residual(planned, out))
+        return [Candidate(RESIDUAL, RESIDUAL, plan, counted(plan))]
     return ranks.on_leader(lambda: _fit_all(planned, cells, found.folder))
 
 
@@ -192,7 +200,7 @@ def _with_trials(planned: Planned, candidates: list[Candidate], folder: Path) ->
     for place, each in enumerate(candidates):
         if each.trial and each.trial.epochs == epochs:
             continue
-        trial = train_briefly(job, CellArchitecture(each.plan), epochs, images, validation, targets)
+        trial = train_briefly(job, architecture_of(each.plan), epochs, images, validation, targets)
         tried[place] = replace(each, trial=trial)
         ranks.on_leader(lambda: _write_candidates(folder, tried, validation_images=len(validation)))
         say(f"  {each.name}: {trial.accuracy:.1%} after epoch {epochs}, with {each.plan}")
@@ -228,5 +236,5 @@ def choose(
     if finalists[0].family == SEARCHED:
         files[GENOTYPE_FILE] = finalists[0]
     for name, each in files.items() if ranks.leads() else ():
-        write_atomically(found.folder / name, to_json(each.plan.genotype))
+        write_atomically(found.folder / name, to_json(each.genotype))
     return chosen, finalists

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from acatool import ranks
-from acatool.budget.fitting import Fitter
+from acatool.budget.fitting import Fitter, Net, architecture_of
 from acatool.config.budget import Budget
 from acatool.config.options import RUN
 from acatool.config.time_limit import PlannedNet, TimePlan
@@ -25,12 +25,10 @@ from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import Candidate, fit_residual, fit_within
 from acatool.jobs.inputs import details_of, open_inputs
-from acatool.jobs.planning import Planned, in_shape
+from acatool.jobs.planning import Planned, for_net, net_of, start_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage
-from acatool.nets.cells.target import CellArchitecture
-from acatool.plan.layers import Cost
 from acatool.plan.network import Plan
-from acatool.plan.shape import make_shape
+from acatool.reports.figures import blocks_plot
 from acatool.store.files import (
     DIAGRAM_FILE,
     LADDER,
@@ -40,7 +38,7 @@ from acatool.store.files import (
     SEARCHED,
     write_answers,
 )
-from acatool.store.opening import ModelOptions
+from acatool.store.opening import ModelOptions, load_model
 from acatool.store.timetable import ClockSchedule
 from acatool.training.testing import Trained, beside_teacher, report_test
 
@@ -51,7 +49,7 @@ SECONDS, HURRIED_SECONDS = 1.0, 0.1  # to time each batch size; the second under
 class Outcome(Trained):
     """The result of a whole run."""
 
-    genotype: Genotype
+    genotype: Genotype | None  # None for a backbone
     onnx_accuracy: float
     latency: list[Timing]
     torch_accuracy: float
@@ -93,7 +91,7 @@ class BudgetedOutcome(Outcome):
     within_budget: bool
     latency_ms: float  # this and the size are of the final file
     file_bytes: int
-    chosen: str  # `searched`, or a baseline's name
+    chosen: str  # `searched`, `backbone`, or a baseline's name
     searched: Finalist | None  # None if no cell was searched
     baselines: list[Finalist]
     latency_range_ms: tuple[float, float]
@@ -102,28 +100,35 @@ class BudgetedOutcome(Outcome):
     seconds: float | None
 
 
-def draw_cells(plan: Plan, folder: Path) -> None:
-    """Draw the cells of the chosen net into the run's folder."""
-    shaped = replace(plan.genotype, shape=plan.shape.to_dict())
+def draw_net(plan: Net, folder: Path) -> None:
+    """Draw the cells or the blocks of the chosen net into the run's folder."""
     try:
-        render(shaped, folder / DIAGRAM_FILE, strengths=shaped.has_strengths)
+        if isinstance(plan, Plan):
+            shaped = replace(plan.genotype, shape=plan.shape.to_dict())
+            render(shaped, folder / DIAGRAM_FILE, strengths=shaped.has_strengths)
+        else:
+            blocks_plot(plan).write(folder / DIAGRAM_FILE)
     except UserError as error:  # a bare GPU node has no graphviz, and should still train
         warn(f"no diagram was drawn: {error}")
 
 
-def train_net(planned: Planned, plan: Plan, out: Path, number: int = 0) -> Trained:
+def train_net(planned: Planned, plan: Net, out: Path, number: int = 0) -> Trained:
     """Train one of a run's nets in full. It has that `number` in the run's plan."""
-    job, shape, timetable = planned.training, plan.shape, planned.timetable
+    job, timetable = planned.training, planned.timetable
     options = planned.options | {"out": out, "recipe": job.recipe_name}
     if planned.time_plan:
-        options = in_shape(options, shape)
-    recipe = replace(job.recipe, channels=shape.channels, cells=shape.cells)
-    job = replace(job, recipe=recipe, shape=shape)
+        options = for_net(options, plan)
+    if isinstance(plan, Plan):
+        recipe = replace(job.recipe, channels=plan.shape.channels, cells=plan.shape.cells)
+        job = replace(job, recipe=recipe, shape=plan.shape)
 
     def schedule(_: Path) -> ClockSchedule | None:
         return ClockSchedule(timetable, number, most_epochs(options)) if timetable else None
 
-    return training_stage(options, planned.inputs, job, plan.genotype, schedule, nested=True)
+    net = plan.genotype if isinstance(plan, Plan) else plan
+    return training_stage(
+        options, planned.inputs, job, net, schedule, start=planned.start, nested=True
+    )
 
 
 def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Trained, float]:
@@ -144,14 +149,14 @@ def _export_and_test(planned: Planned, trained: Trained, file: Path) -> tuple[Tr
     if budget.precision == "fp32":
         return trained, scores.accuracy
     write_answers(trained.folder, scores.right, None, RIGHT_IN_FILE)
-    cost = Cost(trained.parameters, trained.macs)
-    of_file = report_test(job, scores, trained.folder, cost, details_of(planned.options))
+    net = load_model(trained.folder)
+    of_file = report_test(job, scores, trained.folder, net, details_of(planned.options))
     if trained.teacher_accuracy is not None:
         of_file = beside_teacher(of_file, trained.teacher_accuracy, job.data.train.size)
     return replace(of_file, missed_limits=exported.missed_limits), scores.accuracy
 
 
-def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> Outcome:
+def export_net(planned: Planned, plan: Net, trained: Trained, folder: Path) -> Outcome:
     """Write the run's ONNX files, test the net in onnxruntime, and benchmark it."""
     file, budget = folder / ONNX_FILE, planned.budget
     tested, accuracy = _export_and_test(planned, trained, file)
@@ -165,17 +170,17 @@ def export_net(planned: Planned, plan: Plan, trained: Trained, folder: Path) -> 
     )
     return Outcome(
         **vars(replace(tested, folder=folder)),
-        genotype=plan.genotype,
+        genotype=plan.genotype if isinstance(plan, Plan) else None,
         onnx_accuracy=accuracy,
         latency=timed.results,
         torch_accuracy=trained.test_accuracy,
     )
 
 
-def _measure(planned: Planned, plan: Plan, file: Path, tested: Trained) -> DeliveredFile:
+def _measure(planned: Planned, plan: Net, file: Path, tested: Trained) -> DeliveredFile:
     """Time a trained file, and hold it against its budget."""
     budget, device = planned.budget, str(planned.training.device)
-    final, latency = measure_file(file, CellArchitecture(plan), budget, device)
+    final, latency = measure_file(file, architecture_of(plan), budget, device)
     missed = list(tested.missed_limits)
     if budget.share(final) > 1:
         missed.append(
@@ -206,18 +211,28 @@ def _train_other(planned: Planned, candidate: Candidate, out: Path, number: int)
 
 def _for_lower_budget(planned: Planned, fitter: Fitter, net: PlannedNet) -> Planned:
     """Narrow a run to a lower budget of its ladder, whose net may take smaller images."""
-    shape, inputs = make_shape(net.shape), planned.inputs
-    options = in_shape(planned.options, shape) | {"resume": True}  # for the run's own test split
-    if shape.input != inputs.data.train.size:
+    plan, inputs = net_of(net), planned.inputs
+    options = for_net(planned.options, plan) | {"resume": True}  # for the run's own test split
+    if architecture_of(plan).input != inputs.data.train.size:
         inputs = open_inputs(RUN, options, chooses_on_validation=True, opened=inputs.source)
-    job = training_job(options, inputs, epochs=net.epochs if planned.timetable else None)
-    return replace(planned, inputs=inputs, training=job, fitters=[fitter])
+    start = start_of(options, plan)
+    job = training_job(options, inputs, start, net.epochs if planned.timetable else None)
+    return replace(planned, inputs=inputs, training=job, fitters=[fitter], start=start)
 
 
-def _deliver_lower(lower: Planned, cell: Genotype, folder: Path, number: int) -> DeliveredFile:
-    """Deliver the chosen cell within a lower budget, or the residual cell if that does not fit."""
+def _lower_net(lower: Planned, cell: Genotype | None, out: Path) -> Net:
+    """Return a lower budget's backbone, or else the chosen cell if it fits, or the residual one."""
+    if lower.start:
+        return lower.start.architecture
+    return (fit_within(lower, cell, out) if cell else None) or fit_residual(lower, out)
+
+
+def _deliver_lower(
+    lower: Planned, cell: Genotype | None, folder: Path, number: int
+) -> DeliveredFile:
+    """Train, export and time the net of a lower budget."""
     out = folder / LADDER / lower.budget.name
-    plan = ranks.on_leader(lambda: fit_within(lower, cell, out) or fit_residual(lower, out).plan)
+    plan = ranks.on_leader(lambda: _lower_net(lower, cell, out))
     trained, file = train_net(lower, plan, out, number), out / ONNX_FILE
     tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, file))
     return ranks.on_leader(lambda: _measure(lower, plan, file, tested))

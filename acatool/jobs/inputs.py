@@ -10,8 +10,16 @@ from typing import Any
 import torch
 
 from acatool import ranks
-from acatool.config.options import NSA, SEARCH, Options, RunKind, absolute, asked_of_training
-from acatool.config.presets import MODERN
+from acatool.config.options import (
+    NSA,
+    SEARCH,
+    Options,
+    RunKind,
+    absolute,
+    asked_of_training,
+    named_backbone,
+)
+from acatool.config.presets import MODERN, TUNE
 from acatool.config.recipe import TrainingRecipe
 from acatool.config.time_limit import start_clock
 from acatool.config.values import as_text
@@ -90,6 +98,8 @@ def recipe_name(options: Options) -> str:
     """Return the name of the recipe that the user has asked for, or of the default one."""
     if "recipe" in options:
         return options["recipe"]
+    if named_backbone(options):
+        return TUNE
     if "max_time" in options or options.get("layout") == COMPACT:
         return MODERN
     return "quick" if str(options.get("data", DIGITS)).lower() == DIGITS else "paper"
@@ -201,7 +211,7 @@ def record_of(kind: RunKind, options: Options, inputs: Inputs, **more_inputs: An
             "data_fingerprint": data.fingerprint,
             "test_split": data.test_name,
             "classes": data.classes if inputs.is_reordered else None,
-            "teacher_digest": teacher.backbone.digest if teacher else None,
+            "teacher_digest": teacher.extractor.digest if teacher else None,
             **more_inputs,
         },
         environment={

@@ -17,7 +17,6 @@ from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
 from acatool.jobs.delivery import (
     Outcome,
     complete_within_limits,
-    draw_cells,
     export_net,
     train_net,
     with_time_spent,
@@ -39,10 +38,10 @@ from acatool.training.testing import write_result
 def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
     """Search for a genotype, by default with `aca`, then draw, train, export and benchmark it.
 
-    A budget or a time limit also chooses the image size and the shape. The residual cell is then
-    a candidate too, and the only one unless a search is asked for or the run is long.
+    A budget or a time limit also chooses the image size and the shape. Pretrained backbones and the
+    residual cell are then the candidates, and a cell is searched only on request or in a long run.
     """
-    # Data: open and split the images, and plan the shapes and the time.
+    # Data: open and split the images, score any backbones, and plan the shapes and the time.
     planned = plan_run(RUN, merge(RUN, {"method": method, **options}, declared_settings()))
     with _open(planned) as opened:
         folder = opened.path
@@ -55,7 +54,7 @@ def run(method: str | None = None, /, **options: Unpack[RunOptions]) -> Outcome:
         # Fit each to the budget, and choose one on validation images.
         candidates = fit_candidates(planned, cells, found, folder / "train")
         chosen, finalists = choose(planned, candidates, found)
-        ranks.on_leader(lambda: draw_cells(chosen.plan, folder))
+        ranks.on_leader(lambda: draw_net(chosen.plan, folder))
 
         # Train and export it, and then any other nets that the plan holds.
         trained = train_net(planned, chosen.plan, folder / "train")
@@ -77,7 +76,8 @@ def _open(planned: Planned) -> RunFolder:
     for stage in RUN.phases if "out" in options else ():
         ranks.on_leader(partial(check_free, Path(options["out"], stage), resume=options["resume"]))
     record = record_of(RUN, options, inputs)
-    record = replace(record, train=planned.training.recipe, shape=planned.training.shape)
+    shape = None if planned.start else planned.training.shape
+    record = replace(record, train=planned.training.recipe, shape=shape)
     if search:
         behaviours = behaviours_in(search.recipe, options["method"])
         record = replace(record, search=search.recipe, behaviours=behaviours)
@@ -115,7 +115,7 @@ def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
         plan = plan_training(genotype, options).plan
     else:
         asked = merge(RUN, options, declared_settings())
-        plan = plan_run(RUN, asked).time_plan if "max_time" in asked else None
+        plan = plan_run(RUN, asked, races=False).time_plan if "max_time" in asked else None
     if plan is None:
         raise UserError("--estimate shows how a time is spent. Give one, as in --max-time 10min.")
     return plan

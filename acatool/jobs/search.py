@@ -54,6 +54,6 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
     cells = proposed_cells(planned, found, with_residual=False)
     chosen, finalists = choose(planned, fit_candidates(planned, cells, found, found.folder), found)
     searched, best = (
-        replace(each.plan.genotype, origin=found.genotype.origin) for each in (finalists[0], chosen)
+        replace(each.genotype, origin=found.genotype.origin) for each in (finalists[0], chosen)
     )
     return Fitted(found.folder, searched, found.seconds, kept_warnings(), None, chosen.family, best)

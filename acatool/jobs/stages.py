@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from acatool import ranks
+from acatool.budget.fitting import architecture_of
 from acatool.config.merge import warn_of_idle_settings
 from acatool.config.options import (
     LAYOUT_OPTIONS,
@@ -15,7 +16,7 @@ from acatool.config.options import (
     asked_of_training,
     with_settings,
 )
-from acatool.config.presets import MODERN, TRAINING_RECIPES, for_length
+from acatool.config.presets import MODERN, TRAINING_RECIPES, TUNE, for_length, tuning_recipe
 from acatool.config.recipe import (
     FREE_SETTINGS,
     R,
@@ -39,23 +40,25 @@ from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.sources import GENOTYPE_FILE
 from acatool.genotype.spaces import names_nb201
 from acatool.jobs.inputs import Inputs, details_of, open_folder, recipe_name, record_in, record_of
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.cells.custom import behaviours_of, require_saved_whole, why_not_exportable
-from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import require_buildable
-from acatool.plan.network import make_plan, plan_supernet
+from acatool.plan.network import Plan, make_plan, plan_supernet
 from acatool.plan.shape import COMPACT, LAYOUTS, layout_for, make_shape, stem_for
 from acatool.search.methods import method_named
 from acatool.search.methods.table import behaviours_in
 from acatool.search.progressive import divided
 from acatool.search.run import Found, search_in
 from acatool.store.folder import read_splits
+from acatool.store.record import RunRecord
 from acatool.store.reopen import UNKNOWN_PAST, seen_by_model
 from acatool.store.timetable import ClockSchedule
+from acatool.training.backbones import FromBackbone
 from acatool.training.fine_tuning import Pretrained
 from acatool.training.finishing import calibration_split
 from acatool.training.job import Job, whole_batch
 from acatool.training.testing import Trained
-from acatool.training.train import fresh_net, train_fully
+from acatool.training.train import Start, fresh_net, train_fully
 
 BRIGHTNESS, SHIFTS_IN_A_SIDE = 0.3, 16
 
@@ -109,11 +112,12 @@ def as_stored(job: Job[R], options: Options, phase: str) -> Job[R]:
     """Give a job the recipe, the shape and the splits of the run in --out, if that has begun."""
     stored = record_in(options)
     recipe = getattr(stored, phase, None)
-    if stored is None or stored.shape is None or type(recipe) is not type(job.recipe):
+    if stored is None or type(recipe) is not type(job.recipe):
         return job
     free = {name: value for name, value in vars(job.recipe).items() if name in FREE_SETTINGS}
     splits = ranks.on_leader(lambda: read_splits(options.get("out")))
-    return replace(job, recipe=replace(recipe, **free), shape=stored.shape, stored_splits=splits)
+    shape = stored.shape or job.shape  # a backbone has none
+    return replace(job, recipe=replace(recipe, **free), shape=shape, stored_splits=splits)
 
 
 def with_search_layout(options: Options) -> Options:
@@ -169,15 +173,18 @@ def most_epochs(options: Options) -> int | None:
 
 
 def training_job(
-    options: Options, inputs: Inputs, start: Pretrained | None = None, epochs: int | None = None
+    options: Options, inputs: Inputs, start: Start | None = None, epochs: int | None = None
 ) -> Job[TrainingRecipe]:
     """Make the job of a training, from scratch or from a `start`. A plan may set its `epochs`."""
     if epochs:
         options = with_settings(options, "train", {"epochs": epochs})
-    recipes = dict(TRAINING_RECIPES[recipe_layout(options, inputs)])
-    length = most_epochs(options) or recipes[MODERN].epochs
-    recipes[MODERN] = for_length(recipes[MODERN], length, inputs.images_in_an_epoch)
-    if start:
+    layout, net = recipe_layout(options, inputs), start.architecture if start else None
+    recipes, adaptive = dict(TRAINING_RECIPES[layout]), MODERN
+    if isinstance(net, BackboneArchitecture):
+        recipes, adaptive = {TUNE: tuning_recipe(layout, net.blocks)}, TUNE
+    length = most_epochs(options) or recipes[adaptive].epochs
+    recipes[adaptive] = for_length(recipes[adaptive], length, inputs.images_in_an_epoch)
+    if isinstance(start, Pretrained):
         recipes = {name: start.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(options, inputs, "train", recipes, lambda _: inputs.images_in_an_epoch)
     if job.recipe.freeze != "off" and not start:
@@ -185,40 +192,46 @@ def training_job(
     return job
 
 
+def _with_cells(record: RunRecord, plan: Plan) -> RunRecord:
+    """Record a genotype's network, once it is sure that its operations can be stored."""
+    operations = plan.genotype.operations
+    require_saved_whole(operations)
+    if cause := why_not_exportable(operations):
+        warn(f"this net can be trained and tested, but not exported: {cause}")
+    cells = to_dict(plan.genotype)
+    cells = {key: cells[key] for key in cells if key not in ("shape", "provenance")}
+    inputs, behaviours = {**record.inputs, "genotype": cells}, behaviours_of(operations)
+    return replace(record, inputs=inputs, shape=plan.shape, behaviours=behaviours)
+
+
 def training_stage(
     options: Options,
     inputs: Inputs,
     job: Job[TrainingRecipe],
-    genotype: Genotype,
+    source: Genotype | BackboneArchitecture,
     schedule: Callable[[Path], ClockSchedule | None] = lambda _: None,
     *,
-    start: Pretrained | None = None,
+    start: Start | None = None,
     nested: bool = False,
 ) -> Trained:
-    """Train a genotype's network in --out, or what is left of that.
+    """Train a genotype's network or a backbone in --out, or what is left of that.
 
     Under a time limit, `schedule` is given the folder and returns the clock to train by.
     """
     job = as_stored(job, options, "train")
-    plan = make_plan(genotype, job.shape)
-    # A fault should show now, and not after the training.
-    inputs.open_test()
-    require_saved_whole(genotype.operations)
-    if cause := why_not_exportable(genotype.operations):
-        warn(f"this net can be trained and tested, but not exported: {cause}")
-    net = fresh_net(job, CellArchitecture(plan), start)
-    past = seen_by_model(start.model, inputs.source) if start else SeenImages()
-    images, calibrating = calibration_split(job, past)
-
-    cells = to_dict(plan.genotype)
-    cells = {key: cells[key] for key in cells if key not in ("shape", "provenance")}
-    digest = start.digest() if start else None
-    record = replace(
-        record_of(TRAIN, options, inputs, genotype=cells, weights_digest=digest),
-        train=job.recipe,
-        shape=job.shape,
-        behaviours=behaviours_of(genotype.operations),
+    inputs.open_test()  # a fault should show now, and not after the training
+    past = (
+        seen_by_model(start.model, inputs.source) if isinstance(start, Pretrained) else SeenImages()
     )
+    images, calibrating = calibration_split(job, past)
+    digest = start.digest() if start else None
+    record = replace(record_of(TRAIN, options, inputs, weights_digest=digest), train=job.recipe)
+    plan = make_plan(source, job.shape) if isinstance(source, Genotype) else source
+    net = fresh_net(job, architecture_of(plan), start, images)
+    if isinstance(plan, Plan):
+        record = _with_cells(record, plan)
+    else:
+        record = replace(record, inputs={**record.inputs, "architecture": plan.to_dict()})
     held_out = {"calibration": calibrating} if calibrating else {}
     if "labels" in options:
         held_out["labelled"] = job.data.train
@@ -226,11 +239,13 @@ def training_stage(
     if not job.data.seen.complete:
         warn(UNKNOWN_PAST)
     with open_folder(record, options, inputs, held_out, nested=nested) as folder:
-        text = to_json(plan.genotype)
-        ranks.on_leader(lambda: write_atomically(folder.path / GENOTYPE_FILE, text))
+        if isinstance(plan, Plan) and ranks.leads():
+            write_atomically(folder.path / GENOTYPE_FILE, to_json(plan.genotype))
         by_clock = schedule(folder.path)
         say(f"Training on {job.data} into {folder.path}", style="bold")
         say(f"  {plan}\n  {job}")
+        if isinstance(start, FromBackbone):
+            say(f"  the pretrained weights' licence: {start.architecture.licence}")
         if calibrating:
             say(f"  {len(calibrating):,} images do not train, and calibrate the probabilities")
         elif job.recipe.calibrate:

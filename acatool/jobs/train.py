@@ -7,40 +7,49 @@ from pathlib import Path
 from typing import Any, Unpack, cast
 
 from acatool import ranks
+from acatool.budget.backbones import enlarged
+from acatool.budget.fitting import architecture_of
 from acatool.budget.planning import Training, share_out
 from acatool.config.merge import merge
 from acatool.config.options import (
+    AUTO,
     LAYOUT_OPTIONS,
     SIZES,
     TRAIN,
     Options,
     TrainOptions,
     asked_shape,
+    named_backbone,
     with_settings,
     with_shape,
 )
-from acatool.config.presets import MODERN
+from acatool.config.presets import MODERN, TUNE
 from acatool.config.time_limit import TimePlan
 from acatool.console import keeping_warnings, say, warn
 from acatool.data.sources import data_options
-from acatool.errors import UserError
+from acatool.errors import UserError, require_whole
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source, open_source
+from acatool.genotype.stored import BACKBONE, read_description
 from acatool.jobs.inputs import Inputs, open_inputs, record_in
 from acatool.jobs.planning import limit_of, workload_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage
-from acatool.nets.cells.target import CellArchitecture
+from acatool.nets.backbone.net import BackboneArchitecture, BackboneNet
+from acatool.nets.backbone.weights import open_weights
 from acatool.option import flag_of
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan, resolve
 from acatool.plan.shape import COMPACT, Shape, ShapeOptions
 from acatool.store.migration import stored_record
+from acatool.store.model import find_model_file
 from acatool.store.opening import ModelOptions
 from acatool.store.reopen import inherited_data, seen_by_model, seen_by_search
 from acatool.store.timetable import ClockSchedule, read_plan, start_timetable
-from acatool.training.fine_tuning import Pretrained, open_pretrained
+from acatool.training.backbones import Backbone, FromBackbone
+from acatool.training.fine_tuning import open_pretrained
 from acatool.training.testing import Trained, write_result
 from acatool.training.timing import seconds_per_image
+from acatool.training.train import Start
 
 AUGMENTATION = ("flip", "brightness", "jitter", "warp", "crop_padding", "resized_crop", "balance")
 
@@ -51,8 +60,8 @@ class PlannedTraining:
 
     options: Options
     inputs: Inputs
-    genotype: Genotype
-    start: Pretrained | None = None
+    net: Genotype | BackboneArchitecture
+    start: Start | None = None
     plan: TimePlan | None = None  # under a time limit
 
 
@@ -126,10 +135,15 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
         shape=asked, mean=options.get("mean"), std=options.get("std"), data=options.get("data")
     )
     start = open_pretrained(source, options["weights"], opening)
-    shape = start.net.plan.shape.to_dict()
     options = _inheriting(options, start.model.file.parent if start.model.file else None)
-    options = with_shape(options, {name: shape[name] for name in LAYOUT_OPTIONS if name in shape})
-    options.setdefault("recipe", MODERN if shape["layout"] == COMPACT else "quick")
+    if isinstance(start.net, BackboneNet):
+        options.setdefault("recipe", TUNE)
+    else:
+        shape = start.net.plan.shape.to_dict()
+        options = with_shape(
+            options, {name: shape[name] for name in LAYOUT_OPTIONS if name in shape}
+        )
+        options.setdefault("recipe", MODERN if shape["layout"] == COMPACT else "quick")
     options["weights"] = str(start.model.file)
     inputs = open_inputs(
         TRAIN,
@@ -139,29 +153,74 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
         seen_in=partial(seen_by_model, start.model),
         classes_for=start.classes_for,
     )
-    return PlannedTraining(options, inputs, start.net.plan.genotype, start)
+    if not isinstance(start.net, BackboneNet):
+        return PlannedTraining(options, inputs, start.net.plan.genotype, start)
+    return PlannedTraining(options, inputs, _on_data(start.net.architecture, inputs), start)
+
+
+def _on_data(net: BackboneArchitecture, inputs: Inputs) -> BackboneArchitecture:
+    """Give a backbone the data's classes, and its image size if that is another."""
+    size = inputs.data.train.size
+    sides = net.sides if size == net.input else (size.height, size.width)
+    return replace(net, input=size, sides=sides, classes=len(inputs.data.classes))
+
+
+def _from_backbone(
+    options: Options, name: str, like: BackboneArchitecture | None = None
+) -> PlannedTraining:
+    """Fine-tune pretrained weights: whole, as far as --cells says, or cut `like` a net."""
+    shape = asked_shape(options)
+    blocks = shape.pop("cells", like.blocks if like else None)
+    if shape or "allocation" in options:
+        raise UserError("a backbone has its own shape. Only --cells and --image-size change it.")
+    with ranks.one_first():
+        backbone = Backbone(open_weights(name))
+    options = options | {"backbone": name}
+    inputs = open_inputs(TRAIN, options, chooses_on_validation=False)
+    size, classes = inputs.data.train.size, len(inputs.data.classes)
+    sides = (size.height, size.width) if "image_size" in options else enlarged(size)
+    whole = backbone.whole(size, _on_data(like, inputs).sides if like else sides, classes)
+    require_whole("--cells, which counts a backbone's blocks,", blocks or 1, 1, whole.blocks)
+    net = replace(whole, blocks=blocks or whole.blocks)
+    return PlannedTraining(options, inputs, net, FromBackbone(backbone, net))
+
+
+def _like_a_backbone(file: Path, options: Options) -> PlannedTraining:
+    """Start afresh from the pretrained weights that a model began with."""
+    like, run = BackboneArchitecture.from_dict(read_description(file)), stored_record(file.parent)
+    options = _inheriting(options, file.parent, "image_size")
+    return _from_backbone(options, (run and named_backbone(run.options)) or like.name, like)
 
 
 def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTraining:
     """Open a training's inputs, and under a time limit find its epochs. Nothing is written."""
     options = merge(TRAIN, call)
-    if "weights" in options:
+    backbone, file = named_backbone(options), find_model_file(genotype)
+    if options.get("backbone") == AUTO:
+        raise UserError("`run` chooses a backbone. Give `train` a timm model's name, or a folder.")
+    if backbone and (genotype is not None or "weights" in options):
+        raise UserError("--backbone brings its own net. Leave the genotype and --weights out.")
+    if backbone:
+        planned = _from_backbone(options, backbone)
+    elif "weights" in options:
         planned = _from_weights(genotype, options)
+    elif file and BACKBONE in read_description(file):
+        planned = _like_a_backbone(file, options)
     elif genotype is not None:
         planned = _from_scratch(genotype, options)
     else:
-        raise UserError("name a genotype to train, or --weights to go on from.")
+        raise UserError("name a genotype to train, a --backbone, or --weights to go on from.")
     limit = limit_of(options)
     if limit is None:
         return planned
     plan, _ = ranks.on_leader(lambda: read_plan(options.get("out")))
     if plan is None:
         job = training_job(planned.options, planned.inputs, planned.start)
-        net, work = (
-            make_plan(planned.genotype, job.shape),
-            workload_of(options, planned.inputs, job.recipe),
+        work = workload_of(options, planned.inputs, job.recipe)
+        net = (
+            make_plan(planned.net, job.shape) if isinstance(planned.net, Genotype) else planned.net
         )
-        speed = seconds_per_image(CellArchitecture(net), job.recipe, job.device)
+        speed = seconds_per_image(architecture_of(net), job.recipe, job.device)
         training = Training("the net", net, speed, exported=False)
         plan = ranks.on_leader(lambda: share_out(limit, [training], work))
     return replace(planned, plan=plan)
@@ -169,7 +228,7 @@ def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTr
 
 @keeping_warnings()
 def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Trained:
-    """Train a genotype's network, and test its last epoch.
+    """Train a genotype's network or fine-tune a `backbone`, and test its last epoch.
 
     With `weights` it goes on from those. They bring their genotype, unless another program's.
     With `max_time` it trains for as long as that allows.
@@ -187,7 +246,7 @@ def train(genotype: Source | None = None, **options: Unpack[TrainOptions]) -> Tr
         return ClockSchedule(timetable, 0, most_epochs(asked))
 
     job = training_job(asked, inputs, start, epochs=plan.nets[0].epochs if plan else None)
-    trained = training_stage(asked, inputs, job, planned.genotype, schedule, start=start)
+    trained = training_stage(asked, inputs, job, planned.net, schedule, start=start)
     if timetable is None:
         return trained
     late = replace(trained, missed_limits=timetable.missed_limits())

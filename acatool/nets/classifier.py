@@ -18,12 +18,12 @@ MAX_PARAMETERS = 500_000_000
 class Architecture(Protocol):
     """A network before it has weights.
 
-    A new kind needs an entry in `store.model_file.ARCHITECTURES` and in `deploy.export.EMITTERS`.
+    A new kind needs an entry in `store.model.ARCHITECTURES` and in `deploy.export.EMITTERS`.
     """
 
     @property
     def kind(self) -> str:
-        """The name that model files and tables know it by, such as `genotype` or `nsa`."""
+        """The name that model files and tables know it by, such as `genotype` or `backbone`."""
 
     @property
     def input(self) -> Size:

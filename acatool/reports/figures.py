@@ -19,6 +19,7 @@ from acatool.errors import UserError
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.formats import from_dict
 from acatool.genotype.model import Genotype
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.plan.inspection import InspectedCell
 from acatool.plan.shape import Shape
 from acatool.store.files import Record
@@ -204,3 +205,9 @@ def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Tabl
     headers += [f">of {width}" for width in cell.channels]
     caption = f"{title_of(kind, genotype)}: channels for the operation + the skip"
     return Table(caption, headers, rows)
+
+
+def blocks_plot(net: BackboneArchitecture) -> Plot:
+    """Draw the blocks of a backbone that are kept, and those that are cut off."""
+    outputs, macs = zip(*((each.output, each.cost.macs) for each in net.all_blocks), strict=True)
+    return plots.kept_blocks(net.name, outputs, macs, net.blocks)

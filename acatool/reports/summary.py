@@ -16,6 +16,7 @@ from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load
 from acatool.genotype.stored import SETTINGS_FILE
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.option import declared, flag_of
 from acatool.plan.shape import make_shape
 from acatool.store import files
@@ -81,6 +82,12 @@ class Summary:
         """Return the mean probability that the model gave its answers in the test."""
         total = sum(each["images"] * each["confidence"] for each in self.result["reliability"])
         return float(total / self.result["test_images"])
+
+    @property
+    def backbone(self) -> BackboneArchitecture | None:
+        """Return the pretrained backbone that it trains, if it is one."""
+        stored = self.training.record.inputs.get("architecture") if self.training else None
+        return BackboneArchitecture.from_dict(stored) if stored else None
 
     @property
     def is_skewed(self) -> bool:
@@ -157,7 +164,9 @@ class Summary:
             if self.ladder:
                 subject, limit = "The files are", "their budgets"
             sentences.append(f"{subject} {verdict} {limit}.")
-        if "chosen" in result:
+        if self.backbone:
+            sentences.append(f"The licence of its pretrained weights is {self.backbone.licence}.")
+        elif "chosen" in result:
             sentences.append(self._whether_the_search_paid())
         return sentences
 
@@ -179,7 +188,9 @@ class Summary:
 
     def _net(self) -> str:
         result, net = self.result, "a net"
-        if self.kind == "run":
+        if self.backbone:
+            net = f"a fine-tuned net of {self.backbone},"
+        elif self.kind == "run":
             net = NETS.get(result.get("chosen", SEARCHED), "a net of random cells")
         elif self.kind == "nsa":
             net = f"one set of weights for {plural(result['architectures'], 'architecture')}"
@@ -259,6 +270,8 @@ def command(run: RunRecord) -> str:
     processes = run.environment["ranks"]
     launcher = ["torchrun", "--nproc-per-node", str(processes), "-m"] if processes > 1 else []
     words = [*launcher, "acatool", *COMMANDS[run.kind]]
+    if "architecture" in run.inputs:  # a backbone has no genotype
+        words.remove(GENOTYPE_FILE)
     plugins = [("--plugin", file) for file in run.environment["plugins"]]
     for flag, value in (*plugins, *_options(run), *_settings(run)):
         if value is True:

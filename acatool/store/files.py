@@ -22,13 +22,13 @@ LATEX_FILE, PDF_FILE, SEEDS_FILE = "result.tex", "result.pdf", "seeds.csv"
 PAIRS_FILE, ANSWERS_FILE = "pairs.csv", "answers.json"
 CANDIDATES_FILE, CHOSEN_FILE = "candidates.json", "chosen.json"
 SEEN_FILE, PLAN_FILE, LOCK_FILE = "seen.json", "plan.json", ".lock"
-CLASSIFIER_FILE = "classifier.onnx"
+CLASSIFIER_FILE, FAMILIAR_FILE = "classifier.onnx", "familiar.safetensors"
 # If any of these is in a folder, starting a run there could overwrite something.
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
     *(CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE, PAIRS_FILE, ANSWERS_FILE),
-    *(CHOSEN_FILE, SEEN_FILE, PDF_FILE, PLAN_FILE, CLASSIFIER_FILE),
+    *(CHOSEN_FILE, SEEN_FILE, PDF_FILE, PLAN_FILE, CLASSIFIER_FILE, FAMILIAR_FILE),
 )
 RIGHT_IN_FILE = "right_in_file"
 OTHERS, LADDER = "others", "ladder"  # the folders of the other candidates, and of lower budgets

@@ -26,6 +26,7 @@ from acatool.genotype.stored import (
     read_description,
     stored_kind,
 )
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Architecture, Classifier
 from acatool.nets.nsa.ensemble import StochasticArchitecture
@@ -36,6 +37,7 @@ TRAINING_RULES = ("flip", "group_column", "group_by")  # of a model's preprocess
 ARCHITECTURES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     CellArchitecture.kind: CellArchitecture.from_dict,
     StochasticArchitecture.kind: StochasticArchitecture.from_dict,
+    BackboneArchitecture.kind: BackboneArchitecture.from_dict,
 }
 
 
@@ -142,30 +144,32 @@ class Model:
         return self.card.preprocessing.at(self.net.architecture.input)
 
 
-def _tensors(model: Model) -> dict[str, Tensor]:
+def _tensors(net: Classifier) -> dict[str, Tensor]:
     """Return the weights without the auxiliary head's, since that only serves training."""
     return {
         name: tensor.cpu().contiguous().clone()  # safetensors refuses weights that are tied
-        for name, tensor in model.net.stored_part().state_dict().items()
+        for name, tensor in net.stored_part().state_dict().items()
         if not name.startswith("auxiliary.")
     }
 
 
-def fingerprint(model: Model) -> str:
-    """Return a short name for a model's weights, which all the files made from them share."""
-    return hashlib.sha256(safetensors.torch.save(_tensors(model))).hexdigest()[:16]
+def fingerprint(net: Classifier) -> str:
+    """Return a short name for a net's weights, which all the files made from them share."""
+    return hashlib.sha256(safetensors.torch.save(_tensors(net))).hexdigest()[:16]
 
 
 def describe(model: Model) -> dict[str, Any]:
     """Return the entries that a model file or an ONNX file carries besides the weights."""
     # A digit, so that a file is as large before its training as after.
-    of_weights = {TRAINED: int(model.trained), FINGERPRINT: fingerprint(model)}
+    of_weights = {TRAINED: int(model.trained), FINGERPRINT: fingerprint(model.net)}
     return model.net.architecture.to_dict() | model.card.to_dict() | of_weights
 
 
 def write_model(model: Model, path: PathLike) -> Path:
     """Write a model file."""
-    return write_atomically(path, safetensors.torch.save(_tensors(model), pack(describe(model))))
+    return write_atomically(
+        path, safetensors.torch.save(_tensors(model.net), pack(describe(model)))
+    )
 
 
 def find_model_file(source: object) -> Path | None:
@@ -186,7 +190,7 @@ def note_origin(model: Model) -> None:
     if model.file:
         with suppress(UserError, OSError):  # a home folder may be read-only
             write_atomically(
-                cache_folder() / ORIGINS / fingerprint(model), os.fsencode(model.file.resolve())
+                cache_folder() / ORIGINS / fingerprint(model.net), os.fsencode(model.file.resolve())
             )
 
 
@@ -197,7 +201,7 @@ def origin_of(file: Path, weights: str) -> Path | None:
     for place in places:
         with suppress(UserError, OSError):
             origin = find_model_file(place)
-            if origin and fingerprint(read_model_file(origin)) == weights:
+            if origin and fingerprint(read_model_file(origin).net) == weights:
                 return origin
     return None
 

@@ -311,5 +311,5 @@ def save_model(
         if not len(classes) == len(set(classes)) == count:
             raise UserError(f"the net has {count} classes. Name each one once.")
         model = replace(model, card=read_card(model.card.to_dict() | {"classes": classes}))
-    require_replaceable(path, overwrite, fingerprint(model))
+    require_replaceable(path, overwrite, fingerprint(model.net))
     return write_model(model, path)

@@ -24,6 +24,7 @@ ENVIRONMENT = ("device", "ranks", "versions", "plugins")
 # What a run works on, with the message for a resumed run that is given something else.
 INPUTS = {
     "genotype": "it trains another genotype",
+    "architecture": "it trains another backbone, cut or image size",
     "fixed_genotypes": "one of its fixed genotypes has changed",
     "data_fingerprint": "its training images or their labels have changed",
     "classes": "its classes have changed",

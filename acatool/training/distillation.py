@@ -16,7 +16,7 @@ from acatool.data.splits import Data, with_unlabelled
 from acatool.data.stores import joined
 from acatool.files import PathLike
 from acatool.plan.layers import Size
-from acatool.training.teacher_features import Backbone, View, open_backbone
+from acatool.training.teacher_features import FeatureExtractor, View, open_extractor
 
 COMPONENTS = 256
 MOST_FITTED = 50_000  # images. Of more, an even sample is taken.
@@ -138,14 +138,14 @@ def for_teacher(preprocessing: Preprocessing, side: int) -> Preprocessing:
 class Teacher:
     """A teacher for one run's data. It computes nothing unasked, so a plan can count it first."""
 
-    backbone: Backbone
+    extractor: FeatureExtractor
     source: ImageSource  # read for the teacher
     data: Data  # read for the student
     folder: Images | None  # the unlabelled images from outside the source, read for the teacher
     device: torch.device
 
     def _view(self, images: Images) -> View:
-        return View(self.backbone, images, self.source.preprocessing, self.device)
+        return View(self.extractor, images, self.source.preprocessing, self.device)
 
     @cached_property
     def _parts(self) -> list[tuple[View, Images]]:
@@ -212,14 +212,14 @@ def open_teacher(
 ) -> Teacher:
     """Open a teacher for a run. Its `data` is the run's with the `unlabelled` folder's images."""
     with ranks.one_first():
-        backbone = open_backbone(name, side)
+        extractor = open_extractor(name, side)
     folder = None
     if unlabelled is not None:
         data = with_unlabelled(data, open_unlabelled(unlabelled, data.preprocessing))
         folder = open_unlabelled(unlabelled, for_teacher(data.preprocessing, side))
     if source.reopen:
         source = source.reopen(for_teacher(source.preprocessing, side))
-    return Teacher(backbone, source, data, folder, device)
+    return Teacher(extractor, source, data, folder, device)
 
 
 def teacher_warnings(teacher: float, student: float, size: Size) -> list[str]:

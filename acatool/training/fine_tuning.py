@@ -9,17 +9,20 @@ from torch import nn
 
 from acatool.config.recipe import TrainingRecipe
 from acatool.console import say, warn
+from acatool.data.images import Images
 from acatool.data.names import matched
 from acatool.errors import UserError, brief
 from acatool.files import PathLike
 from acatool.genotype.sources import Source
+from acatool.nets.backbone.net import BackboneNet
 from acatool.nets.cells.target import TargetNet
-from acatool.nets.classifier import Classifier
+from acatool.nets.classifier import Architecture, Classifier
 from acatool.store.model import Model
 from acatool.store.opening import ModelOptions, open_model
+from acatool.training.job import Job
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
-CLASSIFIER = "head.0.linear."
+CLASSIFIERS = ("head.0.linear.", "head.weight", "head.bias")  # of a net of cells, and a backbone
 
 
 @dataclass(frozen=True)
@@ -27,10 +30,16 @@ class Pretrained:
     """The trained model that a training goes on from."""
 
     model: Model
-    net: TargetNet
+    net: TargetNet | BackboneNet
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.net.architecture
 
     def fitted(self, recipe: TrainingRecipe) -> TrainingRecipe:
         """Return the recipe with the net's own size, and a rate that suits trained weights."""
+        if isinstance(self.net, BackboneNet):  # whose recipe is for trained weights already
+            return recipe
         return replace(
             recipe,
             channels=self.net.shape.channels,
@@ -58,18 +67,17 @@ class Pretrained:
             content.update(tensor.contiguous().numpy().tobytes())
         return content.hexdigest()[:16]
 
-    def load_into(self, net: Classifier, classes: tuple[str, ...], frozen: str) -> None:
-        """Copy the weights into a net, and freeze a part of it.
+    def load_into(self, net: Classifier, job: Job[Any], images: Images) -> None:
+        """Copy the weights into a net.
 
         A class keeps the classifier's row that its name had. A new class and an auxiliary head
         keep their fresh weights.
         """
-        _freeze(net, frozen)
-        known = self.model.card.classes
+        known, classes = self.model.card.classes, job.data.classes
         rows = matched(classes, known)
         state, trained = net.state_dict(), self.net.state_dict()
         for name, tensor in trained.items():
-            if not name.startswith(CLASSIFIER):
+            if not name.startswith(CLASSIFIERS):
                 state[name].copy_(tensor)
                 continue
             for place, row in enumerate(rows):
@@ -89,20 +97,25 @@ def open_pretrained(
         model = open_model(weights, options)
     else:
         model = open_model(genotype, replace(options, weights=weights))
-    if not isinstance(model.net, TargetNet):
-        raise UserError("--weights takes a genotype's network, and this is an NSA run.")
+    if not isinstance(model.net, TargetNet | BackboneNet):
+        raise UserError(
+            "--weights takes a genotype's network or a backbone, and this is an NSA run."
+        )
     return Pretrained(model, model.net)
 
 
-def _freeze(net: Any, part: str) -> None:
-    """Freeze the `stem`, it and the first N cells, or all `cells`, of a net that has those."""
+def freeze(net: Any, part: str) -> None:
+    """Freeze the `stem`, it and the first N cells, or all `cells`. A backbone's are its blocks."""
     if part == "off":
         return
-    count = len(net.cells)
-    cells = {"stem": 0, "cells": count}.get(part, int(part) if part.isdecimal() else None)
+    stem, *stages = net.blocks if isinstance(net, BackboneNet) else (net.stems, *net.cells)
+    count = len(stages)
+    cells = {"stem": 0, "cells": count, "blocks": count}.get(
+        part, int(part) if part.isdecimal() else None
+    )
     if cells is None or cells > count:
         raise UserError(f"--freeze takes stem, cells or up to {count} cells, not {brief(part)}.")
-    frozen: list[nn.Module] = [net.stems, *net.cells[:cells]]
+    frozen: list[nn.Module] = [stem, *stages[:cells]]
     for module in frozen:
         module.requires_grad_(False)
         module.eval()  # so that its batch norms keep their statistics too

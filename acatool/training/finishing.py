@@ -9,6 +9,7 @@ from torch import nn
 
 from acatool import ranks
 from acatool.config.recipe import TrainingRecipe
+from acatool.console import warn
 from acatool.data.batches import Batches
 from acatool.data.images import Images, held_one_in
 from acatool.data.seen import SeenImages, apart_from
@@ -37,6 +38,8 @@ def recompute_statistics(
     """
     modules = step.optimiser.net.modules()
     norms = [each for each in modules if isinstance(each, nn.BatchNorm2d) and each.training]
+    if not norms:
+        return
     momenta = [norm.momentum for norm in norms]
     batches.epoch = 0  # the same flips, whether or not this process ran the epochs
     with seeded(batches.device, seed):
@@ -59,6 +62,18 @@ def score_on(job: Job[Any], net: Classifier, images: Images) -> Scores:
     _take_leaders_statistics(net)
     with seeded(job.device, job.seed):
         return score(in_torch(net, job.device), images, shared=True)
+
+
+def keep_the_better(job: Job[Any], net: Classifier, first: Classifier, images: Images) -> None:
+    """Go back to the `first` weights if they are clearly better on images that have not trained."""
+    before, after = (score_on(job, each, images).right for each in (first, net))
+    lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
+    if lost - gained > math.sqrt(lost + gained):
+        net.load_state_dict(first.state_dict())
+        warn(
+            f"fine-tuning lost {lost - gained:,} of {len(images):,} validation images, so the net "
+            "keeps the weights that it began with."
+        )
 
 
 def _unseen_validation(data: Data, past: SeenImages) -> Images | None:

@@ -1,4 +1,4 @@
-"""Updating a network's weights: the rate's schedule, SGD and Muon, and a moving average."""
+"""Updating a network's weights: the rate's schedule, its optimisers, and a moving average."""
 
 import math
 from collections import defaultdict
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
 from acatool.config.recipe import Recipe
+from acatool.nets.classifier import Classifier
 
 PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
 LINEAR_TAIL = 5  # of those, the last ones fall more gently
@@ -126,6 +127,34 @@ class Muon:
             momentum.copy_(state[place]["momentum_buffer"])
 
 
+class RelativeAdam:
+    """Adam, whose step for each filter is in proportion to the size that the filter began with.
+
+    Pretrained filters differ in size by orders of magnitude, the more so once batch norms are
+    folded in. One rate for all would wreck the small ones, or leave the large ones as they are.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], head: Sequence[Tensor], rate: Tensor) -> None:
+        """The weights of the `head`, biases and layers that begin as zeros take plain steps."""
+        self.weights, self.sizes = list(weights), []
+        for weight in (each.detach() for each in weights):
+            size = weight.new_ones(())
+            if weight.ndim > 1 and weight.any() and not any(map(weight.is_set_to, head)):
+                size = weight.square().mean(tuple(range(1, weight.ndim)), keepdim=True).sqrt()
+            self.sizes.append(size)
+        self.steps = [torch.zeros_like(weight, requires_grad=False) for weight in weights]
+        self.adam = torch.optim.Adam(self.steps, rate, fused=True, capturable=rate.is_cuda)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """Let Adam move tensors of zeros, and add them to the weights in proportion."""
+        for step, weight in zip(self.steps, self.weights, strict=True):
+            step.grad = weight.grad
+        self.adam.step()
+        torch._foreach_addcmul_(self.weights, self.steps, self.sizes)
+        torch._foreach_zero_(self.steps)
+
+
 def _pieces(batch: Sequence[Tensor], count: int) -> list[tuple[tuple[Tensor, ...], float]]:
     """Split a batch, and give each piece's share of it. Batch norm needs two images in each."""
     count = min(count, len(batch[0]) // 2)
@@ -170,7 +199,7 @@ class _Measured(nn.Module):
 
 
 class WeightOptimiser:
-    """Fused SGD, and perhaps Muon, on a recipe's schedule.
+    """Fused SGD and perhaps Muon, or else Adam, on a recipe's schedule.
 
     The rate is a tensor, so that a captured step sees it change. In a `sparse` net, a weight that
     did not run counts as having a gradient of 0.
@@ -201,6 +230,11 @@ class WeightOptimiser:
             nesterov=recipe.nesterov and recipe.momentum > 0,
             fused=True,
         )
+        self.adam: RelativeAdam | None = None
+        if recipe.optimiser == "adam":
+            head = list(net.classifier().parameters()) if isinstance(net, Classifier) else []
+            self.adam = RelativeAdam(self.weights, head, self.rate)
+        self.with_moments = self.adam.adam if self.adam else self.sgd
         self.measured: nn.Module = _Measured(net)
         if ranks.count() > 1:  # a node that reaches no output leaves its weights unused
             self.measured = DistributedDataParallel(self.measured, find_unused_parameters=True)
@@ -241,7 +275,7 @@ class WeightOptimiser:
 
     def _step(self) -> None:
         clip(self.weights, self.recipe.gradient_clip)
-        self.sgd.step()
+        (self.adam or self.sgd).step()
         if self.muon:
             self.muon.step(self.recipe.muon_rate * self.rate)
 
@@ -256,13 +290,13 @@ class WeightOptimiser:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the net's weights and the momenta, for a checkpoint."""
-        state = {"net": self.net.state_dict(), "optimiser": self.sgd.state_dict()["state"]}
+        state = {"net": self.net.state_dict(), "optimiser": self.with_moments.state_dict()["state"]}
         return state | {"muon": self.muon.state_dict()} if self.muon else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the net's weights and the momenta."""
         self.net.load_state_dict(state["net"])
-        restore_moments(self.sgd, state["optimiser"])
+        restore_moments(self.with_moments, state["optimiser"])
         if self.muon:
             self.muon.load_state_dict(state["muon"])
 

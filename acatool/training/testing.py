@@ -17,8 +17,9 @@ from acatool.evaluation.results import (
 from acatool.evaluation.scoring import Scores, require_finite
 from acatool.files import as_json, write_atomically
 from acatool.genotype.sources import MODEL_FILE
+from acatool.genotype.stored import BACKBONE
 from acatool.nets.classifier import Classifier
-from acatool.plan.layers import Cost, Size
+from acatool.plan.layers import Size
 from acatool.store.files import RESULT_FILE, RESULT_HEADER, read_result, write_answers
 from acatool.store.model import Calibration, Model, ModelCard, write_model
 from acatool.training.distillation import teacher_warnings
@@ -42,6 +43,7 @@ class Trained(Figures):
     macs: int
     test_interval: tuple[float, float] = field(kw_only=True)  # of the accuracy, at 95%
     test_groups: int | None = field(kw_only=True)
+    architecture: dict[str, Any] = field(kw_only=True)  # its `kind`, and a backbone's description
     teacher_accuracy: float | None = field(default=None, kw_only=True)
     missed_limits: list[str] = field(default_factory=list, kw_only=True)  # its files are kept
 
@@ -50,13 +52,14 @@ Result = TypeVar("Result", bound=Trained)
 
 
 def report_test(
-    job: Job[Any], scores: Scores, folder: Path, cost: Cost, details: DetailFiles
+    job: Job[Any], scores: Scores, folder: Path, net: Classifier, details: DetailFiles
 ) -> Trained:
     """Return a test's figures, give its warnings, and write the files that the user asked for."""
     test = job.data.open_test()
     caveats = flip_warnings(scores) if job.recipe.flip else []
     figures = report_figures(scores, test.images, job.data.classes, details, caveats)
-    groups = test.images.groups()
+    groups, cost, kind = test.images.groups(), net.cost(), net.architecture.kind
+    described = net.architecture.to_dict()[kind] if kind == BACKBONE else {}
     return Trained(
         folder=folder,
         test_accuracy=scores.accuracy,
@@ -67,6 +70,7 @@ def report_test(
         macs=cost.macs,
         test_interval=accuracy_interval(scores.right, groups),
         test_groups=None if groups is None else len(groups.unique()),
+        architecture={"kind": kind, **described},
         **vars(figures),
     )
 
@@ -97,7 +101,7 @@ def save_and_test(
     def write() -> Trained:
         write_model(Model(net, card), folder / MODEL_FILE)
         write_answers(folder, scores.right, test.groups())
-        return report_test(job, scores, folder, net.cost(), details)
+        return report_test(job, scores, folder, net, details)
 
     return ranks.on_leader(write), scores
 

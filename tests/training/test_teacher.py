@@ -28,7 +28,7 @@ from acatool.training.distillation import (
     nearest_neighbours,
     semi_supervised_head,
 )
-from acatool.training.teacher_features import Backbone, open_backbone
+from acatool.training.teacher_features import FeatureExtractor, open_extractor
 from acatool.training.train import fresh_net, train_briefly, training_step
 from tests import standin
 from tests.helpers import LAUNCH, fill, finish, history, inputs_of, job_of, same, start, state_of
@@ -63,9 +63,9 @@ def taught(teacher, small_data, monkeypatch):
 @pytest.fixture
 def looks(monkeypatch):
     """The number of images in each of the teacher's batches."""
-    counts, call = [], Backbone.__call__
+    counts, call = [], FeatureExtractor.__call__
     monkeypatch.setattr(
-        Backbone, "__call__", lambda *given: (counts.append(len(given[1])), call(*given))[1]
+        FeatureExtractor, "__call__", lambda *given: (counts.append(len(given[1])), call(*given))[1]
     )
     return counts
 
@@ -209,14 +209,14 @@ def test_the_plan_counts_the_teacher_before_it_starts(taught, looks):
 
 def test_a_cold_batch_does_not_spoil_the_plan(taught, monkeypatch):
     monkeypatch.setattr("acatool.training.teacher_features.BATCH_SIZE", 4)
-    now, costs, call = [0], chain([400], repeat(4)), Backbone.__call__
+    now, costs, call = [0], chain([400], repeat(4)), FeatureExtractor.__call__
 
     def timed(*given):
         now[0] += next(costs)
         return call(*given)
 
     teacher = inputs_of(taught).teacher
-    monkeypatch.setattr(Backbone, "__call__", timed)
+    monkeypatch.setattr(FeatureExtractor, "__call__", timed)
     monkeypatch.setattr("acatool.training.teacher_features.time", Mock(perf_counter=lambda: now[0]))
     assert teacher.seconds() == 48 + 21
 
@@ -251,7 +251,7 @@ def test_a_downloaded_teacher_gives_timms_own_features(monkeypatch):
     is_offline = bool(os.environ.get("HF_HUB_OFFLINE"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", is_offline)
     try:
-        backbone = open_backbone("resnet18.a1_in1k", 64)
+        extractor = open_extractor("resnet18.a1_in1k", 64)
     except acatool.UserError as error:
         if is_offline and "cannot download" in str(error):
             pytest.skip("HF_HUB_OFFLINE is set, and the teacher is not in the cache")
@@ -263,7 +263,7 @@ def test_a_downloaded_teacher_gives_timms_own_features(monkeypatch):
     mean, std = (torch.tensor(theirs.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     expected = theirs.eval()((pixels - mean) / std)
     torch.testing.assert_close(
-        backbone(pixels, torch.device("cpu")), expected, atol=1e-4, rtol=1e-3
+        extractor(pixels, torch.device("cpu")), expected, atol=1e-4, rtol=1e-3
     )
 
 
@@ -298,7 +298,7 @@ def test_an_audit_finds_what_was_planted_and_changes_nothing(taught, cli):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda weights: {f"backbone.{name}": each for name, each in weights.items()},
+        lambda weights: {f"extractor.{name}": each for name, each in weights.items()},
         lambda weights: {name: each for name, each in weights.items() if "blocks.1." not in name},
         lambda weights: {name: each for name, each in weights.items() if name != "norm.weight"},
     ],
@@ -307,14 +307,14 @@ def test_a_teacher_that_would_keep_random_layers_is_refused(change, teacher):
     file = Path(shutil.copytree(teacher, "own"), "model.safetensors")
     safetensors.torch.save_file(change(safetensors.torch.load(file.read_bytes())), file)
     with pytest.raises(acatool.UserError, match="has no weights for"):
-        open_backbone("own", 32)
+        open_extractor("own", 32)
 
 
 def test_a_teachers_model_args_are_honoured_but_open_no_file(teacher):
     file = Path(shutil.copytree(teacher, "own"), "config.json")
     config = json.loads(file.read_text())
     file.write_text(json.dumps(config | {"model_args": {"act_layer": "relu", "num_classes": 7}}))
-    assert isinstance(open_backbone("own", 32).model.blocks[0].mlp.act, torch.nn.ReLU)
+    assert isinstance(open_extractor("own", 32).model.blocks[0].mlp.act, torch.nn.ReLU)
     file.write_text(json.dumps(config | {"model_args": {"checkpoint_path": "other.pt"}}))
     with pytest.raises(acatool.UserError, match="model_args"):
-        open_backbone("own", 32)
+        open_extractor("own", 32)

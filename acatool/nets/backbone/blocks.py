@@ -1,0 +1,116 @@
+"""A timm model as a sequence of blocks, with its batch norms folded into its convolutions."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+from acatool.kernels.depthwise import depthwise_conv
+from acatool.kernels.eager import is_eager
+
+HEADS = ("global_pool", "head", "classifier", "fc")  # timm's names for what follows the features
+
+
+class DepthwiseConv(nn.Conv2d):
+    """A depthwise convolution of stride 1, which avoids the CPU's slow backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.weight.requires_grad and torch.is_grad_enabled()):
+            return super().forward(input)
+        if not (input.is_cpu and is_eager(input)) or torch.is_autocast_enabled("cpu"):
+            return super().forward(input)
+        assert self.bias is not None
+        return depthwise_conv(input, self.weight, 1, 1) + self.bias[:, None, None]
+
+
+def _is_plain_depthwise(conv: nn.Conv2d) -> bool:
+    side = conv.kernel_size[0]
+    geometry = conv.kernel_size, conv.stride, conv.dilation, conv.padding
+    keeps_size = geometry == ((side, side), (1, 1), (1, 1), (side // 2, side // 2))
+    return keeps_size and conv.groups == conv.in_channels == conv.out_channels and side > 3
+
+
+def _fold(module: nn.Module) -> None:
+    """Fold each batch norm into the convolution that is declared just before it."""
+    for (_, conv), (name, norm) in pairwise(list(module.named_children())):
+        if type(conv) is not nn.Conv2d or not isinstance(norm, nn.BatchNorm2d):
+            continue
+        if conv.out_channels != norm.num_features:
+            continue
+        statistics: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
+        conv.bias.requires_grad_()
+        setattr(module, name, getattr(norm, "act", nn.Identity()))  # timm's norms hold that too
+        if _is_plain_depthwise(conv):
+            conv.__class__ = DepthwiseConv
+    for child in module.children():
+        _fold(child)
+
+
+class _Features(nn.Module):
+    """All that a model does before its head."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.model.forward_features(x)
+        is_channels_last = getattr(self.model, "output_fmt", "") == "NHWC"
+        return features.permute(0, 3, 1, 2) if is_channels_last else features
+
+
+def _units(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers and blocks in a module, looking into its stages."""
+    if isinstance(module, nn.Sequential) or type(module).__name__.endswith("Stage"):
+        for child in module.children():
+            yield from _units(child)
+    else:
+        yield module
+
+
+def _in_sequence(model: Any) -> list[nn.Module]:
+    """Cut a convolutional net. Each block begins with a layer that has filters."""
+    blocks: list[list[nn.Module]] = []
+    for name, child in model.named_children():
+        if name in HEADS:
+            break
+        for unit in _units(child):
+            if not blocks or any(weight.ndim > 1 for weight in unit.parameters()):
+                blocks.append([])
+            blocks[-1].append(unit)
+    return [nn.Sequential(*block) for block in blocks]
+
+
+def _of_transformer(model: Any) -> list[nn.Module]:
+    """Cut a transformer. Its first block turns the image into tokens."""
+    *blocks, last = model.blocks
+    ending = nn.Sequential(last, model.norm)
+    model.blocks, model.norm = nn.Sequential(), nn.Identity()
+    return [_Features(model), *blocks, ending]
+
+
+@torch.no_grad()
+def blocks_of(model: Any, example: Tensor) -> nn.Sequential:
+    """Return the blocks that compute a model's features, the stem first.
+
+    Whether its layers run in the order of their declaration shows only on an `example` image. A
+    model whose layers do not is one block.
+    """
+    whole = _Features(model.eval())
+    expected = whole(example)
+    for cut, folds in ((_in_sequence, True), (_in_sequence, False), (_of_transformer, False)):
+        copy = deepcopy(model)
+        try:
+            if folds:
+                _fold(copy)
+            blocks = nn.Sequential(*cut(copy))
+            if (blocks(example) - expected).norm() <= 1e-3 * expected.norm():
+                return blocks
+        except (RuntimeError, TypeError, ValueError, AttributeError, AssertionError):
+            continue  # it is not of this kind
+    return nn.Sequential(whole)
