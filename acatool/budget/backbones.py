@@ -18,12 +18,14 @@ SHORTLIST: Sequence[str] = (
     "mobilenetv4_conv_small.e2400_r224_in1k",
     "mobilenetv3_large_100.ra_in1k",
 )
+SMALL = 2  # of those. The others are scored only if these leave room in the budget or the time.
 SIDES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224)
 MOST_ZOOM, ENOUGH_SIDE = 4, 160  # small images are enlarged so many times, up to that side
 USUAL_SIDE = 128
 LEAST_BLOCKS = 2
 # A net's time follows its multiply-adds, and so many more for each value written and each block.
-VALUE_MACS, BLOCK_MACS = 20, 500_000
+VALUE_MACS, BLOCK_MACS = 100, 1_000_000
+HOPELESS = 1.5  # times the work that should fit. A larger net is not even measured.
 MEASUREMENTS = 3  # to find the largest of some nets that fits
 CLEAR_LEAD = 0.7  # pretraining has paid if it leaves at most this share of the mistakes
 SCRATCH_GAIN = 0.8  # a net from scratch gains more from the full training, by this share of errors
@@ -96,9 +98,12 @@ class Gauge:
         for _ in range(MEASUREMENTS):
             most = self.most_work or work_of(left[len(left) // 2] if left else nets[0])
             likely = [each for each in left if work_of(each) <= most]
-            if not likely:
+            if not left or (best and not likely):
                 break
-            tried, share = likely[-1], self.share_of(likely[-1])
+            tried = likely[-1] if likely else left[0]
+            if work_of(tried) > HOPELESS * most:
+                break
+            share = self.share_of(tried)
             self.most_work = work_of(tried) / share if share else math.inf
             place = left.index(tried)
             best, left = (tried, left[place + 1 :]) if share <= 1 else (best, left[:place])

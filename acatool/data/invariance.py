@@ -85,7 +85,8 @@ def invariance_of(images: Images) -> Invariance:
     plain, mirrored = _random_features(torch.cat([pixels, pixels.flip(3)])).chunk(2)
     seeing, blind = _probe(plain, sample), _probe(plain + mirrored, sample)
     evenly_lit = _probe(_random_features(_standardised(pixels, (1, 2, 3))), sample)
+    are_photos = images.white == 255 and images.size.channels in (1, 3)
     return Invariance(
         flip=_keeps_classes(seeing.right, blind.right, labels),
-        brightness=not evenly_lit.is_worse_than(seeing, CLEARLY),
+        brightness=are_photos and not evenly_lit.is_worse_than(seeing, CLEARLY),
     )

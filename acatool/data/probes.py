@@ -33,7 +33,9 @@ class Probe(NamedTuple):
     def is_worse_than(self, other: "Probe", errors: float) -> bool:
         """Tell whether its loss on the same images is higher by over so many standard errors."""
         gaps = self.losses - other.losses
-        return bool(gaps.mean() > max(errors * gaps.std(correction=0) / len(gaps) ** 0.5, NEGLIGIBLE))
+        return bool(
+            gaps.mean() > max(errors * gaps.std(correction=0) / len(gaps) ** 0.5, NEGLIGIBLE)
+        )
 
 
 def _ridge(inputs: Tensor, targets: Tensor, penalty: float) -> Tensor:

@@ -53,7 +53,7 @@ class Data:
     test_name: str
     published: bool  # then its test set stays as it is
     statistics: Statistics
-    may_relight: bool  # whether its classes stay the same in another light
+    invariance: Invariance  # which changes leave its classes as they are
     fingerprint: str
     seen: SeenImages  # with all of `train`, even where a limit leaves some of it out
     hidden: Images | None = None  # training images whose labels --labels has taken away
@@ -193,11 +193,13 @@ def split(
     *,
     chooses_on_validation: bool = False,
     test_members: Sequence[Any] | None = None,
+    invariance: Invariance | None = None,
 ) -> Data:
     """Use the splits that the source has, and hold a test split out if it has none.
 
     `seen` is the past of the weights or genotype that the run starts from. A resumed run that held
-    its test out gives the `test_members`, and gets exactly those.
+    its test out gives the `test_members`, and gets exactly those. The `invariance` may be known
+    from the same data at another size.
     """
     if len(source.classes) < 2:
         raise UserError(
@@ -246,8 +248,9 @@ def split(
     # Colour images are taken for photographs; grey ones are often writing.
     flip = train.size.channels > 1 if asked.flip is None else asked.flip
     resized = as_read(train, asked)
-    keeps = Invariance(flip=True, brightness=False) if source.published else invariance_of(resized)
-    are_photos = resized.white == 255 and resized.size.channels in (1, 3)
+    if source.published:
+        invariance = Invariance(flip=True, brightness=False)
+    keeps = invariance or invariance_of(resized)
     found = replace(asked, classes=distinct(source.classes), flip=flip and keeps.flip)
     return Data(
         name=source.name,
@@ -258,7 +261,7 @@ def split(
         test_name=own_test or HELD_OUT,
         published=source.published,
         statistics=source.statistics or measure(train),
-        may_relight=are_photos and keeps.brightness,
+        invariance=keeps,
         fingerprint=fingerprint_of(source, compared),
         seen=replace(seen, complete=seen.complete and not source.changeable),
         held_out=held_out,

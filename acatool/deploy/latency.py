@@ -194,9 +194,9 @@ class Stopwatch:
         self.run()  # another net has had the caches meanwhile
         return median(time_runs(self.run, BURST_SECONDS, BURST_RUNS))
 
-    def latency(self) -> Latency:
+    def latency(self, bursts: int = BURSTS) -> Latency:
         """Time many bursts, and return their latency."""
-        return latency_of([self.burst() for _ in range(BURSTS)])
+        return latency_of([self.burst() for _ in range(bursts)])
 
 
 def _end_of(log: Path) -> str:
@@ -285,7 +285,7 @@ class Profiler:
             shape = make_shape({"layout": COMPACT, "input": size, "stem": stem_for(size)})
             content = self._file(CellArchitecture(make_plan(load_shipped(RESIDUAL), shape)))
             stopwatch = Stopwatch(content, size, self.budget, self.device)
-            self.reference = stopwatch, stopwatch.latency().quiet
+            self.reference = stopwatch, stopwatch.latency(BURSTS // 2).quiet
         return self.reference
 
     def _turn(self, stopwatch: Stopwatch) -> float:

@@ -17,6 +17,7 @@ from acatool.budget.backbones import Gauge, Scored, Views, cuts_of, work_of
 from acatool.budget.fitting import Fitter, counted
 from acatool.budget.planning import Training, require_time_to_measure, seconds_for_a_net
 from acatool.budget.shapes import BYTES_A_PARAMETER
+from acatool.config.budget import Budget
 from acatool.config.options import AUTO, RUN, Options, asked_shape, named_backbone
 from acatool.config.presets import MODERN, TUNE
 from acatool.config.time_limit import TimeLimit
@@ -105,14 +106,24 @@ def _seconds_a_work(backbone: Backbone, net: BackboneArchitecture, device: torch
     return (time.perf_counter() - started) / BATCH_SIZE / work_of(net)
 
 
+def _gauge(fitter: Fitter, limit: TimeLimit | None) -> Gauge:
+    def share_of(net: BackboneArchitecture) -> float:
+        share = fitter.share(net)
+        if limit and fitter.budget.command:
+            require_time_to_measure(limit, min(fitter.seconds))
+        return share
+
+    return Gauge(share_of)
+
+
 def _fitting(
     wholes: Sequence[BackboneArchitecture],
-    fitter: Fitter,
+    budget: Budget,
+    gauge: Gauge,
     most_work: float,
-    limit: TimeLimit | None,
+    count: int,
 ) -> list[BackboneArchitecture]:
     """Measure which cuts of one backbone fill a budget. `wholes` has it at each image size."""
-    budget = fitter.budget
 
     def is_allowed(net: BackboneArchitecture) -> bool:
         file_bytes = net.cost.parameters * BYTES_A_PARAMETER[budget.precision]
@@ -121,15 +132,8 @@ def _fitting(
             and budget.share(replace(counted(net), file_bytes=file_bytes)) <= 1
         )
 
-    def share_of(net: BackboneArchitecture) -> float:
-        share = fitter.share(net)
-        if limit and budget.command:
-            require_time_to_measure(limit, min(fitter.seconds))
-        return share
-
     by_size = [list(filter(is_allowed, cuts_of(whole))) for whole in wholes]
-    count = SIZES_IN_A_LONG_RUN if is_long(limit) else SIZES
-    return choosing.worth_scoring(by_size, Gauge(share_of), count)
+    return choosing.worth_scoring(by_size, gauge, count)
 
 
 def is_long(limit: TimeLimit | None) -> bool:
@@ -174,14 +178,21 @@ def scout(
         slowest = seconds / min(ENOUGH_EPOCHS * images, ENOUGH_IMAGES)
     by_name, speeds = {each.weights.name: each for each in backbones}, {}
     fitting: list[list[BackboneArchitecture]] = [[] for _ in fitters]
-    for name, backbone in by_name.items():
+    gauges, has_room = [_gauge(each, limit) for each in fitters], is_long(limit)
+    sizes = SIZES_IN_A_LONG_RUN if is_long(limit) else SIZES
+    for place, (name, backbone) in enumerate(by_name.items()):
+        if place >= choosing.SMALL and not has_room:
+            break
         views = _views(options, native, backbone)
         wholes = [backbone.whole(*view, len(source.classes)) for view in views]
         timed = partial(_seconds_a_work, backbone, wholes[len(wholes) // 2], device)
         speeds[name] = ranks.on_leader(timed)
         most_work = slowest / STEP_PASSES / speeds[name]
-        for nets, fitter in zip(fitting, fitters, strict=True):
-            nets += ranks.on_leader(partial(_fitting, wholes, fitter, most_work, limit))
+        for nets, fitter, gauge in zip(fitting, fitters, gauges, strict=True):
+            nets += ranks.on_leader(
+                partial(_fitting, wholes, fitter.budget, gauge, most_work, sizes)
+            )
+        has_room |= wholes[-1] in fitting[-1]
     if not fitting[-1]:
         return None
 

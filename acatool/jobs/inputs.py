@@ -25,6 +25,7 @@ from acatool.config.time_limit import start_clock
 from acatool.config.values import as_text
 from acatool.console import say
 from acatool.data.images import Images, ImageSource
+from acatool.data.invariance import Invariance
 from acatool.data.listings import Reading
 from acatool.data.names import distinct, matched
 from acatool.data.originals import DIGITS
@@ -153,6 +154,7 @@ def open_inputs(
     seen_in: Callable[[ImageSource], SeenImages] | None = None,
     classes_for: Callable[[Sequence[str]], tuple[str, ...]] | None = None,
     opened: ImageSource | None = None,
+    invariance: Invariance | None = None,
 ) -> Inputs:
     """Open and split a run's data. A resumed run gets the test images that it stored.
 
@@ -172,7 +174,11 @@ def open_inputs(
     with ranks.one_first():
         seen = seen_in(source) if seen_in else None
         data = split(
-            source, seen, chooses_on_validation=chooses_on_validation, test_members=members
+            source,
+            seen,
+            chooses_on_validation=chooses_on_validation,
+            test_members=members,
+            invariance=invariance,
         )
     details_of(options).check(data.classes)
     if "limit" in options:

@@ -351,8 +351,13 @@ def _plan_afresh(
     def inputs_for(net: Net) -> Inputs:
         size = architecture_of(net).input
         if size not in opened:
-            shaped = for_net(options, net)
-            opened[size] = open_inputs(kind, shaped, chooses_on_validation=True, opened=source)
+            shaped, known = (
+                for_net(options, net),
+                scouting.inputs.data.invariance if scouting else None,
+            )
+            opened[size] = open_inputs(
+                kind, shaped, chooses_on_validation=True, opened=source, invariance=known
+            )
         return opened[size]
 
     chosen: list[Training | None] = [None] * len(fitters)

@@ -17,6 +17,7 @@ from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
 from acatool.jobs.delivery import (
     Outcome,
     complete_within_limits,
+    draw_net,
     export_net,
     train_net,
     with_time_spent,

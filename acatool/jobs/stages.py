@@ -77,7 +77,7 @@ def _suited_to(data: Data, recipe: R) -> R:
     if recipe.resized_crop:  # which may cut out just what decides the class
         shift = min(data.train.size[1:]) // SHIFTS_IN_A_SIDE
         recipe = replace(recipe, resized_crop=False, crop_padding=shift)
-    if not data.may_relight:
+    if not data.invariance.brightness:
         recipe = replace(recipe, jitter=0)
     elif isinstance(recipe, SupervisedRecipe) and not recipe.jitter:
         recipe = replace(recipe, brightness=BRIGHTNESS)
