@@ -65,8 +65,12 @@ def ours(
         f"{given['latency_ms']:.3f}ms",
     ]
     command += ["--limit", str(options.limit)] if options.limit else []
+    command += ["--backbone", options.backbone]
     command += ["--seed", str(seed), "--out", str(folder / "run"), "--json"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    ended = subprocess.run(command, stdout=subprocess.PIPE, check=False)
+    if ended.returncode not in (0, 3):  # a missed limit shows in the figures
+        sys.exit(ended.returncode)
+    return json.loads(ended.stdout)
 
 
 def show(name: str, seed: int, result: dict[str, float]) -> None:
@@ -89,6 +93,7 @@ def main() -> None:
         default=[0, 1, 2],
         help="of acatool; the first is the ResNet's too",
     )
+    parser.add_argument("--backbone", default="auto", help="none trains from scratch")
     parser.add_argument("--out", type=Path, help="keep the runs in this folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -50,13 +50,14 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True, scope="session")
 def _brief_timings(tmp_path_factory):
-    """No test judges a speed, or leaves notes in the real cache."""
+    """No test judges a speed, downloads a backbone unasked, or leaves notes in the real cache."""
     cache = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("acatool.jobs.delivery.SECONDS", 0.01)
         patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
         patch.setattr("acatool.deploy.latency.BURST_SECONDS", 0.001)
         patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
+        patch.setattr("acatool.budget.backbones.SHORTLIST", [])
         patch.setattr("acatool.store.model.cache_folder", lambda: cache)
         yield
 

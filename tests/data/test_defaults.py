@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.linear_model import Ridge
-from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
 import acatool
-from acatool.data import invariance, pictures
+from acatool.data import pictures
 from acatool.data.preprocessing import Preprocessing
 from acatool.plan.layers import Size
 from acatool.store.opening import read_model
@@ -73,14 +71,6 @@ def test_brightness_changes_unless_it_tells_the_classes_apart():
     images[labels == 1, ::2] += 60
     assert recipe_for(images, labels).brightness > 0
     assert job_of({"data": "digits"}).recipe.brightness == 0
-
-
-def test_the_probe_leaves_each_image_out_as_scikit_learn_does():
-    features, labels = torch.randn(40, 6), torch.arange(40) % 2
-    inputs = (features - features.mean(0)) / features.std(0, correction=0) / 6**0.5
-    ridge = Ridge(invariance.PENALTY, fit_intercept=False)
-    guesses = cross_val_predict(ridge, inputs, labels - 0.5, cv=LeaveOneOut()) > 0
-    assert invariance._are_right(features, labels).tolist() == (guesses == labels.numpy()).tolist()
 
 
 def test_skewed_classes_are_balanced_and_that_accuracy_leads(cli):

@@ -231,7 +231,7 @@ def test_its_step_is_captured_on_a_gpu(taught, monkeypatch):
 def test_what_cannot_teach_is_refused(taught, monkeypatch):
     Path("empty").mkdir()
     for change, cause in [
-        ({"teacher": "no_such_net"}, "no model of timm's"),
+        ({"teacher": "no_such_net"}, "no pretrained model of timm's"),
         ({"teacher": "empty"}, "has no config"),
         ({"teacher": None, "unlabelled": "empty"}, "only a teacher"),
         ({"unlabelled": "empty"}, "no folder with images"),
