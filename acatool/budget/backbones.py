@@ -25,7 +25,8 @@ USUAL_SIDE = 128
 LEAST_BLOCKS = 2
 # A net's time follows its multiply-adds, and so many more for each value written and each block.
 VALUE_MACS, BLOCK_MACS = 100, 1_000_000
-HOPELESS = 1.5  # times the work that should fit. A larger net is not even measured.
+# Times the work that should fit: the largest net that is tried first, and that is tried at all.
+HOPEFUL, HOPELESS = 1.15, 1.5
 MEASUREMENTS = 3  # to find the largest of some nets that fits
 CLEAR_LEAD = 0.7  # pretraining has paid if it leaves at most this share of the mistakes
 SCRATCH_GAIN = 0.8  # a net from scratch gains more from the full training, by this share of errors
@@ -97,7 +98,7 @@ class Gauge:
         best, left = None, list(nets)
         for _ in range(MEASUREMENTS):
             most = self.most_work or work_of(left[len(left) // 2] if left else nets[0])
-            likely = [each for each in left if work_of(each) <= most]
+            likely = [each for each in left if work_of(each) <= HOPEFUL * most]
             if not left or (best and not likely):
                 break
             tried = likely[-1] if likely else left[0]

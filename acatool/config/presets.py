@@ -106,7 +106,7 @@ TRAINING_RECIPES = {
 _TUNE = replace(
     _QUICK,
     optimiser="adam",
-    learning_rate=5e-4,
+    learning_rate=5e-4,  # for 1,000 images
     batch_size=32,
     schedule="trapezoid",
     warmup_epochs=0.5,
@@ -122,9 +122,12 @@ FROZEN_SHARE = (
 )
 
 
-def tuning_recipe(layout: str, blocks: int) -> TrainingRecipe:
-    """Return the recipe for a backbone of so many blocks, on the images of a layout."""
-    recipe = replace(_TUNE, freeze=str(int(FROZEN_SHARE * blocks)) if blocks > 1 else "off")
+def tuning_recipe(layout: str, blocks: int, images: int) -> TrainingRecipe:
+    """Return the recipe for a backbone of so many blocks, on so many images of a layout."""
+    # More images can take the weights further from the pretrained ones.
+    rate = round(_TUNE.learning_rate * min(max(sqrt(images / 1000), 0.6), 3), 6)
+    frozen = str(int(FROZEN_SHARE * blocks)) if blocks > 1 else "off"
+    recipe = replace(_TUNE, learning_rate=rate, freeze=frozen)
     return rescaled(recipe, "side", 224 / 32) if layout == "imagenet" else recipe
 
 

@@ -288,7 +288,7 @@ def scored_cuts(cuts: Sequence[Mapping[str, Any]], chosen: Mapping[str, Any] | N
             axes.annotate(
                 "{}×{}".format(*sides),
                 (x[-1], y[-1]),
-                (5, -3),
+                (8, -3),
                 textcoords="offset points",
                 color=ink,
             )

@@ -26,7 +26,7 @@ LAYERS = 12  # that are read, evenly over the depth
 COMPARED_AT_ONCE = 2000
 FORMAT, VERSION = "acatool.familiar", 1
 LEAST_IMAGES, MOST_IMAGES, ASKED_EVERY = 40, 400, 3  # of which a training keeps the features
-USUAL, MARGIN = 0.95, 1.2  # the limit is so many times that quantile of its own images' distances
+USUAL, MARGIN = 0.95, 1.05  # the limit is so many times that quantile of its own images' distances
 
 Features = Callable[[Tensor], Tensor]  # N×C×H×W pixels to N×D, on the CPU
 

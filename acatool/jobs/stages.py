@@ -181,7 +181,10 @@ def training_job(
     layout, net = recipe_layout(options, inputs), start.architecture if start else None
     recipes, adaptive = dict(TRAINING_RECIPES[layout]), MODERN
     if isinstance(net, BackboneArchitecture):
-        recipes, adaptive = {TUNE: tuning_recipe(layout, net.blocks)}, TUNE
+        recipes, adaptive = (
+            {TUNE: tuning_recipe(layout, net.blocks, inputs.images_in_an_epoch)},
+            TUNE,
+        )
     length = most_epochs(options) or recipes[adaptive].epochs
     recipes[adaptive] = for_length(recipes[adaptive], length, inputs.images_in_an_epoch)
     if isinstance(start, Pretrained):

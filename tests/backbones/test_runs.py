@@ -22,6 +22,7 @@ from acatool.reports.summary import command
 from acatool.store.migration import read_run
 from acatool.training.backbones import Backbone
 from acatool.training.step import ClassifierStep
+from tests import standin
 from tests.helpers import DEVICES, blobs, fill, same
 
 SHORT = {"epochs": 2, "batch_size": 8, "device": "cpu"}
