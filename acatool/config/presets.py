@@ -106,7 +106,7 @@ TRAINING_RECIPES = {
 _TUNE = replace(
     _QUICK,
     optimiser="adam",
-    learning_rate=5e-4,  # for 1,000 images
+    learning_rate=1e-3,  # for 1,000 images and at least 250 steps
     batch_size=32,
     schedule="trapezoid",
     warmup_epochs=0.5,
@@ -122,10 +122,12 @@ FROZEN_SHARE = (
 )
 
 
-def tuning_recipe(layout: str, blocks: int, images: int) -> TrainingRecipe:
+def tuning_recipe(layout: str, blocks: int, epochs: int, images: int) -> TrainingRecipe:
     """Return the recipe for a backbone of so many blocks, on so many images of a layout."""
-    # More images can take the weights further from the pretrained ones.
-    rate = round(_TUNE.learning_rate * min(max(sqrt(images / 1000), 0.6), 3), 6)
+    # More images, and enough steps, can take the weights further from the pretrained ones.
+    of_images = min(max(sqrt(images / 1000), 0.5), 3)
+    of_steps = min(max(epochs * images / _TUNE.batch_size / 250, 0.4), 1)
+    rate = round(_TUNE.learning_rate * of_images * of_steps, 6)
     frozen = str(int(FROZEN_SHARE * blocks)) if blocks > 1 else "off"
     recipe = replace(_TUNE, learning_rate=rate, freeze=frozen)
     return rescaled(recipe, "side", 224 / 32) if layout == "imagenet" else recipe

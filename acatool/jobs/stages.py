@@ -180,13 +180,10 @@ def training_job(
         options = with_settings(options, "train", {"epochs": epochs})
     layout, net = recipe_layout(options, inputs), start.architecture if start else None
     recipes, adaptive = dict(TRAINING_RECIPES[layout]), MODERN
+    length, images = most_epochs(options) or recipes[MODERN].epochs, inputs.images_in_an_epoch
     if isinstance(net, BackboneArchitecture):
-        recipes, adaptive = (
-            {TUNE: tuning_recipe(layout, net.blocks, inputs.images_in_an_epoch)},
-            TUNE,
-        )
-    length = most_epochs(options) or recipes[adaptive].epochs
-    recipes[adaptive] = for_length(recipes[adaptive], length, inputs.images_in_an_epoch)
+        recipes, adaptive = {TUNE: tuning_recipe(layout, net.blocks, length, images)}, TUNE
+    recipes[adaptive] = for_length(recipes[adaptive], length, images)
     if isinstance(start, Pretrained):
         recipes = {name: start.fitted(recipe) for name, recipe in recipes.items()}
     job = make_job(options, inputs, "train", recipes, lambda _: inputs.images_in_an_epoch)
