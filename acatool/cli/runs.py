@@ -23,7 +23,7 @@ from acatool.cli.output import exit_if_missed, print_json, show, show_result, sh
 from acatool.config.options import NsaOptions, SearchOptions, TrainOptions
 from acatool.config.recipe import StochasticRecipe, TrainingRecipe
 from acatool.config.search import SearchRecipe
-from acatool.config.time_limit import start_clock
+from acatool.config.time_limit import require_plan, start_clock
 from acatool.config.values import as_text
 from acatool.errors import UserError, brief
 from acatool.genotype.spaces import NSA_NODES
@@ -120,8 +120,10 @@ def train(
     is_picked = genotype and flags.keys() & PICK.keys()
     opened = open_argument(str(genotype), flags) if is_picked else genotype
     options = _arguments(flags)
-    if estimate and (opened or options.keys() & {"weights", "backbone"}):
-        _show_outcome(acatool.plan_time(opened, **options), as_json)
+    if estimate:
+        from acatool.jobs.train import plan_training
+
+        _show_outcome(require_plan(plan_training(opened, options).plan), as_json)
         return
     trained = acatool.train(opened, **options)
     _show_outcome(trained, as_json)

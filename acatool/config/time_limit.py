@@ -105,3 +105,10 @@ class TimePlan:
             return " ".join(self.reasons)
         lines = (f"  {clock(seconds)}  {work}" for seconds, work in self.steps())
         return "\n".join([f"The plan for {clock(self.seconds)}:", *lines, *self.reasons])
+
+
+def require_plan(plan: TimePlan | None) -> TimePlan:
+    """Refuse to estimate a run that has no time limit, and so no plan."""
+    if plan is None:
+        raise UserError("--estimate shows how a time is spent. Give one, as in --max-time 10min.")
+    return plan

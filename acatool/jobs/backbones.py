@@ -6,8 +6,9 @@ This measures and scores. The decisions are in `acatool.budget.backbones`.
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -24,10 +25,10 @@ from acatool.config.time_limit import TimeLimit
 from acatool.console import say, warn
 from acatool.data.images import Images, ImageSource, evenly
 from acatool.data.invariance import random_probe
-from acatool.data.probes import fit_probe
+from acatool.data.probes import Probe, fit_probe
 from acatool.data.stores import resident
 from acatool.errors import UserError
-from acatool.jobs.inputs import Inputs, open_inputs
+from acatool.jobs.inputs import Inputs, open_inputs, start_on_device
 from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.backbone.weights import DownloadError, open_weights
 from acatool.plan.layers import Size
@@ -37,11 +38,12 @@ from acatool.training.backbones import BATCH_SIZE, Backbone, FromBackbone, froze
 STEP_PASSES = 2.7  # a step of fine-tuning takes as long as so many frozen passes
 ENOUGH_EPOCHS, ENOUGH_IMAGES = 3, 8000  # a net must be quick enough to train on the fewer of these
 PROBING_SHARE, LEAST_PROBED, MOST_PROBED = 0.05, 400, 2000  # of a time limit; and in images
-LONG_RUN_SECONDS = 300
+MOST_CLASSES = 40  # that are probed, so that each has a few images
+SHORT_RUN_SECONDS, LONG_RUN_SECONDS = 30, 300  # a shorter run has no time for the search
 SIZES, SIZES_IN_A_LONG_RUN = 2, 3  # at which each backbone is scored
 
 
-def backbones_for(options: Options, *, searches: bool) -> list[Backbone]:
+def backbones_for(options: Options, limit: TimeLimit | None, *, searches: bool) -> list[Backbone]:
     """Open the backbone that is named, or else the shortlist, unless a cell is asked for."""
     shape = asked_shape(options)
     is_shaped = shape.pop("layout", COMPACT) != COMPACT or bool(shape)
@@ -55,6 +57,9 @@ def backbones_for(options: Options, *, searches: bool) -> list[Backbone]:
         with ranks.one_first():
             return [Backbone(open_weights(name))]
     if asks_for_a_cell or options.get("backbone", AUTO) != AUTO:
+        return []
+    if limit and limit.seconds < SHORT_RUN_SECONDS:
+        say(f"Choosing a pretrained net needs a --max-time of at least {SHORT_RUN_SECONDS}s.")
         return []
     found = []
     for name in choosing.SHORTLIST:
@@ -73,15 +78,27 @@ def for_backbone(options: Options, net: BackboneArchitecture) -> Options:
     return options | {"image_size": size, "recipe": TUNE, "backbone": name}
 
 
-@dataclass(frozen=True)
-class Scouting:
+class Pick(NamedTuple):
+    """The best cut backbone within one budget."""
+
+    start: FromBackbone
+    training: Training
+    pays: bool  # whether its pretraining has clearly paid on these images
+
+
+class Scouting(NamedTuple):
     """What the backbones' frozen features have shown on a run's training images."""
 
     inputs: Inputs  # at the largest size that was scored
-    starts: Sequence[FromBackbone | None]  # the best within each budget
-    trainings: Sequence[Training | None]  # of those
-    pays: Sequence[bool]  # whether pretraining has clearly paid for each
-    scored: Sequence[Scored]  # all that fit the largest budget
+    picks: Sequence[Pick | None]  # for each budget
+    scored: Sequence[Scored]  # all that fit the largest
+
+
+class _Measured(NamedTuple):
+    """A cut backbone that fits a budget."""
+
+    start: FromBackbone
+    pass_seconds: float  # for one image through its frozen blocks
 
 
 def _views(options: Options, native: Size, backbone: Backbone) -> Views:
@@ -141,20 +158,64 @@ def is_long(limit: TimeLimit | None) -> bool:
     return limit is not None and limit.seconds >= LONG_RUN_SECONDS
 
 
-def _scored(
-    backbone: Backbone,
-    net: BackboneArchitecture,
-    fitter: Fitter,
-    images: Images,
+def _measure_all(
+    options: Options,
+    source: ImageSource,
+    backbones: Sequence[Backbone],
+    fitters: Sequence[Fitter],
+    limit: TimeLimit | None,
     device: torch.device,
+) -> list[list[_Measured]]:
+    """Return for each budget the nets that fill it, and that are quick enough to train."""
+    (native, images), slowest = source.outline(), math.inf
+    if limit:
+        left, teaches = (
+            ranks.on_leader(lambda: limit.seconds - limit.elapsed()),
+            "teacher" in options,
+        )
+        seconds = seconds_for_a_net(left, len(fitters), searches=False, teaches=teaches)
+        slowest = seconds / min(ENOUGH_EPOCHS * images, ENOUGH_IMAGES)
+    found: list[list[_Measured]] = [[] for _ in fitters]
+    gauges, has_room = [_gauge(each, limit) for each in fitters], is_long(limit)
+    sizes = SIZES_IN_A_LONG_RUN if is_long(limit) else SIZES
+    for place, backbone in enumerate(backbones):
+        if place >= choosing.SMALL and not has_room:
+            break
+        views = _views(options, native, backbone)
+        wholes = [backbone.whole(*view, len(source.classes)) for view in views]
+        speed = ranks.on_leader(
+            partial(_seconds_a_work, backbone, wholes[len(wholes) // 2], device)
+        )
+        most_work = slowest / STEP_PASSES / speed
+        for own, fitter, gauge in zip(found, fitters, gauges, strict=True):
+            nets = ranks.on_leader(
+                partial(_fitting, wholes, fitter.budget, gauge, most_work, sizes)
+            )
+            own += (_Measured(FromBackbone(backbone, net), speed * work_of(net)) for net in nets)
+        has_room |= wholes[-1] in nets
+    return found
+
+
+def _scored(
+    start: FromBackbone, fitter: Fitter, images: Images, device: torch.device
 ) -> list[Scored]:
-    """Score a net and its deeper half of cuts, from one frozen pass."""
-    features, scored = frozen_features(backbone.frozen(net), images, device), []
+    """Score a net and the deeper half of its cuts, from one frozen pass."""
+    net, scored = start.architecture, []
+    features = frozen_features(start.backbone.frozen(net), images, device)
     latency_ms = fitter.footprint(net).latency_ms or 0
     for cut in cuts_of(net, max(net.blocks // 2, choosing.LEAST_BLOCKS)):
-        probe = fit_probe(features[cut.blocks - 1], images, net.classes)
+        probe = fit_probe(features[cut.blocks - 1], images, min(net.classes, MOST_CLASSES))
         scored.append(Scored(cut, probe, latency_ms * work_of(cut) / work_of(net), cut == net))
     return scored
+
+
+def _pick(best: Scored, measured: Sequence[_Measured], random: Probe | None) -> Pick:
+    """Complete the best score. Without a `random` probe, pretraining counts as having paid."""
+    net = best.architecture
+    start, pass_seconds = next(each for each in measured if net in cuts_of(each.start.architecture))
+    seconds = STEP_PASSES * pass_seconds * work_of(net) / work_of(start.architecture)
+    pays = random is None or choosing.pretraining_pays(best.probe, random)
+    return Pick(replace(start, architecture=net), Training("the net", net, seconds), pays)
 
 
 def scout(
@@ -163,71 +224,29 @@ def scout(
     backbones: Sequence[Backbone],
     fitters: Sequence[Fitter],
     limit: TimeLimit | None,
-    device: torch.device,
 ) -> Scouting | None:
     """Find the best cut backbone within each budget. Return None if none fits the largest."""
-    native, images = source.outline()
-    if native.channels not in (1, 3) and not named_backbone(options):
+    is_named, device = bool(named_backbone(options)), start_on_device(options)
+    if not backbones or not (is_named or source.outline().size.channels in (1, 3)):
         return None
-    slowest = math.inf
+    by_budget = _measure_all(options, source, backbones, fitters, limit, device)
+    if not by_budget[-1]:
+        return None
+    everyone = [each for own in by_budget for each in own]
+    largest = max((each.start.architecture for each in everyone), key=lambda net: net.input)
+    sized = for_backbone(options, largest)
+    inputs = open_inputs(RUN, sized, chooses_on_validation=True, opened=source)
+
+    count, train = MOST_PROBED, inputs.data.train
     if limit:
-        left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
-        seconds = seconds_for_a_net(
-            left, len(fitters), searches=False, teaches="teacher" in options
-        )
-        slowest = seconds / min(ENOUGH_EPOCHS * images, ENOUGH_IMAGES)
-    by_name, speeds = {each.weights.name: each for each in backbones}, {}
-    fitting: list[list[BackboneArchitecture]] = [[] for _ in fitters]
-    gauges, has_room = [_gauge(each, limit) for each in fitters], is_long(limit)
-    sizes = SIZES_IN_A_LONG_RUN if is_long(limit) else SIZES
-    for place, (name, backbone) in enumerate(by_name.items()):
-        if place >= choosing.SMALL and not has_room:
-            break
-        views = _views(options, native, backbone)
-        wholes = [backbone.whole(*view, len(source.classes)) for view in views]
-        timed = partial(_seconds_a_work, backbone, wholes[len(wholes) // 2], device)
-        speeds[name] = ranks.on_leader(timed)
-        most_work = slowest / STEP_PASSES / speeds[name]
-        for nets, fitter, gauge in zip(fitting, fitters, gauges, strict=True):
-            nets += ranks.on_leader(
-                partial(_fitting, wholes, fitter.budget, gauge, most_work, sizes)
-            )
-        has_room |= wholes[-1] in fitting[-1]
-    if not fitting[-1]:
-        return None
-
-    def pass_seconds(net: BackboneArchitecture) -> float:
-        return speeds[net.name] * work_of(net)
-
-    everyone = list(dict.fromkeys(net for nets in fitting for net in nets))
-    largest = max(everyone, key=lambda net: net.input)
-    inputs = open_inputs(
-        RUN, for_backbone(options, largest), chooses_on_validation=True, opened=source
-    )
-    count = PROBING_SHARE * limit.seconds / sum(map(pass_seconds, everyone)) if limit else math.inf
-    count = max(min(count, MOST_PROBED), LEAST_PROBED, 4 * len(source.classes))
-    sample = evenly(inputs.data.train, int(count), options["seed"])
+        affordable = PROBING_SHARE * limit.seconds / sum(each.pass_seconds for each in everyone)
+        count = min(max(int(affordable), LEAST_PROBED), MOST_PROBED)
+    sample = evenly(train.select(train.labels < MOST_CLASSES), count, options["seed"])
     say(f"Scoring {len(everyone)} pretrained nets, with their cuts, on {len(sample):,} images.")
-    random = ranks.on_leader(lambda: random_probe(sample))
-
-    starts: list[FromBackbone | None] = []
-    trainings: list[Training | None] = []
-    pays = []
-    for nets, fitter in zip(fitting, fitters, strict=True):
-        scored = [
-            each
-            for net in nets
-            for each in ranks.on_leader(
-                partial(_scored, by_name[net.name], net, fitter, sample, device)
-            )
-        ]
-        best = choosing.best_of(scored) if scored else None
-        net = best.architecture if best else None
-        starts.append(FromBackbone(by_name[net.name], net) if net else None)
-        trainings.append(Training("", net, STEP_PASSES * pass_seconds(net)) if net else None)
-        pays.append(
-            bool(
-                best and (named_backbone(options) or choosing.pretraining_pays(best.probe, random))
-            )
-        )
-    return Scouting(inputs, starts, trainings, pays, scored)
+    random = None if is_named else ranks.on_leader(lambda: random_probe(sample))
+    picks = []
+    for measured, fitter in zip(by_budget, fitters, strict=True):
+        scoring = (partial(_scored, each.start, fitter, sample, device) for each in measured)
+        scored = [cut for work in scoring for cut in ranks.on_leader(work)]
+        picks.append(_pick(choosing.best_of(scored), measured, random) if scored else None)
+    return Scouting(inputs, picks, scored)

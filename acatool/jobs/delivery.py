@@ -25,7 +25,8 @@ from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import Candidate, fit_residual, fit_within
 from acatool.jobs.inputs import details_of, open_inputs
-from acatool.jobs.planning import Planned, for_net, net_of, start_of
+from acatool.jobs.planning import Planned
+from acatool.jobs.shaping import for_net, net_of, start_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage
 from acatool.plan.network import Plan
 from acatool.reports.figures import blocks_plot

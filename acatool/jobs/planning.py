@@ -4,17 +4,12 @@ This measures the machine and keeps the ranks in step. The decisions are in `aca
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import pairwise
 from pathlib import Path
 
-import torch
-
 from acatool import ranks
-from acatool.budget import planning, shapes
-from acatool.budget.backbones import scratch_wins
+from acatool.budget import planning
 from acatool.budget.fitting import Fitter, Net, architecture_of, measuring_fitter
 from acatool.budget.planning import Training, Workload
 from acatool.config.budget import NO_BUDGET, Budget, budgets_in
@@ -22,26 +17,23 @@ from acatool.config.options import (
     RUN,
     Options,
     RunKind,
-    asked_shape,
     is_limited,
     named_backbone,
-    with_shape,
 )
-from acatool.config.presets import MODERN, SHORT_RECIPES, TRAINING_RECIPES
-from acatool.config.recipe import TrainingRecipe, customised, typed_changes
+from acatool.config.presets import MODERN, SHORT_RECIPES
+from acatool.config.recipe import TrainingRecipe
 from acatool.config.search import SearchRecipe
-from acatool.config.time_limit import MOST_EPOCHS, PlannedNet, TimeLimit, TimePlan, start_clock
+from acatool.config.time_limit import MOST_EPOCHS, TimePlan
 from acatool.config.values import as_text
-from acatool.console import say
 from acatool.data.images import ImageSource
 from acatool.deploy.latency import TIMINGS_BY_COMMAND
 from acatool.errors import UserError
 from acatool.genotype.model import NB201
-from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.genotype.spaces import names_nb201
-from acatool.jobs.backbones import Scouting, backbones_for, for_backbone, is_long, scout
+from acatool.jobs.backbones import backbones_for, is_long, scout
 from acatool.jobs.inputs import Inputs, open_inputs, open_source, recipe_name, start_on_device
-from acatool.jobs.race import short_accuracy
+from acatool.jobs.race import race
+from acatool.jobs.shaping import for_net, limit_of, net_of, other_candidates, planned_nets, start_of
 from acatool.jobs.stages import (
     as_stored,
     most_epochs,
@@ -49,14 +41,11 @@ from acatool.jobs.stages import (
     training_job,
     with_search_layout,
 )
-from acatool.nets.backbone.net import BackboneArchitecture
-from acatool.nets.backbone.weights import open_weights
 from acatool.nets.cells.custom import require_exportable, try_own_operations
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import require_buildable
-from acatool.plan.layers import Size
 from acatool.plan.network import Plan, make_plan, resolve
-from acatool.plan.shape import COMPACT, Shape, make_shape, parse_image_size
+from acatool.plan.shape import COMPACT
 from acatool.search.methods import BUDGET_METHOD, DEFAULT_METHOD, method_named
 from acatool.search.run import first_stage_epochs, seconds_per_epoch
 from acatool.store.migration import stored_plan
@@ -66,7 +55,6 @@ from acatool.training.backbones import Backbone, FromBackbone
 from acatool.training.job import Job
 from acatool.training.timing import seconds_per_image, warn_if_long
 
-RACED = "In short trainings, a net from scratch scored {:.1%} and the best backbone {:.1%}."
 SPARE_BYTES = 2048  # a trained file has its calibration, and may need a few more nodes
 
 
@@ -89,50 +77,12 @@ class Planned:
         return self.fitters[-1].budget if self.fitters else NO_BUDGET
 
 
-def limit_of(options: Options) -> TimeLimit | None:
-    """Return a run's time limit, whose clock has been running since the options were merged."""
-    return start_clock(options["max_time"]) if "max_time" in options else None
-
-
 def workload_of(options: Options, inputs: Inputs, recipe: TrainingRecipe) -> Workload:
     """Count what each training of a run works through."""
     teacher_seconds = ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0
     images = inputs.images_in_an_epoch, len(inputs.open_test())
     epochs, classes = most_epochs(options) or MOST_EPOCHS, len(inputs.data.classes)
     return Workload(*images, recipe.batch_size, epochs, teacher_seconds, classes)
-
-
-def in_shape(options: Options, shape: Shape) -> Options:
-    """Return the options as if the user had asked for this shape, on images of its size."""
-    sides = f"{shape.input.height}x{shape.input.width}"
-    return with_shape(options, shape.to_dict()) | {"image_size": sides}
-
-
-def for_net(options: Options, net: Net) -> Options:
-    """Return the options as if the user had asked for this net."""
-    return in_shape(options, net.shape) if isinstance(net, Plan) else for_backbone(options, net)
-
-
-def net_of(planned: PlannedNet) -> Net:
-    """Return the backbone that a plan stores, or else the residual net in its shape."""
-    if planned.backbone:
-        return BackboneArchitecture.from_dict({BackboneArchitecture.kind: planned.backbone})
-    return _residual(make_shape(planned.shape))
-
-
-def start_of(options: Options, net: Net, opened: Sequence[Backbone] = ()) -> FromBackbone | None:
-    """Return a backbone's pretrained start, from weights that may have been `opened` already."""
-    if isinstance(net, Plan):
-        return None
-    backbone = next((each for each in opened if each.weights.name == net.name), None)
-    with ranks.one_first():
-        return FromBackbone(
-            backbone or Backbone(open_weights(named_backbone(options) or net.name)), net
-        )
-
-
-def _residual(shape: Shape) -> Plan:
-    return make_plan(load_shipped(RESIDUAL), shape)
 
 
 def _without_limits(options: Options) -> Planned:
@@ -162,104 +112,6 @@ def _with_defaults_of_limits(options: Options) -> Options:
 def _asks_for_a_search(kind: RunKind, options: Options) -> bool:
     is_named = "method" in options or options.get("has_search_settings")
     return kind is not RUN or bool(is_named or options.get("compare"))
-
-
-def _other_candidates(options: Options) -> int:
-    """Count the candidates that are trained in full although another is chosen."""
-    recipe = method_named(options["method"]).recipe
-    asked = {k: v for k, v in options["changes"]["search"].items() if k == "random_baselines"}
-    random = replace(recipe, **typed_changes(recipe, asked)).random_baselines
-    return random + 1 if random or options.get("compare") else 0
-
-
-def _image_sizes(kind: RunKind, options: Options, source: ImageSource) -> list[Size]:
-    """A search alone keeps the images' size, since whoever trains its genotype will have that."""
-    native = source.outline().size
-    if "image_size" in options:
-        return [Size(native.channels, *parse_image_size(options["image_size"]))]
-    return shapes.image_sizes(native) if kind is RUN else [source.open().size]
-
-
-def _labelled_images(options: Options, source: ImageSource) -> int:
-    labels = None if "teacher" in options else options.get("labels")
-    return min(filter(None, (source.outline().images, options.get("limit"), labels)))
-
-
-def _training_timer(
-    options: Options, images: int, device: torch.device
-) -> Callable[[Shape], float]:
-    """Return a function that times the residual net's training in a shape, once for each."""
-    recipe = TRAINING_RECIPES["cifar"][MODERN]
-    recipe = customised(recipe, typed_changes(recipe, options["changes"]["train"]))
-    recipe = replace(recipe, batch_size=min(recipe.batch_size, images))
-    return cache(
-        lambda shape: seconds_per_image(CellArchitecture(_residual(shape)), recipe, device)
-    )
-
-
-def _best_shape(
-    fitter: Fitter,
-    choices: Sequence[Shape],
-    fallback: Shape,
-    timer: Callable[[Shape], float],
-    slowest: float | None,
-    limit: TimeLimit | None,
-) -> Shape:
-    """Find the residual net's best shape that fits, and that is no slower to train than given."""
-
-    def measure(shape: Shape) -> bool:
-        does_fit = fitter.fits(_residual(shape))
-        if limit and fitter.budget.command and fitter.seconds:
-            planning.require_time_to_measure(limit, min(fitter.seconds))
-        return does_fit
-
-    def fits(shape: Shape) -> bool:
-        return ranks.on_leader(lambda: measure(shape))
-
-    nets = shapes.best_at_each_cost(load_shipped(RESIDUAL), choices, fitter.budget)
-    if slowest is None:
-        best = shapes.largest_that_fits(nets, fits)
-    else:
-        best = shapes.largest_that_trains_in_time(nets, fits, timer, slowest)
-    return best.shape if best else fallback
-
-
-def _planned_nets(
-    kind: RunKind,
-    options: Options,
-    source: ImageSource,
-    fitters: Sequence[Fitter],
-    searches: bool,
-    backbones: Sequence[Training | None],
-) -> list[Training]:
-    """Shape each net that the run will train: the chosen one, the others, and a ladder's.
-
-    A budget that has none among the `backbones` gets the residual net.
-    """
-    limit, others = limit_of(options), _other_candidates(options)
-    images, fixed = _labelled_images(options, source), asked_shape(options)
-    sizes = _image_sizes(kind, options, source)
-    timer, slowest = _training_timer(options, images, start_on_device(options)), None
-    if limit:
-        left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
-        count, teaches = len(fitters) + others, "teacher" in options
-        seconds = planning.seconds_for_a_net(left, count, searches=searches, teaches=teaches)
-        slowest = planning.slowest_training(seconds, images, most_epochs(options))
-    nets = []
-    for fitter, backbone in zip(fitters, backbones, strict=True):
-        name = f"the net for {fitter.budget.name}"
-        if backbone:
-            nets.append(backbone._replace(name=name))
-            continue
-        choices = shapes.shapes_within(fitter.budget, sizes, len(source.classes), fixed)
-        least = replace(shapes.smallest(choices, fixed), channels=1)
-        shape = _best_shape(fitter, choices, least, timer, slowest, limit)
-        nets.append(Training(name, _residual(shape), timer(shape) if limit else 0))
-    *lower, main = nets
-    if not searches:  # a searched cell would be fitted to each budget
-        lower = [net._replace(repeats=net.plan == larger.plan) for net, larger in pairwise(nets)]
-    other = main._replace(name="another candidate")
-    return [main._replace(name="the net"), *[other] * others, *lower]
 
 
 def _with_room_for_card(fitter: Fitter, source: ImageSource) -> Fitter:
@@ -315,21 +167,6 @@ def _share_time(
     return replace(plan, candidates=search.recipe.candidates)
 
 
-def _race(
-    options: Options, scratch: Training, scouting: Scouting, inputs_for: Callable[[Net], Inputs]
-) -> tuple[bool, str]:
-    """Train both nets briefly. Return whether the one from scratch wins, and a sentence on that."""
-    limit, accuracies = limit_of(options), []
-    say("Racing the best backbone against a net from scratch.")
-    for training, start in ((scratch, None), (scouting.trainings[-1], scouting.starts[-1])):
-        assert training is not None
-        net = training.plan
-        job = training_job(for_net(options, net), inputs_for(net), start)
-        most = most_epochs(options) or MOST_EPOCHS
-        accuracies.append(short_accuracy(job, training, limit, most, start))
-    return scratch_wins(*accuracies), RACED.format(*accuracies)
-
-
 def _plan_afresh(
     kind: RunKind,
     options: Options,
@@ -339,13 +176,10 @@ def _plan_afresh(
     races: bool,
 ) -> tuple[Inputs, TimePlan]:
     """Choose the nets, open the data at the main net's size, and share the time out."""
-    source, limit, reasons = open_source(kind, options), limit_of(options), []
+    source, limit = open_source(kind, options), limit_of(options)
+    reasons: list[str] = []
     fitters = [_with_room_for_card(each, source) for each in fitters]
-    scouting = (
-        scout(options, source, backbones, fitters, limit, start_on_device(options))
-        if backbones
-        else None
-    )
+    scouting = scout(options, source, backbones, fitters, limit)
     opened = {scouting.inputs.data.train.size: scouting.inputs} if scouting else {}
 
     def inputs_for(net: Net) -> Inputs:
@@ -360,29 +194,21 @@ def _plan_afresh(
             )
         return opened[size]
 
-    chosen: list[Training | None] = [None] * len(fitters)
-    if scouting:
-        pairs = zip(scouting.trainings, scouting.pays, strict=True)
-        chosen = [*[each if pays else None for each, pays in pairs][:-1], scouting.trainings[-1]]
-    if named_backbone(options) and None in chosen:
-        raise UserError(
-            f"no cut of {options['backbone']} fits these limits. Raise them, "
-            "or leave --backbone out."
-        )
-    if (
-        scouting
-        and races
-        and not named_backbone(options)
-        and (is_long(limit) or not scouting.pays[-1])
-    ):
-        scratch, *_ = _planned_nets(kind, options, source, fitters[-1:], False, [None])
+    picks = scouting.picks if scouting else [None] * len(fitters)
+    *lower, main = picks
+    chosen = [each.training if each and each.pays else None for each in lower]
+    chosen.append(main.training if main else None)
+    if name := named_backbone(options):
+        if None in picks:
+            raise UserError(f"no cut of {name} fits these limits. Raise them, or leave it out.")
+    elif main and races and (is_long(limit) or not main.pays):
+        scratch, *_ = planned_nets(kind, options, source, fitters[-1:], False, [None])
         if ranks.on_leader(lambda: fitters[-1].fits(scratch.plan)):
-            scratch_has_won, reason = _race(options, scratch, scouting, inputs_for)
-            reasons.append(reason)
-            chosen = [None] * len(fitters) if scratch_has_won else chosen
+            scratch_has_won, reason = race(options, scratch, main, inputs_for)
+            chosen, reasons = [None] * len(fitters) if scratch_has_won else chosen, [reason]
 
-    nets = _planned_nets(kind, options, source, fitters, must_search, chosen)
-    least = nets[-len(fitters) + 1] if len(fitters) > 1 else nets[0]
+    nets = planned_nets(kind, options, source, fitters, must_search, chosen)
+    least = nets[1 - len(fitters)]  # the lowest budget's: the first of a ladder, or else the main
     ranks.on_leader(lambda: _require_feasible(fitters[0], least.plan))
     inputs, start = inputs_for(nets[0].plan), start_of(options, nets[0].plan, backbones)
     plan = _share_time(options, inputs, nets, fitters[-1], must_search, start)
@@ -399,7 +225,8 @@ def _within_limits(kind: RunKind, asked: Options, races: bool) -> Planned:
     plan, inputs, backbones = ranks.on_leader(lambda: stored_plan(options.get("out"))), None, []
     if plan is None:
         must_search = _asks_for_a_search(kind, asked)
-        backbones = backbones_for(asked, searches=must_search or bool(_other_candidates(options)))
+        searches = must_search or bool(other_candidates(options))
+        backbones = backbones_for(asked, limit_of(options), searches=searches)
         inputs, plan = _plan_afresh(kind, options, fitters, must_search, backbones, races)
     net = net_of(plan.nets[0])
     shaped, start = for_net(options, net), start_of(options, net, backbones)

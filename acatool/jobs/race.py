@@ -1,34 +1,49 @@
 """A race of two short trainings: a net from scratch against a pretrained backbone."""
 
-from acatool.budget.fitting import architecture_of
+from collections.abc import Callable
+
+from acatool.budget.backbones import scratch_wins
+from acatool.budget.fitting import Net, architecture_of
 from acatool.budget.planning import Training, trial_epochs
-from acatool.config.recipe import TrainingRecipe
-from acatool.config.time_limit import TimeLimit
+from acatool.config.options import Options
+from acatool.config.time_limit import MOST_EPOCHS
+from acatool.console import say
 from acatool.data.images import evenly
+from acatool.jobs.backbones import Pick
+from acatool.jobs.inputs import Inputs
+from acatool.jobs.shaping import for_net, limit_of
+from acatool.jobs.stages import most_epochs, training_job
 from acatool.training.backbones import FromBackbone
-from acatool.training.job import Job
 from acatool.training.train import train_briefly
 
-SHARE = 0.05  # of a time limit, for each of the two
+SHARE = 0.04  # of a time limit, for each of the two
 VALIDATION_EVERY, MOST_VALIDATED = 5, 1000
 
 
-def short_accuracy(
-    job: Job[TrainingRecipe],
-    training: Training,
-    limit: TimeLimit | None,
-    most_epochs: int,
-    start: FromBackbone | None = None,
+def _short_accuracy(
+    options: Options, inputs: Inputs, training: Training, start: FromBackbone | None
 ) -> float:
     """Train a net for its share of the time, and return its accuracy on validation images."""
+    job, limit = training_job(for_net(options, training.plan), inputs, start), limit_of(options)
     images, validation = job.hold_out("race", job.data.train, VALIDATION_EVERY)
-    batch, epochs = job.recipe.batch_size, job.recipe.epochs
+    epochs = trial_epochs(len(images), job.recipe.batch_size, job.recipe.epochs)
     if limit:
-        affordable = max(int(SHARE * limit.seconds / training.seconds_per_image), batch)
-        images = evenly(images, affordable, job.seed)
-        epochs = min(max(affordable // len(images), 1), most_epochs)
-    else:
-        epochs = trial_epochs(len(images), batch, epochs)
-    validation = evenly(validation, MOST_VALIDATED, job.seed)
-    architecture = architecture_of(training.plan)
-    return train_briefly(job, architecture, epochs, images, validation, None, start).accuracy
+        affordable = int(SHARE * limit.seconds / training.seconds_per_image)
+        images = evenly(images, max(affordable, job.recipe.batch_size), job.seed)
+        epochs = min(max(affordable // len(images), 1), most_epochs(options) or MOST_EPOCHS)
+    job = training_job(for_net(options, training.plan), inputs, start, epochs)
+    architecture, few = architecture_of(training.plan), evenly(validation, MOST_VALIDATED, job.seed)
+    return train_briefly(job, architecture, epochs, images, few, None, start).accuracy
+
+
+def race(
+    options: Options, scratch: Training, backbone: Pick, inputs_for: Callable[[Net], Inputs]
+) -> tuple[bool, str]:
+    """Train both nets briefly. Return whether the one from scratch wins, and a sentence on that."""
+    say("Racing the best backbone against a net from scratch.")
+    ours, theirs = (
+        _short_accuracy(options, inputs_for(training.plan), training, start)
+        for training, start in ((scratch, None), (backbone.training, backbone.start))
+    )
+    said = f"In short trainings, a net from scratch scored {ours:.1%} and a backbone {theirs:.1%}."
+    return scratch_wins(ours, theirs), said

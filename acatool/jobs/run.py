@@ -9,9 +9,8 @@ from acatool import ranks
 from acatool.config.merge import merge
 from acatool.config.options import RUN, RunOptions
 from acatool.config.search import SearchRecipe
-from acatool.config.time_limit import TimePlan
+from acatool.config.time_limit import TimePlan, require_plan
 from acatool.console import keeping_warnings, say
-from acatool.errors import UserError
 from acatool.genotype.sources import Source
 from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
 from acatool.jobs.delivery import (
@@ -23,7 +22,8 @@ from acatool.jobs.delivery import (
     with_time_spent,
 )
 from acatool.jobs.inputs import open_folder, record_of
-from acatool.jobs.planning import Planned, limit_of, plan_run
+from acatool.jobs.planning import Planned, plan_run
+from acatool.jobs.shaping import limit_of
 from acatool.jobs.stages import search_stage
 from acatool.jobs.train import plan_training
 from acatool.reports.report import report
@@ -117,6 +117,4 @@ def plan_time(genotype: Source | None = None, **options: Any) -> TimePlan:
     else:
         asked = merge(RUN, options, declared_settings())
         plan = plan_run(RUN, asked, races=False).time_plan if "max_time" in asked else None
-    if plan is None:
-        raise UserError("--estimate shows how a time is spent. Give one, as in --max-time 10min.")
-    return plan
+    return require_plan(plan)

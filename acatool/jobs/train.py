@@ -32,7 +32,8 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.sources import Source, open_source
 from acatool.genotype.stored import BACKBONE, read_description
 from acatool.jobs.inputs import Inputs, open_inputs, record_in
-from acatool.jobs.planning import limit_of, workload_of
+from acatool.jobs.planning import workload_of
+from acatool.jobs.shaping import limit_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage
 from acatool.nets.backbone.net import BackboneArchitecture, BackboneNet
 from acatool.nets.backbone.weights import open_weights

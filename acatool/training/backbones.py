@@ -20,7 +20,7 @@ from acatool.plan.layers import Size
 from acatool.training.job import Job
 
 BATCH_SIZE = 32
-HEAD_IMAGES, HEAD_IMAGES_A_CLASS = 600, 10  # to which the first head is fitted, whichever is more
+HEAD_IMAGES, HEAD_IMAGES_A_CLASS = 600, 5  # to which the first head is fitted, whichever is more
 HEAD_SHARE = 0.7  # of the probe's weights, since the smoothed labels ask for less confidence
 
 

@@ -62,7 +62,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(
         ClassifierStep, "__call__", lambda *given: (machine.step(), step(*given))[1]
     )
-    for module in ("train", "planning"):
+    for module in ("train", "planning", "shaping"):
         monkeypatch.setattr(f"acatool.jobs.{module}.seconds_per_image", lambda *_: 1 / 8)
 
     def made_up(self, plan):

@@ -1,0 +1,176 @@
+"""Shaping the nets of a run within limits, and the options that ask for such a net."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+
+import torch
+
+from acatool import ranks
+from acatool.budget import planning, shapes
+from acatool.budget.fitting import Fitter, Net
+from acatool.budget.planning import Training
+from acatool.config.options import (
+    RUN,
+    Options,
+    RunKind,
+    asked_shape,
+    named_backbone,
+    with_shape,
+)
+from acatool.config.presets import MODERN, TRAINING_RECIPES
+from acatool.config.recipe import customised, typed_changes
+from acatool.config.time_limit import PlannedNet, TimeLimit, start_clock
+from acatool.data.images import ImageSource
+from acatool.genotype.sources import RESIDUAL, load_shipped
+from acatool.jobs.backbones import for_backbone
+from acatool.jobs.inputs import start_on_device
+from acatool.jobs.stages import (
+    most_epochs,
+)
+from acatool.nets.backbone.net import BackboneArchitecture
+from acatool.nets.backbone.weights import open_weights
+from acatool.nets.cells.target import CellArchitecture
+from acatool.plan.layers import Size
+from acatool.plan.network import Plan, make_plan
+from acatool.plan.shape import Shape, make_shape, parse_image_size
+from acatool.search.methods import method_named
+from acatool.training.backbones import Backbone, FromBackbone
+from acatool.training.timing import seconds_per_image
+
+
+def limit_of(options: Options) -> TimeLimit | None:
+    """Return a run's time limit, whose clock has been running since the options were merged."""
+    return start_clock(options["max_time"]) if "max_time" in options else None
+
+
+def in_shape(options: Options, shape: Shape) -> Options:
+    """Return the options as if the user had asked for this shape, on images of its size."""
+    sides = f"{shape.input.height}x{shape.input.width}"
+    return with_shape(options, shape.to_dict()) | {"image_size": sides}
+
+
+def for_net(options: Options, net: Net) -> Options:
+    """Return the options as if the user had asked for this net."""
+    return in_shape(options, net.shape) if isinstance(net, Plan) else for_backbone(options, net)
+
+
+def net_of(planned: PlannedNet) -> Net:
+    """Return the backbone that a plan stores, or else the residual net in its shape."""
+    if planned.backbone:
+        return BackboneArchitecture.from_dict({BackboneArchitecture.kind: planned.backbone})
+    return _residual(make_shape(planned.shape))
+
+
+def start_of(options: Options, net: Net, opened: Sequence[Backbone] = ()) -> FromBackbone | None:
+    """Return a backbone's pretrained start, from weights that may have been `opened` already."""
+    if isinstance(net, Plan):
+        return None
+    backbone = next((each for each in opened if each.weights.name == net.name), None)
+    with ranks.one_first():
+        return FromBackbone(
+            backbone or Backbone(open_weights(named_backbone(options) or net.name)), net
+        )
+
+
+def _residual(shape: Shape) -> Plan:
+    return make_plan(load_shipped(RESIDUAL), shape)
+
+
+def other_candidates(options: Options) -> int:
+    """Count the candidates that are trained in full although another is chosen."""
+    recipe = method_named(options["method"]).recipe
+    asked = {k: v for k, v in options["changes"]["search"].items() if k == "random_baselines"}
+    random = replace(recipe, **typed_changes(recipe, asked)).random_baselines
+    return random + 1 if random or options.get("compare") else 0
+
+
+def _image_sizes(kind: RunKind, options: Options, source: ImageSource) -> list[Size]:
+    """A search alone keeps the images' size, since whoever trains its genotype will have that."""
+    native = source.outline().size
+    if "image_size" in options:
+        return [Size(native.channels, *parse_image_size(options["image_size"]))]
+    return shapes.image_sizes(native) if kind is RUN else [source.open().size]
+
+
+def _labelled_images(options: Options, source: ImageSource) -> int:
+    labels = None if "teacher" in options else options.get("labels")
+    return min(filter(None, (source.outline().images, options.get("limit"), labels)))
+
+
+def _training_timer(
+    options: Options, images: int, device: torch.device
+) -> Callable[[Shape], float]:
+    """Return a function that times the residual net's training in a shape, once for each."""
+    recipe = TRAINING_RECIPES["cifar"][MODERN]
+    recipe = customised(recipe, typed_changes(recipe, options["changes"]["train"]))
+    recipe = replace(recipe, batch_size=min(recipe.batch_size, images))
+    return cache(
+        lambda shape: seconds_per_image(CellArchitecture(_residual(shape)), recipe, device)
+    )
+
+
+def _best_shape(
+    fitter: Fitter,
+    choices: Sequence[Shape],
+    fallback: Shape,
+    timer: Callable[[Shape], float],
+    slowest: float | None,
+    limit: TimeLimit | None,
+) -> Shape:
+    """Find the residual net's best shape that fits, and that is no slower to train than given."""
+
+    def measure(shape: Shape) -> bool:
+        does_fit = fitter.fits(_residual(shape))
+        if limit and fitter.budget.command and fitter.seconds:
+            planning.require_time_to_measure(limit, min(fitter.seconds))
+        return does_fit
+
+    def fits(shape: Shape) -> bool:
+        return ranks.on_leader(lambda: measure(shape))
+
+    nets = shapes.best_at_each_cost(load_shipped(RESIDUAL), choices, fitter.budget)
+    if slowest is None:
+        best = shapes.largest_that_fits(nets, fits)
+    else:
+        best = shapes.largest_that_trains_in_time(nets, fits, timer, slowest)
+    return best.shape if best else fallback
+
+
+def planned_nets(
+    kind: RunKind,
+    options: Options,
+    source: ImageSource,
+    fitters: Sequence[Fitter],
+    searches: bool,
+    backbones: Sequence[Training | None],
+) -> list[Training]:
+    """Shape each net that the run will train: the chosen one, the others, and a ladder's.
+
+    A budget that has none among the `backbones` gets the residual net.
+    """
+    limit, others = limit_of(options), other_candidates(options)
+    images, fixed = _labelled_images(options, source), asked_shape(options)
+    sizes = _image_sizes(kind, options, source)
+    timer, slowest = _training_timer(options, images, start_on_device(options)), None
+    if limit:
+        left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
+        count, teaches = len(fitters) + others, "teacher" in options
+        seconds = planning.seconds_for_a_net(left, count, searches=searches, teaches=teaches)
+        slowest = planning.slowest_training(seconds, images, most_epochs(options))
+    nets = []
+    for fitter, backbone in zip(fitters, backbones, strict=True):
+        name = f"the net for {fitter.budget.name}"
+        if backbone:
+            nets.append(backbone._replace(name=name))
+            continue
+        choices = shapes.shapes_within(fitter.budget, sizes, len(source.classes), fixed)
+        least = replace(shapes.smallest(choices, fixed), channels=1)
+        shape = _best_shape(fitter, choices, least, timer, slowest, limit)
+        nets.append(Training(name, _residual(shape), timer(shape) if limit else 0))
+    *lower, main = nets
+    if not searches:  # a searched cell would be fitted to each budget
+        lower = [net._replace(repeats=net.plan == larger.plan) for net, larger in pairwise(nets)]
+    other = main._replace(name="another candidate")
+    return [main._replace(name="the net"), *[other] * others, *lower]
