@@ -119,7 +119,11 @@ def open_source(
     crops = asked_of_training(options, "resized_crop").get("resized_crop")
     if stored and stored.train:
         crops = stored.train.resized_crop
-    if kind.name not in (SEARCH.name, NSA.name) and recipe_name(options) == MODERN and not crops:
+    if (
+        kind.name not in (SEARCH.name, NSA.name)
+        and recipe_name(options) in (MODERN, TUNE)
+        and not crops
+    ):
         asked = replace(asked, crop_fraction=1)  # it trains on whole images, at any size
     reading = Reading()
     if "max_time" in options and not stored and ranks.count() == 1:  # ranks might disagree

@@ -182,13 +182,12 @@ def _plan_afresh(
     scouting = scout(options, source, backbones, fitters, limit)
     opened = {scouting.inputs.data.train.size: scouting.inputs} if scouting else {}
 
+    known = scouting.inputs.data.invariance if scouting else None
+
     def inputs_for(net: Net) -> Inputs:
         size = architecture_of(net).input
         if size not in opened:
-            shaped, known = (
-                for_net(options, net),
-                scouting.inputs.data.invariance if scouting else None,
-            )
+            shaped = for_net(options, net)
             opened[size] = open_inputs(
                 kind, shaped, chooses_on_validation=True, opened=source, invariance=known
             )
