@@ -57,13 +57,14 @@ def _brief_timings(tmp_path_factory):
         patch.setattr("acatool.deploy.quantise.SECONDS", 0.01)
         patch.setattr("acatool.deploy.latency.BURST_SECONDS", 0.001)
         patch.setattr("acatool.training.timing.TIMED_SECONDS", 0.01)
+        patch.setattr("os.fsync", lambda _: None)  # no test cuts the power
         patch.setattr("acatool.budget.backbones.SHORTLIST", [])
         patch.setattr("acatool.store.model.cache_folder", lambda: cache)
         yield
 
 
 SAVE_FIGURE = Figure.savefig
-RENDER_PLOTS = ("reports", "draw", "test_docs.py")
+RENDER_PLOTS = ("reports", "draw", "stochastic", "test_docs.py")
 
 
 @cache
@@ -76,7 +77,7 @@ def _blank_picture(kind):
 def _plots_are_rendered_only_where_they_are_read(request):
     """Elsewhere they are drawn on their axes only, since their layout takes most of the time."""
     with pytest.MonkeyPatch.context() as patch:
-        if not set(RENDER_PLOTS) & set(request.path.relative_to(ROOT).parts):
+        if not set(RENDER_PLOTS) & set(request.path.parts[len(ROOT.parts) :]):
             blank = lambda _, file, format, **__: file.write(_blank_picture(format))  # noqa: E731
             patch.setattr(Figure, "savefig", blank)
         yield

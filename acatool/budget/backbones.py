@@ -18,7 +18,7 @@ SHORTLIST: Sequence[str] = (
     "mobilenetv4_conv_small.e2400_r224_in1k",
     "mobilenetv3_large_100.ra_in1k",
 )
-SMALL = 2  # of those. The others are scored only if these leave room in the budget or the time.
+ALWAYS_TRIED = 2  # of those. The others are tried only if these leave room in the budget.
 SIDES = (32, 48, 64, 80, 96, 112, 128, 160, 192, 224)
 MOST_ZOOM, ENOUGH_SIDE = 4, 160  # small images are enlarged so many times, up to that side
 USUAL_SIDE = 128
@@ -91,13 +91,13 @@ class Gauge:
     def __init__(self, share_of: Callable[[BackboneArchitecture], float]) -> None:
         """`share_of` measures the share of the budget that a net takes."""
         self.share_of = share_of
-        self.most_work: float | None = None
+        self.work_that_fits: float | None = None
 
     def largest(self, nets: Sequence[BackboneArchitecture]) -> BackboneArchitecture | None:
         """Return the largest of the nets, which rise in work, that has been measured to fit."""
         best, left = None, list(nets)
         for _ in range(MEASUREMENTS):
-            most = self.most_work or work_of(left[len(left) // 2] if left else nets[0])
+            most = self.work_that_fits or work_of(left[len(left) // 2] if left else nets[0])
             likely = [each for each in left if work_of(each) <= HOPEFUL * most]
             if not left or (best and not likely):
                 break
@@ -105,7 +105,7 @@ class Gauge:
             if work_of(tried) > HOPELESS * most:
                 break
             share = self.share_of(tried)
-            self.most_work = work_of(tried) / share if share else math.inf
+            self.work_that_fits = work_of(tried) / share if share else math.inf
             place = left.index(tried)
             best, left = (tried, left[place + 1 :]) if share <= 1 else (best, left[:place])
         return best

@@ -122,7 +122,9 @@ def _split_by_content(
         for label in range(len(classes)):
             own = pool.labels == label
             if len(digests[own].unique()) > 1 and (own & is_free).any():
-                held |= digests == digests[own & is_free].min()
+                more = held | (digests == digests[own & is_free].min())
+                keeps_classes = len(pool.labels[~more].unique()) == len(pool.labels.unique())
+                held = more if keeps_classes else held
     if not held.any() or held.all():
         raise UserError(f"no class has a second, new {unit} to hold out. Give more {unit}s.")
     return pool.select(~held), pool.select(held)
@@ -297,7 +299,11 @@ def with_few_labels(data: Data, count: int, seed: int) -> Data:
         raise UserError(f"--labels {count:,} is more than the {len(data.train):,} training images.")
     few = replace(data, train=evenly(data.train, count, seed), validation=None)
     hidden = apart_from(replace(data.train, all_groups=None), few.train)
-    return replace(few, hidden=without_labels(hidden) or None)
+    keeps = data.invariance if data.published else invariance_of(few.train)
+    reads = replace(data.preprocessing, flip=data.preprocessing.flip and keeps.flip)
+    return replace(
+        few, hidden=without_labels(hidden) or None, invariance=keeps, preprocessing=reads
+    )
 
 
 def _are_of_groups(images: Images, groups: Tensor, pattern: str | None) -> Tensor:

@@ -45,6 +45,9 @@ class _Recorder(TorchFunctionMode):
             return graph.add(PLAIN[operator], x, *(self.names[each] for each in rest))
         if operator == "hardsigmoid":
             return graph.add("HardSigmoid", x, alpha=1 / 6)
+        if operator == "hardtanh":  # as in ReLU6
+            bounds = rest[:2] or (named["min_val"], named["max_val"])
+            return graph.add("Clip", x, *(graph.constant(torch.tensor(each)) for each in bounds))
         if operator == "silu":
             return graph.add("Mul", x, graph.add("Sigmoid", x))
         if operator == "mean" and list(rest) == [(2, 3)] and named == {"keepdim": True}:

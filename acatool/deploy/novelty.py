@@ -17,7 +17,7 @@ from acatool.deploy.predict import Predictor, read_files
 from acatool.deploy.runtime import Session
 from acatool.evaluation.novelty import (
     Features,
-    described,
+    channel_statistics,
     features_in_torch,
     novelty_against,
     spread_over,
@@ -40,7 +40,7 @@ def _features_in_file(path: Path) -> Features:
 
     def features(pixels: Tensor) -> Tensor:
         maps = session.run(names, {INPUT: pixels.contiguous().numpy()})
-        return torch.cat([described(torch.from_numpy(each).float()) for each in maps], 1)
+        return torch.cat([channel_statistics(torch.from_numpy(each).float()) for each in maps], 1)
 
     return features
 

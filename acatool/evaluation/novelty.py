@@ -25,7 +25,8 @@ from acatool.store.files import FAMILIAR_FILE
 LAYERS = 12  # that are read, evenly over the depth
 COMPARED_AT_ONCE = 2000
 FORMAT, VERSION = "acatool.familiar", 1
-LEAST_IMAGES, MOST_IMAGES, ASKED_EVERY = 40, 400, 3  # of which a training keeps the features
+LEAST_IMAGES, MOST_IMAGES = 40, 400  # of which a training computes the features
+ASKED_EVERY = 3  # one in so many is held against the others, to find the limit
 USUAL, MARGIN = 0.95, 1.05  # the limit is so many times that quantile of its own images' distances
 
 Features = Callable[[Tensor], Tensor]  # N×C×H×W pixels to N×D, on the CPU
@@ -36,7 +37,7 @@ def spread_over(count: int) -> list[int]:
     return sorted({round(place * (count - 1) / (LAYERS - 1)) for place in range(LAYERS)})
 
 
-def described(maps: Tensor) -> Tensor:
+def channel_statistics(maps: Tensor) -> Tensor:
     """Describe each channel by the root of its mean after a ReLU, and by its deviation."""
     values = maps.flatten(2) if maps.ndim == 4 else maps.mT  # tokens have their channels last
     return torch.cat([values.relu().mean(2).sqrt(), values.std(2, correction=0)], 1).cpu()
@@ -52,7 +53,7 @@ def features_in_torch(net: Classifier, members: Members) -> Features:
         found: dict[nn.Module, Tensor] = {}
 
         def keep(layer: nn.Module, _: object, output: Tensor) -> None:
-            found.setdefault(layer, described(output))
+            found.setdefault(layer, channel_statistics(output))
 
         with ExitStack() as hooks:
             for place in spread_over(len(layers)):

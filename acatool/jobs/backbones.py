@@ -18,7 +18,7 @@ from acatool.budget.backbones import Gauge, Scored, Views, cuts_of, work_of
 from acatool.budget.fitting import Fitter, counted
 from acatool.budget.planning import Training, require_time_to_measure, seconds_for_a_net
 from acatool.budget.shapes import BYTES_A_PARAMETER
-from acatool.config.budget import Budget
+from acatool.config.budget import Budget, Footprint
 from acatool.config.options import AUTO, RUN, Options, asked_shape, named_backbone
 from acatool.config.presets import MODERN, TUNE
 from acatool.config.time_limit import TimeLimit
@@ -28,7 +28,7 @@ from acatool.data.invariance import random_probe
 from acatool.data.probes import Probe, fit_probe
 from acatool.data.stores import resident
 from acatool.errors import UserError
-from acatool.jobs.inputs import Inputs, open_inputs, start_on_device
+from acatool.jobs.inputs import Inputs, images_to_train, open_inputs, start_on_device
 from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.backbone.weights import DownloadError, open_weights
 from acatool.plan.layers import Size
@@ -48,6 +48,9 @@ def backbones_for(options: Options, limit: TimeLimit | None, *, searches: bool) 
     shape = asked_shape(options)
     is_shaped = shape.pop("layout", COMPACT) != COMPACT or bool(shape)
     asks_for_a_cell = searches or is_shaped or options.get("recipe", MODERN) not in (MODERN, TUNE)
+    is_tuned = options.get("recipe") == TUNE or "freeze" in options["changes"]["train"]
+    if is_tuned and not named_backbone(options):
+        raise UserError("the recipe tune and the setting freeze are for one --backbone. Name it.")
     if name := named_backbone(options):
         if asks_for_a_cell:
             raise UserError(
@@ -83,7 +86,7 @@ class Pick(NamedTuple):
 
     start: FromBackbone
     training: Training
-    pays: bool  # whether its pretraining has clearly paid on these images
+    beats_random: bool  # whether its features are clearly better than random ones
 
 
 class Scouting(NamedTuple):
@@ -126,6 +129,8 @@ def _seconds_a_work(backbone: Backbone, net: BackboneArchitecture, device: torch
 def _gauge(fitter: Fitter, limit: TimeLimit | None) -> Gauge:
     def share_of(net: BackboneArchitecture) -> float:
         share = fitter.share(net)
+        if share <= 1:  # only the latency tells how much more work would fit
+            share = fitter.budget.share(Footprint(0, 0, fitter.footprint(net).latency_ms))
         if limit and fitter.budget.command:
             require_time_to_measure(limit, min(fitter.seconds))
         return share
@@ -167,7 +172,7 @@ def _measure_all(
     device: torch.device,
 ) -> list[list[_Measured]]:
     """Return for each budget the nets that fill it, and that are quick enough to train."""
-    (native, images), slowest = source.outline(), math.inf
+    native, images, slowest = source.outline().size, images_to_train(options, source), math.inf
     if limit:
         left, teaches = (
             ranks.on_leader(lambda: limit.seconds - limit.elapsed()),
@@ -179,7 +184,7 @@ def _measure_all(
     gauges, has_room = [_gauge(each, limit) for each in fitters], is_long(limit)
     sizes = SIZES_IN_A_LONG_RUN if is_long(limit) else SIZES
     for place, backbone in enumerate(backbones):
-        if place >= choosing.SMALL and not has_room:
+        if place >= choosing.ALWAYS_TRIED and not has_room:
             break
         views = _views(options, native, backbone)
         wholes = [backbone.whole(*view, len(source.classes)) for view in views]
@@ -210,7 +215,7 @@ def _scored(
 
 
 def _pick(best: Scored, measured: Sequence[_Measured], random: Probe | None) -> Pick:
-    """Complete the best score. Without a `random` probe, pretraining counts as having paid."""
+    """Estimate the best cut's training time, and hold it against any `random` features' probe."""
     net = best.architecture
     start, pass_seconds = next(each for each in measured if net in cuts_of(each.start.architecture))
     seconds = STEP_PASSES * pass_seconds * work_of(net) / work_of(start.architecture)

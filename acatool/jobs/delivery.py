@@ -215,7 +215,10 @@ def _for_lower_budget(planned: Planned, fitter: Fitter, net: PlannedNet) -> Plan
     plan, inputs = net_of(net), planned.inputs
     options = for_net(planned.options, plan) | {"resume": True}  # for the run's own test split
     if architecture_of(plan).input != inputs.data.train.size:
-        inputs = open_inputs(RUN, options, chooses_on_validation=True, opened=inputs.source)
+        known = inputs.data.invariance
+        inputs = open_inputs(
+            RUN, options, chooses_on_validation=True, opened=inputs.source, invariance=known
+        )
     start = start_of(options, plan)
     job = training_job(options, inputs, start, net.epochs if planned.timetable else None)
     return replace(planned, inputs=inputs, training=job, fitters=[fitter], start=start)

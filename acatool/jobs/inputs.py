@@ -133,6 +133,12 @@ def open_source(
         return open_as_released(rules, options, asked, reading, opened)
 
 
+def images_to_train(options: Options, source: ImageSource) -> int:
+    """Count about how many images an epoch will have, before they are split."""
+    labels = None if "teacher" in options else options.get("labels")
+    return min(filter(None, (source.outline().images, options.get("limit"), labels)))
+
+
 def _in_class_order(source: ImageSource, classes: tuple[str, ...]) -> ImageSource:
     """Number a source's labels by their names' places among `classes`."""
     places = matched(distinct(source.classes), classes)
@@ -175,6 +181,10 @@ def open_inputs(
         source = _in_class_order(source, tuple(classes))
     rules = stored.data_rules if stored else DATA_RULES
     members = ranks.on_leader(lambda: stored_test(rules, options.get("out"), source))
+    if (
+        "labels" in options and kind is not NSA
+    ):  # then the few labels that are kept decide, further down
+        invariance = Invariance(flip=True, brightness=False)
     with ranks.one_first():
         seen = seen_in(source) if seen_in else None
         data = split(

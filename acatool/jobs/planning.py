@@ -30,9 +30,9 @@ from acatool.deploy.latency import TIMINGS_BY_COMMAND
 from acatool.errors import UserError
 from acatool.genotype.model import NB201
 from acatool.genotype.spaces import names_nb201
-from acatool.jobs.backbones import backbones_for, is_long, scout
+from acatool.jobs.backbones import backbones_for, scout
 from acatool.jobs.inputs import Inputs, open_inputs, open_source, recipe_name, start_on_device
-from acatool.jobs.race import race
+from acatool.jobs.race import needs_race, race
 from acatool.jobs.shaping import for_net, limit_of, net_of, other_candidates, planned_nets, start_of
 from acatool.jobs.stages import (
     as_stored,
@@ -195,12 +195,12 @@ def _plan_afresh(
 
     picks = scouting.picks if scouting else [None] * len(fitters)
     *lower, main = picks
-    chosen = [each.training if each and each.pays else None for each in lower]
+    chosen = [each.training if each and each.beats_random else None for each in lower]
     chosen.append(main.training if main else None)
     if name := named_backbone(options):
         if None in picks:
             raise UserError(f"no cut of {name} fits these limits. Raise them, or leave it out.")
-    elif main and races and (is_long(limit) or not main.pays):
+    elif scouting and main and races and needs_race(scouting.inputs.data.train, main, limit):
         scratch, *_ = planned_nets(kind, options, source, fitters[-1:], False, [None])
         if ranks.on_leader(lambda: fitters[-1].fits(scratch.plan)):
             scratch_has_won, reason = race(options, scratch, main, inputs_for)

@@ -6,10 +6,10 @@ from acatool.budget.backbones import scratch_wins
 from acatool.budget.fitting import Net, architecture_of
 from acatool.budget.planning import Training, trial_epochs
 from acatool.config.options import Options
-from acatool.config.time_limit import MOST_EPOCHS
+from acatool.config.time_limit import MOST_EPOCHS, TimeLimit
 from acatool.console import say
-from acatool.data.images import evenly
-from acatool.jobs.backbones import Pick
+from acatool.data.images import Images, evenly, held_one_in
+from acatool.jobs.backbones import Pick, is_long
 from acatool.jobs.inputs import Inputs
 from acatool.jobs.shaping import for_net, limit_of
 from acatool.jobs.stages import most_epochs, training_job
@@ -36,14 +36,20 @@ def _short_accuracy(
     return train_briefly(job, architecture, epochs, images, few, None, start).accuracy
 
 
+def needs_race(images: Images, backbone: Pick, limit: TimeLimit | None) -> bool:
+    """Tell whether a net from scratch might win, and whether any images can be spared to see."""
+    may_win = is_long(limit) or not backbone.beats_random
+    return may_win and bool(held_one_in(images, VALIDATION_EVERY, 0).any())
+
+
 def race(
     options: Options, scratch: Training, backbone: Pick, inputs_for: Callable[[Net], Inputs]
 ) -> tuple[bool, str]:
     """Train both nets briefly. Return whether the one from scratch wins, and a sentence on that."""
     say("Racing the best backbone against a net from scratch.")
-    ours, theirs = (
+    new, tuned = (
         _short_accuracy(options, inputs_for(training.plan), training, start)
         for training, start in ((scratch, None), (backbone.training, backbone.start))
     )
-    said = f"In short trainings, a net from scratch scored {ours:.1%} and a backbone {theirs:.1%}."
-    return scratch_wins(ours, theirs), said
+    said = f"In short trainings, a net from scratch scored {new:.1%} and a backbone {tuned:.1%}."
+    return scratch_wins(new, tuned), said

@@ -25,7 +25,7 @@ from acatool.config.time_limit import PlannedNet, TimeLimit, start_clock
 from acatool.data.images import ImageSource
 from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.jobs.backbones import for_backbone
-from acatool.jobs.inputs import start_on_device
+from acatool.jobs.inputs import images_to_train, start_on_device
 from acatool.jobs.stages import (
     most_epochs,
 )
@@ -94,11 +94,6 @@ def _image_sizes(kind: RunKind, options: Options, source: ImageSource) -> list[S
     return shapes.image_sizes(native) if kind is RUN else [source.open().size]
 
 
-def _labelled_images(options: Options, source: ImageSource) -> int:
-    labels = None if "teacher" in options else options.get("labels")
-    return min(filter(None, (source.outline().images, options.get("limit"), labels)))
-
-
 def _training_timer(
     options: Options, images: int, device: torch.device
 ) -> Callable[[Shape], float]:
@@ -151,7 +146,7 @@ def planned_nets(
     A budget that has none among the `backbones` gets the residual net.
     """
     limit, others = limit_of(options), other_candidates(options)
-    images, fixed = _labelled_images(options, source), asked_shape(options)
+    images, fixed = images_to_train(options, source), asked_shape(options)
     sizes = _image_sizes(kind, options, source)
     timer, slowest = _training_timer(options, images, start_on_device(options)), None
     if limit:

@@ -162,7 +162,9 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
 def _on_data(net: BackboneArchitecture, inputs: Inputs) -> BackboneArchitecture:
     """Give a backbone the data's classes, and its image size if that is another."""
     size = inputs.data.train.size
-    sides = net.sides if size == net.input else (size.height, size.width)
+    sides = net.sides
+    if size[1:] != net.input[1:]:  # they are enlarged as before, if they were
+        sides = (size.height, size.width) if net.sides == net.input[1:] else enlarged(size)
     return replace(net, input=size, sides=sides, classes=len(inputs.data.classes))
 
 

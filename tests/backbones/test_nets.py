@@ -26,7 +26,14 @@ from acatool.training.backbones import Backbone
 from acatool.training.optimiser import RelativeAdam
 from tests.helpers import blobs, logits_of
 
-FAMILIES = ["test_efficientnet", "test_resnet", "test_convnext", "test_vit"]
+FAMILIES = [
+    "test_efficientnet",
+    "mobilenetv2_035",
+    "mobilenetv3_small_050",
+    "test_resnet",
+    "test_convnext",
+    "test_vit",
+]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -228,3 +228,15 @@ def test_tuning_keeps_to_one_device_and_replays_its_graph(backbone, small_data, 
         trained = acatool.train(backbone=backbone, data=small_data, **SHORT | {"device": "cuda"})
     assert "without a CUDA graph" not in " ".join(trained.warnings)
     assert [tape.replays > 0 for tape in gpu.tapes] == [True]
+
+
+def test_one_label_a_class_needs_no_race(shortlisted, small_data):
+    assert acatool.run(data=small_data, max_latency=5, labels=3, **SHORT).chosen == "backbone"
+
+
+def test_a_limit_on_the_parameters_leaves_the_image_size_free(
+    backbone, cuts, photos, timed_by_work
+):
+    most = cuts[-1].cost.parameters
+    plan = acatool.plan_time(backbone=backbone, data=photos, max_params=most, max_time=600)
+    assert plan.backbones[-1]["sides"] == [160, 160]

@@ -11,6 +11,7 @@ import acatool
 from acatool.config.budget import Budget
 from acatool.deploy import latency
 from acatool.deploy.export import EMITTERS
+from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.classifier import Classifier, Normalising
 from acatool.nets.nsa.ensemble import StochasticArchitecture
@@ -68,6 +69,16 @@ PIXELS = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 EXAMPLES = {
     "genotype": CellArchitecture(plan_source(SMALL_CELL, SHAPE)),
     "nsa": StochasticArchitecture(make_shape(SHAPE), Family(2, True, True, True, False, 0)),
+    "backbone": BackboneArchitecture(
+        name="made-up",
+        licence="none",
+        model="test_efficientnet",
+        arguments="{}",
+        blocks=3,
+        input=make_shape(SHAPE).input,
+        sides=(16, 16),
+        classes=make_shape(SHAPE).classes,
+    ),
     "toy": Toy(4),
 }
 

@@ -111,7 +111,8 @@ def test_predictions_for_a_folder_go_into_a_spreadsheet(run, cli):
     assert "cut.jpg" in answer.err
     least = threshold_for(read_model(run.folder).card.calibration, 0.95)
     found = answer.json["predictions"]
-    assert [each["unsure"] for each in found] == [each["probability"] < least for each in found]
+    expected = [each["foreign"] or each["probability"] < least for each in found]
+    assert [each["unsure"] for each in found] == expected
     rows = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
     assert [row["unsure"] for row in rows] == [json.dumps(each["unsure"]) for each in found]
     assert (len(rows), rows[-1]["image"]) == (4, "'=cmd.png")

@@ -31,6 +31,14 @@ COMMANDS = {
 }
 
 
+def interrupt_after(epoch):
+    def log(_, record):
+        if record["epoch"] == epoch:
+            raise KeyboardInterrupt
+
+    return log
+
+
 def stop(arguments, how, after_epochs):
     process = start("-m", "acatool", *arguments)
     while len(history("cut")) < after_epochs and process.poll() is None:
@@ -42,7 +50,7 @@ def stop(arguments, how, after_epochs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", COMMANDS)
-def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data):
+def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data, monkeypatch):
     flags = TINY_FLAGS.replace("--cells", "--nodes") if kind == "nsa" else TINY_FLAGS
     command = f"{COMMANDS[kind]} {flags} --data {small_data}"
     assert cli(command, "--out whole").code == 0
@@ -50,9 +58,14 @@ def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data):
     dying = start("-c", DIES_SAVING, *again)
     dying.communicate()
     assert (dying.returncode, len(history("cut"))) == (-signal.SIGKILL, 1)
-    stop(again, signal.SIGKILL, 4)
-    assert "--resume" in stop(again, signal.SIGTERM, 6)
-    assert len(history("cut")) < 12
+    if kind == "train":  # all kinds share the loop that a signal stops
+        stop(again, signal.SIGKILL, 4)
+        assert "--resume" in stop(again, signal.SIGTERM, 6)
+    else:  # past the stage or the best epoch that a checkpoint must carry
+        with monkeypatch.context() as patch:
+            patch.setattr("acatool.store.folder.RunFolder.log", interrupt_after(6))
+            assert cli(*again).code
+    assert 6 <= len(history("cut")) < 12
     assert cli(*again).code == 0
     assert same(state_of("whole"), state_of("cut"))
     assert kind == "nsa" or acatool.load("whole") == acatool.load("cut")

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import sys
 from itertools import chain, repeat
 from pathlib import Path
 from unittest.mock import Mock
@@ -239,7 +240,7 @@ def test_what_cannot_teach_is_refused(taught, monkeypatch):
     ]:
         with pytest.raises(acatool.UserError, match=cause):
             inputs_of(taught | change)
-    monkeypatch.setattr("acatool.training.teacher_features.find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(acatool.UserError, match="pip install timm"):
         inputs_of(taught)
 
