@@ -74,8 +74,6 @@ def fit(genotype: Source, **options: Unpack[FitOptions]) -> Fit:
     resolved, base = resolve(genotype, cast(ShapeOptions, shape))
     fitter = measuring_fitter(budget) if budget.needs_file else Fitter(budget)
     plan = _widest(fitter, resolved, base)
-    if base.layout != COMPACT and is_padded_by_default(replace(base, channels=plan.shape.channels)):
-        warn("this is a recipe's own size. Once it is trained, export it with --unpadded.")
     if plan.shape.channels == MAX_CHANNELS:
         warn(f"{MAX_CHANNELS:,} channels is the limit, and the budget may allow more.")
     footprint = fitter.footprint(plan)

@@ -33,6 +33,7 @@ from acatool.data.images import are_skewed
 from acatool.data.listings import is_imagenet
 from acatool.data.seen import SeenImages
 from acatool.data.splits import Data
+from acatool.deploy.padding import is_padded_by_default
 from acatool.errors import UserError, choose
 from acatool.files import write_atomically
 from acatool.genotype.formats import to_dict, to_json
@@ -103,6 +104,9 @@ def make_job(
         {"input": size, "classes": len(data.classes), "stem": stem_for(size)},
         {option: value for option, value in options.items() if option in LAYOUT_OPTIONS},
     )
+    is_named = "channels" in changes and "padded" not in options and shape.layout != COMPACT
+    if is_named and isinstance(recipe, TrainingRecipe) and is_padded_by_default(shape):
+        shape = replace(shape, padded=False)  # `fit` may have counted this width, without zeros
     job = Job(data, wanted, name, shape, inputs.device, options["seed"])
     changes["batch_size"] = whole_batch(wanted.batch_size, images_in_an_epoch(job))
     return replace(job, recipe=customised(recipe, changes))

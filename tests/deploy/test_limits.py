@@ -7,7 +7,7 @@ import pytest
 
 import acatool
 from acatool.deploy import latency
-from tests.helpers import SMALL_CELL, budget_of, counted_by_onnxruntime
+from tests.helpers import SMALL_CELL, budget_of, counted_by_onnxruntime, job_of
 
 SMALL = {"channels": 2, "cells": 1, "input": "3x8x8"}
 
@@ -51,3 +51,8 @@ def test_a_genotype_is_timed_on_the_provider_that_is_named():
         SMALL_CELL, providers=["cpu", "torch"], batch_sizes=[1], seconds=0, device="cpu", **SMALL
     )
     assert [each.provider for each in timed.results] == ["CPUExecutionProvider", "torch cpu"]
+
+
+def test_a_training_at_a_named_width_gets_no_zero_channels_even_at_a_recipes_size():
+    assert job_of({"recipe": "quick"}).shape.padded
+    assert not job_of({"recipe": "quick", "channels": 16}).shape.padded
