@@ -91,9 +91,7 @@ def open_images(
         asked = replace(asked, group_column=column, group_by=given.get("group_by"))
     elif asked.group_column is not None:
         given["group_column"] = asked.group_column
-    if (
-        asked.group_by or reading.for_testing or not reading.strict
-    ):  # then no table need ask about its groups
+    if asked.group_by or reading.for_testing or not reading.strict:  # no table need then ask
         given.setdefault("group_column", NO_GROUPS)
     if opened and opened.reopen:
         source = opened.reopen(asked)
@@ -123,7 +121,6 @@ def open_unlabelled(folder: PathLike, preprocessing: Preprocessing) -> Images:
     if not files:
         raise UserError(f"--unlabelled names {folder}, which is no folder with images.")
     listing = make_listing(root, [(file.relative_to(root), "", None) for file in files])
-    ungrouped = preprocessing.ungrouped()
-    return without_labels(
-        open_listings(str(root), {"train": lambda: listing}, ungrouped, Reading()).open()
-    )
+    listers = {"train": lambda: listing}
+    source = open_listings(str(root), listers, preprocessing.ungrouped(), Reading())
+    return without_labels(source.open())
