@@ -30,12 +30,14 @@ _HOMES = {
     "load": "genotype.sources",
     "save": "genotype.sources",
     "convert": "genotype.sources",
-    "diff": "genotype.difference",
+    "diff": "plan.comparison",
     "diversity": "genotype.diversity",
     "sample": "genotype.derive",
     "fit": "budget.fit",
-    "inspect": "plan.inspection",
-    "render": "draw.cells",
+    "inspect": "jobs.inspector",
+    "render": "jobs.inspector",
+    "edit": "jobs.inspector",
+    "compare": "jobs.inspector",
     "build": "nets.cells.target",
     "load_model": "store.opening",
     "save_model": "store.opening",
@@ -67,12 +69,10 @@ if TYPE_CHECKING:
     from acatool.deploy.export import export as export
     from acatool.deploy.latency import bench as bench
     from acatool.deploy.predict import predict as predict
-    from acatool.draw.cells import render as render
     from acatool.draw.wirings import nsa_render as nsa_render
     from acatool.errors import UserError as UserError
     from acatool.evaluation.diagnosis import nsa_diagnose as nsa_diagnose
     from acatool.genotype.derive import sample as sample
-    from acatool.genotype.difference import diff as diff
     from acatool.genotype.diversity import diversity as diversity
     from acatool.genotype.model import Cell as Cell
     from acatool.genotype.model import Edge as Edge
@@ -80,6 +80,10 @@ if TYPE_CHECKING:
     from acatool.genotype.sources import load as load
     from acatool.genotype.sources import save as save
     from acatool.jobs.audit import audit as audit
+    from acatool.jobs.inspector import compare as compare
+    from acatool.jobs.inspector import edit as edit
+    from acatool.jobs.inspector import inspect as inspect
+    from acatool.jobs.inspector import render as render
     from acatool.jobs.nsa import nsa_train as nsa_train
     from acatool.jobs.run import plan_time as plan_time
     from acatool.jobs.run import run as run
@@ -88,7 +92,7 @@ if TYPE_CHECKING:
     from acatool.jobs.train import train as train
     from acatool.nets.cells.custom import register_operation as register_operation
     from acatool.nets.cells.target import build as build
-    from acatool.plan.inspection import inspect as inspect
+    from acatool.plan.comparison import diff as diff
     from acatool.reports.report import report as report
     from acatool.reports.strengths import strengths as strengths
     from acatool.search.methods import register_method as register_method

@@ -1,6 +1,7 @@
 """Reading files safely, and writing them so that no reader ever sees a part of one."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from acatool.errors import UserError, brief, parsing
 
 PathLike = str | os.PathLike[str]
 MAX_TOML_BYTES = 2**20
+COMMENTS = {".py": "# {}\n", ".tex": "% {}\n", ".html": "<!-- {} -->\n"}
 STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -32,6 +34,32 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
     finally:
         draft.unlink(missing_ok=True)
     return target
+
+
+def _signature(content: bytes, suffix: str) -> bytes:
+    """Return the first line of a file, by which we know it again as long as nobody edits it."""
+    checksum = hashlib.sha256(content).hexdigest()[:8]
+    comment = COMMENTS.get(suffix.lower(), COMMENTS[".html"])
+    return comment.format(f"Written by acatool, with the checksum {checksum}.").encode()
+
+
+def require_signed_or_new(path: Path, overwrite: bool) -> None:
+    """Refuse to replace a file of the kind that people write, unless it is as we wrote it."""
+    if overwrite or not path.is_file():
+        return
+    first, newline, rest = path.read_bytes().partition(b"\n")
+    if first + newline not in (b"", _signature(rest, path.suffix)):
+        raise UserError(
+            f"{path} is no file of acatool's, or has been edited, and would be lost. "
+            "Give another name, or --overwrite."
+        )
+
+
+def write_signed(path: PathLike, text: str, overwrite: bool) -> Path:
+    """Write a Python, LaTeX or HTML file, which never replaces a person's work unasked."""
+    target, content = Path(path), text.encode()
+    require_signed_or_new(target, overwrite)
+    return write_atomically(target, _signature(content, target.suffix) + content)
 
 
 def as_json(value: object, indent: int | None = 2, default: Any = None) -> str:

@@ -2,6 +2,7 @@ import gc
 import io
 import json
 import os
+import shutil
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
+from selenium import webdriver
 
 import acatool
 from acatool.cli import main
@@ -151,3 +153,17 @@ def whole_run(small_data, tmp_path_factory):
     """One finished `run`. Tests only read it."""
     options = {**TINY, "epochs": 8, "search_epochs": 3, "settings": {"search.channels": 4}}
     return acatool.run(**options, data=small_data, out=tmp_path_factory.mktemp("whole") / "run")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    driver = shutil.which("chromedriver")
+    if driver is None:
+        pytest.skip("needs Chromium")
+    options = webdriver.ChromeOptions()
+    flags = ("--headless", "--no-sandbox", "--disable-dev-shm-usage")
+    for flag in (*flags, "--disable-background-networking", "--disable-component-update"):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
+        yield chrome

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -158,3 +159,26 @@ def counted_by_onnxruntime(path):
     weights = sum(np.prod(sizes[name]) for node in layers for name in node.input[1:])
     pairs = zip(layers, outputs, strict=True)
     return weights, sum(output.size * np.prod(sizes[node.input[1]][1:]) for node, output in pairs)
+
+
+def visit(browser, page, width, media="screen", scheme="light"):
+    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    wishes = [{"name": "prefers-color-scheme", "value": scheme}]
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": wishes})
+    browser.get(page.resolve().as_uri())
+
+
+def compiled(file):
+    """The text of the PDF that pdfLaTeX makes of a file. A bare table is put into a document."""
+    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
+        pytest.skip("needs TeX")
+    if "documentclass" not in Path(file).read_text():
+        body = rf"\begin{{document}}\tiny\input{{{file}}}\end{{document}}"
+        Path(file := "paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}" + body)
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-jobname=out", str(file)]
+    run = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+    assert run.returncode == 0, run.stdout.decode(errors="replace")
+    text = subprocess.check_output(["pdftotext", "-layout", "out.pdf", "-"], text=True)
+    assert text.count("\f") == 1  # one page
+    return text

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from acatool import ranks
-from acatool.cli import deployment, evidence, genotypes, runs
+from acatool.cli import deployment, evidence, genotypes, inspector, runs
 from acatool.cli.neighbours import share_busy_cores
 from acatool.console import keeping_warnings, say
 from acatool.errors import UserError, explaining_memory
@@ -27,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (runs, genotypes, deployment, evidence):
+for module in (runs, inspector, genotypes, deployment, evidence):
     for command in module.COMMANDS:  # list_ and eval_ keep clear of Python's built-in names
         app.command(command.__name__.rstrip("_"), rich_help_panel=module.PANEL)(command)
 app.add_typer(runs.nsa, name="nsa", rich_help_panel=runs.PANEL)

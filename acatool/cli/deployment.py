@@ -26,7 +26,7 @@ from acatool.genotype.sources import Source, open_source
 ModelArgument = Annotated[str, typer.Argument(help="A run folder, a model file or an ONNX file.")]
 Models = Annotated[list[str], typer.Argument(help="ONNX files, runs or genotypes.")]
 Images = Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")]
-OnnxFile = Annotated[Path | None, typer.Argument(help="By default model.onnx, or classifier.onnx.")]
+File = Annotated[Path | None, typer.Argument(help="A .onnx, .py or .pt2. By default model.onnx.")]
 
 MEMBERS = {
     "architecture": flag(str, "One member alone: an index, seed:N or a file.", panel="NSA runs"),
@@ -119,13 +119,13 @@ def predict(model: ModelArgument, images: Images, as_json: bool, **flags: Any) -
     ),
     overwrite=OVERWRITE,
 )
-def export(genotype: GenotypeArgument, out: OnnxFile = None, **flags: Any) -> object:
-    """Write a network as ONNX, once onnxruntime agrees with torch on it."""
+def export(genotype: GenotypeArgument, out: File = None, **flags: Any) -> object:
+    """Write a network as ONNX, as PyTorch source or for torch.export, once it has been checked."""
     (source,) = _picked([genotype], flags)
     exported = acatool.export(source, out, **with_numbers(flags, "mean", "std"))
     show(
-        f"Wrote {exported.path} ({exported.file_bytes / 1e6:.1f} MB). "
-        f"Its logits are within {exported.max_error:.1e} of torch's."
+        f"Wrote {exported.path} ({exported.file_bytes / 1e3:,.0f} kB). "
+        f"Its logits are within {exported.max_error:.1e} of the net's."
     )
     found = exported.quantisation
     if found:
@@ -139,7 +139,10 @@ def export(genotype: GenotypeArgument, out: OnnxFile = None, **flags: Any) -> ob
             f"Calibrated on {found.calibration_images:,} images, tested on {found.test_images:,} "
             f"{found.test_split} images, and timed on the CPU."
         )
-    if not flags.get("with_preprocessing"):
+    suffix = exported.path.suffix.lower()
+    if suffix == ".py" and exported.trained:
+        show(f"Keep its weights, {exported.path.with_suffix('.safetensors')}, beside it.")
+    if suffix == ".onnx" and not flags.get("with_preprocessing"):
         suggest("bench", exported.path)
     return exported
 

@@ -1,4 +1,4 @@
-"""The commands that work on genotypes without running them."""
+"""The commands that list, convert, fit, count and sample genotypes."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,27 +6,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import PICK, SHAPE, GenotypeArgument, flag, flags_of, open_argument, taking
-from acatool.cli.output import edge_text, show, show_genotype, show_table
+from acatool.cli.flags import PICK, GenotypeArgument, flag, flags_of, open_argument, taking
+from acatool.cli.output import show, show_genotype, show_table
 from acatool.config.budget import BudgetOptions
 from acatool.config.options import SPACE_HELP
 from acatool.console import warn
 from acatool.errors import UserError, require_whole
 from acatool.files import write_atomically
 from acatool.genotype.formats import to_json
-from acatool.genotype.model import NB201, Edge
-from acatool.genotype.sources import load_all, require_replaceable, shipped
+from acatool.genotype.model import NB201
+from acatool.genotype.sources import open_all, open_source, require_replaceable, shipped
 from acatool.genotype.spaces import NSA_NODES, NSA_STAGES, names_nb201
 from acatool.plan.shape import ShapeOptions, make_shape
 
 if TYPE_CHECKING:
     from acatool.genotype.diversity import Diversity, Population
-    from acatool.plan.inspection import InspectedCell, Inspection
 
 MAX_MATRIX_SHOWN, MAX_TOPOLOGIES_SHOWN = 16, 10
 OUT_FILE = flag(Path, "By default standard output.", "--out", "-o")
 OVERWRITE = flag(bool, "Replace even a trained model, or a file of your own.", "--overwrite")
-Genotypes = Annotated[list[str] | None, typer.Argument(help="Genotypes, or files with many.")]
+Genotypes = Annotated[
+    list[str] | None, typer.Argument(help="Genotypes, files with many, or studies.")
+]
 
 
 @taking()
@@ -42,68 +43,6 @@ def list_() -> object:
     show_table(headers, (entry.values() for entry in entries))
     show(f"\nSizes are for {make_shape()}, unless a genotype has a shape of its own.")
     return entries
-
-
-def _show_cell(kind: str, cell: "InspectedCell") -> None:
-    show(
-        f"\n{kind} cell: depth {cell.depth}, width {cell.width:.3g}, "
-        f"{cell.parameter_free_share:.0%} of edges parameter-free, "
-        f"output joins states {', '.join(map(str, cell.concat))}",
-        style="bold",
-    )
-    rows = []
-    for edge in cell.edges:
-        strength = f"{edge.strength:.4g}" if edge.strength else None
-        splits = map("{} + {}".format, edge.op_channels, edge.skip_channels)
-        rows.append((edge.state, edge.source, edge.op, strength, *splits))
-    widths = (f">op + skip of {width}" for width in cell.channels)
-    show_table((">state", ">from", "operation", ">strength", *widths), rows)
-
-
-def _show_costs(found: "Inspection") -> None:
-    places = [(each.kind, each.cells or None, each.channels, each.output) for each in found.stages]
-    costs: list[Any] = [*found.stages, found]
-    rows = []
-    for place, cost in zip([*places, ("total", None, None, None)], costs, strict=True):
-        rows.append((*place, cost.parameters, cost.macs, f"{cost.activation_bytes / 1e6:,.2f} MB"))
-    headers = ("stage", ">cells", ">width", "output", ">parameters", ">multiply-adds")
-    show()
-    show_table((*headers, ">activations"), rows)
-    show(
-        f"\nFor one image, in float32. The auxiliary head, used only in training, "
-        f"adds {found.auxiliary_parameters:,} parameters."
-    )
-
-
-@taking(SHAPE, PICK)
-def inspect(genotype: GenotypeArgument, **flags: Any) -> object:
-    """Show a genotype's edges, their allocated widths, and the network's exact cost."""
-    found = acatool.inspect(open_argument(genotype, flags), **flags)
-    show(f"{make_shape(found.shape)}, allocation {found.allocation}")
-    for kind, cell in found.cells.items():
-        _show_cell(kind, cell)
-    if found.activation_bytes is not None:
-        _show_costs(found)
-    if found.benchmark:
-        show(f"\n{found.benchmark}")
-    for warning in found.warnings:
-        warn(warning)
-    return found
-
-
-@taking(
-    SHAPE,
-    PICK,
-    out=flag(Path, "An SVG, PNG, PDF or DOT file. By default cells.svg.", "--out", "-o"),
-    strengths=flag(bool, "Show each edge's strength and channel share.", "--strengths"),
-    cell=flag(str, "normal, reduce or both. By default both."),
-    network=flag(bool, "Draw the stacked network, with shapes and costs.", "--network"),
-)
-def render(genotype: GenotypeArgument, **flags: Any) -> object:
-    """Draw a genotype. With --channels, each edge shows its channel counts."""
-    path = acatool.render(open_argument(genotype, flags), **flags)
-    show(f"Wrote {path}")
-    return {"path": path}
 
 
 @taking(
@@ -138,48 +77,6 @@ def fit(genotype: GenotypeArgument, **flags: Any) -> object:
     if fitted.latency_ms is not None:
         show(f"Its ONNX file: {fitted.latency_ms:.3g} ms an image, {fitted.file_bytes:,} bytes")
     return fitted
-
-
-def _side(value: object) -> object:
-    if isinstance(value, tuple):
-        return ", ".join(map(str, value))
-    return edge_text(value) if isinstance(value, Edge) else value
-
-
-@taking(
-    out=flag(Path, "Draw the changes: SVG, PNG, PDF or DOT.", "--out", "-o"),
-    pick=flag(list[str], "Once for the first genotype, again for the second."),
-    ops=PICK["ops"],
-)
-def diff(
-    first: GenotypeArgument, second: GenotypeArgument, out: Path | None = None, **flags: Any
-) -> object:
-    """Show what changed between two genotypes, and whether they are the same graph."""
-    picks = dict(enumerate(flags.pop("pick", ())))
-    if len(picks) > 2:
-        raise UserError("give --pick at most twice: once for each genotype.")
-    old = acatool.load(first, pick=picks.get(0), **flags)
-    new = acatool.load(second, pick=picks.get(1), **flags)
-    found = acatool.diff(old, new)
-    if found.changes:
-        rows = []
-        for change in found.changes:
-            before, after = _side(change.before), _side(change.after)
-            rows.append((change.cell, change.state, change.kind, before, after))
-        show_table(("cell", ">state", "change", "first", "second"), rows)
-        show()
-    if found.isomorphic:
-        show("Identical." if found.identical else "The same graph, up to renumbering the nodes.")
-    else:
-        edits = "" if found.edit_distance is None else f" Edit distance: {found.edit_distance}."
-        show(f"Different graphs.{edits}")
-    if out:
-        from acatool.draw.cells import changes_graph
-        from acatool.draw.dot import write_picture
-
-        write_picture(changes_graph(old, new, (first, second)), out)
-        show(f"Wrote {out}")
-    return found
 
 
 def _show_space(counts: "Diversity") -> None:
@@ -232,8 +129,9 @@ def _show_population(found: "Population") -> None:
         show(f"Edit distance between those: mean {found.mean_distance:.2f}, largest {largest}")
         if len(found.distances) <= MAX_MATRIX_SHOWN:
             numbers = [f"#{number}" for number in found.representatives]
-            rows = ((number, *row) for number, row in zip(numbers, found.distances, strict=True))
-            show_table(("", *(f">{number}" for number in numbers)), rows)
+            names = (found.names[number - 1] for number in found.representatives)
+            rows = zip(numbers, names, *found.distances, strict=True)  # the matrix is symmetric
+            show_table(("", "genotype", *(f">{number}" for number in numbers)), rows)
     for kind, counts in found.operations.items():
         show()
         shares = ((op, n, f"{n / sum(counts.values()):.0%}") for op, n in counts.items())
@@ -259,8 +157,10 @@ def diversity(genotypes: Genotypes = None, space: str = "", **flags: Any) -> obj
         return _count_wirings(flags.get("nodes", NSA_NODES))
     pick, ops, population = flags.pop("pick", None), flags.pop("ops", None), []
     for name in genotypes or ():
-        population += [acatool.load(name, pick=pick, ops=ops)] if pick else load_all(name, ops=ops)
-    space = space or (NB201 if population and all(g.is_nb201 for g in population) else "s6")
+        population += [open_source(name, pick=pick, ops=ops)] if pick else open_all(name, ops=ops)
+    space = space or (
+        NB201 if population and all(each.genotype.is_nb201 for each in population) else "s6"
+    )
     counts = acatool.diversity(*population, space=space, **flags)
     if names_nb201(space):
         show("NAS-Bench-201's space: one of five operations on each of six edges", style="bold")
@@ -292,4 +192,4 @@ def sample(out: Path | None = None, overwrite: bool = False, **flags: Any) -> ob
     return genotype
 
 
-PANEL, COMMANDS = "Genotypes", (list_, inspect, render, convert, fit, diff, diversity, sample)
+PANEL, COMMANDS = "Genotypes", (list_, convert, fit, diversity, sample)

@@ -273,7 +273,11 @@ class _Emitter:
     def cell(self, older: Features, newer: Features, cell: TargetCell) -> Features:
         states = [self.layers(older, cell.inputs[0]), self.layers(newer, cell.inputs[1])]
         for node in cell.edges_by_node():
-            terms = [term for edge in node for term in self.edge(states[edge.source], edge)]
+            terms = []
+            for edge in node:
+                start = len(self.graph.nodes)
+                terms += self.edge(states[edge.source], edge)
+                self.graph.spans[edge] = range(start, len(self.graph.nodes))
             states.append(self.total(terms))
         return self.layers(self.joined([states[state] for state in cell.concat]), cell.gate)
 

@@ -1,4 +1,4 @@
-"""Export to ONNX. A file is written only once onnxruntime agrees with torch on it."""
+"""Export to ONNX or for PyTorch. A file is written only once it gives the net's own logits."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +22,7 @@ from acatool.deploy.graph import INPUT, OUTPUT, Graph
 from acatool.deploy.photos import RESIZE_FILTER, for_photos, require_photos
 from acatool.deploy.quantise import INT8, Quantisation, quantised
 from acatool.deploy.runtime import Session, is_onnx
+from acatool.deploy.torch_files import write_program, write_source
 from acatool.errors import UserError, require_seed, unknown
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.sources import Source, require_replaceable
@@ -35,8 +36,10 @@ from acatool.store.files import CLASSIFIER_FILE, ONNX_FILE
 from acatool.store.model import Model, describe, find_model_file, fingerprint, note_origin
 from acatool.store.opening import ModelAndDataOptions, ModelOptions, model_and_data, open_model
 
+RANDOM_WEIGHTS = "no weights were given, so these are random (seed {}): good for timing only."
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2}  # of the largest logit, or of 1 if that is more
 CHECKED_BATCH_SIZES = (1, 3)
+TORCH_WRITERS = {".py": write_source, ".pt2": write_program}
 
 # By an architecture's kind. Each adds a net's nodes to a graph, and returns the name of the logits.
 EMITTERS: dict[str, Callable[[Any, Graph], str]] = {
@@ -56,23 +59,31 @@ class Exported:
     file_bytes: int
     parameters: int
     macs: int
-    max_error: float  # the largest difference of a logit between onnxruntime and torch
+    max_error: float  # the largest difference of a logit between the file and the net
     quantisation: Quantisation | None  # of an int8 file
     missed_limits: list[str]  # such as int8's loss of accuracy. The file is written all the same.
 
 
 @torch.no_grad()
-def to_onnx(
+def to_onnx_with_graph(
     model: Model, precision: str = "fp32", *, padded: bool | None = None
-) -> onnx.ModelProto:
-    """Return a model's ONNX graph with its description, without checking it."""
+) -> tuple[onnx.ModelProto, Graph]:
+    """Return what `to_onnx` does, and the graph that it was made from."""
     architecture = model.net.architecture
     graph = Graph(precision, padded=padded)
     logits = EMITTERS[architecture.kind](model.net, graph)
     given = make_tensor_value_info(INPUT, TensorProto.FLOAT, ["batch", *architecture.input])
     result = make_tensor_value_info(OUTPUT, TensorProto.FLOAT, ["batch", architecture.classes])
     entries = describe(replace(model, card=model.card.for_deployment()))
-    return graph.finish(logits, given, result, entries | {"resize_filter": RESIZE_FILTER})
+    return graph.finish(logits, given, result, entries | {"resize_filter": RESIZE_FILTER}), graph
+
+
+def to_onnx(
+    model: Model, precision: str = "fp32", *, padded: bool | None = None
+) -> onnx.ModelProto:
+    """Return a model's ONNX graph with its description, without checking it."""
+    proto, _ = to_onnx_with_graph(model, precision, padded=padded)
+    return proto
 
 
 def _noise_layers(model: Model) -> list[Filler]:
@@ -127,6 +138,23 @@ def _is_its_runs_older_file(out: Path, model: Model) -> bool:
     return False
 
 
+def _exported(
+    model: Model, path: Path, precision: str, error: float, quantisation: Quantisation | None = None
+) -> Exported:
+    cost = model.net.cost()
+    return Exported(
+        path=path,
+        trained=model.trained,
+        precision=precision,
+        file_bytes=path.stat().st_size,
+        parameters=cost.parameters,
+        macs=cost.macs,
+        max_error=error,
+        quantisation=quantisation,
+        missed_limits=quantisation.missed_limits() if quantisation else [],
+    )
+
+
 def export(
     genotype: Source | nn.Module,
     out: PathLike | None = None,
@@ -139,16 +167,18 @@ def export(
     overwrite: bool = False,
     **options: Unpack[ModelAndDataOptions],
 ) -> Exported:
-    """Write a network as ONNX. A training run or a net brings its weights; else they are random.
+    """Write a network as `.onnx`, as PyTorch source (`.py`), or as torch.export's `.pt2`.
 
+    A training run or a net brings its weights; else they are random. The rest is for ONNX.
     If `padded`, zero channels bring the net to the widths that run fastest. An NSA run gives its
     ensemble, or one `architecture`. `int8` is calibrated on `data`, by default on the run's
     training images. Only the layers that gain speed compute in it, unless `all_layers` is on.
     `with_preprocessing`, the file takes a photo of any size and gives probabilities.
     """
     out = Path(out or (CLASSIFIER_FILE if with_preprocessing else ONNX_FILE))
-    if not is_onnx(out):
-        raise UserError(f"cannot export into {out}. End its name in .onnx.")
+    write_for_torch = TORCH_WRITERS.get(out.suffix.lower())
+    if not (is_onnx(out) or write_for_torch):
+        raise UserError(f"cannot export into {out}. End its name in .onnx, .py or .pt2.")
     require_seed(seed)
     precision = precision.lower()
     if precision not in PRECISIONS:
@@ -156,7 +186,14 @@ def export(
     opening, data = model_and_data(options)
     if precision != INT8 and (data or all_layers):
         raise UserError("--data and --all-layers are only for --precision int8.")
+    if write_for_torch and (precision != "fp32" or padded or with_preprocessing):
+        raise UserError("--precision, --padded and --with-preprocessing are only for ONNX files.")
     model = open_model(genotype, opening, random_seed=seed)
+    if write_for_torch:
+        model = replace(model, net=model.net.exportable())
+        if not model.trained and write_for_torch is write_program:
+            warn(RANDOM_WEIGHTS.format(seed))
+        return _exported(model, out, precision, write_for_torch(model, out, overwrite))
     require_replaceable(
         out, overwrite or _is_its_runs_older_file(out, model), fingerprint(model.net)
     )
@@ -165,7 +202,7 @@ def export(
     if padded is None:
         padded = _usual_padding(model, opening.shape)
     if not model.trained:
-        warn(f"no weights were given, so these are random (seed {seed}): good for timing only.")
+        warn(RANDOM_WEIGHTS.format(seed))
     note_origin(model)
     model = replace(model, net=model.net.exportable())
     proto, error = _checked(model, "fp32" if precision == INT8 else precision, padded)
@@ -174,15 +211,4 @@ def export(
         content, error, quantisation = quantised(model, proto, data, all_layers)
     if with_preprocessing:
         content = for_photos(onnx.load_from_string(content))
-    cost = model.net.cost()
-    return Exported(
-        path=write_atomically(out, content),
-        trained=model.trained,
-        precision=precision,
-        file_bytes=len(content),
-        parameters=cost.parameters,
-        macs=cost.macs,
-        max_error=error,
-        quantisation=quantisation,
-        missed_limits=quantisation.missed_limits() if quantisation else [],
-    )
+    return _exported(model, write_atomically(out, content), precision, error, quantisation)

@@ -49,6 +49,7 @@ class Graph:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[TensorProto] = []
         self.results: dict[str, str] = {}
+        self.spans: dict[nn.Module, range] = {}  # the nodes that each edge of a cell has added
         self.real = PRECISIONS[precision]
 
     def add(self, op: str, *inputs: str, **attributes: Any) -> str:

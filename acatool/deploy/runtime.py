@@ -36,8 +36,10 @@ def listed_providers() -> dict[str, str]:
     return {name.removesuffix("ExecutionProvider").lower(): name for name in listed}
 
 
-def _load(model: Path | bytes, providers: list[Any]) -> Any:
+def _load(model: Path | bytes, providers: list[Any], profile: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     options.log_severity_level = FATAL_ONLY
     # onnxruntime would count the host's cores, even in a container that may use only some.
     options.intra_op_num_threads = torch.get_num_threads()
@@ -79,9 +81,10 @@ def _load_on(model: Path | bytes, provider: str, index: int) -> Any:
     raise ProviderError(f"{refusal}: onnxruntime's own message is above.")
 
 
-def _load_on_cpu(model: Path | bytes) -> Any:
+def load_on_cpu(model: Path | bytes, profile: Path | None = None) -> Any:
+    """Return onnxruntime's own session. It writes any profile into a file of that prefix."""
     try:
-        return _load(model, [CPU])
+        return _load(model, [CPU], profile)
     except Exception as error:
         if NO_MEMORY.search(repr(error)):
             raise
@@ -95,11 +98,11 @@ def _is_int8(model: Path | bytes) -> bool:
 
 def _load_on_gpu_if_possible(model: Path | bytes, index: int) -> Any:
     if _is_int8(model):  # the CPU alone has kernels for its unsigned activations
-        return _load_on_cpu(model)
+        return load_on_cpu(model)
     try:
         return _load_on(model, CUDA, index)
     except ProviderError as error:
-        session = _load_on_cpu(model)  # first, since the fault may be the file's
+        session = load_on_cpu(model)  # first, since the fault may be the file's
         if torch.cuda.is_available():
             warn(f"onnxruntime runs on the CPU, because {error}")
         return session
@@ -121,7 +124,7 @@ class Session:
         kind, self.index = parse_device(device)
         wanted = provider or (CPU if kind == "cpu" else CUDA)
         if wanted == CPU:
-            self.session = _load_on_cpu(model)
+            self.session = load_on_cpu(model)
         elif kind == "auto" and not provider:
             self.session = _load_on_gpu_if_possible(model, self.index)
         else:

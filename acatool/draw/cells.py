@@ -3,21 +3,18 @@
 from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from fractions import Fraction
 from itertools import cycle, pairwise
-from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
-from acatool.console import warn
 from acatool.draw import dot
 from acatool.draw.dot import MUTED, PALE, escaped, rows, small
-from acatool.errors import UserError, choose
-from acatool.files import PathLike
+from acatool.draw.scales import Scale, short_number
+from acatool.errors import UserError
 from acatool.genotype.difference import kinds_of
 from acatool.genotype.model import INPUTS, Genotype
-from acatool.genotype.sources import Source
-from acatool.genotype.spaces import OPERATIONS, unknown_operation
+from acatool.genotype.spaces import OPERATIONS
 from acatool.plan.inspection import stages
-from acatool.plan.network import Plan, allocate, fixed_refill, make_plan, resolve, shares
-from acatool.plan.shape import Shape, ShapeOptions
+from acatool.plan.network import Plan, allocate, fixed_refill, shares
+from acatool.plan.shape import Shape
 
 MAX_DRAWN_EDGES = 128  # in a cell; past this, layout takes minutes and shows a thicket
 TITLES = {"normal": "Normal cell", "reduce": "Reduction cell"}
@@ -26,6 +23,7 @@ FILLS = {"stem": "#eef1f5", "normal": "#d6eaf8", "reduce": "#fbe3c0", "head": "#
 NAMES = TITLES | {"stem": "Stem", "head": "Classifier"}
 NB201_NAMES = NAMES | {"normal": "Cell", "reduce": "Residual reduction"}
 COST = "{0.parameters:,} parameters, {0.macs:,} multiply-adds"
+BLANK_BOX = 'width="102" height="35"'  # in points. With its margins it is as large as a button.
 REFILL, BAR_POINTS, CONCAT = "refilled skip", 72, "#80868b"
 
 # Okabe and Ito's colour-blind-safe palette, and Paul Tol's where that runs out.
@@ -72,6 +70,11 @@ def title_of(kind: str, genotype: Genotype) -> str:
     return "NAS-Bench-201 cell" if genotype.is_nb201 else TITLES[kind]
 
 
+def edge_box(cell: str, number: int) -> str:
+    """Return the name of the DOT node that labels one of a cell's edges."""
+    return f"{cell}_edge_{number}"
+
+
 def _add_cell(
     graph: Any,
     name: str,
@@ -85,7 +88,8 @@ def _add_cell(
     cell = genotype.cells[kind]
     if sum(map(len, cell.nodes)) > MAX_DRAWN_EDGES:
         raise UserError(f"the limit for a drawing is {MAX_DRAWN_EDGES} edges in a cell.")
-    head, tail = ("n", "s") if graph.graph_attr["rankdir"] == "TB" else ("w", "e")
+    is_upright = graph.graph_attr["rankdir"] == "TB"
+    head, tail = ("n", "s") if is_upright else ("w", "e")
     title = f"<<b>{title_of(kind, genotype)}</b>{note}>"
     look = {"label": title, "labeljust": "l", "fontsize": "14", "peripheries": "0"}
     with graph.subgraph(name=f"cluster_{name}", graph_attr=look) as cluster:
@@ -104,11 +108,13 @@ def _add_cell(
         # A label is a box on its line, since dot routes edges through ordinary labels.
         box_look = {"fontsize": "11", "margin": "0.06,0.03", "height": "0.25", "fillcolor": "white"}
         for number, ((state, edge), arrow) in enumerate(zip(cell.edges(), arrows, strict=True)):
-            box = f"{name}_edge_{number}"
+            box = edge_box(name, number)
             line = {"color": arrow.line, "penwidth": f"{arrow.width:.2f}"}
             cluster.node(box, arrow.label, color=arrow.border, **box_look)
             cluster.edge(f"{name}_{edge.source}", box, arrowhead="none", headport=head, **line)
             cluster.edge(box, f"{name}_{state}", tailport=tail, **line)
+            if is_upright and state > INPUTS:  # one node's edges to a row, so that a phone holds it
+                cluster.edge(f"{name}_{state - 1}", box, style="invis")
         for state, colour in concat.items():
             cluster.edge(f"{name}_{state}", f"{name}_out", style="dashed", color=colour)
 
@@ -160,8 +166,12 @@ def cells_graph(
     strengths: bool = False,
     shape: Shape | None = None,
     upright: bool = False,
+    scale: Scale | None = None,
 ) -> Any:
-    """Draw a genotype's cells, each at its first width in any `shape`. `upright` runs downwards."""
+    """Draw a genotype's cells, each at its first width in any `shape`. `upright` runs downwards.
+
+    An edge's colour is that of its operation, unless a `scale` gives it one.
+    """
     cells = {kind: cell for kind, cell in genotype.used_cells.items() if kind in kinds}
     if not cells:
         raise UserError("in the nb201 layout the reductions are fixed, so there is no such cell.")
@@ -173,19 +183,43 @@ def cells_graph(
     graph = dot.new_graph(direction, ranksep=gap)
     for kind, cell in reversed(cells.items()):  # left to right, dot stacks clusters bottom up
         arrows, splits = [], _splits(genotype, kind, shape)
-        for (_, edge), (share, split) in zip(cell.edges(), splits, strict=True):
-            colour, label = colours[edge.op], [escaped(edge.op)]
-            if strengths and edge.strength:
+        named = (pair for pair in genotype.named_edges().items() if pair[0].kind == kind)
+        for (name, edge), (share, split) in zip(named, splits, strict=True):
+            colour = scale.colour_of(name) if scale else colours[edge.op]
+            label = [escaped(edge.op)]
+            if scale:
+                label[0] += f"  <b>{short_number(scale.values[name])}</b>"
+            elif strengths and edge.strength:
                 label[0] += f"  <b>{edge.strength:.3g}</b>"
             if shows_split:
                 label += [_bar(share, colour), small(split)] if share else [small(split)]
             if share != 1:
                 colours[REFILL] = PALE
+            line = _line(share, colour)
             width = 1 + 2 * edge.strength / strongest if edge.strength else 1.6
-            arrows.append(_Arrow(rows(*label), colour, _line(share, colour), width))
+            if scale:
+                line, width = colour, scale.thickness_of(name)
+            arrows.append(_Arrow(rows(*label), colour, line, width))
         note = f", {shape.first_widths[kind]} channels" if shape else ""
         _add_cell(graph, kind, genotype, kind, note, arrows, dict.fromkeys(cell.concat, CONCAT))
-    graph.attr(label=dot.legend(colours, columns=3 if upright else 5))
+    if scale:
+        graph.attr(label=dot.legend(scale.key(), 5, f"Colour and thickness: {scale.title}"))
+    else:
+        graph.attr(label=dot.legend(colours, columns=2 if upright else 5))
+    return graph
+
+
+def blank_cell_graph(genotype: Genotype, kind: str, scale: Scale | None) -> Any:
+    """Draw one cell downwards with an empty box for each edge, for a page to fill."""
+    colours, arrows = colours_for(genotype.operations), []
+    blank = f'<<table border="0"><tr><td {BLANK_BOX} fixedsize="true"></td></tr></table>>'
+    for name, edge in genotype.named_edges().items():
+        if name.kind == kind:
+            line = scale.colour_of(name) if scale else colours[edge.op]
+            arrows.append(_Arrow(blank, "white", line, scale.thickness_of(name) if scale else 1.6))
+    graph = dot.new_graph("TB", ranksep="0.2", nodesep="0.12")
+    concat = dict.fromkeys(genotype.cells[kind].concat, CONCAT)
+    _add_cell(graph, kind, genotype, kind, "", arrows, concat)
     return graph
 
 
@@ -215,7 +249,8 @@ def changes_graph(first: Genotype, second: Genotype, titles: tuple[str, str]) ->
     return graph
 
 
-def _network_graph(plan: Plan) -> Any:
+def network_graph(plan: Plan) -> Any:
+    """Draw the stacked network, with each stage's size and cost."""
     lines = [f"<b>{COST.format(plan.cost)}</b>", escaped(f"allocation {plan.genotype.allocation}")]
     if any(cell.reads_older for cell in plan.genotype.cells.values()):
         lines.append(small("A cell also reads the output of the cell before the last."))
@@ -234,29 +269,3 @@ def _network_graph(plan: Plan) -> Any:
     for (tail, head), size in zip(pairwise(names), sizes, strict=True):
         graph.edge(tail, head, "  " + "×".join(map(str, size)), color=MUTED)
     return graph
-
-
-def render(
-    genotype: Source,
-    out: PathLike = "cells.svg",
-    *,
-    strengths: bool = False,
-    cell: str = "both",
-    network: bool = False,
-    **shape: Unpack[ShapeOptions],
-) -> Path:
-    """Draw the cells, or the stacked `network`. The suffix picks SVG, PNG, PDF or DOT.
-
-    Edges show their channel counts if `channels` is given, or if the genotype has a shape.
-    """
-    resolved, full_shape = resolve(genotype, shape)
-    if network:
-        return dot.write_picture(_network_graph(make_plan(resolved, full_shape)), out)
-    for op in sorted(resolved.operations - set(OPERATIONS)):
-        warn(f"{unknown_operation(op)} Without that it can be drawn, but not built.")
-    if strengths and not resolved.has_strengths:
-        warn("this genotype has edges without a strength, so none is shown on them.")
-    has_widths = resolved.shape and not (resolved.is_nb201 and resolved.allocation == "none")
-    counted = full_shape if shape.get("channels") or has_widths else None
-    graph = cells_graph(resolved, choose("cell", cell, VIEWS), strengths=strengths, shape=counted)
-    return dot.write_picture(graph, out)

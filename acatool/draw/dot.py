@@ -1,16 +1,18 @@
 """DOT graphs: their common look, users' text in them, and their layout into pictures."""
 
 import html
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from acatool.draw.tikz import tikz
 from acatool.errors import UserError
-from acatool.files import PathLike, write_atomically
+from acatool.files import PathLike, write_atomically, write_signed
 
-FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot"}
+FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot", ".tex": "tex"}
 FONT, INK, MUTED, PALE = "Helvetica,Arial,sans-serif", "#1a1a1a", "#5f6368", "#b8bcc2"
-PNG_DPI = 144
+PNG_DPI, POINTS_PER_INCH, PAD_POINTS = 144, 72, 9
 LEAST_POINTS = 9  # of any text, in diagrams and plots
 MISSING = "drawing needs the graphviz and pygraphviz packages. Run `pip install {}`."
 
@@ -22,7 +24,12 @@ def new_graph(direction: str, **attributes: str) -> Any:
     except ImportError as error:
         raise UserError(MISSING.format("graphviz")) from error
     text = {"fontname": FONT, "fontcolor": INK}
-    layout = {"rankdir": direction, "pad": "0.15", "nodesep": "0.22", "fontsize": "11"}
+    layout = {
+        "rankdir": direction,
+        "pad": str(PAD_POINTS / POINTS_PER_INCH),
+        "nodesep": "0.22",
+        "fontsize": "11",
+    }
     layout["remincross"] = "false"  # a second pass would swap a cell's inputs
     return graphviz.Digraph(
         "genotype",
@@ -48,7 +55,7 @@ def rows(*markup: str) -> str:
     return f'<<table border="0" cellspacing="0" cellpadding="1">{body}</table>>'
 
 
-def legend(colours: Mapping[str, str], columns: int = 4) -> str:
+def legend(colours: Mapping[str, str], columns: int = 4, title: str = "") -> str:
     """Make a label that names each colour."""
     swatch = '<td bgcolor="{}" width="16" height="9" fixedsize="true"></td>'
     keys = [
@@ -56,12 +63,13 @@ def legend(colours: Mapping[str, str], columns: int = 4) -> str:
         for name, colour in colours.items()
     ]
     lines = ("".join(keys[start : start + columns]) for start in range(0, len(keys), columns))
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    head = [f'<td colspan="{2 * min(columns, len(keys))}">{escaped(title)}</td>'] if title else []
+    body = "".join(f"<tr>{line}</tr>" for line in (*head, *lines))
     return f'<<table border="0" cellspacing="4" cellpadding="1">{body}</table>>'
 
 
 def picture(graph: Any, kind: str) -> bytes:
-    """Lay a graph out as `svg`, `png` or `pdf`, or return its source for `dot`."""
+    """Lay a graph out as `svg`, `png`, `pdf` or `json`, or return its source for `dot`."""
     if kind == "dot":
         return str(graph.source).encode()
     try:
@@ -74,9 +82,22 @@ def picture(graph: Any, kind: str) -> bytes:
     return bytes(laid_out.draw(format=kind, prog="dot"))
 
 
-def write_picture(graph: Any, out: PathLike) -> Path:
-    """Draw a graph into a file, whose suffix picks the format."""
+def layout(graph: Any) -> dict[str, Any]:
+    """Return the place of every part of a graph, and how to draw it."""
+    return dict(json.loads(picture(graph, "json")))
+
+
+def format_of(out: PathLike) -> str:
+    """Return the format that a file's suffix picks, and refuse any other suffix."""
     suffix = Path(out).suffix.lower()
     if suffix not in FORMATS:
         raise UserError(f"cannot draw into {out}. End its name in {', '.join(FORMATS)}.")
-    return write_atomically(out, picture(graph, FORMATS[suffix]))
+    return FORMATS[suffix]
+
+
+def write_picture(graph: Any, out: PathLike, overwrite: bool = False) -> Path:
+    """Draw a graph into a file. Without `overwrite`, it replaces no LaTeX that a person wrote."""
+    kind = format_of(out)
+    if kind == "tex":
+        return write_signed(out, tikz(layout(graph)), overwrite)
+    return write_atomically(out, picture(graph, kind))

@@ -11,7 +11,6 @@ from itertools import zip_longest
 from typing import Any
 
 from acatool.genotype.model import INPUTS, KINDS, Cell, Edge, Genotype, Node
-from acatool.genotype.sources import Source, load
 from acatool.genotype.spaces import NONE
 
 MAX_DISTANCE_NODES = 8
@@ -160,6 +159,13 @@ def has_distances(*genotypes: Genotype) -> bool:
     return all(len(c.nodes) <= MAX_DISTANCE_NODES for g in genotypes for c in g.cells.values())
 
 
+def distance(first: Genotype, second: Genotype) -> int | None:
+    """Sum the edit distances of the cells, or return None if they are too large for that."""
+    if not has_distances(first, second):
+        return None
+    return sum(edit_distance(first.cells[k], second.cells[k]) for k in kinds_of(first, second))
+
+
 @dataclass(frozen=True)
 class Difference:
     """How two genotypes compare."""
@@ -170,11 +176,7 @@ class Difference:
     changes: list[Change]  # with the nodes as they are numbered
 
 
-def diff(first: Source, second: Source) -> Difference:
+def diff(old: Genotype, new: Genotype) -> Difference:
     """Compare two genotypes as graphs, and list what changed from the first to the second."""
-    old, new = load(first), load(second)
     isomorphic = all(classify([old.cells[kind], new.cells[kind]]) == [0, 0] for kind in KINDS)
-    edits = None
-    if has_distances(old, new):
-        edits = sum(edit_distance(old.cells[kind], new.cells[kind]) for kind in kinds_of(old, new))
-    return Difference(old == new, isomorphic, edits, list(_changes(old, new)))
+    return Difference(old == new, isomorphic, distance(old, new), list(_changes(old, new)))

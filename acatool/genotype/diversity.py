@@ -9,8 +9,8 @@ from math import comb, factorial, gcd, prod
 
 from acatool.errors import require_whole
 from acatool.genotype.difference import classify, edit_distance, has_distances, kinds_of
-from acatool.genotype.model import INPUTS, Cell, Edge, Genotype
-from acatool.genotype.sources import Source, load_all
+from acatool.genotype.model import INPUTS, Cell, Edge
+from acatool.genotype.sources import Opened, Source, open_all
 from acatool.genotype.spaces import NONE, NSA_NODES, NSA_STAGES, make_space, space_name
 
 MAX_COUNTED_CHANNELS = 1_000_000
@@ -108,6 +108,7 @@ class Population:
     mean_distance: float | None
     operations: dict[str, dict[str, int]]
     topologies: dict[str, list[Topology]]
+    names: list[str]  # of all the genotypes, in their order
 
 
 def _bare(cell: Cell, op: str | None = None) -> Cell:
@@ -129,7 +130,8 @@ def _topologies(cells: Sequence[Cell]) -> list[Topology]:
     return found
 
 
-def _describe(genotypes: Sequence[Genotype]) -> Population:
+def _describe(sources: Sequence[Opened]) -> Population:
+    genotypes, names = [each.genotype for each in sources], [each.name for each in sources]
     cells = {kind: [_bare(g.cells[kind]) for g in genotypes] for kind in kinds_of(*genotypes)}
     classes = list(zip(*map(classify, cells.values()), strict=True))
     firsts: dict[tuple[int, ...], int] = {}
@@ -157,7 +159,7 @@ def _describe(genotypes: Sequence[Genotype]) -> Population:
     distinct = len(set(zip(*cells.values(), strict=True)))
     numbers = [position + 1 for position in firsts.values()]
     return Population(
-        len(genotypes), distinct, len(firsts), numbers, matrix, mean, operations, topologies
+        len(genotypes), distinct, len(firsts), numbers, matrix, mean, operations, topologies, names
     )
 
 
@@ -208,7 +210,7 @@ def diversity(
     architectures = cells * reductions
     of_darts = _count_cells(tables.nodes, DARTS_CHOICES) ** 2
     factors = {"architectures": 1, **vars(allocations)}
-    population = [genotype for source in genotypes for genotype in load_all(source)]
+    population = [each for source in genotypes for each in open_all(source)]
     return Diversity(
         space_name(space),
         tables.nodes,

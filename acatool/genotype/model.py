@@ -3,11 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from acatool.errors import UserError, brief
+from acatool.errors import UserError, brief, within
+from acatool.genotype.edits import EdgeName, Edit, parse_edit
 
 INPUTS = 2  # states 0 and 1; `nodes[k]` is state k + INPUTS
 MAX_NODES = 64
@@ -188,6 +189,69 @@ class Genotype:
     def has_strengths(self) -> bool:
         """Tell whether every edge has a strength."""
         return all(e.strength is not None for cell in self.cells.values() for _, e in cell.edges())
+
+    def named_edges(self) -> dict[EdgeName, Edge]:
+        """Return the edges of the cells that its layout stacks, in their order, by name."""
+        named = {}
+        for kind, cell in self.used_cells.items():
+            for state, node in zip(cell.states, cell.nodes, strict=True):
+                sources = [edge.source for edge in node]
+                for place, edge in enumerate(node):
+                    has_twin = sources.count(edge.source) > 1
+                    twin = sources[: place + 1].count(edge.source) if has_twin else None
+                    named[EdgeName(kind, state, edge.source, twin)] = edge
+        return named
+
+    def edit(self, *edits: str) -> "Genotype":
+        """Return the genotype with some edges changed, each named as `cell:state:source`.
+
+        `normal:3:0=skip_connect` replaces the operation of that edge, or adds the edge.
+        `normal:3:0=none` removes it, and `normal:3:0=@0.4` changes its strength.
+        """
+        edges = self.named_edges()
+        try:
+            for text in edits:
+                with within(brief(text)):
+                    self._apply(parse_edit(text), edges)
+            cells = {kind: _rebuilt(kind, cell, edges) for kind, cell in self.used_cells.items()}
+        except UserError as error:
+            listed = ", ".join(f"{name}={edge.op}" for name, edge in self.named_edges().items())
+            raise UserError(f"{error} The edges are: {listed}.") from None
+        before = self.provenance if isinstance(self.provenance, Mapping) else {}
+        provenance = {**before, "edits": [*before.get("edits", ()), *edits]}
+        normal = cells["normal"]
+        return replace(
+            self, normal=normal, reduce=cells.get("reduce", normal), provenance=provenance
+        )
+
+    def _apply(self, edit: Edit, edges: dict[EdgeName, Edge]) -> None:
+        """Make one change among the named edges."""
+        name, old = edit.edge, edges.get(edit.edge)
+        if name.kind not in self.used_cells or name.state not in self.cells[name.kind].states:
+            raise UserError("there is no such node.")
+        if name._replace(twin=1) in edges and old is None and name.twin is None:
+            raise UserError(f"the node has several such edges. Name one, as in {name}:1.")
+        if old is None and (edit.op in (None, "none") or name.twin or self.is_nb201):
+            raise UserError("there is no such edge.")
+        if edit.op == "none" and not self.is_nb201:  # whose cells keep all six edges
+            del edges[name]
+            return
+        kept = {"op": old.op, "strength": old.strength} if old else {}
+        given = {"op": edit.op, "strength": edit.strength}
+        parts: dict[str, Any] = kept | {key: new for key, new in given.items() if new is not None}
+        edges[name] = Edge(source=name.source, **parts)
+        if self.allocation in BY_STRENGTH and edges[name].strength is None:
+            raise UserError(f"its allocation needs a strength, as in {name}={edit.op}@0.3.")
+
+
+def _rebuilt(kind: str, cell: Cell, edges: Mapping[EdgeName, Edge]) -> Cell:
+    """Make a cell anew, from those of the named edges that are of its kind."""
+    nodes: dict[int, list[Edge]] = {state: [] for state in cell.states}
+    for name, edge in edges.items():
+        if name.kind == kind:
+            nodes[name.state].append(edge)
+    with within(f"the edited {kind} cell"):
+        return Cell(tuple(map(tuple, nodes.values())), cell.concat)
 
 
 def of_nb201(nodes: Iterable[Node], allocation: str = "none") -> Genotype:

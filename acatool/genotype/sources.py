@@ -34,6 +34,7 @@ class Opened:
     genotype: Genotype
     shape: Mapping[str, Any] = field(default_factory=dict)
     weights: Path | None = None
+    name: str = "genotype"  # what tables and pages call it
 
 
 Source = Genotype | Opened | PathLike
@@ -147,7 +148,7 @@ def open_source(source: Source, *, pick: str | int | None = None, ops: Ops = Non
         genotype = replace(genotype, origin=place.resolve().parent)
     if isinstance(place, Path) and not shape:
         shape = _shape_of_run(Path(source).expanduser())
-    return Opened(genotype, {**genotype.shape, **shape}, found.weights)
+    return Opened(genotype, {**genotype.shape, **shape}, found.weights, os.fspath(source))
 
 
 def load(source: Source, *, pick: str | int | None = None, ops: Ops = None) -> Genotype:
@@ -163,16 +164,40 @@ def load_shipped(name: str) -> Genotype:
     return load(shipped()[name])
 
 
-def load_all(source: Source, *, ops: Ops = None) -> list[Genotype]:
-    """Read every genotype in a file. A run folder gives its final one."""
+def _cells_of_study(folder: Path) -> list[Opened]:
+    """Return each trial's genotype, under the trial's name: as searched, or else as trained."""
+    cells = []
+    for trial in sorted(folder.glob("trials/*/seed-*")):
+        files = sorted(trial.glob(f"*/{GENOTYPE_FILE}"))  # `search` comes before `train-…`
+        name = f"{trial.parent.name}/{trial.name}"
+        cells += [replace(open_source(file), name=name) for file in files[:1]]
+    if not cells:
+        raise UserError(f"no trial of the study in {folder} has a genotype yet.")
+    return cells
+
+
+def open_all(source: Source, *, ops: Ops = None) -> list[Opened]:
+    """Read every genotype in a file or a study, each with a name. A run gives its final one."""
     if isinstance(source, Genotype | Opened):
-        return [load(source)]
+        return [open_source(source)]
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        is_study = (folder / "trials").is_dir()
+        return _cells_of_study(folder) if is_study else [open_source(source, ops=ops)]
     place = _locate(source, every_epoch=False)
     with within(place):
-        readers = _find(place, ops).readers
-        if len(readers) > MAX_LOADED:
-            raise UserError(f"it holds {len(readers):,} genotypes; the limit is {MAX_LOADED:,}.")
-        return [read() for read in readers]
+        found = _find(place, ops)
+        count = len(found.readers)
+        if count > MAX_LOADED:
+            raise UserError(f"it holds {count:,} genotypes; the limit is {MAX_LOADED:,}.")
+        genotypes = [read() for read in found.readers]
+    names = [f"{source}:{number}" for number in range(1, count + 1)] if count > 1 else [str(source)]
+    for name, index in found.names.items() if count > 1 else ():
+        names[index] = name
+    return [
+        Opened(genotype, {**genotype.shape, **found.shape}, found.weights, name)
+        for genotype, name in zip(genotypes, names, strict=True)
+    ]
 
 
 def _is_as_we_write_it(path: Path) -> bool:

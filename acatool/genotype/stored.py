@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -34,6 +35,7 @@ SEARCH_WEIGHTS = (
     "network can use them. Take the genotype from the search's log, and `acatool train` it."
 )
 ZIP, PICKLE, NPY = b"PK\x03\x04", b"\x80", b"\x93NUMPY"  # how such files start
+PROGRAM_DESCRIPTION, MAX_DESCRIPTION_BYTES = "acatool.json", 2**26  # within a .pt2 file
 STOCHASTIC, BACKBONE = "nsa", "backbone"  # the entries that models have in place of a genotype
 TRAINED, FINGERPRINT = "trained", "weights_fingerprint"  # entries that older files lack
 
@@ -51,7 +53,17 @@ def stored_kind(head: bytes) -> str | None:
     return "onnx" if head.startswith(b"\x08") else None  # protobuf's tag for the IR version
 
 
+def _metadata_of_program(path: Path) -> Mapping[str, str]:
+    """Read the description in a file of torch.export's, which is a zip archive."""
+    with parsing("this is not a .pt2 file of acatool's"), zipfile.ZipFile(path) as archive:
+        (name,) = (name for name in archive.namelist() if name.endswith(PROGRAM_DESCRIPTION))
+        with archive.open(name) as file:
+            return dict(json.loads(file.read(MAX_DESCRIPTION_BYTES)))
+
+
 def _metadata(path: Path) -> Mapping[str, str]:
+    if path.suffix.lower() == ".pt2":
+        return _metadata_of_program(path)
     with path.open("rb") as raw:
         kind = stored_kind(raw.read(9))
     if kind == "onnx":

@@ -18,13 +18,13 @@ from acatool.deploy.photos import write_classifier
 from acatool.deploy.predict import open_predictor
 from acatool.deploy.quantise import INT8
 from acatool.deploy.runtime import usable_device
-from acatool.draw.cells import render
 from acatool.errors import UserError
 from acatool.evaluation.scoring import require_finite, score
 from acatool.files import write_atomically
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import Candidate, fit_residual, fit_within
 from acatool.jobs.inputs import details_of, open_inputs
+from acatool.jobs.inspector import render
 from acatool.jobs.planning import Planned
 from acatool.jobs.shaping import for_net, net_of, start_of
 from acatool.jobs.stages import most_epochs, training_job, training_stage

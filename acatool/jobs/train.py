@@ -155,7 +155,7 @@ def _from_weights(source: Source | None, options: Options) -> PlannedTraining:
         classes_for=start.classes_for,
     )
     if not isinstance(start.net, BackboneNet):
-        return PlannedTraining(options, inputs, start.net.plan.genotype, start)
+        return PlannedTraining(options, inputs, start.edited or start.net.plan.genotype, start)
     return PlannedTraining(options, inputs, _on_data(start.net.architecture, inputs), start)
 
 

@@ -1,17 +1,19 @@
 """A network's edges, widths and costs, as plain figures."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from acatool.genotype.benchmark import BenchmarkScore, score_of
 from acatool.genotype.derive import collapse_warning
-from acatool.genotype.model import Cell
+from acatool.genotype.edits import EdgeName
+from acatool.genotype.model import Cell, Genotype
 from acatool.genotype.sources import Source
 from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP, unknown_operation
 from acatool.plan.layers import Cost, Size
 from acatool.plan.network import CellPlan, Plan, make_plan, resolve
-from acatool.plan.shape import ShapeOptions
+from acatool.plan.shape import Shape, ShapeOptions
 
 FLOAT32_BYTES = 4
 
@@ -46,15 +48,82 @@ def stages(plan: Plan) -> list[StageCost]:
 
 
 @dataclass(frozen=True)
-class InspectedEdge:
-    """An edge, and how its channels are allocated."""
+class PartCost:
+    """The cost of one kind of layer, over the whole network."""
 
+    parameters: int
+    macs: int
+
+
+def _parts(plan: Plan) -> dict[str, PartCost]:
+    """Divide the network's cost among the stem, the cells' input layers, the edges and the rest."""
+    costs: dict[str, Iterable[Cost]] = {
+        "stem": (stem.cost for stem in plan.skeleton.stems),
+        "inputs": (adapter.cost for cell in plan.cells for adapter in cell.slot.inputs),
+        "edges": (edge.cost for cell in plan.cells for edge in chain(*cell.nodes)),
+        "gates": (cell.gate.cost for cell in plan.cells),
+        "head": [plan.skeleton.head.cost],
+    }
+    totals = {name: sum(each, Cost()) for name, each in costs.items()}
+    return {name: PartCost(total.parameters, total.macs) for name, total in totals.items()}
+
+
+class Measured(NamedTuple):
+    """A time: the median of many runs, and half the range between their quartiles."""
+
+    milliseconds: float
+    noise: float
+
+
+@dataclass(frozen=True)
+class Removal:
+    """By how much a trained net gets worse without some part, with 95% intervals over images."""
+
+    loss: float  # its rise
+    loss_interval: tuple[float, float]
+    accuracy: float  # its fall, as a share
+    accuracy_interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How well the strengths rank the importances."""
+
+    spearman: float | None  # over all edges
+    p_value: float | None
+    pairs: int  # of edges into one node, with different strengths
+    agreeing_pairs: int  # in which the stronger edge is the more important, as ACA assumes
+
+
+@dataclass(frozen=True)
+class ImportanceTest:
+    """The images that importances were measured on, and the whole net's result on them."""
+
+    split: str
+    images: int
+    loss: float
+    accuracy: float
+    agreement: Agreement | None  # None without strengths
+
+
+@dataclass(frozen=True)
+class InspectedEdge:
+    """An edge, its channels, and its costs, which are summed over all cells of its kind."""
+
+    name: str  # as `edit` takes it
     state: int
     source: int
     op: str
     strength: float | None
     op_channels: list[int]  # one for each of the cell's `channels`
     skip_channels: list[int]
+    parameters: int | None
+    macs: int | None
+    latency_ms: float | None = None
+    latency_noise_ms: float | None = None
+    importance: float | None = None  # the rise of the loss without it
+    removal: Removal | None = None
+    refill_removal: Removal | None = None  # without its skip refill alone
 
 
 @dataclass(frozen=True)
@@ -78,13 +147,28 @@ def _unused_states(cell: Cell) -> list[int]:
     return [state for state in cell.states if state not in used]
 
 
-def _inspect_cell(cell: Cell, planned: list[CellPlan]) -> InspectedCell:
-    by_width = {each.slot.width: list(chain(*each.nodes)) for each in planned}
+def _inspect_cell(
+    genotype: Genotype, kind: str, planned: list[CellPlan], *, has_costs: bool
+) -> InspectedCell:
+    cell = genotype.cells[kind]
+    by_cell = [list(chain(*each.nodes)) for each in planned]
+    by_width = dict(zip((each.slot.width for each in planned), by_cell, strict=True))
+    named = [pair for pair in genotype.named_edges().items() if pair[0].kind == kind]
     edges = []
-    for index, (state, edge) in enumerate(cell.edges()):
-        given = [plans[index].op_channels for plans in by_width.values()]
-        refilled = [plans[index].skip_channels for plans in by_width.values()]
-        edges.append(InspectedEdge(state, edge.source, edge.op, edge.strength, given, refilled))
+    for index, (name, edge) in enumerate(named):
+        cost = sum((plans[index].cost for plans in by_cell), Cost())
+        inspected = InspectedEdge(
+            name=str(name),
+            state=name.state,
+            source=edge.source,
+            op=edge.op,
+            strength=edge.strength,
+            op_channels=[plans[index].op_channels for plans in by_width.values()],
+            skip_channels=[plans[index].skip_channels for plans in by_width.values()],
+            parameters=cost.parameters if has_costs else None,
+            macs=cost.macs if has_costs else None,
+        )
+        edges.append(inspected)
     free, unused = cell.share_of(*PARAMETER_FREE), _unused_states(cell)
     return InspectedCell(list(by_width), edges, cell.concat, cell.depth, cell.width, free, unused)
 
@@ -106,6 +190,21 @@ class Inspection:
     cells: dict[str, InspectedCell]
     warnings: list[str]
     benchmark: BenchmarkScore | None  # of a NAS-Bench-201 cell
+    parts: dict[str, PartCost]  # which add up to the whole
+    latency_ms: float | None = None
+    latency_noise_ms: float | None = None
+    importance: ImportanceTest | None = None
+
+    def edges(self) -> Iterator[InspectedEdge]:
+        """Yield the edges of all cells."""
+        for cell in self.cells.values():
+            yield from cell.edges
+
+    def with_edge(self, name: EdgeName, **figures: Any) -> "Inspection":
+        """Return the inspection with measured figures on one edge."""
+        cell = self.cells[name.kind]
+        edges = [replace(e, **figures) if e.name == str(name) else e for e in cell.edges]
+        return replace(self, cells=self.cells | {name.kind: replace(cell, edges=edges)})
 
 
 def _all_skips(cell: Cell) -> Cell:
@@ -115,27 +214,32 @@ def _all_skips(cell: Cell) -> Cell:
 
 def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
     """Work out the edges, widths and exact costs of a genotype's network, without building it."""
-    resolved, full_shape = resolve(genotype, shape)
-    unknown = sorted(resolved.operations - set(OPERATIONS))
-    planned = resolved
+    return inspect_at(*resolve(genotype, shape))
+
+
+def inspect_at(genotype: Genotype, shape: Shape) -> Inspection:
+    """Inspect a genotype whose allocation and shape are settled."""
+    unknown = sorted(genotype.operations - set(OPERATIONS))
+    planned = genotype
     if unknown:  # widths do not depend on the operations, so any will do
-        normal, reduce = map(_all_skips, resolved.cells.values())
-        planned = replace(resolved, normal=normal, reduce=reduce)
-    plan = make_plan(planned, full_shape)
+        normal, reduce = map(_all_skips, genotype.cells.values())
+        planned = replace(genotype, normal=normal, reduce=reduce)
+    plan = make_plan(planned, shape)
     warnings = [f"{unknown_operation(op)} Its cost is not known." for op in unknown]
     cells = {}
-    for kind, cell in resolved.used_cells.items():
-        cells[kind] = _inspect_cell(cell, [each for each in plan.cells if each.slot.kind == kind])
+    for kind in genotype.used_cells:
+        own = [each for each in plan.cells if each.slot.kind == kind]
+        cells[kind] = _inspect_cell(genotype, kind, own, has_costs=not unknown)
         for state in cells[kind].unused_states:
             warnings.append(
                 f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
             )
-    collapse = collapse_warning(resolved)
+    collapse = collapse_warning(genotype)
     if collapse:
         warnings.append(collapse)
     return Inspection(
         shape=plan.shape.to_dict(),
-        allocation=resolved.allocation,
+        allocation=genotype.allocation,
         parameters=None if unknown else plan.cost.parameters,
         macs=None if unknown else plan.cost.macs,
         activation_bytes=None if unknown else FLOAT32_BYTES * plan.cost.activations,
@@ -143,5 +247,6 @@ def inspect(genotype: Source, **shape: Unpack[ShapeOptions]) -> Inspection:
         stages=[] if unknown else stages(plan),
         cells=cells,
         warnings=warnings,
-        benchmark=score_of(resolved),
+        benchmark=score_of(genotype),
+        parts={} if unknown else _parts(plan),
     )

@@ -15,6 +15,7 @@ from acatool.data.images import Images
 from acatool.draw import dot, plots
 from acatool.draw.cells import cells_graph, title_of
 from acatool.draw.plots import Panel, Plot, Series
+from acatool.draw.tables import Table
 from acatool.errors import UserError
 from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.formats import from_dict
@@ -24,7 +25,6 @@ from acatool.plan.inspection import InspectedCell
 from acatool.plan.shape import Shape
 from acatool.store.files import Record
 
-MAX_PHONE_COLUMNS = 4
 PAPER_PIXELS = 700  # A4, within its margins
 THUMBNAIL_SIDE = 128
 LEAST_PIXELS = 10  # of any text
@@ -34,11 +34,6 @@ CURVES = {
     "eigenvalue": "Dominant eigenvalue",
     TRUTH: "CIFAR-10 accuracy, % (stretched)",
 }
-LATEX = str.maketrans(
-    {mark: f"\\{mark}" for mark in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-    | {"±": r"$\pm$", "†": r"$^\dagger$", "β": r"$\beta$", "Λ": r"$\Lambda$", "×": r"$\times$"}
-)
 
 
 @dataclass(frozen=True)
@@ -54,68 +49,6 @@ class Picture:
         """Return the pixels below which its smallest text could not be read, so that it scrolls."""
         points = float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', self.svg)[0])
         return ceil(points * LEAST_PIXELS / dot.LEAST_POINTS)
-
-
-@dataclass(frozen=True)
-class Heat:
-    """A table's value, shaded by its `level` from 0 to 1."""
-
-    text: str
-    level: float
-    marked: bool
-
-
-@dataclass(frozen=True)
-class Table:
-    """A table for a page, a terminal or LaTeX. A header that starts with `>` aligns right."""
-
-    caption: str
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str | Heat]]
-    breaks: Sequence[int] = ()  # the rows that begin a group, in LaTeX
-    notes: Sequence[str] = ()  # its lines below it, in LaTeX
-
-    @property
-    def look(self) -> str:
-        """Return how it fits a phone: with upright headers, or with a card for each row."""
-        if any(isinstance(cell, Heat) for row in self.rows for cell in row):
-            return "upright"
-        return "cards" if len(self.headers) > MAX_PHONE_COLUMNS else "plain"
-
-    def latex(self) -> str:
-        """Return a tabular for the booktabs package."""
-
-        def line(cells: Iterable[object]) -> str:
-            return " & ".join(str(cell).translate(LATEX) for cell in cells) + r" \\"
-
-        columns = "".join("r" if header.startswith(">") else "l" for header in self.headers)
-        head = line(header.removeprefix(">") for header in self.headers)
-        body = [r"\toprule", head]
-        for number, row in enumerate(self.rows):
-            body += [r"\midrule", line(row)] if number in (0, *self.breaks) else [line(row)]
-        body.append(r"\bottomrule")
-        for note in self.notes:
-            text = note.translate(LATEX)
-            body.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {text}}} \\")
-        return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
-
-
-def listed(caption: str, records: Iterable[object], columns: Mapping[str, str]) -> Table:
-    """Make a table with a row for each record. `columns` has each header's format string.
-
-    A cell whose value is missing is left empty, and a column of empty cells is left out.
-    """
-
-    def cell(form: str, record: object) -> str:
-        values = record if isinstance(record, dict) else vars(record)
-        try:
-            return form.format_map({key: each for key, each in values.items() if each is not None})
-        except KeyError:
-            return ""
-
-    rows = [{header: cell(form, each) for header, form in columns.items()} for each in records]
-    headers = [header for header in columns if any(row[header] for row in rows)]
-    return Table(caption, headers, [[row[header] for header in headers] for row in rows])
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:

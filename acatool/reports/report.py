@@ -1,18 +1,12 @@
 """Filling the templates: the page of any run or study, and an audit's. Every text is escaped."""
 
-import re
-from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Unpack
-
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from acatool.config.merge import parse_options
 from acatool.config.options import DataOptions
-from acatool.console import clock, plural, printable
+from acatool.console import clock
 from acatool.data.images import Images
 from acatool.deploy.evaluate import score_test
 from acatool.deploy.predict import open_predictor
@@ -28,39 +22,19 @@ from acatool.genotype.stored import SETTINGS_FILE
 from acatool.genotype.wiring import WIRINGS_FILE
 from acatool.plan.inspection import inspect
 from acatool.reports import figures, strengths, study
+from acatool.reports.pages import JINJA, Page
 from acatool.reports.summary import Summary, command
 from acatool.search.progressive import RETURNED_TO
 from acatool.store.files import DESIGN_FILE, REPORT_FILE, Record, read_result
 from acatool.store.opening import ModelOptions
 from acatool.store.reopen import open_test
 from acatool.store.timetable import read_plan
-from acatool.version import __version__
 
 MISTAKES_SHOWN = 24
 AUDITED_SHOWN = 96  # images in a section
 
-JINJA = Environment(
-    loader=PackageLoader("acatool.reports", "."),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-JINJA.filters |= {"clock": clock, "plural": plural, "mean": fmean, "base64": b64encode}
 JINJA.globals |= {"figures": figures, "plots": plots, "strengths": strengths, "study": study}
-JINJA.globals |= {"split": re.split, "version": __version__, "inspect": inspect}
-
-
-@dataclass(frozen=True)
-class Page:
-    """A template of this package, with the values that it shows."""
-
-    template: str
-    values: Mapping[str, object]
-
-    def html(self) -> str:
-        """Return the page, which needs no other file."""
-        return printable(JINJA.get_template(self.template).render(self.values))
+JINJA.globals |= {"inspect": inspect}
 
 
 def _mistakes(run: Summary, data: Record) -> Record:

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from acatool.draw.cells import colours_for, title_of
 from acatool.draw.plots import KINDS, Panel, Plot, lines
+from acatool.draw.tables import Heat, Table
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.formats import from_dict
@@ -15,7 +16,7 @@ from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.genotype.spaces import links
 from acatool.genotype.stored import require_expendable
-from acatool.reports.figures import Heat, Table, csv_text, diagrams
+from acatool.reports.figures import csv_text, diagrams
 from acatool.search.opening import search_folder
 from acatool.store.files import Record, read_history
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from acatool.console import clock
 from acatool.draw.plots import PALETTE, Panel, Plot, colour, spreads
+from acatool.draw.tables import Table
 from acatool.genotype.benchmark import DATA_SETS, LANDMARKS, OPTIMUM, landmarks
-from acatool.reports.figures import CURVES, Table, curve_panel
+from acatool.reports.figures import CURVES, curve_panel
 from acatool.store.files import Record
 
 AXES = {

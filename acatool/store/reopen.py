@@ -28,6 +28,7 @@ from acatool.store.model import ModelCard
 from acatool.store.old_data import open_as_released, seen_by_older_search, seen_without_record
 from acatool.store.record import DATA_RULES, RunRecord
 
+VALIDATION = "validation"
 GROUP_OPTIONS = {"group_column", "group_by"}
 UNKNOWN_PAST = (
     "it cannot be known which images these weights were trained on. "
@@ -172,19 +173,44 @@ def _training_images(model: TrainedModel, source: ImageSource, seen: SeenImages)
     return pool.select(seen.has_trained_on(pool))
 
 
+def _for_model(model: TrainedModel, source: ImageSource, split: TestSplit) -> TestSplit:
+    """Bring a split to a model's image size and class numbers."""
+    numbers = _class_numbers(source, split.images.labels.unique().tolist(), model.card)
+    images = as_read(split.images, source.preprocessing)
+    if images.size != split.images.size:
+        say(f"The images are {split.images.size}, and are brought to the model's {images.size}.")
+    return TestSplit(replace(images, labels=torch.tensor(numbers)[images.labels]), split.name)
+
+
+def _test_in(model: TrainedModel, source: ImageSource) -> TestSplit:
+    seen = seen_by_model(model, source)
+    test = _for_model(
+        model, source, unseen_test(source, seen, _training_images(model, source, seen))
+    )
+    if not seen.complete or source.changeable:
+        warn(UNKNOWN_PAST)
+    return test
+
+
 def open_test(model: TrainedModel, options: Mapping[str, Any]) -> tuple[ImageSource, TestSplit]:
     """Open data for a model, by default its run's, and return the images to test it on too."""
     source = _open_for(model, options)
-    seen = seen_by_model(model, source)
-    test = unseen_test(source, seen, _training_images(model, source, seen))
-    numbers = _class_numbers(source, test.images.labels.unique().tolist(), model.card)
-    images = as_read(test.images, source.preprocessing)
-    if images.size != test.images.size:
-        say(f"The images are {test.images.size}, and are brought to the model's {images.size}.")
-    if not seen.complete or source.changeable:
-        warn(UNKNOWN_PAST)
-    images = replace(images, labels=torch.tensor(numbers)[images.labels])
-    return source, TestSplit(images, test.name)
+    return source, _test_in(model, source)
+
+
+def open_validation(model: TrainedModel, options: Mapping[str, Any]) -> TestSplit:
+    """Return images that neither trained a model's weights nor test it, or else its test.
+
+    They are the data's val split, if it also has a test, or else those that calibrated the model.
+    """
+    source = _open_for(model, options)
+    if {"val", "test"} <= source.splits.keys():
+        images = apart_from(source.open("val"), source.open())
+    else:
+        images = source.open().select(seen_by_model(model, source).has_calibrated_on(source.open()))
+    if not len(images):
+        return _test_in(model, source)
+    return _for_model(model, source, TestSplit(images, VALIDATION))
 
 
 def reference_and_test(source: ImageSource, test: Images, count: int) -> tuple[Images, Images]:

@@ -13,12 +13,15 @@ from acatool.data.images import Images
 from acatool.data.names import matched
 from acatool.errors import UserError, brief
 from acatool.files import PathLike
-from acatool.genotype.sources import Source
+from acatool.genotype.model import Genotype
+from acatool.genotype.sources import Source, load
+from acatool.genotype.stored import read_description
 from acatool.nets.backbone.net import BackboneNet
-from acatool.nets.cells.target import TargetNet
+from acatool.nets.cells.target import CellArchitecture, TargetNet
 from acatool.nets.classifier import Architecture, Classifier
-from acatool.store.model import Model
+from acatool.store.model import Model, find_model_file
 from acatool.store.opening import ModelOptions, open_model
+from acatool.training.carrying import carry_over_cells, is_edit_of
 from acatool.training.job import Job
 
 RATE_SHARE = 0.3  # of the recipe's, which is meant for random weights
@@ -31,6 +34,7 @@ class Pretrained:
 
     model: Model
     net: TargetNet | BackboneNet
+    edited: Genotype | None = None  # to train in place of the model's own
 
     @property
     def architecture(self) -> Architecture:
@@ -76,6 +80,12 @@ class Pretrained:
         known, classes = self.model.card.classes, job.data.classes
         rows = matched(classes, known)
         state, trained = net.state_dict(), self.net.state_dict()
+        if self.edited and isinstance(self.net, TargetNet) and isinstance(net, TargetNet):
+            fresh = ", ".join(carry_over_cells(self.net, net))
+            say(f"Layers that no longer fit, and start afresh: {fresh or 'none'}.")
+            trained = {
+                name: each for name, each in trained.items() if not name.startswith("cells.")
+            }
         for name, tensor in trained.items():
             if not name.startswith(CLASSIFIERS):
                 state[name].copy_(tensor)
@@ -89,11 +99,24 @@ class Pretrained:
             say(f"New classes, each with a fresh row: {brief(new, 200)}.")
 
 
+def _as_edit(source: Source, weights: PathLike) -> Genotype | None:
+    """Return the source's genotype if it is an edit of the one that our own weights were for."""
+    file = find_model_file(weights)
+    if file is None or CellArchitecture.kind not in read_description(file):
+        return None
+    genotype = load(source)
+    return genotype if is_edit_of(genotype, load(file)) else None
+
+
 def open_pretrained(
     genotype: Source | None, weights: PathLike, options: ModelOptions
 ) -> Pretrained:
-    """Open the weights to go on from. Shape options that differ from theirs are refused."""
-    if genotype is None:
+    """Open the weights to go on from. Shape options that differ from theirs are refused.
+
+    The genotype may be an edit of theirs.
+    """
+    edited = None if genotype is None else _as_edit(genotype, weights)
+    if genotype is None or edited:
         model = open_model(weights, options)
     else:
         model = open_model(genotype, replace(options, weights=weights))
@@ -101,7 +124,7 @@ def open_pretrained(
         raise UserError(
             "--weights takes a genotype's network or a backbone, and this is an NSA run."
         )
-    return Pretrained(model, model.net)
+    return Pretrained(model, model.net, edited)
 
 
 def freeze(net: Any, part: str) -> None:

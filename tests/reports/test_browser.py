@@ -6,12 +6,11 @@ import shutil
 from base64 import b64decode
 
 import pytest
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 import acatool
-from tests.helpers import BRIEF, TINY, cell
+from tests.helpers import BRIEF, TINY, cell, visit
 
 PHONE, DESK, PAPER = 390, 1280, 700  # pixels; A4 within its margins
 DEEP = cell("s3:0:.3 d5:1:.2; s5:2:.3 d3:1:.2; s3:3:.4 d5:0:.2; s5:4:.3 s3:1:.1")
@@ -55,28 +54,6 @@ def diagnosed(small_data):
     trained = acatool.nsa_train(**BRIEF, data=small_data)
     acatool.nsa_diagnose(trained.folder, architectures=2)
     return trained
-
-
-@pytest.fixture(scope="module")
-def browser():
-    driver = shutil.which("chromedriver")
-    if driver is None:
-        pytest.skip("needs Chromium")
-    options = webdriver.ChromeOptions()
-    flags = ("--headless", "--no-sandbox", "--disable-dev-shm-usage")
-    for flag in (*flags, "--disable-background-networking", "--disable-component-update"):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
-
-
-def visit(browser, page, width, media="screen", scheme="light"):
-    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    wishes = [{"name": "prefers-color-scheme", "value": scheme}]
-    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"media": media, "features": wishes})
-    browser.get(page.resolve().as_uri())
 
 
 @pytest.mark.slow

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 from typing import Any, Unpack, cast
 
 import torch
 from torch import Tensor, nn
 
+from acatool.genotype.edits import EdgeName
 from acatool.genotype.formats import from_dict, to_dict
 from acatool.genotype.sources import Source
 from acatool.kernels.eager import channels_last, is_eager, is_untouched
@@ -146,6 +148,18 @@ class TargetNet(Stack, Classifier):
     def classifier(self) -> nn.Linear:
         (linear,) = (each for each in self.head.modules() if isinstance(each, nn.Linear))
         return linear
+
+    def edges_by_name(self) -> dict[EdgeName, list[TargetEdge]]:
+        """Return each of the genotype's edges as it stands in every cell of its kind."""
+        edges: dict[EdgeName, list[TargetEdge]] = {
+            name: [] for name in self.plan.genotype.named_edges()
+        }
+        for cell, plan in zip(self.cells, self.plan.cells, strict=True):
+            names = (name for name in edges if name.kind == plan.slot.kind)
+            modules = chain(*cast(TargetCell, cell).edges_by_node())
+            for name, module in zip(names, modules, strict=False):  # a fixed reduction has none
+                edges[name].append(module)
+        return edges
 
     def heads(self, images: Tensor, drop_path: Tensor | None = None) -> list[Tensor]:
         older, newer = self.first_inputs(images)
