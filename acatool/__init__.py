@@ -55,6 +55,8 @@ _HOMES = {
     "strengths": "reports.strengths",
     "load_search": "search.opening",
     "register_operation": "nets.cells.custom",
+    "score": "jobs.proxies",
+    "register_score": "search.scores",
     "register_method": "search.methods",
     "nsa_train": "jobs.nsa",
     "nsa_diagnose": "evaluation.diagnosis",
@@ -85,6 +87,7 @@ if TYPE_CHECKING:
     from acatool.jobs.inspector import inspect as inspect
     from acatool.jobs.inspector import render as render
     from acatool.jobs.nsa import nsa_train as nsa_train
+    from acatool.jobs.proxies import score as score
     from acatool.jobs.run import plan_time as plan_time
     from acatool.jobs.run import run as run
     from acatool.jobs.search import run_search as run_search
@@ -97,6 +100,7 @@ if TYPE_CHECKING:
     from acatool.reports.strengths import strengths as strengths
     from acatool.search.methods import register_method as register_method
     from acatool.search.opening import load_search as load_search
+    from acatool.search.scores import register_score as register_score
     from acatool.store.opening import load_model as load_model
     from acatool.store.opening import nsa_load as nsa_load
     from acatool.store.opening import save_model as save_model

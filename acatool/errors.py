@@ -68,7 +68,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UserError:
 
 
 def how_to_supply(kind: str) -> str:
-    """Say how to supply a user's own `operation` or `method`, which no stored file holds."""
+    """Say how to supply a user's own `operation`, `method` or `score`, which no file holds."""
     return f"If it is your own, give --plugin FILE.py, or call acatool.register_{kind} first."
 
 

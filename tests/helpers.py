@@ -26,6 +26,7 @@ from acatool.jobs.stages import training_job
 from acatool.nets.cells.custom import OWN_OPERATIONS
 from acatool.plan.layers import LAYERS
 from acatool.search.methods import METHODS, SHIPPED, own_methods
+from acatool.search.scores import OWN_SCORES, SCORES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -131,6 +132,8 @@ def forget_registrations():
     for name in own_methods():
         del METHODS[name]
     METHODS.update(SHIPPED)
+    for name in list(OWN_SCORES):
+        del SCORES[name], OWN_SCORES[name]
 
 
 def budget_of(options):

@@ -7,17 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import acatool
-from acatool.cli.flags import DATA, DEVICE, RUN, flag, flags_of, taking
+from acatool.cli.flags import DATA, DEVICE, RUN, flag, flags_of, settings_of, taking
 from acatool.cli.output import print_json, show, show_table
-from acatool.config.options import DataOptions
+from acatool.config.options import DataOptions, ScoreOptions
 from acatool.console import clock, percent
+from acatool.draw.tables import listed
 from acatool.files import shipped_files
+from acatool.genotype.benchmark import DATA_SETS
 
 SHOWN_SUSPECTS = 10
 SHIPPED = ", ".join(shipped_files("studies", ".toml"))
 StudyFile = Annotated[str, typer.Argument(help=f"A TOML file, or a shipped study: {SHIPPED}.")]
 AnyRun = Annotated[Path, typer.Argument(help="The folder of any run or study.")]
 Search = Annotated[Path, typer.Argument(help="The folder of a search, or of a whole run.")]
+Score = Annotated[
+    str, typer.Argument(help="naswot, logsynflow, skips, parameters, training, or a sum.")
+]
 Data = Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")]
 
 
@@ -26,7 +31,9 @@ Data = Annotated[str, typer.Argument(help="Labelled images, as --data takes them
     device=flag(str, "auto for all GPUs, the default; cpu; or a list such as cuda:0,cuda:2."),
     estimate_only=flag(bool, "Only say what it costs.", "--estimate"),
     out=RUN["out"],
-    resume=RUN["resume"],
+    resume=flag(bool, "Go on with the study in --out, and run what has been added.", "--resume"),
+    shard=flag(str, "Take one share of the trials in --out, as in 2/8."),
+    tensorboard=RUN["tensorboard"],
 )
 def study(file: StudyFile, as_json: bool, **flags: Any) -> None:
     """Compare methods over seeds, beside random genotypes."""
@@ -48,6 +55,28 @@ def study(file: StudyFile, as_json: bool, **flags: Any) -> None:
         show(f"Wrote report.html, and the results as CSV, LaTeX, SVG and PDF, in {outcome.folder}")
     if outcome.failures:
         raise typer.Exit(1)
+
+
+@taking(
+    flags_of(ScoreOptions),
+    space=flag(str, "nb201, the one space that has a table."),
+    candidates=flag(int, "How many random cells are scored. By default 200."),
+    plot=flag(Path, "A .svg, .png or .pdf. By default score.svg.", "--plot", "--out", "-o"),
+)
+def score(name: Score, plot: Path = Path("score.svg"), **flags: Any) -> object:
+    """Judge a score by its rank correlation with NAS-Bench-201's true accuracies."""
+    settings = settings_of(flags.pop("settings", ()))
+    judged = acatool.score(name, plot=plot, settings=settings, **flags)
+    rows = [
+        {"by": by, "on": title, **vars(found[data_set])}
+        for by, found in ((judged.score, judged.data_sets), ("plain parameters", judged.parameters))
+        for data_set, title in DATA_SETS.items()
+    ]
+    columns = {"score": "{by}", "data set": "{on}"}
+    table = listed("", rows, columns | {">Spearman": "{spearman:.2f}", ">Kendall": "{kendall:.2f}"})
+    show_table(table.headers, table.rows)
+    show(f"\nOver {judged.candidates:,} random cells. {judged.source}.\nWrote {judged.plot}")
+    return judged
 
 
 @taking(DATA, out=flag(Path, "By default report.html in the folder."), thumbnails=RUN["thumbnails"])
@@ -90,4 +119,4 @@ def audit(data: Data, **flags: Any) -> object:
     return found
 
 
-PANEL, COMMANDS = "Studies and reports", (study, report, strengths, audit)
+PANEL, COMMANDS = "Studies and reports", (study, score, report, strengths, audit)

@@ -114,6 +114,18 @@ def words(texts: Sequence[str]) -> list[str]:
     return " ".join(texts).replace(",", " ").split()
 
 
+def settings_of(pairs: Sequence[str]) -> dict[str, str]:
+    """Return the settings that --set has given, in the order in which each was last given."""
+    settings: dict[str, str] = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
+        settings.pop(key, None)
+        settings[key] = value
+    return settings
+
+
 def with_numbers(flags: dict[str, Any], *names: str, kind: type = float) -> dict[str, Any]:
     """Return the flags with the named ones parsed as lists of numbers."""
     parsed = dict(flags)

@@ -216,6 +216,8 @@ def diff(
     else:
         edits = "" if found.edit_distance is None else f" Edit distance: {found.edit_distance}."
         show(f"Different graphs.{edits}")
+        if found.same_where_used:
+            show("They are one function, since they differ only in edges that reach no output.")
     if out:
         from acatool.draw.cells import changes_graph
         from acatool.draw.dot import write_picture

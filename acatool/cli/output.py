@@ -15,9 +15,9 @@ from rich.text import Text
 from acatool import ranks
 from acatool.console import kept_warnings, percent, printable, say
 from acatool.files import as_json
-from acatool.genotype.benchmark import score_of
 from acatool.genotype.formats import to_dict
 from acatool.genotype.model import Edge, Genotype
+from acatool.plan.benchmark import standing_of
 from acatool.plugins import PLUGIN_FILES
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def show_genotype(genotype: Genotype) -> None:
     )
     show_table(("cell", ">state", "edges"), rows)
     show()
-    score = score_of(genotype)
+    score = standing_of(genotype)
     if score:
         show(f"{score}\n")
 

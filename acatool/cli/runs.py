@@ -16,6 +16,7 @@ from acatool.cli.flags import (
     flag,
     flags_of,
     open_argument,
+    settings_of,
     taking,
     with_numbers,
 )
@@ -25,7 +26,6 @@ from acatool.config.recipe import StochasticRecipe, TrainingRecipe
 from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import require_plan, start_clock
 from acatool.config.values import as_text
-from acatool.errors import UserError, brief
 from acatool.genotype.spaces import NSA_NODES
 from acatool.option import flag_of
 
@@ -33,7 +33,8 @@ REPEATED = ("config", *DATA, "image_size", "limit", "recipe", "layout")  # by th
 RECIPES = {"search": SearchRecipe, "train": TrainingRecipe, "nsa train": StochasticRecipe}
 ESTIMATE = flag(bool, "Print the plan for --max-time only.", "--estimate")
 # The settings of a search that have flags of their own.
-_PARTS = ("nodes", "partial", "shuffle", "auxiliary_skip", "edge_normalisation", "chain", "order")
+_PARTS = {"nodes", "partial", "shuffle", "auxiliary_skip", "edge_normalisation", "chain", "order"}
+_PARTS |= {"score", "candidates"}
 PARTS = {
     each.name: flag(each.type, each.metadata["help"], panel="Method")
     for each in fields(SearchRecipe)
@@ -67,14 +68,9 @@ def _arguments(flags: dict[str, Any], *parts: str) -> dict[str, Any]:
     """Turn flags into keyword arguments. `--set` and a method's `parts` become `settings`."""
     arguments = with_numbers(flags, "mean", "std")
     settings = {name: arguments.pop(name) for name in parts if name in arguments}
-    for pair in arguments.pop("settings", ()):
-        if pair == "help":
-            _list_settings()
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise UserError(f"--set takes key=value, as in learning_rate=0.1, not {brief(pair)}.")
-        settings.pop(key, None)  # so that the last one given is the last one applied
-        settings[key] = value
+    if "help" in arguments.get("settings", ()):
+        _list_settings()
+    settings |= settings_of(arguments.pop("settings", ()))
     if "max_time" in arguments:  # before torch is imported, which takes seconds
         arguments["max_time"] = start_clock(arguments["max_time"])
     return arguments | {"settings": settings}

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import product
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, get_origin
 
 from acatool.config.budget import CountOptions, budgets_in
 from acatool.config.merge import parse_options
 from acatool.config.options import STUDY, ImageOptions
-from acatool.config.values import typed
+from acatool.config.search import SearchRecipe
+from acatool.config.values import as_text, typed
 from acatool.errors import UserError, brief, require_seed, unknown, within
 from acatool.files import check_format, read_toml
 from acatool.genotype.spaces import space_name
@@ -21,6 +22,28 @@ RANDOM, MAX_NAME = "random", 40
 FORMAT, VERSION, MAX_TRIALS = "acatool.study", 1, 10_000
 VARIANT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
 FILE_OPTIONS = (*declared(ImageOptions), *declared(CountOptions), "recipe", "layout")
+RANDOM_SEARCH = "random-search"  # the row of the method `random`, since that name is the baseline's
+AXES = ("methods", "spaces", "depths", "search_epochs", "allocations", "seeds", "genotypes")
+# The settings whose one value is a list. Any other that is given a list is swept.
+LISTS = {"space", *(each.name for each in fields(SearchRecipe) if get_origin(each.type) is tuple)}
+TRAIN = "[train]"
+
+
+class Sweep(NamedTuple):
+    """One choice among the values of the swept settings."""
+
+    values: tuple[tuple[str, str], ...] = ()
+    suffix: str = ""  # of its folder's name
+
+
+def _choices(key: str, value: Any) -> list[str]:
+    """Return a setting's values as text: several if it is swept."""
+    is_swept = isinstance(value, list) and key.lower() not in LISTS
+    return list(dict.fromkeys(map(as_text, value))) if is_swept else [as_text(value)]
+
+
+def _swept(table: Mapping[str, Any]) -> list[str]:
+    return [key for key in table if isinstance(table[key], list) and key.lower() not in LISTS]
 
 
 @dataclass(frozen=True)
@@ -39,6 +62,9 @@ class Design:
     train: dict[str, Any] = field(default_factory=dict)
     variants: dict[str, dict[str, Any]] = field(default_factory=dict)  # a method, and its changes
     genotypes: list[str] = field(default_factory=list)  # trained as they are
+    # By row and setting, the value that a study ran with before that setting became a sweep.
+    # Its trials keep their folders.
+    first_values: dict[str, dict[str, str]] = field(default_factory=dict)
 
     def fixed(self) -> dict[str, str]:
         """Return the fixed genotypes, by the names of their rows."""
@@ -46,7 +72,7 @@ class Design:
         for source in self.genotypes:
             words = re.findall("[a-z0-9_]+", source.lower().removesuffix(".json"))
             name = "-".join(words)[-MAX_NAME:].lstrip("-") or "genotype"
-            if name in (*named, *self.methods, RANDOM):
+            if name in (*named, *self.methods, RANDOM, RANDOM_SEARCH):
                 raise UserError(
                     f"the genotype {brief(source)} would share the name {name} with another row. "
                     "Rename its file."
@@ -54,15 +80,76 @@ class Design:
             named[name] = source
         return named
 
-    def searches(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Yield each combination's name, its method, and its changes to that recipe."""
+    def tables(self) -> dict[str, dict[str, Any]]:
+        """Return the settings of each method's searches, and those of the trainings."""
+        own = {name: self.variants.get(name, {"method": name}) for name in self.methods}
+        return {name: self.search | changes for name, changes in own.items()} | {TRAIN: self.train}
+
+    def _sweeps(self, name: str, table: Mapping[str, Any]) -> Iterator[Sweep]:
+        keys, first = sorted(_swept(table)), self.first_values.get(name, {})
+        require_few_trials(prod(len(table[key]) for key in keys))
+        for key in (key for key in keys if not table[key]):
+            raise UserError(f"the sweep of {key} has no values.")
+        for texts in product(*(_choices(key, table[key]) for key in keys)):
+            values = tuple(zip(keys, texts, strict=True))
+            named = (f"_{key}-{text}" for key, text in values if first.get(key) != text)
+            yield Sweep(values, re.sub(r"[^\w.+-]", "-", "".join(named)))
+
+    def trainings(self) -> list[Sweep]:
+        """Return each choice among the values that [train] sweeps."""
+        return list(self._sweeps(TRAIN, self.train))
+
+    def searches(self) -> Iterator[tuple[str, str, dict[str, Any], Sweep]]:
+        """Yield each combination's name, its method, its changes to that recipe, and its sweep."""
         spaces = list(map(space_name, self.spaces))
         axes = (axis or [None] for axis in (spaces, self.depths, self.search_epochs))
         for name, values in product(self.methods, product(*axes)):
-            own = dict(self.variants.get(name, {"method": name}))
             varied = zip(("space", "cells", "epochs"), values, strict=True)
-            chosen = {key: value for key, value in varied if value is not None}
-            yield name, own.pop("method"), self.search | own | chosen
+            own = self.tables()[name] | {key: value for key, value in varied if value is not None}
+            method = str(own.pop("method"))
+            for sweep in self._sweeps(name, own):
+                row = RANDOM_SEARCH if name == RANDOM else name
+                yield row, method, own | dict(sweep.values), sweep
+
+    def grown_from(self, stored: "Design") -> "Design":
+        """Return this design with the first values of a stored one, and of its new sweeps."""
+        first, tables = (
+            {name: dict(own) for name, own in stored.first_values.items()},
+            self.tables(),
+        )
+        for name, old in stored.tables().items():
+            for key in set(_swept(tables.get(name, {}))) & old.keys() - set(_swept(old)):
+                first.setdefault(name, {})[key] = as_text(old[key])
+        return replace(self, first_values=first)
+
+    def with_additions(self, now: "Design") -> "Design":
+        """Return this design with all that another only adds: seeds, methods and swept values.
+
+        Whatever still differs between the two has been changed or removed.
+        """
+
+        def grown(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+            both = old.keys() & new.keys()
+            kept = (k for k in both if set(_choices(k, old[k])) <= set(_choices(k, new[k])))
+            return {**old, **{key: new[key] for key in kept}}
+
+        axes = {
+            name: getattr(now, name)
+            for name in AXES
+            if all(each in getattr(now, name) for each in getattr(self, name))
+        }
+        variants = {name: own for name, own in now.variants.items() if name not in self.methods}
+        for name in self.variants.keys() & self.methods:
+            variants[name] = grown(self.variants[name], now.variants.get(name, {}))
+        search, train = grown(self.search, now.search), grown(self.train, now.train)
+        return replace(
+            self,
+            **axes,
+            search=search,
+            train=train,
+            variants=variants,
+            first_values=now.first_values,
+        )
 
 
 def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
@@ -77,6 +164,7 @@ def require_few_trials(trials: int) -> None:
 
 def _design(table: Mapping[str, Any]) -> Design:
     kinds: dict[str, Any] = {each.name: each.type for each in fields(Design)}
+    del kinds["first_values"]
     for key in table.keys() - kinds.keys():
         raise unknown("key", key, [*kinds, *FILE_OPTIONS])
     given = {key: typed(key, kinds[key], value) for key, value in table.items()}
@@ -84,7 +172,7 @@ def _design(table: Mapping[str, Any]) -> Design:
         given[key] = [name.lower().replace(" ", "") for name in given[key]]
     variants = {}
     for name, changes in _lowered(given.pop("variants", {})).items():
-        if not VARIANT_NAME.fullmatch(name) or name == RANDOM:
+        if not VARIANT_NAME.fullmatch(name) or name in (RANDOM, RANDOM_SEARCH):
             rule = f"up to {MAX_NAME} letters, digits and dashes, and not {RANDOM}"
             raise UserError(f"name the variant {brief(name)} with {rule}.")
         variants[name] = _lowered(changes)

@@ -40,9 +40,18 @@ NEEDS: dict[tuple[str, ...], tuple[str, Callable[[Any, Options], object]]] = {
         "trains=on",
         lambda recipe, _: getattr(recipe, "trains", True),
     ),
-    ("candidates", "random_baselines"): (
-        "a budget or a time limit",
-        lambda _, options: is_limited(options),
+    ("candidates",): (
+        "a sampling method, a budget or a time limit",
+        lambda recipe, options: recipe.samples or is_limited(options),
+    ),
+    ("random_baselines",): ("a budget or a time limit", lambda _, options: is_limited(options)),
+    ("score", "score_size", "initialisations"): (
+        "a sampling method",
+        lambda recipe, _: recipe.samples,
+    ),
+    ("population", "tournament"): (
+        "sampler=evolution",
+        lambda recipe, _: recipe.sampler == "evolution",
     ),
     ("teacher_size",): ("--teacher", lambda _, options: "teacher" in options),
     ("consistency", "ramp", "patience"): ("--labels", lambda _, options: "labels" in options),

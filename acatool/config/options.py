@@ -163,6 +163,16 @@ class SearchOptions(CommonOptions, MethodOptions, BudgetOptions, total=False):
     """The keyword arguments of `run_search`."""
 
 
+class ScoreOptions(ImageOptions, total=False):
+    """The keyword arguments of `score`, besides its own."""
+
+    seed: Annotated[int, Option("For the cells, the images and the weights.", 0)]
+    device: Annotated[str, PerCall("auto, cpu, cuda or cuda:N.", "auto")]
+    settings: Annotated[
+        Mapping[str, object], PerCall("key=value, such as cells=8 or score_size=32.", flag="--set")
+    ]
+
+
 class _Training(
     CommonOptions, NetOptions, TimeOptions, TeacherOptions, BackboneOptions, ResultOptions
 ):

@@ -161,6 +161,8 @@ NB201_SEARCH: dict[str, Any] = {
     "final_learning_rate": 0.001,
     "nesterov": True,
     "weight_decay": 5e-4,
+    "schedule_every": "step",
+    "weights_first": True,
     "alpha_learning_rate": 3e-4,
 }
 NB201_QUICK_SEARCH: dict[str, Any] = {
@@ -172,7 +174,9 @@ NB201_QUICK_SEARCH: dict[str, Any] = {
     "learning_rate": 0.1,
     "final_learning_rate": 0,
     "muon_rate": 0.3,
-    "schedule_every": "step",
+    "nesterov": True,
+    "weight_decay": 5e-4,
+    "weights_first": False,
     "alpha_learning_rate": 0.01,
     "alpha_weight_decay": 0,
 }

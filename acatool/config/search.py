@@ -48,6 +48,9 @@ class SearchRecipe(Recipe):
     alpha_learning_rate: float = setting(3e-4, "Adam's rate for α.")
     alpha_weight_decay: float = setting(1e-3, "The weight decay of α.")
     alpha_gradient_clip: float = setting(0, "The largest norm of α's gradient; 0 is any.")
+    alpha_scale: float = setting(1e-3, "The deviation of α's first values.")
+    learns_alpha: bool = setting(True, "Whether α learns at all.")
+    weights_first: bool = setting(False, "In each step the weights learn before α, and not after.")
     weights_only_epochs: float = setting(0, "Epochs before α starts to learn.", follows="epochs")
     alpha_every: int = setting(2, "Without a val split, one image in so many is α's.", 2, 1000)
     data_share: float = setting(1, "The share of the training images that is used.", 1e-6, 1)
@@ -66,8 +69,20 @@ class SearchRecipe(Recipe):
     eigenvalue_every: int = setting(0, "Epochs between eigenvalues; 0 is never.", 0, MAX_EPOCHS)
     eigenvalue_stop: bool = setting(False, "Stop when the eigenvalue grows fast.")
 
-    # For a run within a budget or a time limit.
-    candidates: int = setting(1, "How many of the search's latest cells are tried.", 1, 1000)
+    # For searches that score whole cells, and have no super-net.
+    sampler: str = one_of("How cells are proposed.", "off", "random", "evolution")
+    score: str = setting("naswot", "What ranks them. A sum is written as in naswot+skips.")
+    score_size: int = setting(16, "The longest side of the images that a score sees.", 1, 4096)
+    initialisations: int = setting(1, "The fresh nets over which a score is averaged.", 1, 100)
+    population: int = setting(25, "The cells that evolution keeps.", 2, 10_000)
+    tournament: int = setting(5, "The cells among which it finds two parents.", 2, 10_000)
+
+    candidates: int = setting(
+        1,
+        "The cells that a sampler scores; or the latest of a super-net that a budget tries.",
+        1,
+        100_000,
+    )
     random_baselines: int = setting(0, "How many random cells are trained too.", 0, 100)
 
     own_settings: Mapping[str, Any] = field(default_factory=dict)  # that the method declares
@@ -159,13 +174,23 @@ class SearchRecipe(Recipe):
     def eigenvalue_interval(self) -> int:
         return self.eigenvalue_every or (2 if self.eigenvalue_stop else 0)
 
+    @property
+    def samples(self) -> bool:
+        """Whether it scores whole cells, in place of training a super-net."""
+        return self.sampler != "off"
+
+    @property
+    def finalists(self) -> int:
+        """How many of its cells a run within a budget fits and tries."""
+        return 1 if self.samples else self.candidates
+
     def cells_in(self, stage: int) -> int:
         """Return the super-net's depth in a stage."""
         return self.cells + stage * self.added_cells
 
     def learns_alpha_in(self, epoch: int) -> bool:
         """Say whether α learns in this epoch of a stage."""
-        return epoch >= math.floor(self.weights_only_epochs)
+        return self.learns_alpha and epoch >= math.floor(self.weights_only_epochs)
 
     def auxiliary_skip_in(self, epoch: int) -> float:
         """Return the weight of the auxiliary skip in this epoch."""

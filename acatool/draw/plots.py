@@ -179,6 +179,21 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
     return draw
 
 
+def scatter(
+    label: str, values: Sequence[float], accuracies: Sequence[float], spearman: float | None
+) -> Panel:
+    """Plot cells' true accuracies against a score, on an axis that is stretched near the best."""
+
+    def draw(axes: Any) -> None:
+        axes.plot(values, accuracies, ".", color=colour(0), alpha=0.5)
+        _below_best(axes, "y", max(accuracies), min(accuracies))
+        title = "The same for every cell" if spearman is None else f"Spearman's ρ = {spearman:.2f}"
+        axes.set(title=title, xlabel=printable(label), ylabel="CIFAR-10 accuracy, % (stretched)")
+        axes.locator_params(axis="x", nbins=4)
+
+    return draw
+
+
 def reliability(bins: Sequence[Mapping[str, float]], error: float) -> Panel:
     """Plot accuracy by confidence, with each bin's count, since the low bins hold few."""
 

@@ -6,7 +6,7 @@ Musial and Bogdan Gabrys, NATS-Bench, TPAMI 2021), under the MIT licence: test a
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -24,19 +24,19 @@ BY_OPERATIONS = (
     "It is scored by its operations alone: the table knows nothing of channel shares and refills."
 )
 
-# Cells to hold any result against. A method that merely prefers parameters finds the first.
-LANDMARKS = {
-    "six 3×3 convolutions": ("conv_3x3",) * 6,
-    "the residual block": ("conv_3x3", "none", "conv_3x3", "skip_connect", "none", "skip_connect"),
-}
-RANDOM_CELL, OPTIMUM = "a random cell", "the optimum"
-# Searched on all of CIFAR-10 at 32 pixels, as other papers' tables give them; and GPU-seconds.
+SOURCE = (
+    "Test accuracies after 200 epochs, from the table of NAS-Bench-201 (Dong and Yang, 2020) as "
+    "NATS-Bench gives it"
+)
+# Searched on all of CIFAR-10 at 32 pixels, as later papers' tables give them; and GPU-seconds.
 PUBLISHED = {
-    "DARTS": ((54.30, 15.61, 16.32), None),
-    "PC-DARTS": ((93.41, 67.48, 41.31), None),
-    "GDAS": ((93.61, 70.70, 41.71), 31_610),
-    "RMI-NAS": ((94.28, 73.36, 46.34), 1_258),
-    "DrNAS, β-DARTS, Λ-DARTS": ((94.36, 73.51, 46.34), None),
+    "DARTS (Liu et al., 2019)": ((54.30, 15.61, 16.32), None),
+    "PC-DARTS (Xu et al., 2020)": ((93.41, 67.48, 41.31), None),
+    "GDAS (Dong and Yang, 2019)": ((93.61, 70.70, 41.71), 31_610),
+    "RMI-NAS (Zheng et al., 2022)": ((94.28, 73.36, 46.34), 1_258),
+    "DrNAS (Chen et al., 2021)": ((94.36, 73.51, 46.34), None),
+    "β-DARTS (Ye et al., 2022)": ((94.36, 73.51, 46.34), None),
+    "Λ-DARTS (Movahedi et al., 2023)": ((94.36, 73.51, 46.34), None),
 }
 
 
@@ -51,14 +51,22 @@ class BenchmarkScore:
     rank: int  # on CIFAR-10: 1 more than the cells that are better
     ranks: dict[str, int]  # on each data set
     note: str | None = None
+    source: str = SOURCE
+    references: dict[str, dict[str, float]] = field(default_factory=dict)  # by name and data set
+    budget: str | None = None  # that the random cell, the rule and the optimum keep within
 
     def __str__(self) -> str:
         figures = (
             f"{title} {getattr(self, name):.2f}% (rank {self.ranks[name]:,})"
             for name, title in DATA_SETS.items()
         )
-        lead = f"{self.cell}\nAmong NAS-Bench-201's {ALL_CELLS:,} cells: {', '.join(figures)}."
-        return f"{lead}\n{self.note}" if self.note else lead
+        lines = [self.cell, f"Among NAS-Bench-201's {ALL_CELLS:,} cells: {', '.join(figures)}."]
+        if self.references:
+            others = (f"{name} {each['cifar10']:.2f}%" for name, each in self.references.items())
+            lines.append(f"For comparison, on CIFAR-10: {', '.join(others)}.")
+        if self.budget:
+            lines.append(f"The random cell, the rule and the optimum keep within {self.budget}.")
+        return "\n".join([*lines, f"{self.source}.", *filter(None, [self.note])])
 
 
 @cache
@@ -84,14 +92,8 @@ def score_of(genotype: Genotype) -> BenchmarkScore | None:
         return None
     found = {name: _accuracy(ops, name) for name in DATA_SETS}
     ranks = {name: rank_of(accuracy, name) for name, accuracy in found.items()}
+    cifar10, cifar100, imagenet = found.values()
     note = None if genotype.allocation == "none" else BY_OPERATIONS
     return BenchmarkScore(
-        to_string(genotype), **found, rank=ranks["cifar10"], ranks=ranks, note=note
+        to_string(genotype), cifar10, cifar100, imagenet, ranks["cifar10"], ranks, note
     )
-
-
-def landmarks(data_set: str) -> dict[str, float]:
-    """Return the accuracies of the `LANDMARKS`, between the mean of all cells and the best."""
-    table = accuracies(data_set)
-    cells = {name: _accuracy(ops, data_set) for name, ops in LANDMARKS.items()}
-    return {RANDOM_CELL: float(table.mean()), **cells, OPTIMUM: float(table.max())}

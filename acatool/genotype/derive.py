@@ -160,6 +160,13 @@ def _sample_cell(rng: Random, space: Space, kind: str, with_strengths: bool) -> 
     return [tuple(edge(source, state) for source in sources(state)) for state in states]
 
 
+def drawn_from(space: Space, rng: Random, allocation: str) -> Genotype:
+    """Draw a genotype evenly from a space, with random strengths if its allocation reads any."""
+    strengths = allocation.strip().lower() in BY_STRENGTH
+    cells = [_sample_cell(rng, space, kind, strengths) for kind in space.cells]
+    return _genotype(space, cells, allocation)
+
+
 def sample(
     space: str | Sequence[str] = "s6",
     *,
@@ -174,9 +181,8 @@ def sample(
     """
     require_seed(seed)
     tables = make_space(space, nodes, chain=chain)
-    rng = Random(seed)
     allocation = allocation or ("none" if any(SKIP in ops for ops in tables.normal) else "adaptive")
-    strengths = allocation.strip().lower() in BY_STRENGTH
     origin = {"tool": f"acatool {__version__}", "method": "random", "space": space_name(space)}
-    cells = [_sample_cell(rng, tables, kind, strengths) for kind in tables.cells]
-    return replace(_genotype(tables, cells, allocation), provenance={**origin, "seed": seed})
+    return replace(
+        drawn_from(tables, Random(seed), allocation), provenance={**origin, "seed": seed}
+    )

@@ -174,9 +174,22 @@ class Difference:
     isomorphic: bool  # the same graphs up to renumbering, whatever the strengths and allocation
     edit_distance: int | None
     changes: list[Change]  # with the nodes as they are numbered
+    same_where_used: bool  # isomorphic, once the nodes that reach no output are left out
+
+
+def _used_part(cell: Cell) -> Cell:
+    """Put `none` on every edge into a node that reaches no output."""
+    used, nodes = cell.used_states, zip(cell.states, cell.nodes, strict=True)
+    return Cell(
+        tuple(node if state in used else (Edge(NONE, 0),) for state, node in nodes), cell.concat
+    )
 
 
 def diff(old: Genotype, new: Genotype) -> Difference:
     """Compare two genotypes as graphs, and list what changed from the first to the second."""
-    isomorphic = all(classify([old.cells[kind], new.cells[kind]]) == [0, 0] for kind in KINDS)
-    return Difference(old == new, isomorphic, distance(old, new), list(_changes(old, new)))
+    pairs = [(old.cells[kind], new.cells[kind]) for kind in KINDS]
+    isomorphic = all(classify(pair) == [0, 0] for pair in pairs)
+    where_used = all(classify(map(_used_part, pair)) == [0, 0] for pair in pairs)
+    return Difference(
+        old == new, isomorphic, distance(old, new), list(_changes(old, new)), where_used
+    )

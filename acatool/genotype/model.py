@@ -107,6 +107,15 @@ class Cell:
         """Count the nodes that read the cell's inputs, each by the share of its edges that do."""
         return sum(sum(edge.source < INPUTS for edge in node) / len(node) for node in self.nodes)
 
+    @property
+    def used_states(self) -> set[int]:
+        """Return the states from which a path leads to the output. `none` is no path."""
+        used = set(self.concat)
+        for state, edge in reversed(list(self.edges())):
+            if state in used and edge.op != "none":
+                used.add(edge.source)
+        return used
+
     def share_of(self, *ops: str) -> float:
         """Return the share of the edges that hold one of these operations."""
         chosen = [edge.op in ops for _, edge in self.edges()]

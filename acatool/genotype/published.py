@@ -1,7 +1,8 @@
-"""The test accuracies that papers report for the shipped cells."""
+"""The test accuracies that papers report for the shipped cells and methods."""
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from acatool.genotype.benchmark import score_of
 from acatool.genotype.difference import edit_distance
@@ -33,6 +34,33 @@ PUBLISHED = {
     "drnas_cifar10": Published(97.54, 0.03, "Chen et al., 2021"),
     "darts_pt_cifar10": Published(97.39, 0.08, f"Wang et al., 2021; {OF_THE_METHOD}"),
     "darts_minus_cifar10_s0": Published(97.41, 0.08, f"Chu et al., 2021; {OF_THE_METHOD}"),
+}
+
+
+class MethodResult(NamedTuple):
+    """A search method's result on CIFAR-10, with the full-size net of its paper."""
+
+    name: str
+    error: float  # in per cent
+    deviation: float | None
+    parameters: float | None
+    gpu_hours: float | None
+
+
+METHOD_RESULTS = {
+    "darts": MethodResult("DARTS, first order (Liu et al., 2019)", 3.00, 0.14, 3.3e6, 9.6),
+    "darts-v2": MethodResult("DARTS, second order (Liu et al., 2019)", 2.76, 0.09, 3.3e6, None),
+    "gdas": MethodResult("GDAS (Dong and Yang, 2019)", 2.93, None, 3.4e6, 7.2),
+    "p-darts": MethodResult("P-DARTS (Chen et al., 2019)", 2.50, None, 3.4e6, 7.2),
+    "pc-darts": MethodResult("PC-DARTS (Xu et al., 2020)", 2.57, None, 3.6e6, None),
+    "sdarts": MethodResult("SDARTS-RS (Chen and Hsieh, 2020)", 2.67, 0.03, 3.4e6, 9.6),
+    "darts-minus": MethodResult("DARTS- (Chu et al., 2021)", 2.59, 0.08, 3.5e6, None),
+    "drnas": MethodResult("DrNAS (Chen et al., 2021)", 2.46, 0.03, 4.1e6, 14.4),
+    "darts-pt": MethodResult("DARTS-PT (Wang et al., 2021)", 2.61, 0.08, 3.0e6, 19.2),
+    "beta-darts": MethodResult("β-DARTS (Ye et al., 2022)", 2.53, 0.08, None, 9.6),
+    "aca": MethodResult("ACA-DARTS (Li et al., 2022)", 2.75, 0.07, 3.8e6, 0.9),
+    "p-aca": MethodResult("P-ACA (Li et al., 2022)", 2.80, None, None, 2.2),
+    "pc-aca": MethodResult("PC-ACA (Li et al., 2022)", 2.74, None, None, 1.2),
 }
 
 

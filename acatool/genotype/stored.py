@@ -26,6 +26,7 @@ RECORDS = (
     "plan.json",
     "result.csv",
     "result.json",
+    "scores.csv",
     "seen.json",
     "splits.json",
     "wirings.jsonl",

@@ -78,7 +78,7 @@ def proposed_cells(
         allocation = planned.options.get("allocation", "")
         return {SEARCHED: [resolve(found.genotype, {"allocation": allocation})[0]]}
     recipe = planned.search.recipe
-    cells = {SEARCHED: _latest_cells(found, recipe.candidates, planned.budget), **residual}
+    cells = {SEARCHED: _latest_cells(found, recipe.finalists, planned.budget), **residual}
     for number in range(1, recipe.random_baselines + 1):
         seed = (planned.search.seed * 1000 + number) % 2**63
         drawn = sample(recipe.space, seed=seed, nodes=recipe.nodes, chain=recipe.chain)

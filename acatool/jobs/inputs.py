@@ -37,6 +37,7 @@ from acatool.errors import UserError, choose, within
 from acatool.evaluation.results import DetailFiles
 from acatool.plan.shape import COMPACT, LAYOUTS, layout_for, parse_image_size
 from acatool.plugins import PLUGIN_FILES
+from acatool.reports.board import EventFile
 from acatool.store.folder import RunFolder, check_free
 from acatool.store.migration import comparable, stored_record
 from acatool.store.old_data import fingerprint_for, open_as_released, stored_test
@@ -268,5 +269,5 @@ def open_folder(
             require_same_inputs(stored, comparable(stored, now))
     splits = {**inputs.data.held_out, **(held_out or {})}
     members = {name: images.members() for name, images in splits.items()}
-    resume, tensorboard = options["resume"], options["tensorboard"]
-    return RunFolder(record, members, out, resume=resume, tensorboard=tensorboard)
+    open_board = EventFile if options["tensorboard"] else None
+    return RunFolder(record, members, out, resume=options["resume"], open_board=open_board)

@@ -100,7 +100,10 @@ def _without_limits(options: Options) -> Planned:
 def _with_defaults_of_limits(options: Options) -> Options:
     space = as_text(options["changes"]["search"].get("space"))
     if names_nb201(space) or options.get("layout") == NB201:
-        raise UserError("a budget or a time limit shapes the net, and NAS-Bench-201's is fixed.")
+        raise UserError(
+            "a budget or a time limit shapes the net, and NAS-Bench-201's is fixed. To choose "
+            "among its cells within a budget, use `search --method freerea`, evolution or random."
+        )
     if "allocation" in options:
         raise UserError(
             "a budget or a time limit allocates the channels itself. Leave --allocation out."
@@ -156,7 +159,7 @@ def _share_time(
 
     search = search_job(shaped, inputs)
     if limit:
-        candidates = search.recipe.candidates + 1 + search.recipe.random_baselines
+        candidates = search.recipe.finalists + 1 + search.recipe.random_baselines
         seconds = seconds_per_epoch(search, options["method"]) * first_stage_epochs(search.recipe)
         seconds += planning.choosing_seconds(candidates, nets[0], work)
         if not must_search and seconds > planning.SEARCH_SHARE * limit.seconds:
@@ -164,7 +167,7 @@ def _share_time(
         plan = ranks.on_leader(lambda: planning.share_out(limit, nets, work, seconds))
     if not (must_search or planning.search_pays(plan)):
         return unsearched
-    return replace(plan, candidates=search.recipe.candidates)
+    return replace(plan, candidates=search.recipe.finalists)
 
 
 def _plan_afresh(

@@ -7,13 +7,15 @@ from acatool.config.budget import single_budget
 from acatool.config.merge import merge
 from acatool.config.options import FITTED_SEARCH, SEARCH, SearchOptions
 from acatool.console import keeping_warnings, kept_warnings
-from acatool.genotype.benchmark import BenchmarkScore, score_of
+from acatool.genotype.benchmark import BenchmarkScore
 from acatool.genotype.model import Genotype
 from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
+from acatool.jobs.cell_budget import cell_budget
 from acatool.jobs.inputs import open_inputs
 from acatool.jobs.planning import plan_run
 from acatool.jobs.stages import search_job, search_stage
-from acatool.search.methods import DEFAULT_METHOD
+from acatool.plan.benchmark import standing_of
+from acatool.search.methods import DEFAULT_METHOD, method_named
 from acatool.search.methods.table import declared_settings
 from acatool.search.run import Found
 from acatool.store.timetable import write_plan
@@ -44,7 +46,14 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
         asked.setdefault("method", DEFAULT_METHOD)
         inputs = open_inputs(SEARCH, asked, chooses_on_validation=True)
         found = search_stage(asked, inputs, search_job(asked, inputs))
-        return Scored(**vars(found), benchmark=score_of(found.genotype))
+        return Scored(**vars(found), benchmark=standing_of(found.genotype))
+
+    if "method" in asked and method_named(asked["method"]).recipe.samples:
+        inputs = open_inputs(FITTED_SEARCH, asked, chooses_on_validation=True)
+        job = search_job(asked, inputs)
+        limit = cell_budget(asked, inputs, job.recipe)
+        found = search_stage(asked, inputs, job, FITTED_SEARCH, limit=limit)
+        return Scored(**vars(found), benchmark=standing_of(found.genotype))
 
     planned = plan_run(FITTED_SEARCH, asked)
     assert planned.search is not None

@@ -50,6 +50,8 @@ from acatool.search.methods import method_named
 from acatool.search.methods.table import behaviours_in
 from acatool.search.progressive import divided
 from acatool.search.run import Found, search_in
+from acatool.search.sampling import CellBudget
+from acatool.search.scores import names_in
 from acatool.store.folder import read_splits
 from acatool.store.record import RunRecord
 from acatool.store.reopen import UNKNOWN_PAST, seen_by_model
@@ -143,6 +145,7 @@ def search_job(options: Options, inputs: Inputs) -> Job[SearchRecipe]:
     job = make_job(options, inputs, "search", recipes, lambda job: len(divided(job)[0]))
     job.recipe.check()
     method.check(job.recipe)
+    names_in(job.recipe.score)
     plan = plan_supernet(job.shape, job.recipe.search_space, job.recipe.mixed_op)
     require_buildable(plan.cost.parameters)  # planning has tried the user's operations too
     return job
@@ -155,6 +158,7 @@ def search_stage(
     kind: RunKind = SEARCH,
     *,
     nested: bool = False,
+    limit: CellBudget | None = None,
 ) -> Found:
     """Run a search in --out, or what is left of it."""
     job, method = as_stored(job, options, "search"), options["method"]
@@ -164,10 +168,10 @@ def search_stage(
         shape=job.shape,
         behaviours=behaviours_in(job.recipe, method),
     )
-    held_out = {} if inputs.data.validation else {"alpha": divided(job)[1]}
+    held_out = {} if inputs.data.validation or job.recipe.samples else {"alpha": divided(job)[1]}
     warn_of_idle_settings(job.recipe, options["changes"]["search"], options)
     with open_folder(record, options, inputs, held_out, nested=nested) as folder:
-        return search_in(folder, job, method)
+        return search_in(folder, job, method, limit)
 
 
 def most_epochs(options: Options) -> int | None:

@@ -1,5 +1,6 @@
 """A study's trials as rows of means, held against chance and against each other, and its files."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
@@ -7,21 +8,29 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-from acatool.config.design import RANDOM
+from acatool.config.budget import single_budget
+from acatool.config.design import RANDOM, Sweep
 from acatool.evaluation.comparison import Comparison, Tested, compare, read_test
 from acatool.files import write_atomically, write_json
 from acatool.genotype import benchmark
-from acatool.genotype.benchmark import DATA_SETS, RANDOM_CELL, BenchmarkScore, landmarks, score_of
-from acatool.genotype.derive import skip_share
-from acatool.genotype.model import NB201, Genotype
+from acatool.genotype.benchmark import DATA_SETS, BenchmarkScore, score_of
+from acatool.genotype.derive import collapse_warning, skip_share
+from acatool.genotype.model import Genotype
+from acatool.genotype.published import METHOD_RESULTS
 from acatool.genotype.sources import load
-from acatool.jobs.trials import ERROR_FILE, Arm, Trial
+from acatool.jobs.trials import ERROR_FILE, Arm, Training, Trial
+from acatool.plan.benchmark import (
+    RANDOM_CELL,
+    Limits,
+    cells_within,
+    cost_in_benchmark,
+    described,
+    landmarks,
+)
 from acatool.plan.layers import Cost
-from acatool.plan.network import make_plan
-from acatool.plan.shape import LAYOUTS
 from acatool.reports.figures import CURVES, TRUTH, csv_text, curve_in
 from acatool.reports.report import report
-from acatool.reports.study import row_names, study_plot, study_table
+from acatool.reports.study import paper_table, row_names, study_plot
 from acatool.store import files
 from acatool.store.files import Record, read_history, read_result
 
@@ -70,6 +79,8 @@ class Row:
     # Where NAS-Bench-201's table scores the cells: each seed's, and the figures by data set.
     cells: list[str] = field(default_factory=list)
     benchmark: dict[str, Standing] = field(default_factory=dict)
+    sweep: dict[str, str] = field(default_factory=dict)  # as in search.learning_rate
+    collapsed: list[int] = field(default_factory=list)  # the seeds whose searches have
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,8 @@ class Study:
     finished: int = 0  # of the trials
     pairs: list[Pair] = field(default_factory=list)
     references: list[Reference] = field(default_factory=list)  # where a table scores the cells
+    budget: str | None = None  # that those cells keep within
+    published: list[Record] = field(default_factory=list)  # the methods' results, on CIFAR-10
 
 
 @dataclass(frozen=True)
@@ -114,22 +127,24 @@ class Score:
     test: Tested
     cost: Cost
     benchmark: BenchmarkScore | None = None
+    training: Training | None = None
 
 
 def _scores(trial: Trial) -> Iterator[Score]:
     """Yield the score of each finished training, or the table's if the trial trains nothing."""
-    for allocation in trial.arm.allocations:
-        folder = trial.training_folder(allocation)
+    for training in trial.trainings:
+        folder = trial.training_folder(training)
         result = read_result(folder)
         if result:
             test = read_test(folder, result["test_accuracy"], result["test_images"])
-            genotype = replace(load(folder), allocation=allocation)
-            yield Score(trial, genotype, test, Cost(result["parameters"], result["macs"]))
+            genotype = replace(load(folder), allocation=training.allocation)
+            cost = Cost(result["parameters"], result["macs"])
+            yield Score(trial, genotype, test, cost, training=training)
     if not (trial.arm.allocations or trial.is_left):
         genotype = trial.arm.genotype or load(trial.folder / "search")
         score = score_of(genotype)
         assert score is not None  # or the study would have trained its cells
-        cost = make_plan(replace(genotype, allocation="none"), LAYOUTS[NB201]).cost
+        cost = cost_in_benchmark(genotype)
         yield Score(trial, genotype, Tested(score.cifar10 / 100, images=0), cost, score)
 
 
@@ -140,14 +155,17 @@ def _standing(data_set: str, percents: Sequence[float]) -> Standing:
     return Standing(fmean(percents), deviation, rank, list(percents))
 
 
-def _references() -> Iterator[Reference]:
-    for name in landmarks("cifar10"):
-        standings = {each: _standing(each, [landmarks(each)[name]]) for each in DATA_SETS}
-        if name == RANDOM_CELL:
-            for each, mean in standings.items():
-                spread = float(benchmark.accuracies(each).std())
-                standings[each] = replace(mean, deviation=spread, rank=benchmark.ALL_CELLS // 2 + 1)
+def _references(limits: Limits) -> Iterator[Reference]:
+    by_data_set = {each: landmarks(each, limits) for each in DATA_SETS}
+    for name in by_data_set["cifar10"]:
+        standings = {each: _standing(each, [by_data_set[each][name]]) for each in DATA_SETS}
+        for each, mean in standings.items() if name == RANDOM_CELL else ():
+            fitting = benchmark.accuracies(each)[cells_within(limits)]
+            rank = benchmark.rank_of(float(median(fitting.tolist())), each)
+            standings[each] = replace(mean, deviation=float(fitting.std()), rank=rank)
         yield Reference(name, standings)
+    if limits:  # no published search had them
+        return
     for name, (percents, seconds) in benchmark.PUBLISHED.items():
         pairs = zip(DATA_SETS, percents, strict=True)
         standings = {each: _standing(each, [percent]) for each, percent in pairs}
@@ -177,6 +195,11 @@ def _row(scores: Sequence[Score]) -> Row:
     accuracies = [each.test.accuracy for each in scores]
     cells = [each.benchmark for each in scores if each.benchmark]
     percents = {name: [getattr(cell, name) for cell in cells] for name in DATA_SETS}
+    trained = scores[0].training.sweep if scores[0].training else Sweep()
+    sweep = {
+        f"search.{key}": text for key, text in arm.sweep.values if key not in ("cells", "epochs")
+    }
+    has_supernet = arm.method and not (arm.samples or arm.chain)
     return Row(
         method=arm.name,
         space=arm.space,
@@ -197,20 +220,29 @@ def _row(scores: Sequence[Score]) -> Row:
         curves=_mean_curves(searches, by_table=bool(cells)),
         cells=[cell.cell for cell in cells],
         benchmark={name: _standing(name, each) for name, each in percents.items() if each},
+        sweep=sweep | {f"train.{key}": text for key, text in trained.values},
+        collapsed=[
+            each.trial.seed for each in scores if has_supernet and collapse_warning(each.genotype)
+        ],
     )
 
 
-def _compared(groups: Sequence[Sequence[Score]], finished: bool) -> tuple[list[Row], list[Pair]]:
+def _compared(
+    groups: Sequence[Sequence[Score]], finished: bool, limits: Limits
+) -> tuple[list[Row], list[Pair]]:
     """Make a row of each group, and compare them. Until the study has finished, none is best."""
     rows = [_row(group) for group in groups]
     tests = [{each.trial.seed: each.test for each in group} for group in groups]
-    places = [(row.space, row.nodes, row.chain, row.allocation) for row in rows]
+    places = [
+        (row.space, row.nodes, row.chain, group[0].training)
+        for row, group in zip(rows, groups, strict=True)
+    ]
     random = {places[at]: tests[at] for at, row in enumerate(rows) if row.method == RANDOM}
     ranked = sorted(range(len(rows)), key=lambda at: -rows[at].accuracy)
     for at, row in enumerate(rows):
         chance = random.get(places[at]) if row.method != RANDOM else None
         if row.cells and not row.fixed:
-            mean = Tested(landmarks("cifar10")[RANDOM_CELL] / 100, images=0)
+            mean = Tested(landmarks("cifar10", limits)[RANDOM_CELL] / 100, images=0)
             chance = dict.fromkeys(row.seeds, mean)
         if chance:
             row.against_random = compare(tests[at], chance)
@@ -239,9 +271,10 @@ def _rows_csv(rows: Sequence[Row]) -> str:
     header += [f"{name}_{end}" for name in AGAINST for end in ("difference", "low", "high")]
     if rows and rows[0].benchmark:
         header += [f"{name}_{end}" for name in DATA_SETS for end in ("mean", "deviation", "rank")]
+    header += dict.fromkeys(key for row in rows for key in row.sweep)
     lines = []
     for row in rows:
-        line: Record = vars(row) | {"seeds": len(row.seeds)}
+        line: Record = vars(row) | row.sweep | {"seeds": len(row.seeds)}
         parts = {name: vars(standing) for name, standing in row.benchmark.items()}
         for name in filter(line.get, AGAINST):
             parts[name] = _flat(line[name])
@@ -255,32 +288,49 @@ def _rows_csv(rows: Sequence[Row]) -> str:
 def _seeds_csv(scores: Sequence[Score], by_table: bool) -> str:
     figures = ("cell", *DATA_SETS) if by_table else ("accuracy", *COSTS)
     lines = []
+    swept: dict[str, str] = {}
     for score in scores:
-        line = vars(_row([score])) | {"seed": score.trial.seed}
+        row = _row([score])
+        swept |= row.sweep
+        line = vars(row) | row.sweep | {"seed": score.trial.seed}
         lines.append(line | vars(score.benchmark) if score.benchmark else line)
-    return _csv([*COLUMNS, "seed", *figures], lines)
+    return _csv([*COLUMNS, "seed", *figures, *swept], lines)
+
+
+def _published(trials: Sequence[Trial]) -> list[Record]:
+    """Return the papers' results for DARTS and the study's methods, if its data is CIFAR-10."""
+    data = trials[0].options.get("data")
+    if not (isinstance(data, str | Path) and re.match(r"(?i)cifar-?10(?!\d)", Path(data).name)):
+        return []
+    methods = {"darts", *(trial.arm.method for trial in trials)}
+    return [each._asdict() for name, each in METHOD_RESULTS.items() if name in methods]
 
 
 def summarise(folder: Path, trials: Sequence[Trial], estimated_seconds: float) -> Study:
     """Score the trials that have finished, and write the study's results and its page."""
     by_table = not trials[0].arm.allocations
+    done = sum(not trial.is_left for trial in trials)  # first, since other shards go on
     scores = [score for trial in trials for score in _scores(trial)]
     # The rows keep the order of the arms' allocations, whichever of them finished first.
-    groups: dict[tuple[Arm, str], list[Score]] = {
-        (trial.arm, allocation): [] for trial in trials for allocation in trial.arm.allocations
+    groups: dict[tuple[Arm, Training | None], list[Score]] = {
+        (trial.arm, training): [] for trial in trials for training in trial.trainings
     }
     for score in scores:
-        groups.setdefault((score.trial.arm, score.genotype.allocation), []).append(score)
-    done = sum(not trial.is_left for trial in trials)
-    rows, pairs = _compared([each for each in groups.values() if each], done == len(trials))
+        groups.setdefault((score.trial.arm, score.training), []).append(score)
+    budget = single_budget(trials[0].options)
+    limits = budget.limits if budget and by_table else {}
+    rows, pairs = _compared([each for each in groups.values() if each], done == len(trials), limits)
     errors = (trial.folder / ERROR_FILE for trial in trials)
     failures = {
         path.parent.relative_to(folder).as_posix(): path.read_text("utf-8").partition("\n")[0]
         for path in errors
         if path.exists()
     }
-    references = list(_references()) if by_table else []
+    references = list(_references(limits)) if by_table else []
     study = Study(folder, len(trials), estimated_seconds, rows, failures, done, pairs, references)
+    study = replace(
+        study, budget=described(limits) or None, published=[] if by_table else _published(trials)
+    )
 
     stored = asdict(study)
     del stored["folder"], stored["estimated_seconds"]
@@ -290,7 +340,7 @@ def summarise(folder: Path, trials: Sequence[Trial], estimated_seconds: float) -
     write_atomically(folder / files.PAIRS_FILE, _csv(PAIR_COLUMNS, compared))
     write_atomically(folder / files.SEEDS_FILE, _seeds_csv(scores, by_table))
     if rows:
-        write_atomically(folder / files.LATEX_FILE, study_table(stored).latex())
+        write_atomically(folder / files.LATEX_FILE, paper_table(stored).latex())
         for name in (files.PLOT_FILE, files.PDF_FILE):
             study_plot(stored).write(folder / name)
     report(folder)

@@ -11,28 +11,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock, Timeout
 
 from acatool.budget.fitting import Fitter
 from acatool.config.budget import single_budget
-from acatool.config.design import Design
+from acatool.config.design import Design, Sweep
 from acatool.config.merge import by_phase
 from acatool.config.options import STUDY, Options, with_settings, with_shape
-from acatool.console import keeping_warnings, warn
+from acatool.console import keeping_warnings, say, warn
 from acatool.errors import UserError, within
 from acatool.files import write_atomically
 from acatool.genotype.derive import sample
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, load
+from acatool.jobs.cell_budget import cell_budget
 from acatool.jobs.inputs import Inputs, open_inputs
 from acatool.jobs.stages import search_job, search_stage, training_job, training_stage
 from acatool.nets.behaviour import Behaviour
 from acatool.nets.cells.custom import OWN_OPERATIONS, register_operation
 from acatool.plugins import PLUGIN_FILES
 from acatool.search.methods.table import METHODS, declared_settings, own_methods
-from acatool.store.files import RESULT_FILE
+from acatool.search.scores import OWN_SCORES, register_score
+from acatool.store.files import LOCK_FILE, RESULT_FILE
 
 ERROR_FILE = "error.txt"
 POLL_SECONDS = 0.1
@@ -59,13 +62,18 @@ class Arm:
     chain: bool = False
     genotype: Genotype | None = field(default=None, compare=False)
     behaviours: Mapping[str, Behaviour] = field(default_factory=dict, compare=False)  # of plugins
+    sweep: Sweep = field(default_factory=Sweep)
+    samples: bool = False  # whether its method scores whole cells
 
     def __str__(self) -> str:
         if self.genotype:
             return self.name
         searched = f"{self.depth}-cells_{self.search_epochs}-epochs"
         drawn = f"{self.nodes}-nodes" + ("_chain" if self.chain else "")
-        return "_".join([self.name, self.space, searched if self.method else drawn])
+        return (
+            "_".join([self.name, self.space, searched if self.method else drawn])
+            + self.sweep.suffix
+        )
 
     def searching(self, options: Options) -> Options:
         """Return the options of its search."""
@@ -80,15 +88,24 @@ class Arm:
         )
 
 
+class Training(NamedTuple):
+    """One of the ways in which a trial's genotype is trained."""
+
+    allocation: str
+    sweep: Sweep
+
+
 def training_options(
-    design: Design, options: Options, inputs: Inputs, genotype: Genotype
+    design: Design, options: Options, inputs: Inputs, genotype: Genotype, sweep: Sweep
 ) -> Options:
     """Return the options that train a genotype. One recipe serves all, so that they compare."""
     budget = single_budget(options)
     if genotype.shape and (genotype.is_nb201 or "layout" not in options):
         options = with_shape(options, genotype.shape)
     with within("train"):  # a study compares accuracies, so all images may train
-        options = with_table(options, "train", {"calibrate": False} | design.train)
+        options = with_table(
+            options, "train", {"calibrate": False} | design.train | dict(sweep.values)
+        )
         shape = training_job(options, inputs).shape
     if budget is None:
         return options
@@ -115,9 +132,15 @@ class Trial:
         """Return the folder that holds its search and its trainings."""
         return self.study / "trials" / str(self.arm) / f"seed-{self.seed}"
 
-    def training_folder(self, allocation: str) -> Path:
-        """Return the folder of the training under one allocation."""
-        return self.folder / f"train-{allocation.replace(':', '-')}"
+    @property
+    def trainings(self) -> list[Training]:
+        """Return a training for each allocation and for each value that is swept."""
+        sweeps = self.design.trainings()
+        return [Training(each, sweep) for each in self.arm.allocations for sweep in sweeps]
+
+    def training_folder(self, training: Training) -> Path:
+        """Return the folder of one training."""
+        return self.folder / f"train-{training.allocation.replace(':', '-')}{training.sweep.suffix}"
 
     @property
     def needs_search(self) -> bool:
@@ -125,10 +148,9 @@ class Trial:
         return bool(self.arm.method) and not (self.folder / "search" / GENOTYPE_FILE).exists()
 
     @property
-    def untrained(self) -> list[str]:
-        """Return the allocations whose training has not finished."""
-        allocations = self.arm.allocations
-        return [a for a in allocations if not (self.training_folder(a) / RESULT_FILE).exists()]
+    def untrained(self) -> list[Training]:
+        """Return the trainings that have not finished."""
+        return [t for t in self.trainings if not (self.training_folder(t) / RESULT_FILE).exists()]
 
     @property
     def is_left(self) -> bool:
@@ -144,9 +166,13 @@ class Trial:
         warn(f"the trial in {self.folder} failed, and the study goes on: {cause}")
 
     def attempt(self, device: str) -> None:
-        """Do what is left of the trial, and note any failure."""
+        """Do what is left of the trial, and note any failure. Leave it to a process that has it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            self._run(device)
+            with FileLock(self.folder / LOCK_FILE, blocking=False):
+                self._run(device)
+        except Timeout:
+            say(f"Another process is running the trial in {self.folder}.")
         except Exception as error:
             self.fail(error)
 
@@ -157,24 +183,27 @@ class Trial:
         inputs = open_inputs(STUDY, options | {"out": self.study}, chooses_on_validation=True)
         if self.needs_search:
             searching = self.arm.searching(options) | {"out": self.folder / "search"}
-            search_stage(searching, inputs, search_job(searching, inputs), nested=True)
-        for allocation in self.untrained:
+            search = search_job(searching, inputs)
+            chooses = self.arm.samples and not self.arm.allocations  # else the widths are fitted
+            limit = cell_budget(searching, inputs, search.recipe) if chooses else None
+            search_stage(searching, inputs, search, nested=True, limit=limit)
+        for training in self.untrained:
             if self.arm.method:
-                genotype = replace(load(self.folder / "search"), allocation=allocation)
+                genotype = replace(load(self.folder / "search"), allocation=training.allocation)
             else:
-                genotype = self.arm.unsearched(self.seed, allocation)
+                genotype = self.arm.unsearched(self.seed, training.allocation)
             try:
-                training = training_options(self.design, options, inputs, genotype)
-                training["out"] = self.training_folder(allocation)
-                job = training_job(training, inputs)
-                training_stage(training, inputs, job, genotype, nested=True)
+                own = training_options(self.design, options, inputs, genotype, training.sweep)
+                own["out"] = self.training_folder(training)
+                training_stage(own, inputs, training_job(own, inputs), genotype, nested=True)
             except UserError as error:  # one allocation may diverge where the others do not
                 self.fail(error)
 
 
 def _order(trial: Trial, device: str, threads: int) -> bytes:
     """Pickle a worker's task, with the user's operations and methods, which may be lambdas."""
-    own = {name: factory.make for name, factory in OWN_OPERATIONS.items()}, own_methods()
+    operations = {name: factory.make for name, factory in OWN_OPERATIONS.items()}
+    own = operations, own_methods(), OWN_SCORES
     order = (trial, device, threads, PLUGIN_FILES, *own)
     if not any(own):
         return pickle.dumps(order)
@@ -197,11 +226,14 @@ def work() -> None:
         os.read(sys.stdin.fileno(), 1)
         os._exit(1)
 
-    trial, device, threads, PLUGIN_FILES[:], operations, methods = pickle.load(sys.stdin.buffer)
+    order = pickle.load(sys.stdin.buffer)
+    trial, device, threads, PLUGIN_FILES[:], operations, methods, scores = order
     threading.Thread(target=leave_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     for name, factory in operations.items():
         register_operation(name, factory)
+    for name, function in scores.items():
+        register_score(name, function)
     METHODS.update(methods)
     trial.attempt(device)
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import Any, NamedTuple, Unpack
 
-from acatool.genotype.benchmark import BenchmarkScore, score_of
+from acatool.genotype.benchmark import BenchmarkScore
 from acatool.genotype.derive import collapse_warning
 from acatool.genotype.edits import EdgeName
 from acatool.genotype.model import Cell, Genotype
 from acatool.genotype.sources import Source
 from acatool.genotype.spaces import OPERATIONS, PARAMETER_FREE, SKIP, unknown_operation
+from acatool.plan.benchmark import standing_of
 from acatool.plan.layers import Cost, Size
 from acatool.plan.network import CellPlan, Plan, make_plan, resolve
 from acatool.plan.shape import Shape, ShapeOptions
@@ -139,14 +140,6 @@ class InspectedCell:
     unused_states: list[int]  # the nodes from which no path leads to the output
 
 
-def _unused_states(cell: Cell) -> list[int]:
-    used = set(cell.concat)
-    for state, edge in reversed(list(cell.edges())):
-        if state in used:
-            used.add(edge.source)
-    return [state for state in cell.states if state not in used]
-
-
 def _inspect_cell(
     genotype: Genotype, kind: str, planned: list[CellPlan], *, has_costs: bool
 ) -> InspectedCell:
@@ -169,7 +162,7 @@ def _inspect_cell(
             macs=cost.macs if has_costs else None,
         )
         edges.append(inspected)
-    free, unused = cell.share_of(*PARAMETER_FREE), _unused_states(cell)
+    free, unused = cell.share_of(*PARAMETER_FREE), sorted(set(cell.states) - cell.used_states)
     return InspectedCell(list(by_width), edges, cell.concat, cell.depth, cell.width, free, unused)
 
 
@@ -232,7 +225,7 @@ def inspect_at(genotype: Genotype, shape: Shape) -> Inspection:
         cells[kind] = _inspect_cell(genotype, kind, own, has_costs=not unknown)
         for state in cells[kind].unused_states:
             warnings.append(
-                f"state {state} of the {kind} cell reaches no output, so it costs and adds nothing."
+                f"state {state} of the {kind} cell reaches no output, so it adds nothing."
             )
     collapse = collapse_warning(genotype)
     if collapse:
@@ -247,6 +240,6 @@ def inspect_at(genotype: Genotype, shape: Shape) -> Inspection:
         stages=[] if unknown else stages(plan),
         cells=cells,
         warnings=warnings,
-        benchmark=score_of(genotype),
+        benchmark=standing_of(genotype),
         parts={} if unknown else _parts(plan),
     )

@@ -17,12 +17,14 @@ from acatool.draw.cells import cells_graph, title_of
 from acatool.draw.plots import Panel, Plot, Series
 from acatool.draw.tables import Table
 from acatool.errors import UserError
-from acatool.genotype.benchmark import landmarks, score_of
+from acatool.genotype.benchmark import DATA_SETS, BenchmarkScore, score_of
 from acatool.genotype.formats import from_dict
 from acatool.genotype.model import Genotype
 from acatool.nets.backbone.net import BackboneArchitecture
+from acatool.plan.benchmark import landmarks
 from acatool.plan.inspection import InspectedCell
 from acatool.plan.shape import Shape
+from acatool.search.model import RECORDED
 from acatool.store.files import Record
 
 PAPER_PIXELS = 700  # A4, within its margins
@@ -86,6 +88,29 @@ def search_curve(history: Sequence[Record], figure: str) -> list[Picture]:
     values = curve_in(history, figure)
     series = {"this search": (list(values), list(values.values()))}
     return plotted(CURVES[figure], [curve_panel(figure, series)]) if values else []
+
+
+def logged_curves(history: Sequence[Record]) -> list[Picture]:
+    """Plot each figure that a method has logged."""
+    names = dict.fromkeys(name for record in history for name in record if name not in RECORDED)
+    curves = {name: curve_in(history, name) for name in names}
+    panels = (
+        plots.lines(name, "epoch", {name: (list(curve), list(curve.values()))})
+        for name, curve in curves.items()
+    )
+    return plotted("A logged figure over the epochs", panels)
+
+
+def references_table(score: BenchmarkScore) -> Table:
+    """List a cell's true accuracies above those that it should be held against."""
+    own = {"this cell": {name: getattr(score, name) for name in DATA_SETS}}
+    rows = [
+        [name, *(f"{each[data_set]:.2f}" for data_set in DATA_SETS)]
+        for name, each in (own | score.references).items()
+    ]
+    within = f" The random cell, the rule and the optimum keep within {score.budget}."
+    caption = f"{score.source}, in per cent.{within if score.budget else ''}"
+    return Table(caption, ["cell", *(f">{title}" for title in DATA_SETS.values())], rows)
 
 
 def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:

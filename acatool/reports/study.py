@@ -4,11 +4,13 @@ A result that has `references` was scored by NAS-Bench-201's table, and not by t
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from acatool.console import clock
 from acatool.draw.plots import PALETTE, Panel, Plot, colour, spreads
 from acatool.draw.tables import Table
-from acatool.genotype.benchmark import DATA_SETS, LANDMARKS, OPTIMUM, landmarks
+from acatool.genotype.benchmark import DATA_SETS, SOURCE
+from acatool.plan.benchmark import OPTIMUM, RESIDUAL_BLOCK, landmarks
 from acatool.reports.figures import CURVES, curve_panel
 from acatool.store.files import Record
 
@@ -20,17 +22,17 @@ AXES = {
     "nodes": "{} nodes",
     "chain": "chain",
 }
+MOST_NAMED = 4  # searches, whose differences from random cells stand in the finding
 NOISE = (
     "Differences are in points of accuracy, seed by seed, with their 95% interval. That counts the "
     "luck of the seeds and of the test images, and needs three seeds. Within noise does not show "
     "two rows to be equal, and no correction is made for comparing many."
 )
-CREDIT = "Test accuracies from NAS-Bench-201 (Dong and Yang, 2020)"
 RANKS = "A rank is among the 15,625 cells, and is the median over the seeds."
-PUBLISHED_NOTE = "† As published, from searches on all of CIFAR-10; seconds on a GPU."
+PUBLISHED_NOTE = "† From searches on all of CIFAR-10, as later papers quote them; seconds on a GPU."
 ALLOCATED_NOTE = "* Scored by its operations alone, without its channel shares and refills."
 SCORED_NOISE = (
-    f"{CREDIT}; nothing was trained. {RANKS} Differences are in points on CIFAR-10, with a 95% "
+    f"{SOURCE}; nothing was trained. {RANKS} Differences are in points on CIFAR-10, with a 95% "
     "interval for the luck of the seeds. The table's own figures count as exact."
 )
 
@@ -45,7 +47,12 @@ def row_names(rows: Sequence[Record]) -> list[str]:
         own = row["method"], row.get("fixed")
         peers = [each for each in rows if (each["method"], each.get("fixed")) == own]
         varied = [axis for axis in AXES if row.get(axis) and differs(axis, peers)]
-        return ", ".join([row["method"], *(AXES[axis].format(row[axis]) for axis in varied)])
+        swept = (
+            f"{key.removeprefix('search.')}={text}" for key, text in row.get("sweep", {}).items()
+        )
+        return ", ".join(
+            [row["method"], *(AXES[axis].format(row[axis]) for axis in varied), *swept]
+        )
 
     return list(map(name, rows))
 
@@ -68,18 +75,27 @@ def noise_of(result: Record) -> str:
 
 
 def _of_searches(result: Record) -> str:
-    rows = result["rows"]
-    verdicts = [row["against_random"]["verdict"] for row in rows if row["against_random"]]
-    if not verdicts:
-        return ""
-    text = f" Of the searches, {verdicts.count('better')} of {len(verdicts)} beat random cells"
+    """Say by how much each search differs from random cells, and which seeds have collapsed."""
+    named = list(zip(row_names(result["rows"]), result["rows"], strict=True))
+    gains = [
+        f"{name} {_verdict(row['against_random'])}" for name, row in named if row["against_random"]
+    ]
+    sentences = []
+    if 0 < len(gains) <= MOST_NAMED:
+        sentences.append(f"Against random cells, in points: {'; '.join(gains)}.")
+    elif gains:
+        verdicts = ((name, (row["against_random"] or {}).get("verdict")) for name, row in named)
+        better = [name for name, verdict in verdicts if verdict == "better"]
+        sentences.append(f"Clearly better than random cells: {'; '.join(better) or 'none'}.")
     if result.get("references"):
-        name = next(iter(LANDMARKS))
-        level = landmarks("cifar10")[name]
-        means = [row["benchmark"]["cifar10"]["mean"] for row in rows if row["search_epochs"]]
-        above = sum(mean > level for mean in means)
-        text += f", and {above} averaged more than the {level:.2f}% of {name}"
-    return f"{text}."
+        level = landmarks("cifar10")[RESIDUAL_BLOCK]
+        above = [name for name, row in named if 100 * row["accuracy"] > level]
+        sentences.append(f"Above the residual block's {level:.2f}%: {'; '.join(above) or 'none'}.")
+    for name, row in named:
+        if seeds := row.get("collapsed"):
+            listed = f"{'seed' if len(seeds) == 1 else 'seeds'} {', '.join(map(str, seeds))}"
+            sentences.append(f"{name} collapsed into operations without weights on {listed}.")
+    return "".join(f" {sentence}" for sentence in sentences)
 
 
 def finding(result: Record) -> str:
@@ -95,12 +111,14 @@ def finding(result: Record) -> str:
     named = zip(row_names(rows), rows, strict=True)
     name, best = next((name, row) for name, row in named if not row["against_best"])
     accuracy = format(best["accuracy"], ".2%" if result.get("references") else ".1%")
+    if result.get("references"):
+        accuracy += " on CIFAR-10 in NAS-Bench-201's table"
     verdicts = [row["against_best"]["verdict"] for row in rows if row["against_best"]]
     rivals = len(verdicts) - verdicts.count("worse")
     if not verdicts:
-        return f"{name} scored {accuracy}, and there is no other row to compare it with."
+        return f"{name} scored {accuracy}, and is the only row.{_of_searches(result)}"
     if "too few seeds" in verdicts:
-        return "No row can be called the best: a verdict needs three seeds."
+        return "No row can be called the best: a verdict needs three seeds." + _of_searches(result)
     if rivals:
         others = "another row" if rivals == 1 else f"{rivals} other rows"
         lead = (
@@ -128,6 +146,20 @@ def _scored_groups(result: Record) -> list[dict[str, Record]]:
     return [ours, marks, published]
 
 
+def _scored_notes(result: Record) -> list[str]:
+    """Return where the figures are from, and then what qualifies some rows."""
+    notes = [f"{SOURCE}."]
+    if result.get("budget"):
+        notes.append(
+            f"Searches, random cells, the rule and the optimum keep within {result['budget']}."
+        )
+    if any(each["published"] for each in result["references"]):
+        notes.append(PUBLISHED_NOTE)
+    if any(row["allocation"] != "none" for row in result["rows"]):
+        notes.append(ALLOCATED_NOTE)
+    return notes
+
+
 def _scored_table(result: Record) -> Table:
     ours, marks, published = _scored_groups(result)
     headers = ["cells from", ">seeds"]
@@ -139,9 +171,7 @@ def _scored_table(result: Record) -> Table:
         for each in (row["benchmark"][data_set] for data_set in DATA_SETS):
             line += [_mean(each["mean"], each["deviation"]), f"{each['rank']:,}"]
         body.append([*line, f"{row['search_seconds']:,.0f}" if row["search_seconds"] else ""])
-    notes = [f"{CREDIT}: mean ± deviation. {RANKS}", PUBLISHED_NOTE]
-    if any(row["allocation"] != "none" for row in ours.values()):
-        notes.append(ALLOCATED_NOTE)
+    notes = _scored_notes(result)
     breaks = len(ours), len(ours) + len(marks)
     return Table(" ".join(notes[1:]), [*headers, ">seconds"], body, breaks, notes)
 
@@ -170,6 +200,57 @@ def study_table(result: Record) -> Table:
         for name, row in zip(row_names(rows), rows, strict=True)
     ]
     return Table("Means over the seeds, ± their deviation", headers, body)
+
+
+def _short_count(count: float | None) -> str:
+    return "–" if count is None else f"{count / 1e6:.3g}"
+
+
+def _search_cost(seconds: float | None) -> str:
+    if not seconds:
+        return "–"
+    return f"{seconds / 3600:.1f} h" if seconds >= 1800 else f"{seconds:.0f} s"
+
+
+def _paper_row(name: str, row: Record) -> list[str]:
+    """Return a row's errors, parameters and search cost."""
+    if row.get("benchmark"):
+        errors = [(100 - each["mean"], each["deviation"]) for each in row["benchmark"].values()]
+    else:
+        errors = [(100 - 100 * row["accuracy"], row["deviation"] and 100 * row["deviation"])]
+    costs = _short_count(row.get("parameters")), _search_cost(row["search_seconds"])
+    return [name, *(_mean(*each) for each in errors), *costs]
+
+
+def paper_table(result: Record) -> Table:
+    """List the errors as a paper does. The study's best are bold, and others' rows stand apart."""
+    rows, notes = (
+        result["rows"],
+        ["Test error in per cent, as the mean ± deviation over the seeds."],
+    )
+    titles, groups = ["Test error"], [dict(zip(row_names(rows), rows, strict=True))]
+    if result.get("references"):
+        titles, groups = list(DATA_SETS.values()), _scored_groups(result)
+        notes += _scored_notes(result)
+    body = [_paper_row(name, row) for group in groups for name, row in group.items()]
+    for each in result.get("published", ()):
+        cost = _search_cost(each["gpu_hours"] and 3600 * each["gpu_hours"])
+        body.append(
+            [
+                f"{each['name']}†",
+                _mean(each["error"], each["deviation"]),
+                _short_count(each["parameters"]),
+                cost,
+            ]
+        )
+    if result.get("published"):
+        notes.append("† As published, with full-size nets on all of CIFAR-10; hours on a GPU.")
+    bold = []
+    for column in range(1, 1 + len(titles)):
+        errors = [float(row[column].partition(" ")[0]) for row in body[: len(rows)]]
+        bold += [(number, column) for number, error in enumerate(errors) if error == min(errors)]
+    headers = ["Method", *(f">{title}, %" for title in titles), ">Parameters, M", ">Search cost"]
+    return Table("", headers, body, list(accumulate(map(len, groups))), notes, bold)
 
 
 def pairs_table(pairs: Sequence[Record]) -> Table:
@@ -204,7 +285,15 @@ def gains(rows: Sequence[Record]) -> dict[str, Record]:
 def search_curves(rows: Sequence[Record]) -> list[Panel]:
     """Plot each figure that the searches measured, if their lines can be told apart."""
     # The rows of one search differ only in how its genotype is trained.
-    searches: list[Record] = [row | {"allocation": None} for row in rows if row.get("curves")]
+    searches: list[Record] = [
+        row
+        | {
+            "allocation": None,
+            "sweep": {k: v for k, v in row.get("sweep", {}).items() if k.startswith("search.")},
+        }
+        for row in rows
+        if row.get("curves")
+    ]
     curves = {name: row["curves"] for name, row in zip(row_names(searches), searches, strict=True)}
     if len(curves) > len(PALETTE):
         return []

@@ -12,12 +12,12 @@ from acatool.config.values import as_text
 from acatool.console import plural
 from acatool.data.images import are_skewed
 from acatool.evaluation.comparison import Comparison, compare_on_images, read_test
-from acatool.genotype.benchmark import landmarks, score_of
 from acatool.genotype.model import Genotype
 from acatool.genotype.sources import GENOTYPE_FILE, RESIDUAL, load
 from acatool.genotype.stored import SETTINGS_FILE
 from acatool.nets.backbone.net import BackboneArchitecture
 from acatool.option import declared, flag_of
+from acatool.plan.benchmark import OPTIMUM, RESIDUAL_BLOCK, RULE, standing_of
 from acatool.plan.shape import make_shape
 from acatool.store import files
 from acatool.store.files import SEARCHED, Record, read_history, read_result
@@ -51,7 +51,7 @@ class Summary:
         self.result = read_study(folder) if self.kind == "study" else read_result(folder)
         self.history = read_history(folder)
         self.genotype = _genotype_in(folder / GENOTYPE_FILE)
-        self.benchmark = score_of(self.genotype) if self.genotype else None
+        self.benchmark = standing_of(self.genotype) if self.genotype else None
         self.chosen = _genotype_in(folder / files.CHOSEN_FILE)  # by a search within a budget
         self.search: Summary | None = self if self.kind == "search" else self._stage("search")
         self.training: Summary | None = self._stage("train")
@@ -182,8 +182,14 @@ class Summary:
             shape = make_shape(self.chosen.shape)
             return f"{files.CHOSEN_FILE} holds the best net within the budget: {shape}."
         if self.benchmark:
-            ours, best = self.benchmark.cifar10, max(landmarks("cifar10").values())
-            return f"On CIFAR-10 it scores {ours:.2f}%, and NAS-Bench-201's best {best:.2f}%."
+            score = self.benchmark
+            others = {name: f"{each['cifar10']:.2f}%" for name, each in score.references.items()}
+            within = f"within {score.budget}, " if score.budget else ""
+            return (
+                f"In NAS-Bench-201's table the cell that it found scores {score.cifar10:.2f}% on "
+                f"CIFAR-10. The residual block scores {others[RESIDUAL_BLOCK]}; {within}a rule "
+                f"that sees no data gets {others[RULE]}, and the best cell {others[OPTIMUM]}."
+            )
         return "The search found a genotype. How good it is shows only when it is trained."
 
     def _net(self) -> str:

@@ -13,7 +13,7 @@ from acatool.data.batches import Batch
 from acatool.errors import UserError
 from acatool.kernels.backends import autocast, full_precision
 from acatool.nets.cells.supernet import SuperNet
-from acatool.search.methods.table import Method
+from acatool.search.methods.table import Method, require_fitting
 from acatool.search.model import SearchModel, WeightStep
 from acatool.search.unrolled import unrolled_gradient
 from acatool.seeds import forked_random
@@ -74,6 +74,7 @@ class BilevelStep(SearchModel):
             self.optimiser.set_rate(TUNING_RATE * self.recipe.learning_rate)
         self.learns_alpha = self.recipe.learns_alpha_in(epoch)
         self.progress.epoch.fill_(epoch)
+        self.ended_epochs = epoch
         self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))
@@ -93,6 +94,7 @@ class BilevelStep(SearchModel):
     def mix(self, *, perturbed: bool = False) -> Tensor:
         """Return the operations' weights for one pass."""
         strengths = self.method.mix(self.architecture.alpha, self.progress)
+        require_fitting("mix", strengths, self.architecture.alpha.shape, needs_gradient=False)
         if perturbed and self.method.perturb:
             strengths = self.method.perturb(strengths, self.progress)
         return self.architecture.among_kept(strengths)
@@ -151,6 +153,7 @@ class BilevelStep(SearchModel):
             )
         if self.method.penalty:
             penalty = self.method.penalty(self.architecture.alpha, self.progress)
+            require_fitting("penalty", penalty, (), needs_gradient=True)
             of_penalty = torch.autograd.grad(penalty, self.alphas, materialize_grads=True)
             found = torch._foreach_add(list(found), list(of_penalty))
         return found, metrics
@@ -182,9 +185,15 @@ class BilevelStep(SearchModel):
 
     def __call__(self, *batches: Batch) -> Metrics:
         training, validation = batches
-        of_validation = self._step_alpha(training, validation) if self.learns_alpha else {}
-        by_split = {TRAIN: self._step_weights(training), VALIDATION: of_validation}
-        return {f"{split}_{name}": own[name] for split, own in by_split.items() for name in own}
+        self.batch = validation
+        by_split = {TRAIN: self._step_weights(training)} if self.recipe.weights_first else {}
+        if self.learns_alpha:
+            by_split[VALIDATION] = self._step_alpha(training, validation)
+        if not self.recipe.weights_first:
+            by_split = {TRAIN: self._step_weights(training), **by_split}
+        self.batch = None
+        metrics = {f"{split}_{name}": own[name] for split, own in by_split.items() for name in own}
+        return metrics | self.take_logged()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the weights under their stored names, α, and both optimisers' moments."""

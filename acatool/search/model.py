@@ -1,8 +1,11 @@
 """A super-net with its α, and the views of it that a method's functions are given."""
 
+import re
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,24 +15,48 @@ from torch import Tensor, nn
 
 from acatool.config.search import SearchRecipe
 from acatool.data.batches import Batch, Batches
-from acatool.errors import UserError
+from acatool.errors import UserError, brief
 from acatool.genotype.derive import derive, rounded
 from acatool.genotype.model import Edge, Genotype
 from acatool.genotype.spaces import Space
 from acatool.kernels.backends import full_precision
 from acatool.nets.cells.supernet import MixWeights, SuperNet, call_with_cast_weights
+from acatool.search.candidates import Output, outputs, parameters_of
 from acatool.seeds import forked_random
 from acatool.training.optimiser import Metrics, gradients
 
-INITIAL_SCALE = 1e-3
+LOGGED_NAME = re.compile(r"[a-z][a-z0-9_]{0,39}")
+RECORDED = {  # the entries of an epoch's record that are not a method's own
+    *("epoch", "seconds", "images", "stage", "learning_rate", "skip_share", "operations"),
+    *("strengths", "genotype", "eigenvalue", "stopped_early", "returned_to_epoch", "candidates"),
+    *(f"{split}_{name}" for split in ("train", "validation") for name in ("loss", "accuracy")),
+}
 
 
-class Progress(NamedTuple):
+class NoSuperNetError(LookupError):
+    """A method's function has asked for the super-net while it was tried on a bare table."""
+
+
+@dataclass(frozen=True)
+class Progress:
     """How far a stage has come, and the settings that the method declares."""
 
     epoch: Tensor  # a scalar on the device, from 0
     epochs: int
     settings: Mapping[str, Any]
+    _model: "SearchModel | None" = None
+
+    @property
+    def searched(self) -> "Searched":
+        """The search itself, with its super-net. Its `batch` is that of α's step."""
+        if self._model is None:
+            raise NoSuperNetError
+        return Searched(self._model, self._model.ended_epochs)
+
+    def log(self, name: str, value: Tensor) -> None:
+        """Add a figure to the history, as its mean over the epoch's steps."""
+        if self._model is not None:
+            self._model.log(name, value)
 
 
 OnTables = Callable[[Tensor, Progress], Tensor]
@@ -41,14 +68,14 @@ class ArchitectureParameters(nn.Module):
     kept: Tensor  # like α: 1 for each candidate that is still in the search, else 0
     scores: Tensor  # like α: whatever a method notes of its candidates
 
-    def __init__(self, space: Space, *, edge_normalisation: bool, prunes: bool = False) -> None:
+    def __init__(
+        self, space: Space, *, edge_normalisation: bool, prunes: bool = False, scale: float = 1e-3
+    ) -> None:
         super().__init__()
         self.space, self.prunes = space, prunes
         size = space.alpha_size
-        self.alpha = nn.Parameter(INITIAL_SCALE * torch.randn(size))
-        self.beta = (
-            nn.Parameter(INITIAL_SCALE * torch.randn(size[:2])) if edge_normalisation else None
-        )
+        self.alpha = nn.Parameter(scale * torch.randn(size))
+        self.beta = nn.Parameter(scale * torch.randn(size[:2])) if edge_normalisation else None
         self.register_buffer("kept", torch.ones(size), persistent=prunes)
         self.register_buffer("scores", torch.zeros(size), persistent=prunes)
 
@@ -89,11 +116,38 @@ class SearchModel:
     ) -> None:
         self.net, self._mix, self.recipe, self.device = net.to(device), mix, recipe, device
         self.architecture = ArchitectureParameters(
-            net.plan.space, edge_normalisation=recipe.edge_normalisation, prunes=prunes
+            net.plan.space,
+            edge_normalisation=recipe.edge_normalisation,
+            prunes=prunes,
+            scale=recipe.alpha_scale,
         ).to(device)
-        self.progress = Progress(torch.zeros((), device=device), recipe.epochs, recipe.own_settings)
+        epoch, itself = (
+            torch.zeros((), device=device),
+            weakref.proxy(self),
+        )  # so that it can be freed
+        self.progress = Progress(epoch, recipe.epochs, recipe.own_settings, itself)
+        self.ended_epochs = 0  # of its stage
+        self.batch: Batch | None = None  # α's, during a step
+        self.logged: Metrics = {}  # by the method, and not yet taken into the history
         self.auxiliary_skip = torch.ones((), device=device)
         self.skip_dropout = torch.zeros((), device=device) if recipe.skip_dropout else None
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Keep one of a method's own figures for the history."""
+        if not LOGGED_NAME.fullmatch(str(name)) or name in RECORDED:
+            raise UserError(
+                f"cannot log {brief(name)}. Give it a new name of small letters and underscores."
+            )
+        if not isinstance(value, Tensor):
+            value = torch.full((), float(value), device=self.device)
+        if value.numel() != 1:
+            raise UserError(f"log takes one number, and {name} has the shape {list(value.shape)}.")
+        self.logged[name] = value.detach().float().reshape(())
+
+    def take_logged(self) -> Metrics:
+        """Return what has been logged since the last call."""
+        logged, self.logged = self.logged, {}
+        return logged
 
     def steady_mix(self) -> Tensor:
         """Return the mix of the kept candidates. α's softmax stands for a mix that is random."""
@@ -143,6 +197,7 @@ class Searched:
         self.operations = tuple(space.cells.values())  # the name of each entry of a table
         self.keeps_every_edge = space.is_nb201  # even one with `none`
         self.settings = model.recipe.own_settings
+        self.batch = model.batch  # α's images and labels, during a step
 
     def weights(self) -> Tensor:
         """Return the method's mix among the kept candidates; α's softmax if the mix is random."""
@@ -156,10 +211,30 @@ class Searched:
         """Run the super-net with this table of weights. Batch norm uses the batch's statistics."""
         return self._model.logits(images, self.weights() if weights is None else weights)
 
+    def outputs(self, images: Tensor, weights: Tensor | None = None) -> Iterator[Output]:
+        """Run the super-net, and yield each operation's own output on every edge of every cell."""
+        return outputs(self.net, lambda: self.logits(images, weights))
+
+    def parameters(
+        self, cell: int, edge: int, op: str, *, gradients: bool = False
+    ) -> dict[str, Tensor]:
+        """Return one operation's weights by name, as views. `edge` is its row in `edges`.
+
+        With `gradients`, return the same parts of their `.grad`.
+        """
+        return parameters_of(self.net, cell, edge, op, gradients=gradients)
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Add a figure to the record of this epoch."""
+        self._model.log(name, value)
+
     def batches(self, count: int = 0) -> Iterator[Batch]:
         """Yield α's images, augmented and in a new order: all batches, or at most `count`."""
         if self._images is None:
-            raise UserError("a search that is opened from its folder brings no images.")
+            raise UserError(
+                "a search that is opened from its folder brings no images, and one within a step "
+                "has only its `batch`."
+            )
         return islice(self._images, count or None)
 
     def derive(self, strengths: Tensor | None = None) -> Genotype:

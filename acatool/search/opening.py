@@ -18,7 +18,7 @@ from acatool.search.methods import METHODS, own_methods
 from acatool.search.methods.table import SHIPPED, Method, behaviours_in
 from acatool.search.model import Searched, by_kind
 from acatool.seeds import seeded
-from acatool.store.files import Record, read_checkpoint
+from acatool.store.files import SCORES_FILE, Record, read_checkpoint
 from acatool.store.migration import read_run, stored_record
 from acatool.store.record import RunRecord
 
@@ -28,6 +28,11 @@ def search_folder(run: PathLike) -> Path:
     for folder in (Path(run).expanduser(), Path(run, "search").expanduser()):
         stored = stored_record(folder)
         if stored and stored.kind == "search":
+            if stored.search and stored.search.samples:
+                raise UserError(
+                    f"the search in {run} sampled whole cells, so it has no super-net and no "
+                    f"strengths. Its {SCORES_FILE} lists the cells."
+                )
             return folder
     raise UserError(f"{run} holds no search. Name the folder of `acatool search` or `acatool run`.")
 
@@ -38,7 +43,9 @@ def _method_of(stored: RunRecord, recipe: SearchRecipe) -> Method | None:
     is_missing = name in stored.behaviours and name not in own_methods()
     now = behaviours_in(recipe, None if is_missing else name)
     for own in now.keys() & stored.behaviours.keys():
-        require_unchanged(own, stored.behaviours[own], now[own])
+        # The stored recipe is used, so the method's present settings do not matter.
+        before, after = ({**each[own], "settings": ""} for each in (stored.behaviours, now))
+        require_unchanged(own, before if stored.behaviours[own] else {}, after)
     if is_missing:
         return None
     return METHODS[name] if name in stored.behaviours else SHIPPED[name]

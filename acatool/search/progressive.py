@@ -128,6 +128,7 @@ class ProgressiveSearch:
     def after_epoch(self, history: list[Record]) -> Record:
         """Measure the eigenvalue, call the user's `on_epoch`, and let the method prune."""
         epoch, recipe, method = len(history), self.recipe, self.method
+        self.step.take_logged()  # the summary has called the mix, and that is no step
         added: Record = {}
         if recipe.eigenvalue_interval and (epoch - 1) % recipe.eigenvalue_interval == 0:
             added["eigenvalue"] = self._on_leader(self._eigenvalue, epoch)
@@ -142,7 +143,7 @@ class ProgressiveSearch:
             added[STOP] = True
         if method.prune:
             self._on_leader(method.prune, epoch)
-        return added
+        return added | {name: value.item() for name, value in self.step.take_logged().items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"stage": self.stage, "operations": self.space.cells, **self.step.state_dict()}

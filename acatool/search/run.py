@@ -16,6 +16,7 @@ from acatool.genotype.sources import GENOTYPE_FILE, load
 from acatool.search.eigenvalue import FIRST_TESTED
 from acatool.search.methods import METHODS
 from acatool.search.progressive import ProgressiveSearch, divided
+from acatool.search.sampling import CellBudget, sample_cells, seconds_to_sample
 from acatool.store.files import RESULT_FILE, RESULT_HEADER, SEEN_FILE, Record, read_result
 from acatool.store.folder import RunFolder
 from acatool.training.job import Job
@@ -44,6 +45,9 @@ def _warn_if_the_rule_cannot_stop(recipe: SearchRecipe) -> None:
 
 
 def _provenance(job: Job[SearchRecipe], method: str, history: list[Record]) -> dict[str, object]:
+    work: dict[str, object] = {"epochs": min(job.recipe.epochs, len(history))}
+    if job.recipe.samples:
+        work = {"score": job.recipe.score, "candidates": history[-1]["candidates"]}
     return {
         "tool": f"acatool {__version__}",
         "method": method,
@@ -51,7 +55,7 @@ def _provenance(job: Job[SearchRecipe], method: str, history: list[Record]) -> d
         "data": Path(job.data.name).name,
         "images": len(job.data.train),
         "recipe": job.recipe_name,
-        "epochs": min(job.recipe.epochs, len(history)),
+        **work,
         "batch_size": job.recipe.batch_size,
         "seed": job.seed,
         "device": device_name(job.device),
@@ -69,34 +73,54 @@ def _store(folder: Path, genotype: Genotype, seconds: float) -> Found:
     return Found(folder, replace(genotype, origin=folder.resolve()), seconds, warnings)
 
 
-def search_in(folder: RunFolder, job: Job[SearchRecipe], method: str) -> Found:
-    """Train the super-net and α, let the method choose a genotype, and store it."""
-    recipe, data = job.recipe, job.data
-    for_weights, for_alpha = divided(job)
+def _train_supernet(
+    folder: RunFolder, job: Job[SearchRecipe], method: str
+) -> tuple[Genotype, list[Record], float]:
+    """Return the method's genotype, the history, and the seconds that choosing it has taken."""
+    recipe, (for_weights, for_alpha) = job.recipe, divided(job)
     streams = [job.batches(for_weights), job.batches(for_alpha)]
     search = ProgressiveSearch(job, METHODS[method])
     depths = ", then ".join(str(recipe.cells_in(stage)) for stage in range(recipe.stages))
-    origin = "held out of train" if data.validation is None else "the val split"
-    say(f"Searching {data} into {folder.path}", style="bold")
+    origin = "held out of train" if job.data.validation is None else "the val split"
     say(f"  {method} on space {recipe.space}, {depths} cells of {recipe.channels} channels")
     say(f"  {len(for_weights):,} images for the weights, {len(for_alpha):,} for α ({origin})")
     say(f"  {job}")
     _warn_if_the_rule_cannot_stop(recipe)
-    seen = data.seen.with_held_out(*data.held_out.values())
-    ranks.on_leader(lambda: write_json(folder.path / SEEN_FILE, RESULT_HEADER | seen.to_dict()))
-
     epochs = recipe.all_epochs
     history = run_epochs("search", search, streams, epochs, job.seed, folder, search.after_epoch)
     started = time.perf_counter()
-    genotype = replace(search.genotype(history), provenance=_provenance(job, method, history))
-    seconds = time.perf_counter() - started + sum(record["seconds"] for record in history)
-    if not recipe.chain and (warning := collapse_warning(genotype)):
+    return search.genotype(history), history, time.perf_counter() - started
+
+
+def search_in(
+    folder: RunFolder, job: Job[SearchRecipe], method: str, limit: CellBudget | None = None
+) -> Found:
+    """Let the method find a genotype, and store it. Only a sampling search takes a `limit`."""
+    recipe, data = job.recipe, job.data
+    say(f"Searching {data} into {folder.path}", style="bold")
+    seen = data.seen.with_held_out(*data.held_out.values())
+    ranks.on_leader(lambda: write_json(folder.path / SEEN_FILE, RESULT_HEADER | seen.to_dict()))
+    if recipe.samples:
+        say(f"  {method} on space {recipe.space}: {recipe.candidates:,} cells, by {recipe.score}")
+        if limit:
+            say(f"  within {limit.budget}, with {limit.shape}")
+        (genotype, history), seconds = sample_cells(folder, job, limit), 0.0
+    else:
+        genotype, history, seconds = _train_supernet(folder, job, method)
+    provenance = _provenance(job, method, history)
+    if limit:
+        provenance["limits"] = dict(limit.budget.limits)
+    genotype = replace(genotype, provenance=provenance)
+    seconds += sum(record["seconds"] for record in history)
+    if not (recipe.chain or recipe.samples) and (warning := collapse_warning(genotype)):
         warn(warning)
     return ranks.on_leader(lambda: _store(folder.path, genotype, seconds))
 
 
 def first_stage_epochs(recipe: SearchRecipe) -> float:
-    """Return a whole search's work, in epochs of its first stage."""
+    """Return a whole search's work, in epochs of its first stage. A sampler's counts as one."""
+    if recipe.samples:
+        return 1
     operations = len(recipe.search_space.normal[0])
     kept = [min(count, operations) for count in (operations, *recipe.prune_to)]
     stages = sum(recipe.cells_in(stage) * count for stage, count in enumerate(kept))
@@ -107,6 +131,8 @@ def first_stage_epochs(recipe: SearchRecipe) -> float:
 
 def seconds_per_epoch(job: Job[SearchRecipe], method: str) -> float:
     """Estimate an epoch of a search's first stage, from timing a few steps."""
+    if job.recipe.samples:
+        return seconds_to_sample(job)
     streams = list(map(job.batches, divided(job)))
     draws = zip(*map(endless, streams), strict=True)
     step = ProgressiveSearch(job, METHODS[method])

@@ -19,7 +19,7 @@ RESULT_FILE, SPLITS_FILE = "result.json", "splits.json"
 DIAGRAM_FILE, ONNX_FILE, REPORT_FILE = "cells.svg", "model.onnx", "report.html"
 DESIGN_FILE, TABLE_FILE, PLOT_FILE = "design.toml", "result.csv", "result.svg"
 LATEX_FILE, PDF_FILE, SEEDS_FILE = "result.tex", "result.pdf", "seeds.csv"
-PAIRS_FILE, ANSWERS_FILE = "pairs.csv", "answers.json"
+PAIRS_FILE, ANSWERS_FILE, SCORES_FILE = "pairs.csv", "answers.json", "scores.csv"
 CANDIDATES_FILE, CHOSEN_FILE = "candidates.json", "chosen.json"
 SEEN_FILE, PLAN_FILE, LOCK_FILE = "seen.json", "plan.json", ".lock"
 CLASSIFIER_FILE, FAMILIAR_FILE = "classifier.onnx", "familiar.safetensors"
@@ -27,7 +27,7 @@ CLASSIFIER_FILE, FAMILIAR_FILE = "classifier.onnx", "familiar.safetensors"
 RUN_FILES = (
     *(SETTINGS_FILE, CHECKPOINT_FILE, HISTORY_FILE, RESULT_FILE, GENOTYPE_FILE, MODEL_FILE),
     *(SPLITS_FILE, DIAGRAM_FILE, ONNX_FILE, REPORT_FILE, DESIGN_FILE, TABLE_FILE, PLOT_FILE),
-    *(CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE, PAIRS_FILE, ANSWERS_FILE),
+    *(SCORES_FILE, CANDIDATES_FILE, LATEX_FILE, SEEDS_FILE, PAIRS_FILE, ANSWERS_FILE),
     *(CHOSEN_FILE, SEEN_FILE, PDF_FILE, PLAN_FILE, CLASSIFIER_FILE, FAMILIAR_FILE),
 )
 RIGHT_IN_FILE = "right_in_file"

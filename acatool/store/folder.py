@@ -3,12 +3,12 @@
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 from filelock import FileLock, Timeout
@@ -55,9 +55,10 @@ def check_free(out: PathLike | None, *, resume: bool) -> None:
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
-    if resume and (folder / SETTINGS_FILE).exists():
+    taken = [name for name in RUN_FILES if (folder / name).exists()]
+    if resume and (folder / SETTINGS_FILE).exists():  # asked last, since a shard may just begin
         return
-    if taken := [name for name in RUN_FILES if (folder / name).exists()]:
+    if taken:
         cure = ", or add --resume to continue it" if SETTINGS_FILE in taken else ""
         raise UserError(f"{folder} already holds a run ({taken[0]}). Choose another --out{cure}.")
 
@@ -76,6 +77,14 @@ def read_splits(folder: PathLike | None) -> dict[str, list[Any]]:
     return {name: members for name, members in stored.items() if isinstance(members, list)}
 
 
+class Board(Protocol):
+    """Where a run's history is written as it grows, for TensorBoard."""
+
+    def write(self, history: Sequence[Record]) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class RunFolder:
     """The folder of a run, locked against other processes until the end of its `with` block.
 
@@ -89,12 +98,13 @@ class RunFolder:
         out: PathLike | None,
         *,
         resume: bool,
-        tensorboard: bool,
+        open_board: Callable[[Path, RunRecord], Board] | None = None,
     ) -> None:
         """Start a run in `out`, or with `resume` take up the one that is there."""
-        if tensorboard and not find_spec("tensorboard"):
+        if open_board and not find_spec("tensorboard"):
             raise UserError("--tensorboard needs its package. Run `pip install tensorboard`.")
-        self.record, self.tensorboard = record, tensorboard
+        self.record, self.open_board = record, open_board
+        self.board: Board | None = None
         self.lock: FileLock | None = None
         try:
             self.path = ranks.on_leader(lambda: self._open(splits, out, resume))
@@ -106,6 +116,8 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.board:
+            self.board.close()
         if self.lock:
             self.lock.release()
 
@@ -153,15 +165,11 @@ class RunFolder:
         lines = "".join(f"{as_json(record, indent=None)}\n" for record in history)
         write_atomically(self.path / HISTORY_FILE, lines)
 
-    def log(self, record: Record) -> None:
-        """Write an epoch's figures for TensorBoard, if that was asked for."""
-        if self.tensorboard and ranks.leads():
-            from torch.utils.tensorboard import SummaryWriter
-
-            with SummaryWriter(str(self.path / "tensorboard")) as board:
-                for name, value in record.items():
-                    if isinstance(value, float):
-                        board.add_scalar(name, value, record["epoch"])
+    def log(self, history: Sequence[Record]) -> None:
+        """Bring TensorBoard's file up to date, if that was asked for."""
+        if self.open_board and ranks.leads():
+            self.board = self.board or self.open_board(self.path / "tensorboard", self.record)
+            self.board.write(history)
 
     def restore(self) -> tuple[dict[str, Any], list[Record]] | None:
         """Return the checkpoint's state and history on every rank, if there is one."""

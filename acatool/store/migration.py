@@ -40,7 +40,7 @@ def _version_2_from_1(stored: Record) -> Record:
     """Version 1 knew the names of a user's own code at most, and a study not even those."""
     names = stored.get("registered", ())
     if stored["kind"] == "study":
-        methods = (method for _, method, _ in _design_from(stored["design"]).searches())
+        methods = (method for _, method, *_ in _design_from(stored["design"]).searches())
         names = [method for method in methods if method not in METHODS_OF_VERSION_1]
     size = stored.get("image_size")
     return {

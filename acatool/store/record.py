@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from acatool.config.budget import Budget, budgets_in
@@ -169,7 +169,9 @@ def require_same_request(stored: RunRecord, now: RunRecord) -> None:
     """Refuse to resume a run with other options or settings, and name the first that differs."""
     if stored.kind != now.kind:
         raise UserError(f"it is a {stored.kind}, and not a {now.kind}. Choose another --out.")
-    designs = [asdict(each.design) if each.design else {} for each in (stored, now)]
+    designs: list[Mapping[str, Any]] = [{}, {}]
+    if stored.design and now.design:  # a study may grow
+        designs = [asdict(stored.design.with_additions(now.design)), asdict(now.design)]
     differences = [
         *_changed_options(stored, now),
         *_changed_settings(stored, now),
@@ -182,8 +184,24 @@ def require_same_request(stored: RunRecord, now: RunRecord) -> None:
         raise UserError(f"it ran {change}. Repeat its settings, or choose another --out.")
 
 
+def _without_additions(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Leave out of a study's new record the genotypes and the code that only its new rows use."""
+    if not (stored.design and now.design) or stored.design == now.design:
+        return now
+    methods = {method for _, method, *_ in stored.design.searches()}
+    old = {
+        name: each
+        for name, each in now.behaviours.items()
+        if name in {*stored.behaviours, *methods}
+    }
+    fixed = dict(zip(now.design.genotypes, now.inputs["fixed_genotypes"], strict=True))
+    inputs = {**now.inputs, "fixed_genotypes": [fixed[name] for name in stored.design.genotypes]}
+    return replace(now, behaviours=old, inputs=inputs)
+
+
 def require_same_inputs(stored: RunRecord, now: RunRecord) -> None:
     """Refuse to resume a run on other images, weights or genotypes, or with other code."""
+    now = _without_additions(stored, now)
     for name in stored.behaviours.keys() - now.behaviours.keys():
         raise UserError(f"it ran with your own {name}. Give its --plugin, or register it first.")
     for name in now.behaviours.keys() - stored.behaviours.keys():

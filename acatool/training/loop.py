@@ -187,7 +187,7 @@ def run_epochs(
             history.append(record | step.summary())
             history[-1] |= after_epoch(history)
             run.save(step.state_dict(), history)
-            run.log(history[-1])
+            run.log(history)
             if by_clock:
                 by_clock.timetable.save()
             if not by_clock or _is_worth_a_line(history):

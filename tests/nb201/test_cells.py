@@ -1,15 +1,18 @@
 """NAS-Bench-201's cells as genotypes, their nets, and their table."""
 
 import itertools
+import json
 import re
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import acatool
-from acatool.genotype.benchmark import DATA_SETS, accuracies, landmarks
+from acatool.genotype.benchmark import DATA_SETS, accuracies
+from acatool.plan.benchmark import landmarks
 from acatool.genotype.difference import classify
 from acatool.genotype.diversity import count_nb201
 from tests.helpers import BRIEF, counted_by_onnxruntime, finish, logits_of, start
@@ -41,7 +44,7 @@ def test_the_table_has_the_published_figures():
     skips = acatool.inspect(SKIPS).benchmark
     assert (skips.cifar100, skips.imagenet16_120) == (15.61, 16.32)
     assert acatool.inspect(BEST).benchmark.rank == 1
-    assert list(landmarks("cifar10").values())[1:] == [93.76, 93.91, 94.37]
+    assert list(landmarks("cifar10").values())[1:] == [93.76, 93.91, 94.36, 94.37]
 
 
 def test_inspect_needs_no_torch():
@@ -146,3 +149,41 @@ def test_states_have_one_number_in_the_text_and_in_the_json(cli):
     (change,) = cli("diff --json", BEST, other).json["changes"]
     row = rf"normal +{change['state']} +operation +conv_1x1 from {change['before']['source']}"
     assert re.search(row, cli("diff", BEST, other).out)
+
+
+HELD = "|nor_conv_3x3~0|+|none~0|avg_pool_3x3~1|+|skip_connect~0|nor_conv_1x1~1|nor_conv_3x3~2|"
+PAIRS = [(op, int(source)) for op, source in re.findall(r"(\w+)~(\d)", HELD)]
+ALPHA = np.eye(5)[[3, 0, 4, 1, 2, 3]]
+CHOICES = {"0_1": "conv_3x3", "0_2": "none", "1_2": "avg_pool_3x3", "0_3": "skip_connect"}
+CHOICES |= {"1_3": "conv_1x1", "2_3": "conv_3x3"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"epoch 1\r\ngenotype = {PAIRS}\r\n{torch.full((6, 5), 0.2)}\r\n",
+        json.dumps(CHOICES, indent=1),
+        str({f"cell/{key}": op.upper() for key, op in CHOICES.items()}),
+        "My best cell\n\n(2, 1, 0, 4, 3, 2)\n",
+    ],
+)
+def test_other_programs_forms(text):
+    Path("cell.txt").write_bytes(text.encode())
+    assert acatool.load("cell.txt") == acatool.load(HELD)
+
+
+def test_alpha_as_an_array_a_history_a_checkpoint_or_a_log():
+    np.save("alpha.npy", ALPHA)
+    np.save("history.npy", np.stack([0 * ALPHA, ALPHA])[:, None])
+    torch.save({"search_model": {"arch_parameters": torch.tensor(ALPHA)}}, "seed-1.pth")
+    Path("search.log").write_text(f"{torch.zeros(6, 5)}\n{torch.tensor(ALPHA)}\n")
+    for file in ("alpha.npy", "history.npy", "seed-1.pth", "search.log"):
+        assert acatool.convert(acatool.load(file, ops="nb201"), "nb201").text.strip() == HELD
+        with pytest.raises(acatool.UserError, match="--ops nb201"):
+            acatool.load(file)
+
+
+def test_diff_sees_that_an_edge_leads_nowhere(cli):
+    rest = "+|none~0|none~1|+|skip_connect~0|none~1|none~2|"
+    assert "one function" in cli(f"diff |nor_conv_3x3~0|{rest} |none~0|{rest}").out
+    assert "one function" not in cli(f"diff {HELD} |none~0|{rest}").out

@@ -13,11 +13,22 @@ from acatool.files import load_tensors
 from acatool.genotype.derive import derive
 from acatool.genotype.dialects import FoundGenotypes, Ops
 from acatool.genotype.model import INPUTS, KINDS, Genotype
-from acatool.genotype.spaces import MAX_SPACE_NODES, SKIP, Space, links, operations_of
+from acatool.genotype.spaces import (
+    MAX_SPACE_NODES,
+    NB201_LINKS,
+    NB201_NODES,
+    NB201_OPERATIONS,
+    SKIP,
+    Space,
+    links,
+    names_nb201,
+    operations_of,
+)
 from acatool.genotype.stored import NPY, SEARCH_WEIGHTS, ZIP, is_of_a_search
 
 TABLE_NAME = r"(alpha|beta)s?_(normal|reduce)"
 STORED_TABLE = re.compile(rf"{TABLE_NAME}(\.\d+)?$")
+NB201_TABLE = re.compile(r"(arch_parameters|alphas?)$")  # its one table, in a checkpoint
 ROW = r"\[[\s\d.,eE+-]*+\]"
 TABLE = rf"\[\s*+(?:{ROW}[\s,]*+)++\]"
 NAMED_TABLE = re.compile(rf"{TABLE_NAME}[^\[\]]{{0,60}}+({TABLE}|{ROW})")
@@ -85,6 +96,33 @@ def _from_tables(tables: Tables, ops: Ops) -> Genotype:
     return derive(strengths, space, "none" if SKIP in columns else "adaptive")
 
 
+def _from_nb201_table(alpha: Any, ops: Ops) -> Genotype:
+    if ops is None:
+        raise UserError(
+            "this is NAS-Bench-201's α, which does not name its columns. Give --ops nb201 for its "
+            f"authors' order ({', '.join(NB201_OPERATIONS)}), or --ops name,name,..."
+        )
+    columns = NB201_OPERATIONS if names_nb201(ops) else operations_of(ops)
+    if [len(row) for row in alpha] != [len(columns)] * len(NB201_LINKS):
+        raise UserError(f"α must have 6 rows, each with the {len(columns)} operations of --ops.")
+    rows = (columns,) * len(NB201_LINKS)
+    return derive(
+        {"normal": _probabilities(alpha)}, Space(NB201_NODES, rows, rows, is_nb201=True), "none"
+    )
+
+
+def _nb201_tables(entries: Mapping[str, Any], ops: Ops) -> FoundGenotypes | None:
+    """Find a table of six edges, or a history of such tables, which gives a cell for each step."""
+    for name, item in entries.items():
+        shape = tuple(getattr(item, "shape", ()))
+        if NB201_TABLE.search(name.lower()) and shape[-2:-1] == (len(NB201_LINKS),):
+            if item.nbytes > MAX_TABLE_BYTES:
+                raise UserError(f"the limit for an α table is {MAX_TABLE_BYTES // 2**20} MiB.")
+            tables = item.reshape(-1, *shape[-2:]).tolist()
+            return FoundGenotypes([partial(_from_nb201_table, table, ops) for table in tables])
+    return None
+
+
 def _load(content: bytes) -> dict[str, Any]:
     """Return the arrays in a .npy file, a .npz file or a checkpoint, by name."""
     import numpy as np
@@ -92,6 +130,8 @@ def _load(content: bytes) -> dict[str, Any]:
     with parsing("this file is damaged, or holds more than arrays"):
         if content.startswith(NPY):
             array = np.load(io.BytesIO(content), allow_pickle=False)
+            if array.shape[-2:-1] == (len(NB201_LINKS),):
+                return {"alpha": array}
             if array.ndim != 3 or len(array) != len(ALPHAS):
                 raise UserError(f"α in one array is 2×edges×operations, not {array.shape}.")
             return dict(zip(ALPHAS, array, strict=True))
@@ -101,7 +141,11 @@ def _load(content: bytes) -> dict[str, Any]:
         arrays = np.load(io.BytesIO(content), allow_pickle=False)
         small = (member for member in members if member.file_size <= MAX_TABLE_BYTES)
         names = (member.filename.removesuffix(".npy") for member in small)
-        return {name: arrays[name] for name in names if STORED_TABLE.search(name.lower())}
+        return {
+            name: arrays[name]
+            for name in names
+            if any(each.search(name.lower()) for each in (STORED_TABLE, NB201_TABLE))
+        }
 
 
 def _entries(value: Mapping[Any, Any], room: int = MAX_NESTING) -> Iterator[tuple[str, Any]]:
@@ -134,6 +178,8 @@ def find_in_arrays(content: bytes, ops: Ops) -> FoundGenotypes:
     """Find the tables in a NumPy file or a checkpoint."""
     entries = dict(_entries(_load(content)))
     tables = _tables_among(entries)
+    if not tables and (found := _nb201_tables(entries, ops)):
+        return found
     if not tables and is_of_a_search(entries):
         raise UserError(f"it holds no α: {SEARCH_WEIGHTS}")
     if not tables:
@@ -152,6 +198,8 @@ def _from_printed(printed: dict[str, str], ops: Ops) -> Genotype:
         with parsing("the table is incomplete"):
             table = [list(map(float, row)) for row in rows]
         tables[name] = table if text.count("[") > 1 else table[0]
+    if len(tables) == 1 and len(table) == len(NB201_LINKS):
+        return _from_nb201_table(table, ops)
     return _from_tables(tables, ops)
 
 
@@ -168,7 +216,9 @@ def find_printed_tables(text: str, ops: Ops) -> FoundGenotypes | None:
         groups[-1][f"{symbol}_{kind}"] = printed
     if not groups:  # DARTS prints the two without names, the normal cell's first
         tables = PRINTED_TABLE.findall(text)
-        for start in range(0, len(tables), 2):
-            groups.append(dict(zip(ALPHAS, tables[start : start + 2], strict=False)))
+        is_nb201 = all(table.count("[") == 1 + len(NB201_LINKS) for table in tables)
+        together = 1 if is_nb201 else len(ALPHAS)
+        for start in range(0, len(tables), together):
+            groups.append(dict(zip(ALPHAS, tables[start : start + together], strict=False)))
     readers = [partial(_from_printed, group, ops) for group in groups]
     return FoundGenotypes(readers) if readers else None

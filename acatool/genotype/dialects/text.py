@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from acatool.errors import UserError, parsing
-from acatool.genotype.dialects import FoundGenotypes, Ops, cells
+from acatool.genotype.dialects import FoundGenotypes, Ops, benchmark, cells
 from acatool.genotype.dialects.alphas import find_printed_tables
 from acatool.genotype.dialects.literals import (
     MAX_CHARACTERS,
@@ -49,6 +49,12 @@ PAIR = r"[(\[]\s*+\d++\s*+,\s*+\d++\s*+[)\]]"
 COMPACT = re.compile(rf"(?:[(\[]\s*+){{1,2}}{PAIR}(?:[\s,)\]]*+[(\[]?\s*+{PAIR}){{3,}}+")
 NB201_NODE = r"\|(?: *+\w++ *+~ *+\d{1,9}+ *+\|)++"
 NB201_STRING = re.compile(rf"{NB201_NODE}(?: *+\+ *+{NB201_NODE})*+")
+NB201_PAIRS = re.compile(
+    rf"[(\[](?:\s*+[(\[]\s*+{QUOTE}\w++{QUOTE}\s*+,\s*+\d\s*+[)\]]\s*+,?){{6}}\s*+[)\]]"
+)
+NB201_CHOICES = re.compile(rf"{QUOTE}(?:\w++/)?0_1{QUOTE}\s*+:")
+# Only a line of its own counts, since six small numbers in a log could be anything.
+NB201_INDICES = re.compile(r"(?m)^[(\[]\s*+(?:\d\s*+,\s*+){5}\d\s*+[)\]][ \t]*+$")
 # Whole networks in YAML or JSON.
 ARCHAI = re.compile(r"^_cell_descs:", re.MULTILINE)
 MMRAZOR = re.compile(r"""(normal|reduce)_n\d++["']?:\s*+\{?\s*+["']?chosen""")
@@ -143,6 +149,17 @@ def _read_nb201(text: str, start: int) -> Genotype:
     return from_string(next(NB201_STRING.finditer(text, start))[0])
 
 
+def _nb201_reader(read: Callable[[Any], Genotype], *, in_braces: bool = False) -> Reader:
+    """Make a reader from a function of the literal that begins at a place, or that encloses it."""
+
+    def read_at(text: str, start: int) -> Genotype:
+        opening = enclosing_brace(text, start) if in_braces else start
+        with parsing():
+            return read(read_literal(text, opening))
+
+    return read_at
+
+
 def _read_compact(text: str, start: int) -> Genotype:
     return cells.read_cells(cells.compact, read_literal(text, start))
 
@@ -163,8 +180,15 @@ def _find(text: str, ops: Ops) -> FoundGenotypes | None:
         _found_at(text, listed, _read_listed)
         or _found_at(text, _starts(text, CHOICES), _read_keyed)
         or _found_at(text, _starts(text, NB201_STRING), _read_nb201)
+        or _found_at(text, _starts(text, NB201_PAIRS), _nb201_reader(benchmark.from_pairs))
+        or _found_at(
+            text,
+            _starts(text, NB201_CHOICES),
+            _nb201_reader(benchmark.from_choices, in_braces=True),
+        )
         or find_printed_tables(text, ops)
         or _found_at(text, _starts(text, COMPACT), _read_compact)
+        or _found_at(text, _starts(text, NB201_INDICES), _nb201_reader(benchmark.from_indices))
     )
 
 

@@ -18,7 +18,7 @@ register_method(
     declares={"beta_weight": 25.0},  # its authors' 0.5 an epoch
     paper={"space": "no-none"},
     quick={"beta_weight": 1, "alpha_weight_decay": 0},
-    nb201={"epochs": 100, "beta_weight": 50},
+    nb201={"epochs": 100, "beta_weight": 50, "weight_decay": 3e-4, "nesterov": False},
     nb201_quick={"channels": 12, "epochs": 4, "weights_only_epochs": 1},  # narrower, skips win
     penalty=beta_decay,
 )

@@ -20,10 +20,10 @@ from acatool.genotype.model import Genotype
 from acatool.nets.cells.target import build
 from acatool.search.methods.table import register_method
 from acatool.search.model import Searched
+from acatool.search.scores import log_det_of_signs
 
 EDGES_PER_NODE = 2
 LEAST_STRENGTH = 0.01  # of an operation that was not missed at all
-JITTER = 1e-6  # in NASWOT's kernel, where two equal images would make the determinant 0
 
 Score = Callable[[Tensor], float]  # of the super-net under a table of weights; more is better
 
@@ -137,25 +137,13 @@ register_method(
 )
 
 
-@torch.no_grad()
 def naswot(net: nn.Module, run: Callable[[], object]) -> float:
-    """Return log |det K|. K(i, j) counts the ReLU inputs on whose sign images i and j agree."""
-    agreements: list[Tensor] = []
-
-    def count(_: nn.Module, inputs: Any) -> None:
-        signs = torch.where(inputs[0].flatten(1) > 0, 1.0, -1.0)
-        agreements.append(((signs @ signs.T).double() + signs.shape[1]) / 2)
-
+    """Return the NASWOT score as in evaluation, where a fresh batch norm changes nothing."""
     with ExitStack() as hooks:
         for module in net.modules():
-            if isinstance(module, nn.ReLU):
-                hooks.enter_context(module.register_forward_pre_hook(count))
-            elif isinstance(module, nn.BatchNorm2d):  # a fresh one in evaluation changes nothing
+            if isinstance(module, nn.BatchNorm2d):
                 hooks.enter_context(module.register_forward_hook(lambda _, given, __: given[0]))
-        run()
-    kernel = torch.stack(agreements).sum(0)
-    kernel.diagonal().add_(JITTER)
-    return float(kernel.slogdet().logabsdet)
+        return log_det_of_signs(net, run)
 
 
 def on_one_batch(searched: Searched) -> Score:

@@ -22,19 +22,18 @@ def alignment_gradient(of_mixes: Tensor) -> Tensor:
 
 
 def aligned(step: WeightStep) -> list[Tensor]:
-    """Return the gradient of loss − λΛ. Only cells of one kind share a mix, and are compared."""
+    """Return the gradient of loss − λΛ, where Λ aligns the normal cells."""
     found = step.gradients()
     direction = torch.zeros_like(found.mixes)
-    for kind in set(step.kinds):
-        cells = [cell for cell, own in enumerate(step.kinds) if own == kind]
-        own_directions = alignment_gradient(torch.stack([found.mixes[cell] for cell in cells]))
-        for cell, own_direction in zip(cells, own_directions, strict=True):
-            direction[cell] = own_direction
+    cells = [cell for cell, kind in enumerate(step.kinds) if kind == 0]
+    directions = alignment_gradient(torch.stack([found.mixes[cell] for cell in cells]))
+    for cell, own_direction in zip(cells, directions, strict=True):
+        direction[cell] = own_direction
     epsilon = RADIUS / direction.norm().clamp(min=RADIUS)
     below = step.gradients(step.mixes - epsilon * direction).weights
     above = step.gradients(step.mixes + epsilon * direction).weights
     progress = step.progress
-    weight = progress.settings["lambda_weight"] * progress.epoch / progress.epochs
+    weight = progress.settings["lambda_weight"] * progress.epoch / max(progress.epochs - 1, 1)
     differences = torch._foreach_mul(torch._foreach_sub(below, above), weight / (2 * epsilon))
     return list(torch._foreach_add(found.weights, differences))
 
@@ -43,5 +42,14 @@ register_method(
     "lambda-darts",
     summary="Λ-DARTS: the weights also align the cells' gradients of the mix",
     declares={"lambda_weight": 0.125},
+    paper={"left_out": "none"},
+    nb201={
+        "left_out": (),
+        "epochs": 100,
+        "lambda_weight": 0.25,
+        "alpha_learning_rate": 1e-4,
+        "weight_decay": 3e-4,
+        "nesterov": False,
+    },
     weight_step=aligned,
 )

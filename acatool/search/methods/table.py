@@ -10,6 +10,7 @@ tensors alone, and read no value back.
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -31,7 +32,8 @@ from acatool.genotype.model import NB201, Genotype
 from acatool.genotype.spaces import AVG_POOL, NB201_NODES, NONE, SKIP
 from acatool.nets.behaviour import Behaviour, digest_of_code, sketch, waves
 from acatool.nets.cells.custom import behaviours_of
-from acatool.search.model import OnTables, Progress, Searched, WeightStep
+from acatool.search.model import NoSuperNetError, OnTables, Progress, Searched, WeightStep
+from acatool.search.scores import OWN_SCORES, names_in
 from acatool.seeds import forked_random, seeded
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")  # safe in a path and in a CSV cell
@@ -75,6 +77,8 @@ P_DARTS = replace(
     alpha_gradient_clip=5,
     weights_only_epochs=10,
 )
+SAMPLING = replace(DARTS, sampler="random", candidates=300, cells=5, epochs=1)
+EVOLUTION = replace(SAMPLING, sampler="evolution")
 
 
 def softmax(alpha: Tensor, _: Progress) -> Tensor:
@@ -104,6 +108,19 @@ def _sketch_of(function: OnTables, recipe: SearchRecipe, *, of_alpha: bool) -> l
     return sketch(*results)
 
 
+def require_fitting(
+    role: str, result: object, shape: Sequence[int], *, needs_gradient: bool
+) -> None:
+    """Refuse what a method's function has returned if its shape is wrong, or if it ignores α."""
+    if not (isinstance(result, Tensor) and result.shape == shape):
+        found = list(result.shape) if isinstance(result, Tensor) else brief(result)
+        raise UserError(
+            f"the method's {role} must give a tensor of shape {list(shape)}, not {found}."
+        )
+    if needs_gradient and not result.requires_grad:
+        raise UserError(f"the method's {role} passes no gradient back to α.")
+
+
 @dataclass(frozen=True)
 class Method:
     """A search method: its recipes, and its functions."""
@@ -131,8 +148,12 @@ class Method:
         parts: dict[str, Any] = {}
         for name in ("mix", "penalty", "perturb"):
             function = getattr(self, name)
-            if function:
+            if function is None:
+                continue
+            try:
                 parts[name] = _sketch_of(function, recipe, of_alpha=name != "perturb")
+            except NoSuperNetError:
+                parts[name] = digest_of_code(function)
         for name in ("weight_step", "prune", "select"):
             function = getattr(self, name)
             if function and not getattr(function, "__module__", "").startswith("acatool."):
@@ -151,15 +172,11 @@ class Method:
             function = getattr(self, name)
             if function is None:
                 continue
-            with forked_random(table.device):
-                result = function(table, progress)
-            if not (isinstance(result, Tensor) and result.shape == wanted):
-                found = list(result.shape) if isinstance(result, Tensor) else brief(result)
-                raise UserError(
-                    f"the method's {name} must give a tensor of shape {list(wanted)}, not {found}."
+            with forked_random(table.device), suppress(NoSuperNetError):  # then the step checks it
+                needs_gradient = name != "perturb" and recipe.learns_alpha
+                require_fitting(
+                    name, function(table, progress), wanted, needs_gradient=needs_gradient
                 )
-            if name != "perturb" and not result.requires_grad:
-                raise UserError(f"the method's {name} passes no gradient back to α.")
 
     def _nb201_recipes(self) -> dict[str, SearchRecipe]:
         """Return NAS-Bench-201's recipes, with the settings that define this method."""
@@ -172,6 +189,10 @@ class Method:
 
     def recipes(self, layout: str) -> dict[str, SearchRecipe]:
         """Return its recipes by name. `quick` has an α rate that moves α in a hundred steps."""
+        if self.recipe.samples:  # it is quick as it is
+            space = {"space": NB201, "nodes": NB201_NODES}
+            recipe = changed(self.recipe, self.nb201, space) if layout == NB201 else self.recipe
+            return dict.fromkeys(("paper", "quick", "modern"), recipe)
         if layout == NB201:
             return self._nb201_recipes()
         short = customised(self.recipe, {"epochs": 3 if self.recipe.prune_to else 6})
@@ -246,6 +267,12 @@ METHODS = {
         "Ours, for budgets: DARTS on chains of two nodes, with dense convolutions",
         replace(DARTS, space="dense", nodes=2, chain=True, cells=3),
         short={"epochs": 3},
+    ),
+    "random": Method("Random search: the best-scoring of some random cells", SAMPLING),
+    "evolution": Method("Regularised evolution, under any score", EVOLUTION),
+    "freerea": Method(
+        "FreeREA: evolution without training, by NASWOT, LogSynflow and long skips",
+        replace(EVOLUTION, score="naswot+logsynflow+skips"),
     ),
 }
 SHIPPED: dict[str, Method] = {}  # the package fills it once every paper's file has registered
@@ -350,8 +377,10 @@ def register_method(
 
 
 def behaviours_in(recipe: SearchRecipe, method: str | None) -> dict[str, Behaviour]:
-    """Return the behaviours of the user's own operations and method that a search needs."""
+    """Return the behaviours of the user's own operations, scores and method that a search needs."""
     behaviours = behaviours_of(recipe.operations)
+    for name in OWN_SCORES.keys() & names_in(recipe.score):
+        behaviours[f"score {name}"] = {"code": digest_of_code(OWN_SCORES[name])}
     if method and method in own_methods():  # it may share its name with an operation
         behaviours[method] = {**behaviours.get(method, {}), **METHODS[method].behaviour(recipe)}
     return behaviours
