@@ -19,11 +19,12 @@ from benchmarks.contestants import OURS
 from benchmarks.counts import count
 from benchmarks.equality import TOLERANCE, largest_gap
 from benchmarks.inference import time_files
+from benchmarks.photos import time_reading
 from benchmarks.turns import HEADER, arithmetic_limit, take_turns
 from benchmarks.workloads import workloads
 
 T = TypeVar("T")
-PARTS = ("dense", "aca", "darts", "nb201", "train", "nsa", "onnx", "counts")
+PARTS = ("dense", "tune", "aca", "avx2", "darts", "nb201", "train", "nsa", "onnx", "counts", "jpeg")
 PAPER_IMAGES = 50 * 25_000  # that its search trains the weights on, over all epochs
 
 
@@ -88,6 +89,8 @@ def main() -> int:
     if "counts" in options.only and device == "cpu":
         show("\nAn aca step on a GPU, as counted here:")
         keep([alone(count, works["aca"])])
+    if "jpeg" in options.only:
+        keep([alone(time_reading)])
     return 0 if results.get("cuda_tests_pass", True) else 1
 
 

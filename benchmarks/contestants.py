@@ -26,6 +26,7 @@ from benchmarks.workloads import (
     Settings,
     Stochastic,
     Training,
+    Tuning,
     Workload,
 )
 
@@ -79,6 +80,8 @@ class Contestant:
         place = torch.device(device)
         if isinstance(work, Dense) and self.name == RESNET:
             return work.resnet()[1]
+        if isinstance(work, Tuning) and self.name == PLAIN:
+            return work.plain_epoch()
         if self.name not in (PLAIN, CAREFUL):
             step, streams, number = work.ours(device, self.settings)
             take = launcher(step, place)
@@ -96,6 +99,8 @@ def contestants(work: Workload, device: str) -> list[Contestant]:
         return [Contestant(variant, {"variant": variant}) for variant in ("nsa", "nsa-i")]
     if isinstance(work, Dense):
         return [Contestant(RESNET), Contestant(OURS)]
+    if isinstance(work, Tuning) or work.environment:
+        return [Contestant(PLAIN), Contestant(OURS)]
     found = [Contestant(PLAIN), Contestant(CAREFUL), Contestant(OURS)]
     if device != "cpu" and isinstance(work, Training):
         found.append(Contestant(f"{OURS}, compile", {"compile": "on"}))

@@ -5,12 +5,13 @@ import math
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import timm
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torchvision.transforms import v2
 
 from acatool.config.budget import NO_BUDGET
@@ -39,24 +40,34 @@ def plain_net(name: str, classes: int) -> nn.Sequential:
     return net.to(memory_format=torch.channels_last)
 
 
-def fine_tune(net: nn.Sequential, data: Data, seconds: float) -> None:
-    """Train with AdamW, on a cosine schedule that ends with the time or after `MOST_EPOCHS`."""
+def plain_step(net: nn.Sequential, sides: Sequence[int]) -> Callable[[Tensor, Tensor, float], None]:
+    """A step of AdamW on N×C×H×W bytes. Its third argument is the share of the training done."""
     groups = [{"params": net.get_submodule(part).parameters()} for part in RATES]
-    optimiser, images = torch.optim.AdamW(groups, fused=True), data.train
-    crop = v2.RandomResizedCrop(images.size[1:], scale=(0.5, 1), ratio=(0.8, 1.25))
+    optimiser = torch.optim.AdamW(groups, fused=True)
+    crop = v2.RandomResizedCrop(sides, scale=(0.5, 1), ratio=(0.8, 1.25))
     augment = v2.Compose([crop, v2.RandomHorizontalFlip()])
-    started, seen, done = time.perf_counter(), 0, 0.0
-    while done < 1:
-        batch = torch.randperm(len(images))[:BATCH_SIZE]
-        (stored,) = images.fetch([batch])
-        pixels = torch.stack([augment(each) for each in stored.permute(0, 3, 1, 2)]) / images.white
+
+    def step(images: Tensor, labels: Tensor, done: float) -> None:
+        pixels = torch.stack([augment(each) for each in images]) / 255
         decay = (1 + math.cos(math.pi * done)) / 2
         optimiser.param_groups[0]["lr"] = RATES["body"] * decay * min(done / WARM_UP, 1)
         optimiser.param_groups[1]["lr"] = RATES["head"] * decay
         optimiser.zero_grad()
         logits = net(pixels.contiguous(memory_format=torch.channels_last))
-        F.cross_entropy(logits, images.labels[batch], label_smoothing=0.1).backward()
+        F.cross_entropy(logits, labels, label_smoothing=0.1).backward()
         optimiser.step()
+
+    return step
+
+
+def fine_tune(net: nn.Sequential, data: Data, seconds: float) -> None:
+    """Train on a cosine schedule that ends with the time, or after `MOST_EPOCHS`."""
+    images, step = data.train, plain_step(net, data.train.size[1:])
+    started, seen, done = time.perf_counter(), 0, 0.0
+    while done < 1:
+        batch = torch.randperm(len(images))[:BATCH_SIZE]
+        (stored,) = images.fetch([batch])
+        step(stored.permute(0, 3, 1, 2), images.labels[batch], done)
         seen += len(batch)
         done = max((time.perf_counter() - started) / seconds, seen / len(images) / MOST_EPOCHS)
 

@@ -1,5 +1,6 @@
 """Contestants take turns, so that a busy moment hits them all."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from statistics import median
+from unittest.mock import patch
 
 import torch
 
@@ -71,7 +73,8 @@ def _start(stack: ExitStack, contestant: Contestant, work: Workload, device: str
     context = get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_serve, args=(theirs, contestant, work, device))
-    process.start()
+    with patch.dict(os.environ, work.environment):
+        process.start()
     theirs.close()
     stack.callback(process.join)
     stack.callback(process.terminate)

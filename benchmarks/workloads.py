@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,9 @@ from acatool.jobs.inputs import Inputs, open_inputs
 from acatool.jobs.nsa import nsa_job, stochastic_net
 from acatool.jobs.stages import search_job, training_job
 from acatool.nets.cells.target import CellArchitecture
+from acatool.nets.backbone.weights import open_weights
+from acatool.plan.layers import Size
+from acatool.training.backbones import Backbone, FromBackbone
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT
 from acatool.search.methods import METHODS
@@ -34,7 +37,10 @@ from benchmarks.resnet import training
 from tests import plain
 from tests.nb201 import plain as nb201
 
-CLASSES, IMAGE = 10, (3, 32, 32)
+CLASSES, IMAGE, PHOTO = 10, Size(3, 32, 32), Size(3, 160, 160)
+BACKBONE = "mobilenetv3_small_100.lamb_in1k"
+AVX2_ALONE = dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2")
+AVX2_ALONE["ATEN_CPU_CAPABILITY"] = "avx2"
 NSA_ARCHITECTURES = 5000
 RESNET = "ResNet-9"
 WEIGHT_PASSES, ALPHA_PASSES = 3, 2  # forward, the inputs' gradients, and the weights' gradients
@@ -68,15 +74,16 @@ class Workload(ABC):
     name: str
     batch_size: int
     steps: int  # in an epoch
+    environment: Mapping[str, str] = field(default_factory=dict, kw_only=True)  # of its processes
 
     @property
     def title(self) -> str:
         return self.name
 
-    def options(self, device: str, settings: Settings) -> RunOptions:
+    def options(self, device: str, settings: Settings, image: Size = IMAGE) -> RunOptions:
         """Of a run on random images."""
         count = self.steps * self.batch_size
-        images = TensorDataset(torch.rand(count, *IMAGE), torch.arange(count) % CLASSES)
+        images = TensorDataset(torch.rand(count, *image), torch.arange(count) % CLASSES)
         data = {"train": images, "test": images}
         return {"data": data, "device": device, "batch_size": self.batch_size, "settings": settings}
 
@@ -97,7 +104,7 @@ def _forward_macs(forward: Callable[[Tensor], Tensor]) -> int:
 class Search(Workload):
     @property
     def title(self) -> str:
-        return f"{self.name} search"
+        return f"{self.name} search{', AVX2' if self.environment else ''}"
 
     def _job(self, device: str, settings: Settings) -> Job[SearchRecipe]:
         doubled = Search(self.name, self.batch_size, 2 * self.steps)  # it is split in two
@@ -193,6 +200,26 @@ class Training(Workload):
         return WEIGHT_PASSES * _forward_macs(self.plain("cpu").forward)
 
 
+class Tuning(Workload):
+    """Fine-tuning all layers of a pretrained net. Both contestants augment, and learn by Adam."""
+
+    def ours(self, device: str, settings: Settings) -> Ours:
+        backbone = Backbone(open_weights(BACKBONE))
+        start = FromBackbone(backbone, backbone.whole(PHOTO, PHOTO[1:], CLASSES))
+        options = self.options(device, {"freeze": "off"}, PHOTO) | {"recipe": "tune"}
+        job = training_job(*_opened(TRAIN, options), start)
+        step = training_step(job, fresh_net(job, start.architecture, start))
+        return Ours(step, [job.batches(job.data.train)])
+
+    def plain_epoch(self) -> Callable[[], object]:
+        from benchmarks.fine_tuning import plain_net, plain_step
+
+        step = plain_step(plain_net(BACKBONE, CLASSES), PHOTO[1:])
+        images = torch.randint(256, (self.batch_size, *PHOTO), dtype=torch.uint8)
+        labels = torch.arange(self.batch_size) % CLASSES
+        return lambda: [step(images, labels, 0.5) for _ in range(self.steps)]
+
+
 class Stochastic(Workload):
     """On a GPU, at the paper's width. The variant is among the settings."""
 
@@ -214,9 +241,12 @@ def workloads(device: str, genotype: str) -> dict[str, Workload]:
             "train": Training("train", 96, 16, genotype, channels=36, cells=20),
             "nsa": Stochastic("nsa", 64, 16),
         }
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return {
         "dense": Dense("dense", 64, 16),
+        "tune": Tuning("fine-tuning", 32, 16),
         "aca": Search("aca", 64, 2),
+        **({"avx2": Search("aca", 64, 2, environment=AVX2_ALONE)} if has_avx512 else {}),
         "darts": Search("darts", 32, 1),
         "nb201": BenchmarkSearch("darts", 32, 1),
         "train": Training("train", 64, 4, genotype, channels=16, cells=8),

@@ -28,6 +28,10 @@ ARGUMENTS = {
         "depthwise_gradient weight_gradient scale_gradient shift_gradient",
         reals="epsilon",
     ),
+    "folded": _structure(
+        "height width inputs outputs kernel stride activation x_pitch y_pitch",
+        "x weight bias y_gradient y sums x_gradient weight_gradient bias_gradient",
+    ),
     "sum": _structure("count y_pitch", "each onto keep y_gradient y x_gradient"),
     "weightless": _structure(
         "height width channels copies stride normalises x_pitch y_pitch",

@@ -15,14 +15,14 @@ MOST_CHILDREN = 20  # for one new child, after which a random cell takes its pla
 
 
 def fitnesses(terms: Sequence[Sequence[float]]) -> list[float]:
-    """Sum each cell's terms, each divided by its largest size among these cells.
+    """Sum each cell's terms, each divided by the size of its best value among these cells.
 
     A cell with a term that is not finite comes last.
     """
     table = np.array(terms, float)
     is_finite = np.isfinite(table)
-    table = np.where(is_finite, table, 0)
-    shares = table / np.maximum(np.abs(table).max(0), np.finfo(float).tiny)
+    best = np.abs(np.where(is_finite, table, -np.inf).max(0))
+    shares = np.where(is_finite, table, 0) / np.where(best > 0, best, 1)
     return list(np.where(is_finite.all(1), shares.sum(1), -np.inf).tolist())
 
 

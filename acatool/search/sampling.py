@@ -146,7 +146,8 @@ def sample_cells(
 
 def seconds_to_sample(job: Job[SearchRecipe]) -> float:
     """Estimate a whole sampling search, from timing a few cells."""
-    scorer, sampler = Scorer(job), Sampler(job.recipe, job.seed, lambda _: True)
+    scorer = Scorer(job)
+    sampler = Sampler(replace(job.recipe, sampler="random"), job.seed, lambda _: True)
     cells = list(islice(sampler, 1 + TIMED_CELLS))
     scorer(cells[0])  # a warm-up
     started = time.perf_counter()

@@ -18,7 +18,7 @@ from acatool.config.search import SearchRecipe
 from acatool.data.images import Images, evenly
 from acatool.errors import UserError, brief, how_to_supply, unknown
 from acatool.genotype.model import NB201, Genotype
-from acatool.genotype.spaces import SKIP
+from acatool.genotype.spaces import POOLS, SKIP
 from acatool.kernels.backends import full_precision
 from acatool.nets.cells.target import CellArchitecture, TargetNet
 from acatool.plan.layers import Size
@@ -151,10 +151,27 @@ def _of_fresh_nets(name: str, function: NetScore) -> Score:
     return score
 
 
-def _skips(_: Scorer, genotype: Genotype) -> float:
-    """FreeREA's third term: the mean number of nodes that the normal cell's skips jump over."""
+def _jumps(genotype: Genotype) -> list[int]:
+    """Return the number of nodes that each of the normal cell's skips jumps over."""
     skips = [(state, edge) for state, edge in genotype.normal.edges() if edge.op == SKIP]
-    return fmean([state - max(edge.source, 1) - 1 for state, edge in skips] or [0])
+    return [state - max(edge.source, 1) - 1 for state, edge in skips]
+
+
+def _skips(_: Scorer, genotype: Genotype) -> float:
+    """Return the skips' mean jump, which is FreeREA's third term."""
+    return fmean(_jumps(genotype) or [0])
+
+
+def _shortcuts(_: Scorer, genotype: Genotype) -> float:
+    """Return the same mean, with each pool counted as a skip that jumps over no node."""
+    pools = [0 for _, edge in genotype.normal.edges() if edge.op in POOLS]
+    return fmean(_jumps(genotype) + pools or [0])
+
+
+def _edge_parameters(scorer: Scorer, genotype: Genotype) -> float:
+    """Count the parameters on the cells' edges. Those of the stem and the head are left out."""
+    cells = scorer.plan(genotype).cells
+    return sum(edge.cost.parameters for cell in cells for node in cell.nodes for edge in node)
 
 
 def _training(scorer: Scorer, genotype: Genotype) -> float:
@@ -173,7 +190,8 @@ SCORES: dict[str, Score] = {
     "naswot": _of_fresh_nets("naswot", naswot),
     "logsynflow": _of_fresh_nets("logsynflow", log_synflow),
     "skips": _skips,
-    "parameters": lambda scorer, genotype: scorer.plan(genotype).cost.parameters,
+    "shortcuts": _shortcuts,
+    "parameters": _edge_parameters,
     "training": _training,
 }
 OWN_SCORES: dict[str, NetScore] = {}

@@ -18,7 +18,6 @@ from acatool.data.images import folds_of
 from acatool.data.probes import FOLDS, fit_probe
 from acatool.data.stores import resident
 from acatool.deploy.export import to_onnx
-from acatool.nets.backbone.blocks import DepthwiseConv
 from acatool.nets.backbone.weights import open_weights
 from acatool.plan.layers import Size
 from acatool.store.model import Model, unnamed_card
@@ -60,20 +59,6 @@ def test_the_cost_is_what_torch_counts(backbone):
         net(torch.rand(1, 3, 32, 32))
     assert 2 * net.cost().macs == counter.get_total_flops()
     assert net.cost().parameters == sum(each.numel() for each in net.parameters())
-
-
-@pytest.mark.parametrize("side", [4, 11])
-def test_the_fast_depthwise_convolution_equals_the_plain_one(side):
-    fast, plain = (
-        kind(6, 6, 5, padding=2, groups=6).double() for kind in (DepthwiseConv, nn.Conv2d)
-    )
-    plain.load_state_dict(fast.state_dict())
-    x = torch.randn(3, 6, side, side, dtype=torch.float64, requires_grad=True)
-    ours, theirs = (
-        [y := each(x), *torch.autograd.grad(y.sin().sum(), [x, *each.parameters()])]
-        for each in (fast, plain)
-    )
-    assert all(map(torch.allclose, ours, theirs))
 
 
 def test_relative_adam_is_adam_on_filters_of_size_one():

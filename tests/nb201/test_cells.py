@@ -143,7 +143,7 @@ def test_cells_are_drawn_evenly():
 
 def test_states_have_one_number_in_the_text_and_in_the_json(cli):
     edges = cli("inspect --json", BEST).json["cells"]["normal"]["edges"]
-    printed = re.findall(r"^ *(\d) +(\d) +([a-z]\w+)", cli("inspect", BEST).out, re.MULTILINE)
+    printed = re.findall(r"^normal:(\d):(\d) +([a-z]\w+)", cli("inspect", BEST).out, re.MULTILINE)
     assert printed == [(str(each["state"]), str(each["source"]), each["op"]) for each in edges]
     other = BEST.replace("nor_conv_1x1", "none")
     (change,) = cli("diff --json", BEST, other).json["changes"]

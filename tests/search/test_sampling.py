@@ -87,20 +87,23 @@ def test_parameters_skips_and_a_training_equal_plain_ones(small_data, monkeypatc
         return trials[-1]
 
     monkeypatch.setattr(scores, "train_briefly", watched)
-    settings = {"score": "parameters+skips+training", "candidates": 4}
+    settings = {"score": "parameters+skips+shortcuts+training", "candidates": 4}
     found = acatool.run_search("random", space="nb201", data=small_data, settings=settings, **SMALL)
     for row, trial in zip(scored(found.folder), trials, strict=True):
         net = acatool.build(row["cell"], channels=4, cells=3, classes=3)
-        assert float(row["parameters"]) == sum(each.numel() for each in net.parameters())
-        nodes = enumerate(row["cell"].split("+"))
-        jumps = [n - int(e[-1]) for n, node in nodes for e in node.split("|") if "skip" in e]
+        on_edges = (each for name, each in net.named_parameters() if ".nodes." in name)
+        assert float(row["parameters"]) == sum(each.numel() for each in on_edges)
+        edges = [(n, e) for n, node in enumerate(row["cell"].split("+")) for e in node.split("|")]
+        jumps = [n - int(edge[-1]) for n, edge in edges if "skip" in edge]
         assert float(row["skips"]) == pytest.approx(np.mean(jumps or [0]))
+        count = len(jumps) + row["cell"].count("pool")
+        assert float(row["shortcuts"]) == pytest.approx(sum(jumps) / max(count, 1))
         assert float(row["training"]) == -trial.loss
 
 
 def test_a_fitness_weighs_its_terms_alike_and_puts_nan_last():
     terms = [[100, 1], [50, 2], [math.nan, 2], [-200, 0]]
-    assert fitnesses(terms) == [1, 1.25, -math.inf, -1]
+    assert fitnesses(terms) == [1.5, 1.5, -math.inf, -2]
 
 
 @pytest.mark.parametrize("space", ["s", "s1", "s6", "dense", "nb201"])

@@ -4,6 +4,7 @@
 // two batch norms stay in the cache. Tensors are channels-last. The command line defines `real`.
 // A gradient whose pointer is null is not wanted, and not computed.
 
+#include "folded.h"
 #include "sum.h"
 #include "weightless.h"
 
@@ -21,4 +22,12 @@ extern "C" int weightless_forward(const weightless::Arguments* arguments) {
 
 extern "C" int weightless_backward(const weightless::Arguments* arguments) {
   return had_memory([&] { weightless::backward(weightless::Layout(*arguments)); });
+}
+
+extern "C" int folded_forward(const folded::Arguments* arguments) {
+  return had_memory([&] { folded::forward(*arguments); });
+}
+
+extern "C" int folded_backward(const folded::Arguments* arguments) {
+  return had_memory([&] { folded::backward(*arguments); });
 }

@@ -9,29 +9,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from acatool.kernels.depthwise import depthwise_conv
-from acatool.kernels.eager import is_eager
+from acatool.kernels.folded import ACTIVATIONS, Activation, folded_layer
 
 HEADS = ("global_pool", "head", "classifier", "fc")  # timm's names for what follows the features
 
 
-class DepthwiseConv(nn.Conv2d):
-    """A depthwise convolution of stride 1, which avoids the CPU's slow backward pass."""
+class FoldedConv(nn.Conv2d):
+    """A depthwise or pointwise convolution with its activation, which our CPU kernel can run."""
+
+    activation: Activation = nn.Identity
 
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.weight.requires_grad and torch.is_grad_enabled()):
-            return super().forward(input)
-        if not (input.is_cpu and is_eager(input)) or torch.is_autocast_enabled("cpu"):
-            return super().forward(input)
         assert self.bias is not None
-        return depthwise_conv(input, self.weight, 1, 1) + self.bias[:, None, None]
+        y = folded_layer(input, self.weight, self.bias, self.stride[0], self.activation)
+        return self.activation()(super().forward(input)) if y is None else y
 
 
-def _is_plain_depthwise(conv: nn.Conv2d) -> bool:
-    side = conv.kernel_size[0]
-    geometry = conv.kernel_size, conv.stride, conv.dilation, conv.padding
-    keeps_size = geometry == ((side, side), (1, 1), (1, 1), (side // 2, side // 2))
-    return keeps_size and conv.groups == conv.in_channels == conv.out_channels and side > 3
+def _suits_the_kernel(conv: nn.Module) -> bool:
+    if type(conv) is not nn.Conv2d or conv.bias is None:
+        return False
+    side, stride = conv.kernel_size[0], conv.stride[0]
+    geometry = conv.kernel_size, conv.stride, conv.dilation, conv.padding, conv.padding_mode
+    if geometry != ((side, side), (stride, stride), (1, 1), (side // 2, side // 2), "zeros"):
+        return False
+    return conv.groups == 1 if side == 1 else conv.groups == conv.in_channels == conv.out_channels
 
 
 def _fold(module: nn.Module) -> None:
@@ -44,10 +45,13 @@ def _fold(module: nn.Module) -> None:
         statistics: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)
         conv.bias.requires_grad_()
-        setattr(module, name, getattr(norm, "act", nn.Identity()))  # timm's norms hold that too
-        if _is_plain_depthwise(conv):
-            conv.__class__ = DepthwiseConv
+        activation = getattr(norm, "act", nn.Identity())  # timm's norms hold that too
+        if _suits_the_kernel(conv) and type(activation) in ACTIVATIONS:
+            conv.__dict__["activation"], activation = type(activation), nn.Identity()
+        setattr(module, name, activation)
     for child in module.children():
+        if _suits_the_kernel(child):
+            child.__class__ = FoldedConv
         _fold(child)
 
 

@@ -77,7 +77,7 @@ P_DARTS = replace(
     alpha_gradient_clip=5,
     weights_only_epochs=10,
 )
-SAMPLING = replace(DARTS, sampler="random", candidates=300, cells=5, epochs=1)
+SAMPLING = replace(DARTS, sampler="random", candidates=600, cells=5, epochs=1)
 EVOLUTION = replace(SAMPLING, sampler="evolution")
 
 
@@ -271,8 +271,10 @@ METHODS = {
     "random": Method("Random search: the best-scoring of some random cells", SAMPLING),
     "evolution": Method("Regularised evolution, under any score", EVOLUTION),
     "freerea": Method(
-        "FreeREA: evolution without training, by NASWOT, LogSynflow and long skips",
-        replace(EVOLUTION, score="naswot+logsynflow+skips"),
+        "FreeREA: evolution without training, by NASWOT, LogSynflow, long shortcuts and size",
+        # The paper's sum is naswot+logsynflow+skips. Within a budget that prefers many small
+        # convolutions, and pools, which LogSynflow cannot tell from skips.
+        replace(EVOLUTION, score="naswot+logsynflow+shortcuts+parameters"),
     ),
 }
 SHIPPED: dict[str, Method] = {}  # the package fills it once every paper's file has registered
