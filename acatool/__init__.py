@@ -51,6 +51,7 @@ _HOMES = {
     "plan_time": "jobs.run",
     "study": "jobs.study",
     "audit": "jobs.audit",
+    "doctor": "jobs.doctor",
     "report": "reports.report",
     "strengths": "reports.strengths",
     "load_search": "search.opening",
@@ -82,6 +83,7 @@ if TYPE_CHECKING:
     from acatool.genotype.sources import load as load
     from acatool.genotype.sources import save as save
     from acatool.jobs.audit import audit as audit
+    from acatool.jobs.doctor import doctor as doctor
     from acatool.jobs.inspector import compare as compare
     from acatool.jobs.inspector import edit as edit
     from acatool.jobs.inspector import inspect as inspect

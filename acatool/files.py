@@ -5,8 +5,14 @@ import hashlib
 import io
 import json
 import os
+import shlex
+import sys
+import tempfile
+import time
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,8 +20,19 @@ from acatool.errors import UserError, brief, parsing
 
 PathLike = str | os.PathLike[str]
 MAX_TOML_BYTES = 2**20
+REPLACE_TRIES, REPLACE_PAUSE = 100, 0.1  # the second in seconds
 COMMENTS = {".py": "# {}\n", ".tex": "% {}\n", ".html": "<!-- {} -->\n"}
 STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """Windows refuses to replace a file while another program reads it, so wait for that."""
+    for _ in range(REPLACE_TRIES if sys.platform == "win32" else 0):
+        with suppress(PermissionError):
+            draft.replace(target)
+            return
+        time.sleep(REPLACE_PAUSE)
+    draft.replace(target)
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
@@ -28,7 +45,7 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        _replace(draft, target)
     except OSError as error:
         raise UserError(f"cannot write {target}: {error.strerror}.") from error
     finally:
@@ -99,6 +116,27 @@ def require_ours_or_new(path: Path, header: Sequence[str], content: str) -> None
 def cache_folder() -> Path:
     """Return the folder for what acatool keeps between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "acatool")
+
+
+@cache
+def _folder_of_this_process() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="acatool-", ignore_cleanup_errors=True)
+
+
+def writable_cache() -> Path:
+    """Return the cache folder or, if that cannot be written, one that lasts for this process."""
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return Path(_folder_of_this_process().name)
+    return folder
+
+
+def split_command(command: str) -> list[str]:
+    """Split a command into its words. On Windows a backslash is a part of a path."""
+    return shlex.split(command.replace("\\", "\\\\") if sys.platform == "win32" else command)
 
 
 def shipped_files(name: str, suffix: str) -> dict[str, Path]:

@@ -20,15 +20,15 @@ from acatool.genotype.sources import RESIDUAL, load
 from acatool.jobs.inputs import Inputs, open_inputs
 from acatool.jobs.nsa import nsa_job, stochastic_net
 from acatool.jobs.stages import search_job, training_job
-from acatool.nets.cells.target import CellArchitecture
 from acatool.nets.backbone.weights import open_weights
+from acatool.nets.cells.target import CellArchitecture
 from acatool.plan.layers import Size
-from acatool.training.backbones import Backbone, FromBackbone
 from acatool.plan.network import Plan, make_plan
 from acatool.plan.shape import COMPACT
 from acatool.search.methods import METHODS
 from acatool.search.model import ArchitectureParameters
 from acatool.search.progressive import ProgressiveSearch
+from acatool.training.backbones import Backbone, FromBackbone
 from acatool.training.job import Job
 from acatool.training.loop import Step
 from acatool.training.nsa_steps import StochasticStep

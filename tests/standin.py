@@ -191,6 +191,7 @@ def install(monkeypatch):
         "device_count": _giving(1),
         "get_device_name": _giving("stand-in"),
         "get_device_capability": _giving((9, 0)),
+        "get_arch_list": _giving(["sm_75", "sm_80", "sm_90", "compute_120"]),
         **dict.fromkeys(("set_device", "synchronize", "empty_cache", "_lazy_init"), _giving(None)),
         **dict.fromkeys(("Stream", "current_stream"), _giving(stream)),
         "stream": _giving(nullcontext()),

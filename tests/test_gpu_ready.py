@@ -19,7 +19,7 @@ from acatool.nets.cells.supernet import (
     MixWeights,
     SuperNet,
     call_with_cast_weights,
-    channel_shuffle,
+    shuffled,
 )
 from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
@@ -60,9 +60,8 @@ def test_an_old_torch_never_pads_a_pool_on_cuda(monkeypatch):
 @pytest.mark.parametrize("device", [*DEVICES, "meta"])
 def test_the_shuffle_stays_channels_last(device):
     x = torch.rand(2, 8, 3, 5).contiguous(memory_format=torch.channels_last)
-    shuffled = channel_shuffle(x.to(device), 4)
-    assert shuffled.is_contiguous(memory_format=torch.channels_last)
-    assert torch.equal(channel_shuffle(x, 4), F.channel_shuffle(x, 4))
+    assert shuffled(x.to(device).chunk(4, 1)).is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(shuffled(x.chunk(4, 1)), F.channel_shuffle(x, 4))
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.cuda)])
@@ -130,11 +129,32 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a made-up GPU")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_120"])
     return current
 
 
 def test_a_chosen_gpu_becomes_the_current_one(two_gpus):
     assert [choose_device("cuda:1")] == two_gpus == [torch.device("cuda", 1)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"),
+    [((6, 0), False), ((7, 0), False), ((7, 5), True), ((8, 6), False), ((13, 0), True)],
+)
+def test_a_gpu_without_kernels_is_never_chosen(capability, runs, two_gpus, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert (choose_device("auto").type == "cuda") == runs
+    if not runs:
+        assert "no kernels" in capsys.readouterr().err
+        with pytest.raises(acatool.UserError, match="no kernels for a made-up GPU"):
+            choose_device("cuda")
+
+
+def test_a_mac_is_told_to_use_its_cpu():
+    with pytest.raises(acatool.UserError, match="On a Mac"):
+        choose_device("mps")
 
 
 def test_ranks_never_share_one_gpu(two_gpus, monkeypatch):

@@ -22,6 +22,7 @@ SATURATED_EPOCHS, SEARCH_SHARE = 100, 1 / 4
 ASKED_SEARCH_SHARE = 1 / 3  # where the user wants one
 # The shapes are chosen before the images are read, so these shares are set aside by guess.
 FINISHING_SHARE, TEACHER_SHARE = 0.1, 0.3
+TEST_SHARE = 0.25  # of the training images
 
 TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by luck
 LEAST_STEPS = 30  # a shorter training is not worth the wait
@@ -29,6 +30,8 @@ FORWARD_SHARE = 0.4  # of a step. In evaluation no kernel is fused, so a pass ta
 AFTER_TUNING_IMAGES = 800  # that pass through a backbone, to check and to calibrate it
 SAVING_SECONDS, FITTING_SECONDS, EXPORT_SECONDS, REPORT_SECONDS = 0.5, 2.0, 2.0, 1.5
 CONFUSION_SECONDS = 2e-6  # to store and draw one entry of the confusion matrix
+FILE_RUNS = 50  # of one image, that check a slow file and time it
+INT8_PASSES = 4  # of the test images: for calibration, in both precisions, and for the result
 MEASUREMENTS = 12  # that it takes to fit a net to a latency, and to time its file
 SPARE = 1.3  # times the least time, so that it still does when it is measured again
 
@@ -49,6 +52,9 @@ class Workload:
     teacher_seconds: float = 0  # that a teacher still needs to look at them
     classes: int = 0
     timing_seconds: float = 0  # that the user's own command takes to time a trained file
+    stream_seconds: float = 0  # to fetch and augment one image
+    file_seconds: float = 0  # of `seconds_with_file`, beside a GPU
+    file_passes: int = 1  # of the test images through ONNX files
 
 
 class Training(NamedTuple):
@@ -114,10 +120,14 @@ def _finishing_seconds(training: Training, work: Workload) -> float:
         return 0
     if not training.exported:
         return SAVING_SECONDS + images * training.seconds_per_image
-    images += FORWARD_SHARE * work.test
-    return (
-        SAVING_SECONDS + EXPORT_SECONDS + work.timing_seconds + images * training.seconds_per_image
-    )
+    images += FORWARD_SHARE * work.test * work.file_passes
+    exporting = EXPORT_SECONDS + work.timing_seconds + work.file_seconds
+    return SAVING_SECONDS + exporting + images * training.seconds_per_image
+
+
+def seconds_with_file(seconds_per_image: float, tested: int, threads: int) -> float:
+    """Estimate the time in which the CPU checks, tests and times a file of this latency."""
+    return seconds_per_image * (FILE_RUNS + tested / threads)
 
 
 def require_time_to_measure(limit: TimeLimit, seconds: float) -> None:
@@ -143,7 +153,7 @@ def share_out(
             REPORT_SECONDS + CONFUSION_SECONDS * min(work.classes, MAX_CONFUSED_CLASSES) ** 2
         )
     fixed = elapsed + work.teacher_seconds + search_seconds + sum(finishing)
-    slowest = max(each.seconds_per_image for each in trainings)
+    slowest = max(each.seconds_per_image for each in trainings) + work.stream_seconds
     least_images = min(LEAST_STEPS * work.batch, work.most_epochs * work.train)
     count = sum(not each.repeats for each in trainings)
     least = fixed + count * least_images * slowest
@@ -155,7 +165,7 @@ def share_out(
         )
     nets = []
     for each, last_seconds in zip(trainings, finishing, strict=True):
-        epoch = each.seconds_per_image * work.train
+        epoch = (each.seconds_per_image + work.stream_seconds) * work.train
         seconds = min((limit.seconds - fixed) / count, work.most_epochs * epoch)
         nets.append(each.planned(max(round(seconds / epoch), 1), seconds, last_seconds))
     return TimePlan(limit.seconds, elapsed, nets, search_seconds, 0, work.teacher_seconds)

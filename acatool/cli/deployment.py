@@ -176,4 +176,18 @@ def bench(models: Models, **flags: Any) -> object:
     return benchmark
 
 
-PANEL, COMMANDS = "Deploy", (eval_, predict, export, bench)
+@taking()
+def doctor(as_json: bool) -> None:
+    """Check this machine, and say what to do about each failure."""
+    diagnosis = acatool.doctor()
+    if as_json:
+        print_json(diagnosis)
+    else:
+        show_table(
+            ("check", "status", "detail"), (vars(each).values() for each in diagnosis.checks)
+        )
+    if any(each.status == "failed" for each in diagnosis.checks):
+        raise typer.Exit(1)
+
+
+PANEL, COMMANDS = "Deploy", (eval_, predict, export, bench, doctor)

@@ -21,7 +21,8 @@ StudyFile = Annotated[str, typer.Argument(help=f"A TOML file, or a shipped study
 AnyRun = Annotated[Path, typer.Argument(help="The folder of any run or study.")]
 Search = Annotated[Path, typer.Argument(help="The folder of a search, or of a whole run.")]
 Score = Annotated[
-    str, typer.Argument(help="naswot, logsynflow, skips, parameters, training, or a sum.")
+    str,
+    typer.Argument(help="naswot, logsynflow, skips, shortcuts, parameters, training, or a sum."),
 ]
 Data = Annotated[str, typer.Argument(help="Labelled images, as --data takes them.")]
 

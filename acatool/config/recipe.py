@@ -74,7 +74,7 @@ class Recipe:
     jitter: float = setting(0, "How much the colours change at random.", 0, 1)
     warp: float = setting(0, "The share of the images that are turned and zoomed a little.", 0, 1)
 
-    precision: str = one_of("What a step computes in.", "auto", "float32", "bfloat16")
+    precision: str = one_of("What a step computes in.", "auto", "float32", "bfloat16", "float16")
     cuda_graph: bool = setting(True, "Replay each step as a CUDA graph.")
 
     def __post_init__(self) -> None:

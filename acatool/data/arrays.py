@@ -324,7 +324,7 @@ def open_datasets(
             size=size,
             white=1 if scaled.pixel_range else train.white,
             all_digests=torch.tensor([info.digests for info in own.infos]),
-        ).kept_if_small()
+        ).kept(on_disk=False)  # its transforms may be meant to differ in each epoch
 
     names = getattr(datasets["train"], "classes", ())
     named = all(isinstance(value, int) and 0 <= value < len(names) for value in values)

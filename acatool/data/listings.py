@@ -3,8 +3,11 @@
 import math
 import os
 import re
+import shutil
+import tempfile
 import time
 import unicodedata
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +18,7 @@ from itertools import compress
 from pathlib import Path
 from statistics import median_low
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import torch
@@ -41,6 +45,7 @@ from acatool.plan.shape import LAYOUTS, layout_for
 
 LARGEST_DEFAULT_SIDE = LAYOUTS["imagenet"].input.height
 IMAGENET_CROP_FRACTION = 224 / 256
+MOST_DRAFTS = 2000  # about a gigabyte
 CHECKED_AT_ONCE = 1024
 PACE_SECONDS = 2  # of reading, after which its whole length is estimated
 MAX_DEPTH = 8  # folders below a class folder, or below one in which a table's files are sought
@@ -319,21 +324,37 @@ def _grouped_by(listing: Listing, pattern: str | None) -> Listing:
     return replace(listing, groups=digests_of_groups(groups))
 
 
-def _info_or_fault(quickly: bool, file: Path) -> ImageInfo | UserError:
-    try:
-        return file_info(file, quickly=quickly)
-    except UserError as fault:
-        return fault
+class Drafts:
+    """A temporary folder for the small pictures that checking large JPEG files decodes."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="acatool-"))
+        self.places: dict[Path, Path] = {}
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
+    def place_for(self, file: Path) -> Path | None:
+        """Return where to save a file's draft, for the first so many files."""
+        if len(self.places) < MOST_DRAFTS:
+            self.places[file] = self.folder / uuid4().hex
+        return self.places.get(file)
 
 
 def infos_or_faults(
-    files: Sequence[Path], *, quickly: bool = True
+    files: Sequence[Path], *, quickly: bool = True, drafts: Drafts | None = None
 ) -> Generator[ImageInfo | UserError, None, None]:
     """Decode the files in threads, and yield for each what it holds or why it is broken."""
+
+    def info_or_fault(file: Path) -> ImageInfo | UserError:
+        try:
+            draft = drafts.place_for(file) if drafts else None
+            return file_info(file, quickly=quickly, draft=draft)
+        except UserError as fault:
+            return fault
+
     with ThreadPoolExecutor() as pool, progress("check", len(files)) as advance:
         for start in range(0, len(files), CHECKED_AT_ONCE):
             batch = files[start : start + CHECKED_AT_ONCE]
-            yield from pool.map(partial(_info_or_fault, quickly), batch)
+            yield from pool.map(info_or_fault, batch)
             advance(len(batch))
 
 
@@ -373,7 +394,7 @@ class Reading:
 
 def _require_in_time(seconds: float, share: float, most_seconds: float) -> None:
     """Refuse files of which this `share` took so long that all would not be read in time."""
-    needed = 2 * seconds / share  # they are decoded again to be resized
+    needed = 2 * seconds / share  # they may be decoded again to be resized
     if seconds > PACE_SECONDS and needed > most_seconds:
         raise UserError(
             f"reading these images takes about {needed:,.0f} seconds, which leaves too little of "
@@ -381,11 +402,11 @@ def _require_in_time(seconds: float, share: float, most_seconds: float) -> None:
         )
 
 
-def _checked(listing: Listing, reading: Reading) -> tuple[Listing, list[ImageInfo]]:
+def _checked(listing: Listing, reading: Reading, drafts: Drafts) -> tuple[Listing, list[ImageInfo]]:
     """Decode every file. A broken one is refused, or else reported and left out."""
     infos, kept, on_unreadable = [], np.ones(len(listing.names), bool), reading.on_unreadable
     files, started = [listing.path(row) for row in range(len(kept))], time.monotonic()
-    with closing(infos_or_faults(files, quickly=reading.strict)) as found:
+    with closing(infos_or_faults(files, quickly=reading.strict, drafts=drafts)) as found:
         for row, each in enumerate(found):
             seconds = time.monotonic() - started
             _require_in_time(seconds, (row + 1) / len(files), reading.most_seconds)
@@ -413,7 +434,8 @@ def open_listings(
 ) -> ImageSource:
     """Open the files that are listed for `train`, and perhaps for `val` and `test`."""
     listed = cache(lambda split: _grouped_by(listers[split](), preprocessing.group_by))
-    checked = cache(lambda split: _checked(listed(split), reading))
+    drafts = Drafts()
+    checked = cache(lambda split: _checked(listed(split), reading, drafts))
     # A class whose files are all left out is no class.
     train = checked("train")[0] if reading.on_unreadable else listed("train")
     classes = tuple(dict.fromkeys(train.labels))
@@ -442,8 +464,13 @@ def open_listings(
                 own = replace(found, crop_fraction=1)
             else:
                 own = replace(found, pixel_range=range_of(infos, found, for_testing))
+
+            def read(row: int, crop: Tensor | None) -> Tensor:
+                file = listing.path(row)
+                return read_picture(file, size, own, crop, drafts.places.get(file))
+
             return Streamed(
-                read=lambda row, crop: read_picture(listing.path(row), size, own, crop),
+                read=read,
                 is_thread_safe=True,
                 rows=torch.arange(len(infos)),
                 labels=numbered(listing.labels, classes, split),
@@ -453,7 +480,7 @@ def open_listings(
                 all_groups=listing.groups,
                 all_digests=torch.tensor([info.digests for info in infos]),
                 all_thumbnails=thumbnails_in(infos),
-            ).kept_if_small()
+            ).kept(on_disk=own.stretches)  # else the random crops need the originals
 
         splits = {split: cache(partial(open_split, split)) for split in listers}
         return ImageSource(

@@ -1,6 +1,7 @@
 """One image file as pixels. Training, evaluation and prediction all read through here."""
 
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ from acatool.data.preprocessing import (
 from acatool.data.seen import Digests, digest_of_jpeg, digests_of_image
 from acatool.data.stores import in_colours
 from acatool.errors import UserError
+from acatool.files import write_atomically
 from acatool.plan.layers import Size
 
 SUFFIXES = (
@@ -55,7 +57,7 @@ SCAN, BETWEEN_SCANS = 0xDA, (0xC4, 0xDA, 0xDD)  # markers of a JPEG
 MAX_PIXELS, MAX_JPEG_PIXELS = 178_956_970, 2**28  # the first is Pillow's own limit
 TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_JPEG_PIXELS:,} for a JPEG"
 LARGE_JPEG = 2_000_000  # pixels. A larger one is decoded at a reduced size where that is enough.
-DRAFT_MARGIN = 2  # it is then at least so many times as large as it is needed
+DRAFT_MARGIN = 1.5  # it is then at least so many times as large as it is needed
 NEARLY_WHITE = 240
 TURNS = {  # by EXIF's orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -102,7 +104,8 @@ def _decoded_jpeg(content: bytes, side: int | None) -> Image.Image:
         raise Image.DecompressionBombError
     if side and pixels > LARGE_JPEG:
         image.info["full_size"] = image.size
-        image.draft(None, (DRAFT_MARGIN * side, DRAFT_MARGIN * side))
+        least = math.ceil(DRAFT_MARGIN * side)
+        image.draft(None, (least, least))
     elif pixels > MAX_PIXELS:
         image.draft(None, (image.width // 4, image.height // 4))
     image.load()
@@ -209,10 +212,11 @@ def image_info(image: Image.Image) -> ImageInfo:
     return ImageInfo(Size(channels, height, width), digests_of_image(values), deep_values(values))
 
 
-def file_info(path: Path, *, quickly: bool = True) -> ImageInfo:
+def file_info(path: Path, *, quickly: bool = True, draft: Path | None = None) -> ImageInfo:
     """Decode a file to its end, so that one that is cut short is found now.
 
-    If it is done `quickly`, a large JPEG is known only by its coded picture.
+    If it is done `quickly`, a large JPEG is known only by its coded picture. The small picture
+    that is then decoded is saved as the `draft`, which spares `read_picture` a second decoding.
     """
     with _opened(path, THUMBNAIL_SIDE if quickly else None) as image:
         info = image_info(image)
@@ -221,6 +225,10 @@ def file_info(path: Path, *, quickly: bool = True) -> ImageInfo:
         coded = digest_of_jpeg(path.read_bytes())
         if "full_size" not in image.info:
             return info._replace(digests=info.digests._replace(as_stored=coded))
+        if draft:
+            _in_mode(image, info.size.channels).save(small := io.BytesIO(), "PPM")
+            with suppress(UserError):  # on a full disk the original is decoded again
+                write_atomically(draft, small.getvalue())
         width, height = image.info["full_size"]
         sides = (height, width) if info.size.height == image.height else (width, height)  # turned
         return info._replace(size=Size(info.size.channels, *sides), digests=Digests(coded, coded))
@@ -309,9 +317,17 @@ def to_pixels(
 
 
 def read_picture(
-    path: Path, size: Size, preprocessing: Preprocessing, crop: Tensor | None = None
+    path: Path,
+    size: Size,
+    preprocessing: Preprocessing,
+    crop: Tensor | None = None,
+    draft: Path | None = None,
 ) -> Tensor:
-    """Read an image file as `to_pixels` gives it."""
-    is_whole = preprocessing.stretches and crop is None
-    with _opened(path, max(size.height, size.width) if is_whole else None) as image:
+    """Read an image file as `to_pixels` gives it, or its `draft` if that gives the same pixels."""
+    side = max(size.height, size.width) if preprocessing.stretches and crop is None else None
+    if side and draft and draft.exists():
+        with _opened(draft, None) as image:
+            if min(image.size) > math.ceil(DRAFT_MARGIN * side):
+                return to_pixels(image, size, preprocessing)
+    with _opened(path, side) as image:
         return to_pixels(image, size, preprocessing, crop)

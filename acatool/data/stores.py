@@ -1,7 +1,9 @@
-"""Where images are kept: in one tensor, or on disk to be read by worker processes."""
+"""Where images are kept: in one tensor, which may lie on disk, or in files that workers read."""
 
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -9,6 +11,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -22,9 +25,10 @@ from acatool.data.images import Images
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import digests_of
 from acatool.errors import UserError
+from acatool.files import writable_cache
 from acatool.plan.layers import Size
 
-MAX_RESIDENT_BYTES = 2**30  # larger folders and Datasets stream; larger arrays stay on the host
+MAX_RESIDENT_BYTES = 2**30  # more stays on the host: arrays as they are, and files on disk
 MAX_RESIZED_BYTES = 16 * 2**30
 MAX_WORKERS, LEAST_FOR_WORKERS = 16, 512
 # Elsewhere threads read the files: a spawned process would run the user's script again.
@@ -180,19 +184,36 @@ class Streamed(Images):
                 raise images
             yield torch.from_numpy(images).to(device, non_blocking=True)
 
-    def kept_if_small(self) -> Images:
-        """Read all images into memory now, if they fit."""
-        if len(self) * prod(self.size) * (1 if self.white == 255 else 4) > MAX_RESIDENT_BYTES:
+    def kept(self, *, on_disk: bool) -> Images:
+        """Read all images once, into memory if they fit. Else they may be kept `on_disk`."""
+        size = len(self), self.size.height, self.size.width, self.size.channels
+        most_bytes = prod(size) * (1 if self.white == 255 else 4)
+        is_large = most_bytes > MAX_RESIDENT_BYTES
+        if is_large and not (on_disk and has_room_for(most_bytes)):
             return self
-        batches, parts = torch.split(torch.arange(len(self)), 256), []
+        batches, store = torch.split(torch.arange(len(self)), 256), None
         with progress("read", len(batches)) as advance:
-            for images in self.fetch(batches):
-                parts.append(images)
+            for rows, images in zip(batches, self.fetch(batches), strict=True):
+                if store is None:
+                    store = _mapped(size, images) if is_large else images.new_empty(size)
+                store[rows] = images
                 advance()
-        kept = resident(torch.cat(parts), self.labels, self.white, self.digests())
+        assert store is not None
+        kept = resident(store, self.labels, self.white, self.digests())
         return replace(
             kept, names=self.names, all_groups=self.groups(), all_thumbnails=self.all_thumbnails
         )
+
+
+def has_room_for(count: int) -> bool:
+    """Say whether so many bytes would leave at least half of the cache's free space."""
+    return 2 * count * ranks.on_this_machine() <= shutil.disk_usage(writable_cache()).free
+
+
+def _mapped(size: tuple[int, ...], like: Tensor) -> Tensor:
+    """Return a tensor that lies in a file in the cache. The file has no name, and ends with it."""
+    with tempfile.TemporaryFile(dir=writable_cache()) as file:
+        return torch.from_numpy(np.memmap(file, like.numpy().dtype, "w+", shape=size))
 
 
 def _cores() -> int:

@@ -2,9 +2,9 @@
 
 import math
 import os
-import shlex
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -37,6 +37,7 @@ from acatool.deploy.runtime import (
 )
 from acatool.devices import choose_device, synchronise
 from acatool.errors import UserError, brief, choose, require_whole
+from acatool.files import split_command
 from acatool.genotype.sources import RESIDUAL, Source, load_shipped
 from acatool.kernels.backends import full_precision, tuned_kernels
 from acatool.nets.cells.target import CellArchitecture
@@ -51,6 +52,7 @@ BATCH_SIZES, MAX_BATCH_SIZE, MAX_SECONDS = (1, 8, 32), 65_536, 3600
 ALL, TORCH = "all", "torch"
 
 BURST_SECONDS, BURST_RUNS, BURSTS = 0.01, 3, 100
+LEAST_BURSTS, TIMING_MS = 5, 2000  # a slow file gets fewer bursts, to be timed in about so long
 # Other work only ever adds time, so the lower quartile moves far less than the median does.
 QUIET, USUAL_RANGE = 25, (5, 95)  # percentiles of the bursts
 TURNS = 9  # of a candidate and the reference net
@@ -195,8 +197,11 @@ class Stopwatch:
         return median(time_runs(self.run, BURST_SECONDS, BURST_RUNS))
 
     def latency(self, bursts: int = BURSTS) -> Latency:
-        """Time many bursts, and return their latency."""
-        return latency_of([self.burst() for _ in range(bursts)])
+        """Time up to so many bursts, and return their latency."""
+        first = self.burst()
+        affordable = int(TIMING_MS / ((1 + BURST_RUNS) * first))
+        count = min(max(affordable, LEAST_BURSTS), bursts)
+        return latency_of([first, *(self.burst() for _ in range(count - 1))])
 
 
 def _end_of(log: Path) -> str:
@@ -218,7 +223,10 @@ def _fault_of(process: subprocess.Popen[bytes], logs: Sequence[Path]) -> str | N
         return f"ended with status {process.returncode}" if process.returncode else None
     finally:
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+            if sys.platform == "win32":  # which has no groups of processes
+                process.kill()
+            else:
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -230,7 +238,7 @@ def time_by_command(command: str, content: bytes) -> float:
         try:
             with out.open("wb") as stdout, err.open("wb") as stderr:
                 process = subprocess.Popen(
-                    [*shlex.split(command), str(file)],
+                    [*split_command(command), str(file)],
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
@@ -259,6 +267,14 @@ def _larger_counts(architecture: Architecture, proto: onnx.ModelProto) -> Footpr
 def counted_in_file(architecture: Architecture) -> Footprint:
     """Return the parameters and multiply-adds of a net or of its file, whichever are more."""
     return _larger_counts(architecture, to_onnx(random_model(architecture, 0)))
+
+
+def seconds_in_file(architecture: Architecture) -> float:
+    """Estimate the time of one image in a net's ONNX file, on one thread of the CPU."""
+    content = to_onnx(random_model(architecture, 0)).SerializeToString()
+    with using_threads(1):
+        run = Session(content).bound(random_pixels(1, architecture.input))
+    return min(time_runs(run, BURST_SECONDS, 2)) / 1000
 
 
 class Profiler:

@@ -13,7 +13,7 @@ from acatool.config.options import RUN
 from acatool.config.time_limit import PlannedNet, TimePlan
 from acatool.console import say, warn
 from acatool.deploy.export import export
-from acatool.deploy.latency import Timing, bench, measure_file
+from acatool.deploy.latency import BATCH_SIZES, Timing, bench, measure_file
 from acatool.deploy.photos import write_classifier
 from acatool.deploy.predict import open_predictor
 from acatool.deploy.quantise import INT8
@@ -44,6 +44,7 @@ from acatool.store.timetable import ClockSchedule
 from acatool.training.testing import Trained, beside_teacher, report_test
 
 SECONDS, HURRIED_SECONDS = 1.0, 0.1  # to time each batch size; the second under a time limit
+SLOW_MACS = 200e6  # under a time limit, a larger net is timed for single images only
 
 
 @dataclass(frozen=True)
@@ -162,8 +163,10 @@ def export_net(planned: Planned, plan: Net, trained: Trained, folder: Path) -> O
     file, budget = folder / ONNX_FILE, planned.budget
     tested, accuracy = _export_and_test(planned, trained, file)
     write_classifier(file)
+    is_slow = plan.cost.macs > SLOW_MACS
     timed = bench(
         file,
+        batch_sizes=BATCH_SIZES[:1] if planned.timetable and is_slow else BATCH_SIZES,
         device=usable_device(file, str(planned.training.device)),
         providers=[budget.provider] if planned.time_plan else [],
         threads=budget.threads if planned.time_plan else None,

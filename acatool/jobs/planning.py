@@ -33,7 +33,16 @@ from acatool.genotype.spaces import names_nb201
 from acatool.jobs.backbones import backbones_for, scout
 from acatool.jobs.inputs import Inputs, open_inputs, open_source, recipe_name, start_on_device
 from acatool.jobs.race import needs_race, race
-from acatool.jobs.shaping import for_net, limit_of, net_of, other_candidates, planned_nets, start_of
+from acatool.jobs.shaping import (
+    file_passes,
+    file_seconds,
+    for_net,
+    limit_of,
+    net_of,
+    other_candidates,
+    planned_nets,
+    start_of,
+)
 from acatool.jobs.stages import (
     as_stored,
     most_epochs,
@@ -53,7 +62,7 @@ from acatool.store.model import ModelCard
 from acatool.store.timetable import Timetable
 from acatool.training.backbones import Backbone, FromBackbone
 from acatool.training.job import Job
-from acatool.training.timing import seconds_per_image, warn_if_long
+from acatool.training.timing import seconds_per_image, seconds_to_feed, warn_if_long
 
 SPARE_BYTES = 2048  # a trained file has its calibration, and may need a few more nodes
 
@@ -77,12 +86,18 @@ class Planned:
         return self.fitters[-1].budget if self.fitters else NO_BUDGET
 
 
-def workload_of(options: Options, inputs: Inputs, recipe: TrainingRecipe) -> Workload:
-    """Count what each training of a run works through."""
-    teacher_seconds = ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0
-    images = inputs.images_in_an_epoch, len(inputs.open_test())
-    epochs, classes = most_epochs(options) or MOST_EPOCHS, len(inputs.data.classes)
-    return Workload(*images, recipe.batch_size, epochs, teacher_seconds, classes)
+def workload_of(options: Options, inputs: Inputs, job: Job[TrainingRecipe]) -> Workload:
+    """Count what each training of a run works through, and time its stream of images."""
+    stream = job.batches(job.data.train, job.recipe.cutout)
+    return Workload(
+        train=inputs.images_in_an_epoch,
+        test=len(inputs.open_test()),
+        batch=job.recipe.batch_size,
+        most_epochs=most_epochs(options) or MOST_EPOCHS,
+        teacher_seconds=ranks.on_leader(inputs.teacher.seconds) if inputs.teacher else 0,
+        classes=len(inputs.data.classes),
+        stream_seconds=seconds_to_feed(stream) if len(stream) else 0,
+    )
 
 
 def _without_limits(options: Options) -> Planned:
@@ -143,11 +158,13 @@ def _share_time(
 ) -> TimePlan:
     """Give the trainings their epochs or their time, and decide whether the cell is searched."""
     shaped, limit = for_net(options, nets[0].plan), limit_of(options)
-    recipe = training_job(shaped, inputs, start).recipe
+    job = training_job(shaped, inputs, start)
     if limit is None:
-        plan = TimePlan(None, 0, [net.planned(recipe.epochs) for net in nets])
+        plan = TimePlan(None, 0, [net.planned(job.recipe.epochs) for net in nets])
     else:
-        work = workload_of(options, inputs, recipe)
+        work = workload_of(options, inputs, job)
+        on_cpu = file_seconds(nets[0].plan, work.test, fitter.budget, job.device)
+        work = replace(work, file_seconds=on_cpu, file_passes=file_passes(fitter.budget))
         if fitter.budget.command:
             work = replace(work, timing_seconds=TIMINGS_BY_COMMAND * max(fitter.seconds, default=0))
         plan = ranks.on_leader(lambda: planning.share_out(limit, nets, work))

@@ -9,8 +9,9 @@ import torch
 
 from acatool import ranks
 from acatool.budget import planning, shapes
-from acatool.budget.fitting import Fitter, Net
+from acatool.budget.fitting import Fitter, Net, architecture_of
 from acatool.budget.planning import Training
+from acatool.config.budget import Budget
 from acatool.config.options import (
     RUN,
     Options,
@@ -23,6 +24,8 @@ from acatool.config.presets import MODERN, TRAINING_RECIPES
 from acatool.config.recipe import customised, typed_changes
 from acatool.config.time_limit import PlannedNet, TimeLimit, start_clock
 from acatool.data.images import ImageSource
+from acatool.deploy.latency import seconds_in_file
+from acatool.deploy.quantise import INT8
 from acatool.genotype.sources import RESIDUAL, load_shipped
 from acatool.jobs.backbones import for_backbone
 from acatool.jobs.inputs import images_to_train, start_on_device
@@ -106,15 +109,31 @@ def _training_timer(
     )
 
 
+def file_passes(budget: Budget) -> int:
+    """Count how often a run passes its test images through an ONNX file."""
+    return planning.INT8_PASSES if budget.precision == INT8 else 1
+
+
+def file_seconds(net: Net, test_images: int, budget: Budget, device: torch.device) -> float:
+    """Estimate how long the CPU works on the file of a net that a GPU has trained.
+
+    Without a GPU this is 0, since the speed of the training then tells that time.
+    """
+    if device.type == "cpu":
+        return 0
+    latency = ranks.on_leader(lambda: seconds_in_file(architecture_of(net)))
+    tested = file_passes(budget) * test_images
+    return planning.seconds_with_file(latency, tested, torch.get_num_threads())
+
+
 def _best_shape(
     fitter: Fitter,
     choices: Sequence[Shape],
     fallback: Shape,
-    timer: Callable[[Shape], float],
-    slowest: float | None,
+    time_share: Callable[[Shape], float] | None,
     limit: TimeLimit | None,
 ) -> Shape:
-    """Find the residual net's best shape that fits, and that is no slower to train than given."""
+    """Find the residual net's best shape that fits, and whose `time_share` is at most 1."""
 
     def measure(shape: Shape) -> bool:
         does_fit = fitter.fits(_residual(shape))
@@ -126,10 +145,10 @@ def _best_shape(
         return ranks.on_leader(lambda: measure(shape))
 
     nets = shapes.best_at_each_cost(load_shipped(RESIDUAL), choices, fitter.budget)
-    if slowest is None:
+    if time_share is None:
         best = shapes.largest_that_fits(nets, fits)
     else:
-        best = shapes.largest_that_trains_in_time(nets, fits, timer, slowest)
+        best = shapes.largest_that_trains_in_time(nets, fits, time_share, 1)
     return best.shape if best else fallback
 
 
@@ -148,12 +167,21 @@ def planned_nets(
     limit, others = limit_of(options), other_candidates(options)
     images, fixed = images_to_train(options, source), asked_shape(options)
     sizes = _image_sizes(kind, options, source)
-    timer, slowest = _training_timer(options, images, start_on_device(options)), None
+    device = start_on_device(options)
+    timer, time_share = _training_timer(options, images, device), None
     if limit:
         left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
         count, teaches = len(fitters) + others, "teacher" in options
         seconds = planning.seconds_for_a_net(left, count, searches=searches, teaches=teaches)
         slowest = planning.slowest_training(seconds, images, most_epochs(options))
+        tested = round(planning.TEST_SHARE * images)
+
+        @cache
+        def time_share(shape: Shape) -> float:
+            """A GPU may be able to train a net whose file the CPU could not test in time."""
+            on_cpu = file_seconds(_residual(shape), tested, fitters[-1].budget, device)
+            return max(timer(shape) / slowest, count * on_cpu / (planning.FINISHING_SHARE * left))
+
     nets = []
     for fitter, backbone in zip(fitters, backbones, strict=True):
         name = f"the net for {fitter.budget.name}"
@@ -162,7 +190,7 @@ def planned_nets(
             continue
         choices = shapes.shapes_within(fitter.budget, sizes, len(source.classes), fixed)
         least = replace(shapes.smallest(choices, fixed), channels=1)
-        shape = _best_shape(fitter, choices, least, timer, slowest, limit)
+        shape = _best_shape(fitter, choices, least, time_share, limit)
         nets.append(Training(name, _residual(shape), timer(shape) if limit else 0))
     *lower, main = nets
     if not searches:  # a searched cell would be fitted to each budget

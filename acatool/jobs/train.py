@@ -219,7 +219,7 @@ def plan_training(genotype: Source | None, call: Mapping[str, Any]) -> PlannedTr
     plan, _ = ranks.on_leader(lambda: read_plan(options.get("out")))
     if plan is None:
         job = training_job(planned.options, planned.inputs, planned.start)
-        work = workload_of(options, planned.inputs, job.recipe)
+        work = workload_of(options, planned.inputs, job)
         net = (
             make_plan(planned.net, job.shape) if isinstance(planned.net, Genotype) else planned.net
         )

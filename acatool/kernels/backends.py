@@ -7,17 +7,29 @@ from contextlib import contextmanager
 
 import torch
 
+FLOAT16_FROM, BFLOAT16_FROM = 7, 8  # CUDA's compute capabilities
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from malloc.h
 # Where glibc's own tuning ends up once it has seen large tensors.
 SETTLED_MALLOC = {M_TRIM_THRESHOLD: 2**26, M_MMAP_THRESHOLD: 2**25, M_MMAP_MAX: 2**16}
 
 
+def computing_type(device: torch.device, precision: str) -> torch.dtype:
+    """Return the type that a precision names. `auto` is the one that a GPU's tensor cores take."""
+    if precision != "auto":
+        dtype: torch.dtype = getattr(torch, precision)
+        return dtype
+    generation = torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+    if generation >= BFLOAT16_FROM:
+        return torch.bfloat16
+    return torch.float16 if generation >= FLOAT16_FROM else torch.float32
+
+
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """Return the autocast context for a precision. `auto` is bfloat16 on a GPU that has it."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    enabled = precision == "bfloat16" or (precision == "auto" and native)
+    """Return the autocast context for a precision."""
+    dtype = computing_type(device, precision)
+    enabled = dtype != torch.float32
     # No cache of cast weights: it would outlive the capture of a CUDA graph.
-    return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache_enabled=False)
 
 
 @contextmanager

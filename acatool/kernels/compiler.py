@@ -3,7 +3,6 @@
 import ctypes
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from pathlib import Path
 import torch
 
 from acatool.console import say
-from acatool.files import cache_folder
+from acatool.files import cache_folder, split_command, writable_cache
 
 FOLDER = Path(__file__).with_name("cpp")
 SOURCES = (FOLDER / "kernels.cpp", *sorted(FOLDER.glob("*.h")))
@@ -29,17 +28,17 @@ AVX2 = ("-mavx2", "-mfma", "-mbmi2")
 AVX512 = (*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 INSTRUCTIONS = {"AVX2": AVX2, "AVX512": (*AVX512, "-mprefer-vector-width=512")}
 SWITCH = "ACATOOL_CPU_KERNEL"
+ADVICE = (
+    "It needs g++ or clang++ with OpenMP, as `c++` or named by CXX. Microsoft's compiler will not "
+    "do, so on Windows use WSL."
+)
 MAX_MESSAGE = 600  # characters of the compiler's output that a user is shown
 
 
 def compiler_program() -> list[str]:
     """Return the compiler that CXX names, with any arguments, or else `c++`."""
     named = os.environ.get("CXX") or "c++"
-    if shutil.which(named):
-        return [named]
-    if sys.platform == "win32":  # there a backslash separates folders, and escapes nothing
-        named = named.replace("\\", "\\\\")
-    return shlex.split(named)
+    return [named] if shutil.which(named) else split_command(named)
 
 
 def compile_command(dtype: torch.dtype, capability: str) -> list[str]:
@@ -58,12 +57,11 @@ def build(dtype: torch.dtype, capability: str) -> ctypes.CDLL:
     command = compile_command(dtype, capability)
     ingredients = [repr((command, capability)).encode(), *map(Path.read_bytes, SOURCES)]
     stem = f"kernel-{_digest(b''.join(ingredients))}"
-    folder = cache_folder()
     # A library's name ends in the digest of its bytes, since loading a damaged one is a bus error.
-    for library in folder.glob(f"{stem}-*.so"):
+    for library in cache_folder().glob(f"{stem}-*.so"):
         if library.stem == f"{stem}-{_digest(library.read_bytes())}":
             return ctypes.CDLL(str(library))
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = writable_cache()
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # other ranks may be building too
         draft = Path(scratch, f"{stem}.so")
         result = subprocess.run([*command, SOURCES[0], "-o", draft], capture_output=True)
@@ -84,7 +82,7 @@ def kernels_for(dtype: torch.dtype) -> ctypes.CDLL | None:
     except (OSError, RuntimeError, ValueError) as error:
         say(
             "The fast CPU kernel could not be built, so this takes several times as long. "
-            f"It needs a C++ compiler with OpenMP; {SWITCH}=0 silences this.\n"
+            f"{ADVICE} {SWITCH}=0 silences this.\n"
             f"{str(error)[:MAX_MESSAGE]}"
         )
         return None

@@ -131,7 +131,8 @@ class BilevelStep(SearchModel):
     ) -> Measured:
         with self.learning_only(wanted):
             measure = partial(self.measure, precision=precision, split=split)
-            return gradients(measure, batch, wanted, self.recipe.accumulate)
+            scaling = self.optimiser.scaling
+            return gradients(measure, batch, wanted, self.recipe.accumulate, scaling)
 
     def _precise_gradients(self, batch: Batch, wanted: Sequence[Tensor]) -> Measured:
         with forked_random(self.device), full_precision():

@@ -65,12 +65,13 @@ class CudaRecorder:
         return graph.replay, results
 
 
-def _named_tensors(name: object, value: object) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(name: object, value: object) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in nested dictionaries, each with its own key."""
     if isinstance(value, Tensor):
         yield str(name), value
     elif isinstance(value, Mapping):
         for entry in value.items():
-            yield from _named_tensors(*entry)
+            yield from named_tensors(*entry)
 
 
 def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
@@ -80,7 +81,7 @@ def _by_kind(state: Mapping[str, Any]) -> list[list[Tensor]]:
     """
     kinds = defaultdict(list)
     for part, value in state.items():
-        for name, tensor in _named_tensors(part, value):
+        for name, tensor in named_tensors(part, value):
             kinds[part, name.rpartition(".")[2]].append(tensor)
     return list(kinds.values())
 

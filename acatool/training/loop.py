@@ -20,12 +20,13 @@ from acatool.seeds import seeded
 from acatool.store.files import CHECKPOINT_FILE, Record
 from acatool.store.folder import RunFolder
 from acatool.store.timetable import ClockSchedule
-from acatool.training.capture import Capturable, launcher
+from acatool.training.capture import Capturable, launcher, named_tensors
 from acatool.training.optimiser import Metrics
 from acatool.training.timing import StepTimer, endless, warn_if_long
 
 PROGRESS = "progress"  # of a schedule that follows the clock, from 0 to 1
 MOST_LINES = 40  # that such a schedule prints
+SAVING_SHARE = 0.05  # of a GPU's time, at most
 STOP = "stopped_early"  # a step ends its run by setting this in its summary
 
 
@@ -79,12 +80,30 @@ def run_epoch(
     return record | means | ({PROGRESS: by_clock.done} if by_clock else {})
 
 
-def _all_finite(value: object) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_all_finite, value.values()))
-    if isinstance(value, Tensor):
-        return bool(value.isfinite().all())
-    return not isinstance(value, float) or math.isfinite(value)
+def _all_finite(record: Record, state: Mapping[str, Any]) -> bool:
+    """Say whether an epoch's metrics and a step's tensors are finite, with one read a device."""
+    by_device = defaultdict(list)
+    for _, tensor in named_tensors("", state):
+        if tensor.is_floating_point() and tensor.numel():
+            by_device[tensor.device].append(tensor)
+    norms = (torch.stack(torch._foreach_norm(each, 1)) for each in by_device.values())
+    return all(map(math.isfinite, record.values())) and all(n.isfinite().all() for n in norms)
+
+
+class _Checkpoints:
+    """Saves every epoch. On a GPU, whose epochs can be shorter than a save, it may skip some."""
+
+    def __init__(self, run: RunFolder, step: Step, device: torch.device) -> None:
+        self.run, self.step, self.may_skip = run, step, device.type == "cuda"
+        self.due = 0.0
+
+    def save(self, history: list[Record], *, is_last: bool) -> None:
+        started = time.perf_counter()
+        if self.may_skip and started < self.due and not is_last:
+            return
+        self.run.save(self.step.state_dict(), history)
+        self.run.log(history)
+        self.due = started + (time.perf_counter() - started) / SAVING_SHARE
 
 
 def _is_worth_a_line(history: Sequence[Record]) -> bool:
@@ -116,7 +135,7 @@ def _explaining_stops(run: RunFolder, batch_size: int) -> Iterator[None]:
             yield
     except KeyboardInterrupt:
         say(
-            f"Stopped. {run.path / CHECKPOINT_FILE} holds the last whole epoch; "
+            f"Stopped. {run.path / CHECKPOINT_FILE} holds the last saved epoch; "
             "repeat the command with --resume and its --out to go on."
         )
         raise
@@ -152,7 +171,7 @@ def run_epochs(
         say(f"Resuming after epoch {len(history)}{'' if by_clock else f' of {epochs}'}.")
     run.save(step.state_dict(), history)
     steps, device = len(streams[0]), streams[0].device
-    take = launcher(step, device)
+    take, checkpoints = launcher(step, device), _Checkpoints(run, step, device)
     if by_clock:
         by_clock.start(history[-1][PROGRESS] if history else 0)
     timer, steps_left = StepTimer(device), (epochs - len(history)) * steps
@@ -172,13 +191,16 @@ def run_epochs(
                 recipe = run.record.options["recipe"]
                 warn_if_long(title, timer.seconds * steps_left, device, recipe)
 
-        while not (by_clock.is_over if by_clock else len(history) >= epochs):
+        def is_over() -> bool:
+            return by_clock.is_over if by_clock else len(history) >= epochs
+
+        while not is_over():
             epoch = len(history)
             if history and history[-1].get(STOP):
                 say(f"Stopping early, after epoch {len(history)} of {epochs}.")
                 break
             record = run_epoch(step, take, streams, seed, epoch, step_ended, by_clock)
-            if not (_all_finite(record) and _all_finite(step.state_dict())):
+            if not _all_finite(record, step.state_dict()):
                 raise UserError(
                     f"the loss or the weights turned NaN in epoch {epoch + 1}. "
                     f"{run.path / CHECKPOINT_FILE} keeps the state from before it. "
@@ -186,8 +208,7 @@ def run_epochs(
                 )
             history.append(record | step.summary())
             history[-1] |= after_epoch(history)
-            run.save(step.state_dict(), history)
-            run.log(history)
+            checkpoints.save(history, is_last=is_over() or bool(history[-1].get(STOP)))
             if by_clock:
                 by_clock.timetable.save()
             if not by_clock or _is_worth_a_line(history):

@@ -12,7 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from acatool import ranks
 from acatool.config.recipe import Recipe
+from acatool.kernels.backends import computing_type
 from acatool.nets.classifier import Classifier
+from acatool.training.scaling import LossScale
 
 PUBLISHED_EPOCHS = 250  # the ImageNet schedules' own length
 LINEAR_TAIL = 5  # of those, the last ones fall more gently
@@ -167,18 +169,29 @@ def _add_metrics(total: Metrics, metrics: Metrics, share: float) -> None:
         total[name] = total.get(name, 0) + share * value
 
 
+def _scaled(loss: Tensor, scaling: LossScale | None) -> Tensor:
+    return loss if scaling is None else loss * scaling.scale
+
+
 def gradients(
-    measure: Measure, batch: Sequence[Tensor], wanted: Sequence[Tensor], pieces: int
+    measure: Measure,
+    batch: Sequence[Tensor],
+    wanted: Sequence[Tensor],
+    pieces: int,
+    scaling: LossScale | None = None,
 ) -> Measured:
     """Return the gradients of the mean loss over the batch on all ranks, and the metrics."""
     total: Sequence[Tensor] = ()
     means: Metrics = {}
     for piece, share in _pieces(batch, pieces):
         loss, metrics = measure(piece)
-        found = torch.autograd.grad(share * loss, wanted, materialize_grads=True)
+        found = torch.autograd.grad(_scaled(share * loss, scaling), wanted, materialize_grads=True)
         total = torch._foreach_add(list(total), list(found)) if total else found
         _add_metrics(means, metrics, share)
-    return ranks.mean(total), means
+    total = ranks.mean(total)
+    if scaling:
+        scaling.unscale(total)
+    return total, means
 
 
 def clip(parameters: Sequence[Tensor], most: float) -> None:
@@ -209,6 +222,8 @@ class WeightOptimiser:
         self.net, self.recipe, self.sparse = net, recipe, sparse
         self.weights = [weight for weight in net.parameters() if weight.requires_grad]
         self.rate = torch.tensor(float(recipe.learning_rate), device=self.weights[0].device)
+        in_float16 = computing_type(self.rate.device, recipe.precision) == torch.float16
+        self.scaling = LossScale(self.rate.device) if in_float16 else None
         self.muon: Muon | None = None
         if recipe.optimiser == "muon":
             self.muon = Muon(net, recipe.muon_momentum, recipe.muon_weight_decay)
@@ -259,11 +274,13 @@ class WeightOptimiser:
             is_last = number == len(pieces)  # the ranks exchange their sums just once
             with nullcontext() if is_last else unshared():
                 loss, metrics = self.measured(measure, piece)
-                (share * loss).backward()
+                _scaled(share * loss, self.scaling).backward()
             _add_metrics(means, metrics, share)
         for weight in self.weights:
             if self.sparse and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
+        if self.scaling:
+            self.scaling.unscale([each.grad for each in self.weights if each.grad is not None])
         self._step()
         return means
 
@@ -291,12 +308,16 @@ class WeightOptimiser:
     def state_dict(self) -> dict[str, Any]:
         """Return the net's weights and the momenta, for a checkpoint."""
         state = {"net": self.net.state_dict(), "optimiser": self.with_moments.state_dict()["state"]}
+        if self.scaling:
+            state["scaling"] = self.scaling.state_dict()
         return state | {"muon": self.muon.state_dict()} if self.muon else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the net's weights and the momenta."""
         self.net.load_state_dict(state["net"])
         restore_moments(self.with_moments, state["optimiser"])
+        if self.scaling and "scaling" in state:  # the run may have begun on another GPU
+            self.scaling.load_state_dict(state["scaling"])
         if self.muon:
             self.muon.load_state_dict(state["muon"])
 

@@ -17,7 +17,7 @@ from acatool.console import progress, say
 from acatool.data.images import Images, Statistics
 from acatool.data.preprocessing import Preprocessing
 from acatool.errors import UserError
-from acatool.files import PathLike, cache_folder
+from acatool.files import PathLike, writable_cache
 from acatool.nets.backbone.weights import open_weights
 
 RECOMMENDED = "vit_small_patch14_dinov2.lvd142m"
@@ -73,8 +73,7 @@ def open_extractor(name: PathLike, side: int) -> FeatureExtractor:
 
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
-    path = cache_folder() / CACHE_FILE
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = writable_cache() / CACHE_FILE
     try:
         with closing(sqlite3.connect(path, PATIENCE_SECONDS, isolation_level=None)) as database:
             database.execute("PRAGMA synchronous = OFF")  # what is lost is computed again

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, repeat
+from itertools import islice, pairwise, repeat
 from statistics import median
 
 import torch
@@ -22,6 +22,7 @@ from acatool.training.capture import WARM_UP_STEPS, Capturable, launcher
 from acatool.training.step import ClassifierStep
 
 TIMED_SECONDS, LEAST_TIMED_STEPS = 0.3, 2
+FED_BATCHES = 16  # workers deliver several at once, so a few would seem to take no time
 MANY_HOURS = 2
 
 
@@ -73,6 +74,16 @@ def seconds_per_image(
     step = ClassifierStep(net, replace(recipe, compile=False), device)
     step.schedule(recipe.epochs * 0.99)  # where drop-path is on, and the rate does no harm
     return seconds_per_step(step, repeat([(images, labels)]), device) / recipe.batch_size
+
+
+def seconds_to_feed(stream: Batches) -> float:
+    """Return the time that a real stream takes to fetch and augment each image."""
+    timer = StepTimer(stream.device)
+    with seeded(stream.device, 0):
+        for _ in islice(endless(stream), timer.warm_up + FED_BATCHES):
+            timer.step_ended()
+    ends = timer.ends[timer.warm_up - 1 :]
+    return (ends[-1] - ends[0]) / (FED_BATCHES * stream.batch_size)
 
 
 def warn_if_long(title: str, seconds: float, device: torch.device, recipe: str) -> None:

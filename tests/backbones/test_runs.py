@@ -92,7 +92,7 @@ def test_a_resumed_training_equals_an_unbroken_one(backbone, small_data, monkeyp
 def test_a_teacher_teaches_a_backbone_from_few_labels(
     backbone, weights_of, small_data, monkeypatch
 ):
-    monkeypatch.setattr("acatool.training.teacher_features.cache_folder", Path.cwd)
+    monkeypatch.setattr("acatool.training.teacher_features.writable_cache", Path.cwd)
     taught = {"teacher": weights_of("test_vit"), "labels": 9, "settings": {"teacher_size": 32}}
     assert acatool.train(backbone=backbone, data=small_data, **taught, **SHORT).test_accuracy > 0.9
 

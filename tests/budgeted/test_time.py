@@ -5,6 +5,7 @@ import shlex
 import sys
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import onnx
@@ -25,15 +26,19 @@ from acatool.config.budget import NO_BUDGET, BudgetOptions, Footprint, budgets_i
 from acatool.config.merge import parse_options
 from acatool.config.presets import TRAINING_RECIPES, for_length
 from acatool.config.time_limit import TimeLimit, start_clock
-from acatool.deploy import latency
+from acatool.data.stores import Resident
+from acatool.deploy import latency, runtime
+from acatool.deploy.graph import cost_of_file
 from acatool.deploy.latency import latency_of, time_by_command
 from acatool.plan.layers import Size
 from acatool.plan.network import make_plan
 from acatool.plan.shape import make_shape
 from acatool.reports.summary import command
 from acatool.store.migration import read_run
+from acatool.training import timing
 from acatool.training.optimiser import WeightAverage
 from acatool.training.step import ClassifierStep
+from tests import standin
 from tests.helpers import ROOT, budget_of, fill, history
 
 SMALL = {"batch_size": 8, "device": "cpu"}
@@ -103,6 +108,65 @@ def test_a_training_ends_its_schedule_on_time(machine, small_data, slows_at):
     last = history(trained.folder)[-1]
     assert last["progress"] == 1
     assert last["learning_rate"] < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_gpu_100_times_as_fast_as_the_cpu_ends_on_time(precision, small_data, monkeypatch):
+    """Only training steps and onnxruntime's runs move the clock, each by its multiply-adds."""
+    machine, cpu_rate = Machine(), 1e6  # multiply-adds a second
+    step, load = ClassifierStep.schedule, runtime._load
+
+    def training_seconds(architecture, *_):
+        return max(3 * architecture.cost.macs / (100 * cpu_rate), 1)
+
+    def timed_step(own, position):
+        machine.now += 8 * training_seconds(own.net.architecture)
+        step(own, position)
+
+    def timed_session(model, *others):
+        content = model if isinstance(model, bytes) else model.read_bytes()
+        macs, session = cost_of_file(onnx.load_from_string(content)).macs, load(model, *others)
+
+        def run(_, feed):
+            machine.now += len(next(iter(feed.values()))) * macs / cpu_rate
+            return type(session).run(session, None, feed)
+
+        def run_bound(_):
+            machine.now += macs / cpu_rate
+
+        session.run, session.run_with_iobinding = run, run_bound
+        return session
+
+    monkeypatch.setattr(ClassifierStep, "schedule", timed_step)
+    monkeypatch.setattr(runtime, "_load", timed_session)
+    monkeypatch.setattr(runtime, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+    monkeypatch.setattr("acatool.jobs.shaping.seconds_per_image", training_seconds)
+    monkeypatch.setattr("acatool.budget.planning.slowest_training", lambda *_: 1)
+    options = {"batch_size": 8, "settings": {"cuda_graph": False}, "export_precision": precision}
+    with standin.install(monkeypatch):
+        outcome = acatool.run(
+            data=small_data, max_time=machine.limit(600), max_params="10M", **options
+        )
+    assert 0.7 * 600 < machine.now <= 600
+    assert not any("--max-time" in each for each in outcome.missed_limits)
+
+
+def test_the_plan_counts_the_time_that_the_real_images_take(machine, small_data, monkeypatch):
+    options = NET | {"data": small_data, "max_time": machine.limit(100)}
+    resident = acatool.plan_time("resnet", **options).nets[0].epochs
+    fetch = Resident.fetch
+
+    def slowly(*given, **named):
+        for images in fetch(*given, **named):
+            machine.steps += len(images) / 8  # as long again as their step
+            yield images
+
+    monkeypatch.setattr(Resident, "fetch", slowly)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.steps))
+    assert acatool.plan_time("resnet", **options).nets[0].epochs == pytest.approx(
+        resident / 2, abs=1
+    )
 
 
 def test_time_in_which_a_run_stood_still_is_not_counted(machine, small_data, monkeypatch):

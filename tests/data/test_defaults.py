@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from PIL import Image
 import acatool
 from acatool.data import pictures
 from acatool.data.preprocessing import Preprocessing
+from acatool.data.sources import open_images
 from acatool.plan.layers import Size
 from acatool.store.opening import read_model
 from tests.data.helpers import open_data
@@ -126,6 +128,23 @@ def test_a_large_jpeg_is_read_at_a_reduced_size_with_the_same_result(orientation
     monkeypatch.setattr(pictures, "LARGE_JPEG", 1000)
     assert 0 < (read() - plain).abs().max() <= 3
     assert pictures.file_info(Path("a.jpg")).size == size
+
+
+@pytest.mark.parametrize(("side", "decodings"), [(16, 1), (48, 2)])
+def test_a_large_jpeg_is_decoded_once_if_its_draft_is_large_enough(side, decodings, monkeypatch):
+    exif = Image.Exif()
+    exif[274] = 6
+    files = [Path("set", "ab"[number % 2], f"{number}.jpg") for number in range(4)]
+    for file, pixels in zip(files, noise(4), strict=True):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).resize((640, 480)).save(file, exif=exif)
+    monkeypatch.setattr(pictures, "LARGE_JPEG", 1000)
+    monkeypatch.setattr(pictures, "_jpeg", decode := Mock(wraps=pictures._jpeg))
+    source = open_images({"data": "set"}, Preprocessing(sides=(side, side)))
+    images = source.open()
+    assert decode.call_count == 4 * decodings
+    for file, stored in zip(sorted(files), images.store, strict=True):
+        assert stored.equal(pictures.read_picture(file, images.size, source.preprocessing))
 
 
 def test_an_update_with_a_few_new_images_stays_calibrated():

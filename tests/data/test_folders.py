@@ -1,4 +1,5 @@
 import json
+import re
 import struct
 from pathlib import Path
 
@@ -91,12 +92,17 @@ def test_the_paper_recipe_fits_itself_to_the_data(size, layout, capsys):
     assert any(name.startswith("auxiliary") for name in state_of(trained.folder)["net"])
 
 
-def test_streaming_through_workers_trains_the_same_net(monkeypatch):
+@pytest.mark.parametrize("has_room", [False, True])
+def test_images_beyond_the_memory_train_the_same_net(has_room, monkeypatch):
+    monkeypatch.setattr("acatool.data.stores.has_room_for", lambda _: has_room)
     fill("data", 40)
     kept = acatool.train(SMALL_CELL, **BRIEF, data="data")
     monkeypatch.setattr("acatool.data.stores.MAX_RESIDENT_BYTES", 0)
     monkeypatch.setattr("acatool.data.stores.LEAST_FOR_WORKERS", 0)
-    assert not hasattr(open_data("data").train, "store")
+    images = open_data("data").train
+    assert hasattr(images, "store") == has_room
+    if has_room:  # they lie in a file of the cache that has no name
+        assert re.search(r"acatool/.*\(deleted\)", Path("/proc/self/maps").read_text())
     streamed = acatool.train(SMALL_CELL, **BRIEF, data="data")
     assert same(state_of(kept.folder), state_of(streamed.folder))
 
@@ -183,6 +189,7 @@ def test_workers_need_no_shared_memory(monkeypatch):
     expected = open_data("data").train
     monkeypatch.setattr("acatool.data.stores.MAX_RESIDENT_BYTES", 0)
     monkeypatch.setattr("acatool.data.stores.LEAST_FOR_WORKERS", 0)
+    monkeypatch.setattr("acatool.data.stores.has_room_for", lambda _: False)
     rows = [torch.arange(4)]
     (images,) = open_data("data").train.fetch(rows)
     assert not images.is_shared()

@@ -12,9 +12,9 @@ import torch
 
 import acatool
 from acatool.genotype.benchmark import DATA_SETS, accuracies
-from acatool.plan.benchmark import landmarks
 from acatool.genotype.difference import classify
 from acatool.genotype.diversity import count_nb201
+from acatool.plan.benchmark import landmarks
 from tests.helpers import BRIEF, counted_by_onnxruntime, finish, logits_of, start
 from tests.nb201 import plain
 from tests.nb201.plain import BEST, OF_EVERY_KIND, RESIDUAL

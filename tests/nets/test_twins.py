@@ -10,7 +10,7 @@ import acatool
 from acatool import Genotype
 from acatool.genotype.spaces import OPERATIONS, SPACES, make_space
 from acatool.nets.cells.layers import DepthwiseConv
-from acatool.nets.cells.supernet import MixWeights, SuperNet, channel_shuffle
+from acatool.nets.cells.supernet import MixWeights, SuperNet, shuffled
 from acatool.plan.network import MixedOpSettings, plan_source, plan_supernet
 from acatool.plan.shape import make_shape
 from acatool.search.methods import METHODS
@@ -110,5 +110,5 @@ def test_a_hooked_relu_in_a_supernet_is_not_shared():
 def test_second_derivatives_of_the_shuffle():
     x = torch.randn(2, 6, 2, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(
-        lambda x: channel_shuffle(x.sin(), 2).square(), x, check_batched_grad=True
+        lambda x: shuffled(x.sin().chunk(2, 1)).square(), x, check_batched_grad=True
     )

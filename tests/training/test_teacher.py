@@ -52,7 +52,7 @@ def teacher(tmp_path_factory):
 
 @pytest.fixture
 def taught(teacher, small_data, monkeypatch):
-    monkeypatch.setattr("acatool.training.teacher_features.cache_folder", Path.cwd)
+    monkeypatch.setattr("acatool.training.teacher_features.writable_cache", Path.cwd)
     return NET | {
         "data": small_data,
         "teacher": teacher,

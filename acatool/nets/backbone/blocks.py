@@ -47,7 +47,7 @@ def _fold(module: nn.Module) -> None:
         conv.bias.requires_grad_()
         activation = getattr(norm, "act", nn.Identity())  # timm's norms hold that too
         if _suits_the_kernel(conv) and type(activation) in ACTIVATIONS:
-            conv.__dict__["activation"], activation = type(activation), nn.Identity()
+            vars(conv)["activation"], activation = type(activation), nn.Identity()
         setattr(module, name, activation)
     for child in module.children():
         if _suits_the_kernel(child):

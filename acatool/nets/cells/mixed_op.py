@@ -147,10 +147,9 @@ class MixedOp(nn.Module):
         self.channels, self.stride = first.candidates[0].searched.input.channels, first.stride
         candidates = {candidate.op: candidate for candidate in first.candidates}
         self.ops = nn.ModuleDict({op: StackedOp(candidates[op], len(edges)) for op in ops})
-        # operations × stacked channels: where each channel's strength is in the flattened table
+        # operations × edges: where each strength is in the flattened table
         self.by_edge = [[_position(row, edge, op) for row, edge in edges.items()] for op in ops]
-        by_channel = torch.tensor(self.by_edge).repeat_interleave(self.channels, 1)
-        self.register_buffer("positions", by_channel, persistent=False)
+        self.register_buffer("positions", torch.tensor(self.by_edge), persistent=False)
 
     def forward(
         self,
@@ -163,8 +162,11 @@ class MixedOp(nn.Module):
 
         `running` tells, for each place of the flattened table, whether to compute it.
         """
+        # Each is picked once and then repeated. CUDA would add a repeated pick's gradients in
+        # any order, and a step would not repeat.
         strengths = table.flatten().index_select(0, self.positions.flatten())
-        by_op = strengths.view_as(self.positions).unbind()
+        by_channel = strengths.view(*self.positions.shape, 1).expand(-1, -1, self.channels)
+        by_op = by_channel.contiguous().flatten(1).unbind()
         ops = cast(Iterable[StackedOp], self.ops.values())
         left = {
             op: own_strengths

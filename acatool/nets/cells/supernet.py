@@ -1,7 +1,7 @@
 """The super-net: every candidate operation on every edge, mixed by its strength."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -36,14 +36,13 @@ class Mix(NamedTuple):
     running: list[bool] | None  # in a sparse net, those that are not 0
 
 
-def channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    """Interleave the channels of the groups, with a channels-last result and gradient.
+def shuffled(groups: Sequence[Tensor]) -> Tensor:
+    """Join groups of channels and interleave them, in one pass and with a channels-last result.
 
     Torch's own shuffle gives NCHW on CUDA, which slows all that follows.
     """
-    pixels = x.permute(0, 2, 3, 1)  # N×H×W×C
-    shuffled: Tensor = pixels.unflatten(3, (groups, -1)).transpose(3, 4).flatten(3)
-    return shuffled.permute(0, 3, 1, 2)
+    pixels = [group.permute(0, 2, 3, 1) for group in groups]  # N×H×W×C
+    return torch.stack(pixels, 4).flatten(3).permute(0, 3, 1, 2)
 
 
 class _PassedOn:
@@ -111,8 +110,9 @@ class SearchCell(nn.Module):
         total = reduce(torch.add, mixed)
         if bypassed is None:
             return total
-        joined = torch.cat([total, bypassed], 1)
-        return channel_shuffle(joined, self.settings.partial) if self.settings.shuffle else joined
+        if self.settings.shuffle:
+            return shuffled([total, *bypassed.chunk(self.settings.partial - 1, 1)])
+        return torch.cat([total, bypassed], 1)
 
     def forward(self, older: Tensor, newer: Tensor, weights: MixWeights, mix: Mix | None) -> Tensor:
         states: list[Tensor] = [self.inputs[0](older), self.inputs[1](newer)]
