@@ -2,10 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo lint quick test
+.PHONY: demo docs lint quick test
 
 demo: .venv/installed
 	$(BIN)/acatool run --data digits
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py $(GENERATE)
+	$(BIN)/sphinx-build --quiet --fail-on-warning --nitpicky --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -16,7 +21,9 @@ lint: .venv/installed
 quick: .venv/installed
 	$(PYTEST) --quiet -m "not slow"
 
-test: lint
+# Here a reference page that is out of date is an error, and is not written again.
+test: GENERATE := --check
+test: lint docs
 	$(PYTEST)
 
 .venv/installed: pyproject.toml

@@ -62,7 +62,9 @@ def plural(count: int, noun: str) -> str:
 
 
 def clock(seconds: float) -> str:
-    """Write a duration as h:mm:ss."""
+    """Write a duration in seconds if it is under a minute, and else as h:mm:ss."""
+    if round(seconds) < 60:
+        return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 

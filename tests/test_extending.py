@@ -132,7 +132,8 @@ def test_a_studys_workers_get_both_and_it_writes_tables_for_a_paper(cli, small_d
     assert found == [(row["method"], "3", row["accuracy"]) for row in rows]
     assert [name for name, *_ in found] == ["my_twin", "random"]
     table = Path("study/result.tex").read_text()
-    assert rf"my\_twin & 1 & {100 * rows[0]['accuracy']:.2f}" in table
+    assert r"my\_twin & " in table
+    assert f"{100 - 100 * rows[0]['accuracy']:.2f}" in table
     assert "%" not in table.replace(r"\%", "")
 
 

@@ -184,7 +184,7 @@ def providers_asked(two_gpus, monkeypatch):
     listed = [runtime.TENSORRT, runtime.CUDA, runtime.CPU]
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: listed)
     monkeypatch.setattr(
-        runtime, "_load", lambda m, wanted: asked.append(wanted) or load(m, [runtime.CPU])
+        runtime, "_load", lambda m, wanted, *_: asked.append(wanted) or load(m, [runtime.CPU])
     )
     return asked
 

@@ -12,11 +12,19 @@ import typer
 from acatool import ranks
 from acatool.cli import deployment, evidence, genotypes, inspector, runs
 from acatool.cli.neighbours import share_busy_cores
+from acatool.cli.output import MISSED_LIMIT
 from acatool.console import keeping_warnings, say
 from acatool.errors import UserError, explaining_memory
 from acatool.version import __version__
 
 USER_ERROR = 2
+EXIT_CODES = {
+    0: "The command did what was asked.",
+    1: "A check of `doctor` or a trial of a study failed.",
+    USER_ERROR: "The input was refused. The message names the cause, and nothing was overwritten.",
+    MISSED_LIMIT: "The result missed a limit, such as its budget or its time. Its files are kept.",
+    130: "The command was interrupted. `--resume` goes on with a run.",
+}
 COLLECT_EVERY = 50_000  # new objects. At Python's 700, importing torch takes a second longer.
 TRAINING_COMMANDS = ("run", "search", "train", "study", "nsa")
 NO_MEMORY = "memory ran out. Lower --batch-size, --image-size, --channels or --cells."

@@ -111,7 +111,9 @@ def audit(data: Data, **flags: Any) -> object:
         for each in found.suspects[:SHOWN_SUSPECTS]
     )
     show_table(("image", "label", "or rather", ">probability"), rows)
-    show(f"\nThe teacher agrees with {found.agreement:.1%} of {found.images:,} labels.")
+    show(
+        f"\nLabels to check: {len(found.suspects):,} of {found.images:,}, the most doubtful first."
+    )
     show(
         f"Pairs of copies: {len(found.duplicates):,}. Files that cannot be read: "
         f"{len(found.unreadable):,}."

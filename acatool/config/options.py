@@ -57,7 +57,9 @@ class DataOptions(TypedDict, total=False):
     file_column: Annotated[
         str, Option("The table's column of files, by name or number.", may_change=True)
     ]
-    label_column: Annotated[str, Option("The table's column of labels, likewise.", may_change=True)]
+    label_column: Annotated[
+        str, Option("The table's column of labels, by name or number.", may_change=True)
+    ]
     group_column: Annotated[str, Option("The table's column of patients or bursts, or none.")]
     group_by: Annotated[str, Option("A regular expression whose first capture is a path's group.")]
 
@@ -65,14 +67,16 @@ class DataOptions(TypedDict, total=False):
 class ImageOptions(DataOptions, total=False):
     """Which of those images a run learns from, and at what size."""
 
-    image_size: Annotated[int | str, Option("A side, or height×width.", parse=spelled_size)]
+    image_size: Annotated[
+        int | str, Option("Resize the images to this side, or height×width.", parse=spelled_size)
+    ]
     limit: Annotated[int, Option("Use at most this many training images, evenly over the classes.")]
 
 
 class ProcessOptions(TypedDict, total=False):
     """Where and how a run is carried out."""
 
-    seed: Annotated[int, Option("For all that is random.", 0, within=(0, 2**63 - 1))]
+    seed: Annotated[int, Option("The seed of all that is random.", 0, within=(0, 2**63 - 1))]
     device: Annotated[str, PerCall("auto, cpu, cuda or cuda:N.", "auto")]
     out: Annotated[PathLike, PerCall("The run's folder. By default a fresh one under ./runs.")]
     resume: Annotated[bool, PerCall("Go on with the run in --out.", False)]
@@ -82,9 +86,17 @@ class ProcessOptions(TypedDict, total=False):
 class RecipeOptions(TypedDict, total=False):
     """The named recipe, and changes to it."""
 
-    recipe: Annotated[str, Option("Such as paper, quick or modern.", parse=_recipe_name)]
-    epochs: Annotated[int, Option("For each stage. The schedules follow.", sets="epochs")]
-    batch_size: Annotated[int, Option("Over all ranks. The rate follows.", sets="batch_size")]
+    recipe: Annotated[
+        str,
+        Option("The named set of settings, such as paper, quick or modern.", parse=_recipe_name),
+    ]
+    epochs: Annotated[
+        int, Option("The epochs of each stage. Schedules stretch to fit.", sets="epochs")
+    ]
+    batch_size: Annotated[
+        int,
+        Option("The images in a step, over all GPUs. The rate scales with it.", sets="batch_size"),
+    ]
     accumulate: Annotated[int, Option("Pass a batch in this many pieces.", sets="accumulate")]
     settings: Annotated[
         Mapping[str, object], PerCall("key=value, for any setting; help lists them.", flag="--set")
@@ -96,7 +108,7 @@ class MethodOptions(TypedDict, total=False):
     """How to search."""
 
     method: Annotated[
-        str, Option("By default aca, or in a budget chain. See `acatool methods`.", parse=str.lower)
+        str, Option("The search method: by default aca, or chain within a budget.", parse=str.lower)
     ]
     space: Annotated[str, Option(f"{SPACE_HELP} By default the method's own.", sets="search.space")]
 
@@ -105,21 +117,24 @@ class TimeOptions(TypedDict, total=False):
     """The time that a run may take."""
 
     max_time: Annotated[
-        str | float | TimeLimit, Option("For the whole run, as in 10min.", parse=start_clock)
+        str | float | TimeLimit,
+        Option("The time for the whole run, as in 10min.", parse=start_clock),
     ]
 
 
 class LabelOptions(TypedDict, total=False):
     """Learning from few labels."""
 
-    labels: Annotated[int, Option("Keep this many labels, and treat the other images as without.")]
+    labels: Annotated[
+        int, Option("Keep this many labels, and treat the other images as unlabelled.")
+    ]
 
 
 class TeacherOptions(LabelOptions, total=False):
     """Learning from a pretrained model."""
 
     teacher: Annotated[PathLike, Option("A timm model, by name or as a folder.", may_change=True)]
-    unlabelled: Annotated[PathLike, Location("A folder of more images for it to teach on.")]
+    unlabelled: Annotated[PathLike, Location("A folder of unlabelled images for the teacher.")]
 
 
 class BackboneOptions(TypedDict, total=False):
@@ -143,7 +158,7 @@ class WeightOptions(TypedDict, total=False):
         Option("A run, its model.safetensors, or a state dict: ours or DARTS's.", may_change=True),
     ]
     mean: Annotated[Sequence[float], Option("Each channel's mean, for another program's weights.")]
-    std: Annotated[Sequence[float], Option("Each channel's deviation, likewise.")]
+    std: Annotated[Sequence[float], Option("Each channel's deviation, for such weights.")]
 
 
 class ResultOptions(TypedDict, total=False):
@@ -166,7 +181,7 @@ class SearchOptions(CommonOptions, MethodOptions, BudgetOptions, total=False):
 class ScoreOptions(ImageOptions, total=False):
     """The keyword arguments of `score`, besides its own."""
 
-    seed: Annotated[int, Option("For the cells, the images and the weights.", 0)]
+    seed: Annotated[int, Option("The seed of the cells, the images and the weights.", 0)]
     device: Annotated[str, PerCall("auto, cpu, cuda or cuda:N.", "auto")]
     settings: Annotated[
         Mapping[str, object], PerCall("key=value, such as cells=8 or score_size=32.", flag="--set")
@@ -204,7 +219,9 @@ class NsaOptions(CommonOptions, LabelOptions, ResultOptions, total=False):
             "nsa, nsa-i, nsa-id, residual, mc-dropout, labels-only or pi.", "nsa-i", parse=str.lower
         ),
     ]
-    architectures: Annotated[int, Option("S: how many to train under.", sets="architectures")]
+    architectures: Annotated[
+        int, Option("How many wirings the weights are trained under.", sets="architectures")
+    ]
     nodes: Annotated[int, Option("The nodes in a stage: 8, or 4 in `quick`.", sets="cells")]
 
 

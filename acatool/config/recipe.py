@@ -40,7 +40,7 @@ def _require_within(name: str, value: Any, least: float, most: float) -> None:
 class Recipe:
     """The settings that search and training share."""
 
-    channels: int = setting(16, "The width of the first cells.", 1, MAX_CHANNELS)
+    channels: int = setting(16, "The channels of the first cells.", 1, MAX_CHANNELS)
     cells: int = setting(5, "How many cells are stacked.", 1, MAX_CELLS)
     epochs: int = setting(50, "The passes over the training images.", 1, MAX_EPOCHS)
     batch_size: int = setting(64, "The images in a step, over all ranks.", 2, MAX_BATCH_SIZE)
@@ -49,10 +49,16 @@ class Recipe:
     learning_rate: float = setting(0.025, "The weights' highest rate.", follows="batch_size")
     final_learning_rate: float = setting(0, "The weights' last rate.", follows="batch_size")
     warmup_epochs: float = setting(0, "The epochs over which the rate rises.", follows="epochs")
-    schedule: str = one_of("How it falls.", "cosine", "linear", "exponential", "steps", "trapezoid")
-    milestones: tuple[float, ...] = setting((), "The shares of the run at which it steps.", 0, 1)
+    schedule: str = one_of(
+        "How the learning rate falls.", "cosine", "linear", "exponential", "steps", "trapezoid"
+    )
+    milestones: tuple[float, ...] = setting(
+        (), "The shares of the run at which `steps` lowers the rate.", 0, 1
+    )
     schedule_every: str = one_of("How often the rate changes.", "epoch", "step")
-    optimiser: str = one_of("Muon leaves all but the convolutions to SGD.", "sgd", "muon", "adam")
+    optimiser: str = one_of(
+        "The optimiser. Muon leaves all but the convolutions to SGD.", "sgd", "muon", "adam"
+    )
     muon_rate: float = setting(0.8, "Muon's rate, as a share of the learning rate.")
     muon_momentum: float = setting(0.6, "Muon's momentum.", 0, 0.999)
     muon_weight_decay: float = setting(0.05, "Muon's weight decay.", follows="weight_decay")
@@ -65,7 +71,7 @@ class Recipe:
     gradient_clip: float = setting(5, "The largest norm of the gradient; 0 is any.")
 
     crop_padding: int = setting(4, "The most pixels that an image shifts.", 0, 10_000, "side")
-    crop_fill: str = one_of("What a shift uncovers.", "black", "mirror")
+    crop_fill: str = one_of("What fills the edge of a shifted image.", "black", "mirror")
     flip: bool = setting(True, "Mirror images at random.")
     alternating_flip: bool = setting(False, "Mirror each image in every other epoch instead.")
     resized_crop: bool = setting(False, "Train on random resized crops.")
@@ -74,7 +80,9 @@ class Recipe:
     jitter: float = setting(0, "How much the colours change at random.", 0, 1)
     warp: float = setting(0, "The share of the images that are turned and zoomed a little.", 0, 1)
 
-    precision: str = one_of("What a step computes in.", "auto", "float32", "bfloat16", "float16")
+    precision: str = one_of(
+        "The type that a step computes in.", "auto", "float32", "bfloat16", "float16"
+    )
     cuda_graph: bool = setting(True, "Replay each step as a CUDA graph.")
 
     def __post_init__(self) -> None:
@@ -101,7 +109,9 @@ class TrainingRecipe(SupervisedRecipe):
     """The settings of `train`."""
 
     drop_path: float = setting(0.2, "The chance to drop a path, reached at the end.", 0, 0.99)
-    freeze: str = setting("off", "The trained weights that stay: stem, cells, or N more.")
+    freeze: str = setting(
+        "off", "What does not learn: stem, cells, blocks, or the stem and N of them."
+    )
     calibrate: bool = setting(False, "Fit a temperature on a few images that are held out.")
     average_over: float = setting(0, "The share of the run that the final weights average.", 0, 1)
     teacher_size: int = setting(112, "The side at which a teacher sees an image.", 14, 1024)
@@ -123,7 +133,7 @@ class StochasticRecipe(SupervisedRecipe):
 
     # These count only when some images have no label.
     consistency: float = setting(20, "The weight of the consistency loss.")
-    ramp: float = setting(0.5, "The share of the run over which that weight rises.", 0, 1)
+    ramp: float = setting(0.5, "The share of the run over which `consistency` rises.", 0, 1)
     patience: float = setting(0, "Stop after so many epochs of no gain.", 0, MAX_EPOCHS, "epochs")
 
     def __post_init__(self) -> None:

@@ -42,7 +42,7 @@ class SearchRecipe(Recipe):
     shuffle: bool = setting(False, "Shuffle the searched and the bypassed channels.")
     edge_normalisation: bool = setting(False, "Learn a weight for each edge.")
     auxiliary_skip: str = one_of("How an extra skip fades.", "off", "linear", "cosine", "constant")
-    sparse: bool = setting(False, "Skip operations whose weight is 0. No CUDA graph can.")
+    sparse: bool = setting(False, "Leave out operations of weight 0. It rules out a CUDA graph.")
 
     order: int = setting(1, "The order of α's gradient, 1 or 2.", 1, 2)
     alpha_learning_rate: float = setting(3e-4, "Adam's rate for α.")
@@ -70,12 +70,12 @@ class SearchRecipe(Recipe):
     eigenvalue_stop: bool = setting(False, "Stop when the eigenvalue grows fast.")
 
     # For searches that score whole cells, and have no super-net.
-    sampler: str = one_of("How cells are proposed.", "off", "random", "evolution")
-    score: str = setting("naswot", "What ranks them. A sum is written as in naswot+skips.")
+    sampler: str = one_of("How a sampling search proposes cells.", "off", "random", "evolution")
+    score: str = setting("naswot", "What ranks the cells. A sum is written as in naswot+skips.")
     score_size: int = setting(16, "The longest side of the images that a score sees.", 1, 4096)
     initialisations: int = setting(1, "The fresh nets over which a score is averaged.", 1, 100)
     population: int = setting(25, "The cells that evolution keeps.", 2, 10_000)
-    tournament: int = setting(5, "The cells among which it finds two parents.", 2, 10_000)
+    tournament: int = setting(5, "The cells among which evolution finds two parents.", 2, 10_000)
 
     candidates: int = setting(
         1,

@@ -17,6 +17,7 @@ UNITS = {
 }
 PART = r"(\d{1,9}(?:\.\d{1,20})?) ?([a-z]*) ?"
 BACKBONE_IN_WORDS = "{blocks} blocks of {name}, at {sides[0]}×{sides[1]} pixels"
+PREPARING = "reading the images, and measuring and scoring the candidates"
 MOST_DAYS = 100
 MOST_EPOCHS = 1000  # more only learn a few images by heart, so such a run ends early
 
@@ -86,7 +87,7 @@ class TimePlan:
 
     def steps(self) -> Iterator[tuple[float, str]]:
         """Yield the seconds and the description of each step."""
-        yield self.preparing_seconds, "reading the images, and measuring and scoring the candidates"
+        yield self.preparing_seconds, PREPARING
         if self.teacher_seconds:
             yield self.teacher_seconds, "showing the teacher each image that it has not seen"
         if self.candidates:
@@ -103,7 +104,7 @@ class TimePlan:
     def __str__(self) -> str:
         if self.seconds is None:
             return " ".join(self.reasons)
-        lines = (f"  {clock(seconds)}  {work}" for seconds, work in self.steps())
+        lines = (f"  {clock(seconds):>9}  {work}" for seconds, work in self.steps())
         return "\n".join([f"The plan for {clock(self.seconds)}:", *lines, *self.reasons])
 
 

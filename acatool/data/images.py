@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +115,7 @@ class ImageSource:
     published: bool = False  # then it never changes, and its figures are compared with others'
     changeable: bool = False  # its images differ each time, so they cannot be known again
     of_files: Outline | None = None
+    root_of: Callable[[str], Path] | None = None  # the folder that a split's file names start from
     reopen: "Callable[[Preprocessing], ImageSource] | None" = None  # without checking files again
 
     @property

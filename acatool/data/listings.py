@@ -484,7 +484,12 @@ def open_listings(
 
         splits = {split: cache(partial(open_split, split)) for split in listers}
         return ImageSource(
-            name=name, preprocessing=found, splits=splits, of_files=outline, reopen=read_as
+            name=name,
+            preprocessing=found,
+            splits=splits,
+            of_files=outline,
+            root_of=lambda split: listed(split).root,
+            reopen=read_as,
         )
 
     return read_as(preprocessing)

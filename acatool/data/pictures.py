@@ -316,6 +316,15 @@ def to_pixels(
     return in_colours(torch.cat(planes, 2)[None], size.channels)[0]
 
 
+def preview(path: Path, side: int) -> bytes:
+    """Return the whole of an image as a JPEG file, in its own proportions and within a `side`."""
+    with _opened(path, side) as image:
+        shown = _in_mode(image, 3)
+    shown.thumbnail((side, side))
+    shown.save(file := io.BytesIO(), "JPEG", quality=85)
+    return file.getvalue()
+
+
 def read_picture(
     path: Path,
     size: Size,

@@ -143,8 +143,8 @@ def bench(
 ) -> Benchmark:
     """Time each model at each batch size for `seconds`, after a warm-up.
 
-    Each runs on each of the `providers`, as the file that `export` would write if it is none.
-    Without any, an ONNX file runs on the one that suits the device, and all else in torch.
+    `providers` names onnxruntime's providers. A model that is no ONNX file is exported for them.
+    Without any, an ONNX file runs on the provider that suits the device, and all else in torch.
     """
     known = listed_providers() | {ALL: ALL, TORCH: TORCH}
     names = (typed.lower().removesuffix("executionprovider") for typed in providers)

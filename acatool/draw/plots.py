@@ -1,10 +1,11 @@
 """Plots: their common look, and the kinds that runs need. They take plain numbers."""
 
 import io
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, groupby, product
-from math import ceil, sqrt
+from math import ceil
 from pathlib import Path
 from statistics import fmean, stdev
 from textwrap import fill
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from acatool.console import printable
+from acatool.console import printable, warn
 from acatool.draw.dot import INK, LEAST_POINTS, MUTED, PALE, PNG_DPI
 from acatool.errors import UserError
 from acatool.files import PathLike, write_atomically
@@ -22,7 +23,10 @@ MAX_LABELLED_CLASSES, MAX_LABEL = 30, 18
 LONGEST_LINE = 26  # characters of a row's name
 LONGEST_IN_TWO_COLUMNS = 24  # characters of a name in a legend
 STRETCHED_POINTS = 0.3  # of accuracy: below the best by more, an axis turns logarithmic
-Z_95 = 1.96
+# For the letters that matplotlib's own font lacks, if one of them is installed.
+FALLBACK_FONTS = ("Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Arial Unicode MS")
+MISSING_GLYPH = "missing from"  # in matplotlib's warnings
+DASHES = ("-", "--", ":", "-.", (0, (8, 5)))
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#1a1a1a", "#8c6d31")
 STYLE: dict[Any, Any] = {
     "font.size": LEAST_POINTS,
@@ -56,13 +60,14 @@ class Plot:
     inches: tuple[float, float] = (4.2, 3)  # of one panel
     caption: str = ""
 
-    def picture(self, kind: str = "svg") -> bytes:
-        """Draw the plot as `svg`, `png` or `pdf`."""
+    def _drawn(self, kind: str, style: Mapping[Any, Any]) -> tuple[bytes, bool]:
+        """Return the picture, and whether the fonts lacked any of its letters."""
         from matplotlib import rc_context
         from matplotlib.figure import Figure
 
         rows, file = ceil(len(self.panels) / self.columns), io.BytesIO()
-        with rc_context(STYLE):
+        with rc_context({**STYLE, **style}), warnings.catch_warnings(record=True) as caught:
+            warnings.filterwarnings("always", f".*{MISSING_GLYPH}")
             size = self.columns * self.inches[0], rows * self.inches[1]
             figure = Figure(size, layout="constrained")
             for place, panel in enumerate(self.panels, 1):
@@ -71,7 +76,22 @@ class Plot:
                 figure.supxlabel(self.caption, size="medium", color=MUTED)
             undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
             figure.savefig(file, format=kind, dpi=PNG_DPI, metadata=undated)
-        return file.getvalue()
+        return file.getvalue(), any(MISSING_GLYPH in str(each.message) for each in caught)
+
+    def picture(self, kind: str = "svg") -> bytes:
+        """Draw the plot as `svg`, `png` or `pdf`."""
+        from matplotlib.font_manager import fontManager
+
+        picture, lacks_letters = self._drawn(kind, {})
+        if not lacks_letters:
+            return picture
+        # An SVG file can leave its text to the viewer's fonts.
+        installed = [name for name in FALLBACK_FONTS if name in fontManager.get_font_names()]
+        style = {"font.family": ["DejaVu Sans", *installed, "sans-serif"], "svg.fonttype": "none"}
+        picture, lacks_letters = self._drawn(kind, style)
+        if lacks_letters and kind != "svg":
+            warn(f"no font here has all letters of the names in a .{kind} plot. Draw it as .svg.")
+        return picture
 
     def write(self, out: PathLike) -> Path:
         """Draw the plot into a file, whose suffix picks the format."""
@@ -132,7 +152,7 @@ def lines(
         axes.set(title=title, xlabel=x_label, ylabel=y_label, ylim=limits)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         if marks:
-            for (name, level), dashes in zip(marks.items(), cycle(("-", "--", ":", "-."))):
+            for (name, level), dashes in zip(marks.items(), cycle(DASHES)):
                 axes.axhline(level, label=name, color=MUTED, linestyle=dashes, linewidth=0.8)
             lowest = min(*marks.values(), *(min(y) for _, y in series.values()))
             _below_best(axes, "y", max(marks.values()), lowest)
@@ -162,19 +182,23 @@ def learning_curves(history: Iterable[Mapping[str, Any]]) -> list[Panel]:
 
 
 def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]]) -> Panel:
-    """Plot samples over each other, each in per cent of its size."""
+    """Plot samples in bars side by side, each in per cent of its size."""
 
     def draw(axes: Any) -> None:
         values = [value for sample in samples.values() for value in sample]
         margin = max(0.02 * (max(values) - min(values)), 1e-3)
         span = min(values) - margin, max(values) + margin
-        for number, (name, sample) in enumerate(samples.items()):
-            shares = [100 / len(sample)] * len(sample)  # so that samples of any size compare
-            look = {"label": f"{name} ({len(sample)})", "color": colour(number), "alpha": 0.6}
-            axes.hist(sample, 25, range=span, weights=shares, **look)
+        axes.hist(
+            list(samples.values()),
+            15,
+            range=span,
+            weights=[[100 / len(sample)] * len(sample) for sample in samples.values()],
+            label=[f"{name} ({len(sample)})" for name, sample in samples.items()],
+            color=PALETTE[: len(samples)],
+        )
         axes.set(title=title, xlabel=x_label, ylabel="% of the architectures")
         axes.locator_params(axis="x", nbins=5)
-        axes.legend()
+        _legend_below(axes, 2)
 
     return draw
 
@@ -231,7 +255,7 @@ def confusion_plot(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Plo
                 ink = "white" if shares[row][column] > 0.55 else INK
                 axes.text(column, row, counts[row][column], ha="center", va="center", color=ink)
 
-    side = 2.4 + 0.3 * min(len(names), MAX_LABELLED_CLASSES)
+    side = max(1.5 + 0.29 * min(len(names), MAX_LABELLED_CLASSES), 3.4)
     return Plot([draw], inches=(side, side))
 
 
@@ -262,16 +286,19 @@ def spreads(title: str, samples: Mapping[str, Sequence[float]], best: float | No
     return draw
 
 
-def trade_off(nets: Sequence[Mapping[str, float]], images: int) -> Panel:
-    """Plot nets by `latency_ms` and `test_accuracy`, with the noise of so many test images."""
+def trade_off(nets: Sequence[Mapping[str, Any]]) -> Panel:
+    """Plot nets by `latency_ms` and `test_accuracy`, each with any `test_interval`."""
 
     def draw(axes: Any) -> None:
         latencies = [each["latency_ms"] for each in nets]
-        percents = [100 * each["test_accuracy"] for each in nets]
-        errors = [Z_95 * sqrt(each * (100 - each) / images) for each in percents]
-        axes.errorbar(latencies, percents, errors, fmt="o-", color=colour(0), elinewidth=0.8)
+        axes.plot(latencies, [100 * each["test_accuracy"] for each in nets], "o-", clip_on=False)
+        for latency, each in zip(latencies, nets, strict=True):
+            ends = [100 * end for end in each.get("test_interval", ())]
+            axes.plot([latency] * len(ends), ends, "_-", color=colour(0), linewidth=0.8)
         axes.set(xlabel="latency, ms", ylabel="accuracy, %, with its 95% interval")
-        axes.margins(0.15)
+        axes.set_xlim(0, 1.15 * max(latencies))  # from 0, or noise would look like a difference
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, 0), min(high, 100))
         axes.locator_params(axis="x", nbins=5)
 
     return draw
@@ -316,7 +343,7 @@ def scored_cuts(cuts: Sequence[Mapping[str, Any]], chosen: Mapping[str, Any] | N
         axes.margins(x=0.2)
         _legend_below(axes, 2)
 
-    return Plot([draw], inches=(5, 4))
+    return Plot([draw], inches=(4.3, 4))
 
 
 def kept_blocks(
@@ -334,9 +361,10 @@ def kept_blocks(
         axes.axhline(
             kept + 0.5, color=INK, linestyle="--", linewidth=1, label="the new head reads here"
         )
-        axes.set(title=printable(title), xlabel="million multiply-adds, and each block's output")
+        axes.set(xlabel="million multiply-adds, and each block's output")
+        axes.figure.suptitle(printable(title), size=10)
         axes.margins(x=0.3, y=0.03)
         axes.invert_yaxis()
         _legend_below(axes, 1)
 
-    return Plot([draw], inches=(5, 1.5 + 0.2 * len(macs)))
+    return Plot([draw], inches=(4.3, 1.5 + 0.2 * len(macs)))

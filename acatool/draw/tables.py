@@ -95,8 +95,10 @@ def listed(caption: str, records: Iterable[object], columns: Mapping[str, str]) 
 
     def cell(form: str, record: object) -> str:
         values = record if isinstance(record, dict) else vars(record)
+        known = {key: each for key, each in values.items() if each is not None}
+        known |= {key: "yes" if each else "no" for key, each in known.items() if type(each) is bool}
         try:
-            return form.format_map({key: each for key, each in values.items() if each is not None})
+            return form.format_map(known)
         except KeyError:
             return ""
 

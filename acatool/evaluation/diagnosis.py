@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
+from math import sqrt
 from pathlib import Path
 from statistics import fmean
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from acatool.store.opening import read_stochastic
 from acatool.store.reopen import open_test, run_of, seed_of
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
+Z_95 = 1.96
 FIXED_BATCH, MAX_COMPARED = 1000, 500
 
 
@@ -101,6 +103,21 @@ def mean_variance(net: StochasticNet, images: Tensor, draws: int) -> float:
             copy(images, copy.choose(index), drops=True)
             advance()
     return float(torch.stack(means).double().var(0).mean())
+
+
+class Noise(NamedTuple):
+    """How far a diagnosis's figures stray by chance, in 19 cases of 20."""
+
+    accuracy: float  # from the luck of the test images
+    auc: float  # from 0.5, by the luck of the architectures, as in the Mann-Whitney test
+
+
+def noise_in(found: Record) -> Noise:
+    """Return the noise of a diagnosis, as diagnosis.json has it."""
+    accuracy, seen = fmean(found["seen"]["running"]), len(found["seen"]["running"])
+    unseen = len(found["unseen"]["running"]) if found["unseen"] else seen
+    of_accuracy = sqrt(accuracy * (1 - accuracy) / found["test_images"])
+    return Noise(Z_95 * of_accuracy, Z_95 * sqrt((seen + unseen + 1) / (12 * seen * unseen)))
 
 
 def diagnosis_panels(found: Record) -> list[Panel]:

@@ -15,6 +15,7 @@ from acatool.config.recipe import TrainingRecipe
 from acatool.data.images import Images
 from acatool.data.listings import Reading
 from acatool.data.near_copies import near_copies
+from acatool.data.pictures import preview
 from acatool.data.preprocessing import Preprocessing
 from acatool.data.seen import copies_among
 from acatool.data.sources import DataSource, open_images
@@ -22,12 +23,14 @@ from acatool.data.stores import joined
 from acatool.devices import choose_device
 from acatool.errors import UserError
 from acatool.files import PathLike, for_spreadsheet, require_ours_or_new, write_atomically
+from acatool.reports.figures import thumbnails
 from acatool.reports.report import audit_page
 from acatool.store.folder import fresh_folder
 from acatool.training.distillation import fit_components, fit_head, for_teacher, sampled
 from acatool.training.teacher_features import RECOMMENDED, View, open_extractor
 
 FOLDS, LEAST_SHARE = 10, 0.1  # the second of the images, that are listed as suspects
+SHOWN_SIDE = 480  # pixels
 TABLE_FILE, PAGE_FILE = "audit.csv", "audit.html"
 HEADER = ("finding", "image", "split", "label", "suggested", "probability", "other")
 
@@ -198,6 +201,12 @@ def audit(
         page=folder / PAGE_FILE,
     )
     write_atomically(found.table, for_spreadsheet(HEADER, _rows(found)))
-    page = audit_page(asdict(found), Path(source.name).name, images, worst, by_harm)
+
+    def picture_of(place: int) -> bytes:
+        if source.root_of is None:
+            return thumbnails(images, [place])[0]
+        return preview(source.root_of(listed[place].split) / str(listed[place].image), SHOWN_SIDE)
+
+    page = audit_page(asdict(found), Path(source.name).name, picture_of, worst, by_harm)
     write_atomically(found.page, page.html())
     return found

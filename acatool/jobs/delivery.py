@@ -80,6 +80,7 @@ class DeliveredFile:
     latency_ms: float
     latency_range_ms: tuple[float, float]  # of nine in ten timings
     test_accuracy: float
+    test_interval: tuple[float, float]
     within_budget: bool
     file_bytes: int
     missed_limits: list[str]
@@ -198,6 +199,7 @@ def _measure(planned: Planned, plan: Net, file: Path, tested: Trained) -> Delive
         latency_ms=latency.quiet,
         latency_range_ms=(latency.least, latency.most),
         test_accuracy=tested.test_accuracy,
+        test_interval=tested.test_interval,
         within_budget=budget.share(final) <= 1,
         file_bytes=file.stat().st_size,
         missed_limits=missed,
@@ -242,6 +244,7 @@ def _deliver_lower(
     plan = ranks.on_leader(lambda: _lower_net(lower, cell, out))
     trained, file = train_net(lower, plan, out, number), out / ONNX_FILE
     tested, _ = ranks.on_leader(lambda: _export_and_test(lower, trained, file))
+    ranks.on_leader(lambda: write_classifier(file))
     return ranks.on_leader(lambda: _measure(lower, plan, file, tested))
 
 
@@ -250,6 +253,7 @@ def _deliver_again(delivered: DeliveredFile, lower: Budget, folder: Path) -> Del
     say(f"The net for {lower.name} is that of the next budget, so it is not trained again.")
     file, most = folder / LADDER / lower.name / ONNX_FILE, lower.limits["latency_ms"]
     write_atomically(file, Path(delivered.path).read_bytes())
+    write_classifier(file)
     is_fast = delivered.latency_ms <= most
     missed = [f"{file} misses the budget of {lower}: it takes {delivered.latency_ms:.3g} ms."]
     return replace(

@@ -2,10 +2,8 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil
 
 import torch
 from PIL import Image
@@ -15,7 +13,7 @@ from acatool.data.images import Images
 from acatool.draw import dot, plots
 from acatool.draw.cells import cells_graph, title_of
 from acatool.draw.plots import Panel, Plot, Series
-from acatool.draw.tables import Table
+from acatool.draw.tables import Table, listed
 from acatool.errors import UserError
 from acatool.genotype.benchmark import DATA_SETS, BenchmarkScore, score_of
 from acatool.genotype.formats import from_dict
@@ -27,12 +25,10 @@ from acatool.plan.shape import Shape
 from acatool.search.model import RECORDED
 from acatool.store.files import Record
 
-PAPER_PIXELS = 700  # A4, within its margins
 THUMBNAIL_SIDE = 128
-LEAST_PIXELS = 10  # of any text
 TRUTH = "cifar10"  # the figure that is a cell's accuracy in NAS-Bench-201
 CURVES = {
-    "skip_share": "Share of skips in the normal cell",
+    "skip_share": "Skips among the normal cell's operations",
     "eigenvalue": "Dominant eigenvalue",
     TRUTH: "CIFAR-10 accuracy, % (stretched)",
 }
@@ -44,13 +40,7 @@ class Picture:
 
     description: str
     svg: bytes
-    wide: bool = False  # takes a whole row
-
-    @property
-    def least_width(self) -> int:
-        """Return the pixels below which its smallest text could not be read, so that it scrolls."""
-        points = float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', self.svg)[0])
-        return ceil(points * LEAST_PIXELS / dot.LEAST_POINTS)
+    look: str = ""  # `wide` takes a whole row, and a `diagram` is never enlarged to fill its place
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -129,20 +119,13 @@ def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:
     return files
 
 
-def _diagram(genotype: Genotype, kind: str, shape: Shape | None, upright: bool) -> Picture:
-    graph = cells_graph(genotype, [kind], strengths=True, shape=shape, upright=upright)
-    return Picture(title_of(kind, genotype), dot.picture(graph, "svg"), wide=True)
-
-
 def diagrams(genotype: Genotype, kinds: Iterable[str], shape: Shape | None = None) -> list[Picture]:
-    """Draw these cells. One that is too long for paper runs downwards, if that is narrower."""
+    """Draw these cells from the top down, which fits a phone."""
     pictures = []
     try:
         for kind in kinds:
-            drawn = [_diagram(genotype, kind, shape, upright=False)]
-            if drawn[0].least_width > PAPER_PIXELS:
-                drawn.append(_diagram(genotype, kind, shape, upright=True))
-            pictures.append(min(drawn, key=lambda each: each.least_width))
+            graph = cells_graph(genotype, [kind], strengths=True, shape=shape, upright=True)
+            pictures.append(Picture(title_of(kind, genotype), dot.picture(graph, "svg"), "diagram"))
     except UserError as error:  # as without graphviz. The tables still name every edge.
         warn(f"the report has no diagram: {error}")
     return pictures
@@ -150,19 +133,12 @@ def diagrams(genotype: Genotype, kinds: Iterable[str], shape: Shape | None = Non
 
 def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
     """List a cell's edges, with their channels at each of the cell's widths."""
-    rows = [
-        [
-            f"{edge.source} → {edge.state}",
-            edge.op,
-            "" if edge.strength is None else f"{edge.strength:.3f}",
-            *map("{} + {}".format, edge.op_channels, edge.skip_channels),
-        ]
-        for edge in cell.edges
-    ]
-    headers = ["edge", "operation", ">share" if genotype.allocation == "direct" else ">strength"]
-    headers += [f">of {width}" for width in cell.channels]
+    strength = ">share" if genotype.allocation == "direct" else ">strength"
+    columns = {"edge": "{source} → {state}", "operation": "{op}", strength: "{strength:.3f}"}
+    for stage, width in enumerate(cell.channels):
+        columns[f">of {width}"] = f"{{op_channels[{stage}]}} + {{skip_channels[{stage}]}}"
     caption = f"{title_of(kind, genotype)}: channels for the operation + the skip"
-    return Table(caption, headers, rows)
+    return listed(caption, cell.edges, columns)
 
 
 def blocks_plot(net: BackboneArchitecture) -> Plot:

@@ -1,18 +1,17 @@
 """Filling the templates: the page of any run or study, and an audit's. Every text is escaped."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Unpack
 
 from acatool.config.merge import parse_options
 from acatool.config.options import DataOptions
 from acatool.console import clock
-from acatool.data.images import Images
 from acatool.deploy.evaluate import score_test
 from acatool.deploy.predict import open_predictor
 from acatool.draw import plots, wirings
 from acatool.errors import UserError
-from acatool.evaluation.diagnosis import DIAGNOSIS_FILE, diagnosis_panels
+from acatool.evaluation.diagnosis import DIAGNOSIS_FILE, diagnosis_panels, noise_in
 from acatool.evaluation.results import mistakes
 from acatool.files import PathLike, write_atomically
 from acatool.genotype.benchmark import DATA_SETS
@@ -83,10 +82,11 @@ def report(
         "command": command(summary.record),
         "inputs": _inputs(summary),
         "plan": plan,
-        "steps": [(clock(seconds), work) for seconds, work in plan.steps()] if plan else [],
+        "spent": [(clock(time), work) for time, work in summary.time_spent(plan)] if plan else [],
         "mistakes": _mistakes(summary, given) if thumbnails else {},
         "diagnosis": diagnosis,
         "diagnosis_panels": diagnosis_panels(diagnosis) if diagnosis else [],
+        "noise": noise_in(diagnosis) if diagnosis else None,
         "wirings": [wirings.wirings_plot([each]) for each in architectures],
         "data_sets": DATA_SETS,
         "returned_to": RETURNED_TO,
@@ -98,18 +98,17 @@ def report(
 def audit_page(
     found: Record,
     name: str,
-    images: Images,
+    picture_of: Callable[[int], bytes],
     suspects: Sequence[int],
     pairs: Sequence[tuple[int, int]],
 ) -> Page:
     """Return an audit's page. `suspects` and `pairs` place what was `found` among the images."""
-    doubted = figures.thumbnails(images, suspects[:AUDITED_SHOWN])
     copies = [place for pair in pairs for place in pair]
     values = {
         "found": found,
         "name": name,
         "shown": AUDITED_SHOWN,
-        "suspects": zip(found["suspects"], doubted, strict=False),
-        "copies": figures.thumbnails(images, copies[:AUDITED_SHOWN]),
+        "suspects": zip(found["suspects"], map(picture_of, suspects[:AUDITED_SHOWN]), strict=False),
+        "copies": list(map(picture_of, copies[:AUDITED_SHOWN])),
     }
     return Page("audit.html", values)

@@ -185,7 +185,7 @@ def study_table(result: Record) -> Table:
     if result["finished"] == result["trials"]:
         against["against_best"] = "points above the highest row"
     headers = ["cells from", ">seeds", ">test accuracy, %", ">parameters", ">multiply-adds"]
-    headers += [">skips in the normal cell", ">search time", *against.values()]
+    headers += [">skips chosen in the normal cell", ">search time", *against.values()]
     body = [
         [
             name,
@@ -199,7 +199,9 @@ def study_table(result: Record) -> Table:
         ]
         for name, row in zip(row_names(rows), rows, strict=True)
     ]
-    return Table("Means over the seeds, ± their deviation", headers, body)
+    return Table(
+        "Means over the seeds, ± their deviation. A refill is no chosen skip.", headers, body
+    )
 
 
 def _short_count(count: float | None) -> str:
@@ -274,6 +276,12 @@ def study_plot(result: Record) -> Plot:
         samples = {name: row["benchmark"][data_set]["accuracies"] for name, row in named.items()}
         panels.append(spreads(title, samples, landmarks(data_set)[OPTIMUM]))
     return Plot(panels, columns=len(panels), inches=(2.8, 0.9 + 0.3 * len(named)))
+
+
+def study_plots(result: Record) -> list[Plot]:
+    """Split the study's plot into one for each panel, so that they wrap on a narrow screen."""
+    whole = study_plot(result)
+    return [Plot([panel], inches=(4.2, whole.inches[1])) for panel in whole.panels]
 
 
 def gains(rows: Sequence[Record]) -> dict[str, Record]:

@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from acatool.config.merge import shortcuts_of
 from acatool.config.options import KINDS, DataOptions
-from acatool.config.time_limit import spelled_time
+from acatool.config.time_limit import PREPARING, TimePlan, spelled_time
 from acatool.config.values import as_text
 from acatool.console import plural
 from acatool.data.images import are_skewed
@@ -104,6 +105,21 @@ class Summary:
         places = zip(nets, [*folders, ""], strict=False)
         return [each | {"file": folder + files.ONNX_FILE} for each, folder in places]
 
+    def time_spent(self, plan: TimePlan) -> list[tuple[float, str]]:
+        """Return the measured seconds of each part of a run under a time limit."""
+        parts = [(plan.preparing_seconds, PREPARING)]
+        others = (sorted(self.folder.glob(f"{each}/*/")) for each in (files.OTHERS, files.LADDER))
+        for stage in (self.folder, self.folder / "search", self.folder / "train", *chain(*others)):
+            if history := read_history(stage):
+                work = "the search" if stage == self.folder / "search" else "training"
+                place = "" if stage == self.folder else f", in {stage.relative_to(self.folder)}/"
+                seconds = sum(each["seconds"] for each in history)
+                parts.append((seconds, f"{plural(len(history), 'epoch')} of {work}{place}"))
+        if total := self.result.get("seconds"):
+            rest = max(total - sum(seconds for seconds, _ in parts), 0)
+            parts += [(rest, "all else, such as testing, exporting and timing"), (total, "in all")]
+        return parts
+
     @property
     def _finalists(self) -> dict[str, Record]:
         finalists = [self.result.get("searched"), *self.result.get("baselines", ())]
@@ -151,7 +167,9 @@ class Summary:
         if self.kind == "nsa" and "labels" in self.record.options:
             sentences.append(self._labels())
         if result.get("passes", 1) > 1:
-            sentences.append(f"The accuracy and multiply-adds are of {result['passes']} passes.")
+            sentences.append(
+                f"The accuracy and multiply-adds are of {result['passes']} passes together."
+            )
         if result.get("teacher_accuracy") is not None:
             accuracy = result["teacher_accuracy"]
             sentences.append(f"Its teacher scores {accuracy:.1%}, and is no part of the net.")
@@ -162,7 +180,8 @@ class Summary:
             verdict = "within" if result["within_budget"] else "NOT within"
             subject, limit = "It is", f"the budget of {budget}"
             if self.ladder:
-                subject, limit = "The files are", "their budgets"
+                subject = "The files are" if result["within_budget"] else "Some files are"
+                limit = "their budgets"
             sentences.append(f"{subject} {verdict} {limit}.")
         if self.backbone:
             sentences.append(f"The licence of its pretrained weights is {self.backbone.licence}.")
@@ -247,6 +266,8 @@ def _options(run: RunRecord) -> Iterator[tuple[str, object]]:
     options = dict(run.options)
     if run.search is None:  # to name a method is to ask for a search
         options.pop("method", None)
+    if run.kind == "run" and run.shape is None:  # either would ask for a genotype, and no backbone
+        options = {name: options[name] for name in options.keys() - {"layout", "recipe"}}
     if run.design:  # its file holds the rest
         options = {name: options[name] for name in declared(DataOptions) if name in options}
     if "max_latency" in options:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from acatool import ranks
 from acatool.console import kept_warnings, warn
-from acatool.evaluation.calibration import with_test
+from acatool.evaluation.calibration import Coverage, coverage, with_test
 from acatool.evaluation.results import (
     DetailFiles,
     Figures,
@@ -43,6 +43,7 @@ class Trained(Figures):
     macs: int
     test_interval: tuple[float, float] = field(kw_only=True)  # of the accuracy, at 95%
     test_groups: int | None = field(kw_only=True)
+    coverage: list[Coverage] = field(kw_only=True)  # the accuracy above each of some thresholds
     architecture: dict[str, Any] = field(kw_only=True)  # its `kind`, and a backbone's description
     teacher_accuracy: float | None = field(default=None, kw_only=True)
     missed_limits: list[str] = field(default_factory=list, kw_only=True)  # its files are kept
@@ -70,6 +71,7 @@ def report_test(
         macs=cost.macs,
         test_interval=accuracy_interval(scores.right, groups),
         test_groups=None if groups is None else len(groups.unique()),
+        coverage=coverage(scores.confidence, scores.right),
         architecture={"kind": kind, **described},
         **vars(figures),
     )

@@ -78,7 +78,7 @@ def machine(monkeypatch):
     return machine
 
 
-@pytest.mark.parametrize(("epochs", "left"), [(3, "0:00:12"), (1000, "0:00:5")])
+@pytest.mark.parametrize(("epochs", "left"), [(3, " 12 s left"), (1000, " 58 s left")])
 def test_the_time_left_is_that_of_the_nearer_end(machine, small_data, capsys, epochs, left):
     options = NET | {"data": small_data, "settings": {"calibrate": False}}
     acatool.train("resnet", max_time=machine.limit(70), epochs=epochs, **options)

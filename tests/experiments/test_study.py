@@ -118,10 +118,10 @@ def test_a_killed_study_resumes_without_redoing_a_trial(design):
 def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     search = trials.search_stage
 
-    def fail_once(options, inputs, job, nested):
+    def fail_once(options, inputs, job, **named):
         if job.seed == 0:
             raise RuntimeError("<b>out of memory")
-        return search(options, inputs, job, nested=nested)
+        return search(options, inputs, job, **named)
 
     with monkeypatch.context() as patch:
         patch.setattr(trials, "search_stage", fail_once)

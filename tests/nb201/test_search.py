@@ -51,6 +51,8 @@ def test_the_super_net_equals_the_plain_one_with_a_mix_for_each_cell(either_path
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs_or_says_why_not(method, tiny):
     options = tiny | {"limit": 16, "space": "nb201", "settings": {"scoring_batches": 1}}
+    if METHODS[method].recipe.samples:
+        options["settings"] = {"candidates": 3}
     if method in REFUSED:
         with pytest.raises(acatool.UserError, match=REFUSED[method]):
             acatool.run_search(method, **options)
@@ -58,7 +60,8 @@ def test_every_method_runs_or_says_why_not(method, tiny):
     found = acatool.run_search(method, **options)
     assert found.benchmark == acatool.inspect(found.folder).benchmark
     assert (found.benchmark.note is None) == (found.genotype.allocation == "none")
-    assert acatool.load_search(found.folder).alpha.shape[:2] == (1, 6)
+    if not METHODS[method].recipe.samples:
+        assert acatool.load_search(found.folder).alpha.shape[:2] == (1, 6)
     if method in ("aca", "pc-aca", "darts-s"):
         assert "skip" not in found.benchmark.cell
 
@@ -137,15 +140,12 @@ def test_a_study_trains_nothing_and_has_its_references(small_data, cli):
     assert fixed["benchmark"]["cifar10"]["mean"] == 94.37
     latex = Path("out/result.tex").read_text()
     assert latex.isascii()
-    for text in ("aca* & 3", "the residual block &  & 93.91", r"RMI-NAS$^\dagger$ &  & 94.28"):
+    for text in ("aca{*} & ", "the residual block & 6.09", r"2022)$^\dagger$ & 5.72"):
         assert text in latex
     assert Path("out/result.pdf").read_bytes().startswith(b"%PDF")
     assert len(list(csv.DictReader(Path("out/seeds.csv").read_text().splitlines()))) == 9
-    searches = result["rows"][:2]
-    better = sum(row["against_random"]["verdict"] == "better" for row in searches)
-    above = sum(row["accuracy"] > 0.9376 for row in searches)
-    found = f"{better} of 2 beat random cells, and {above} averaged more than the 93.76% of six"
-    assert found in Path("out/report.html").read_text("utf-8")
+    page = Path("out/report.html").read_text("utf-8")
+    assert f"Against random cells, in points: darts {100 * gap:+.1f} (" in page
     again = cli("study s.toml --out out --resume --json --data", small_data)
     assert "0 to run" in again.err
     assert again.json["rows"] == result["rows"]

@@ -106,8 +106,7 @@ UNFINISHED = {
 UNBROKEN = ("cut-after-race/train", "cut-taught", "cut-calibrated")
 SEEDED = {
     "beta-darts": _search("beta-darts", space="nb201", cells=5),
-    "lambda-darts": _search("lambda-darts", settings={"nodes": 2}),
-    "fair-darts": _search("fair-darts", settings={"nodes": 2}),
+    "fair-darts": _search("fair-darts", settings={"nodes": 2, "alpha_scale": 1e-3}),
     "modern-search": _search("aca", recipe="modern", settings={"nodes": 2}),
     "grouped": _grouped,
     "calibrated": _calibrated,

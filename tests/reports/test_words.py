@@ -209,7 +209,17 @@ def test_each_plot_of_a_diagnosis_says_what_it_found():
     captions = re.findall("<figcaption>(.*?)</figcaption>", page, re.DOTALL)
     assert [re.findall(r"\d+\.\d+", caption) for caption in captions] == [
         ["20.0"],
-        ["50.0", "75.0"],
+        ["60.0", "75.0"],
         ["60.0", "20.0", "1.00", "0.5"],
         ["80.0", "70.0", "0.75", "0.5"],
     ]
+
+
+@pytest.mark.parametrize(("images", "verdict"), [(10, "no more than noise"), (5000, "beats")])
+def test_an_ensembles_gain_is_noise_on_few_images(images, verdict):
+    folder = released("v1/nsa")
+    found = {"format": "acatool.result", "version": 1, "unseen": None, "seen_auc": None}
+    found |= {"seen": {"running": [0.7, 0.7], "batch": [0.7, 0.7]}, "test_images": images}
+    found |= {"ensemble_accuracy": [0.7, 0.75], "batch_norm_gap": 0, "mean_variance": 0}
+    (folder / "diagnosis.json").write_text(json.dumps(found))
+    assert re.search(f"The ensemble (gains )?{verdict}", words(folder)[1])

@@ -64,27 +64,28 @@ def test_lambdas_differences_are_the_gradient_of_the_alignment(layout, changes, 
     mixes = given.mixes.clone().requires_grad_()
     loss = F.cross_entropy(step.logits(images, mixes, by_cell=True), labels)
     (g,) = torch.autograd.grad(loss, mixes, create_graph=True)
-    alignment = 0
-    for kind in set(given.kinds):
-        own = [each.flatten() for each, its in zip(g, given.kinds, strict=True) if its == kind]
-        cosines = [F.cosine_similarity(*pair, dim=0) for pair in itertools.combinations(own, 2)]
-        alignment += sum(cosines) / len(cosines)
-    weight = 0.125 * 20 / 50
+    normal = [each.flatten() for each, kind in zip(g, given.kinds, strict=True) if kind == 0]
+    cosines = [F.cosine_similarity(*pair, dim=0) for pair in itertools.combinations(normal, 2)]
+    alignment = sum(cosines) / len(cosines)
+    weight = 0.25 * 20 / 99 if layout == "nb201" else 0.125 * 20 / 49
     expected = torch.autograd.grad(loss - weight * alignment, given.weights)
     found, plain = lambda_darts.aligned(given), given.gradients().weights
     torch.testing.assert_close(found, list(expected), rtol=1e-4, atol=1e-6)
     assert (found[0] - plain[0]).norm() > 0.01 * plain[0].norm()
 
 
-def test_fair_darts_keeps_the_gates_that_are_open():
-    step, _ = step_of("fair-darts", "cifar", nodes=2, space="s7")
+@pytest.mark.parametrize("two_edges", [True, False])
+def test_fair_darts_keeps_the_gates_that_are_open(two_edges):
+    own = METHODS["fair-darts"].recipe.own_settings | {"two_edges": two_edges}
+    step, _ = step_of("fair-darts", "cifar", nodes=2, space="s7", own_settings=own)
     alpha = step.architecture.alpha.data.fill_(-1)
     alpha[0, 0, :3] = torch.tensor([2.0, 3, 4])  # 0.88, 0.95 and 0.98
     alpha[0, 1, 0], alpha[0, 3, 3] = 1.8, 1.7  # 0.858 and 0.846
     normal = step.method.select(Searched(step, 1)).normal
     found = [[(edge.op, edge.source) for edge in node] for node in normal.nodes]
+    second_on_its_edge = [] if two_edges else [("sep_conv_3x3", 0)]
     assert found == [
-        [("sep_conv_5x5", 0), ("sep_conv_3x3", 0), ("skip_connect", 1)],
+        [("sep_conv_5x5", 0), *second_on_its_edge, ("skip_connect", 1)],
         [("dil_conv_3x3", 1)],
     ]
     step, _ = step_of("fair-darts", "nb201")

@@ -61,6 +61,8 @@ def both_ways(tiny, monkeypatch):
     # GPUs run torch's own layers.
     monkeypatch.setattr("acatool.kernels.compiler.kernels_for", lambda _: None)
 
+    tiny["channels"] = 8  # one searched channel has no clear layout, which changes rounding
+
     def run(job, tape):
         eager = JOBS[job](**tiny).folder
         monkeypatch.setattr("acatool.training.loop.launcher", lambda step, _: Replayed(step, tape))

@@ -32,8 +32,8 @@ COMMANDS = {
 
 
 def interrupt_after(epoch):
-    def log(_, record):
-        if record["epoch"] == epoch:
+    def log(_, records):
+        if len(records) == epoch:
             raise KeyboardInterrupt
 
     return log

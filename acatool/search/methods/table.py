@@ -326,7 +326,7 @@ def register_method(
     select: Callable[[Searched], Genotype] | None = None,
     on_epoch: Callable[[dict[str, Any]], object] | None = None,
 ) -> None:
-    """Add a search method: the `base`, with other settings and functions. See docs/extending.md.
+    """Add a search method: the `base`, with other settings and functions.
 
     `settings` hold in every recipe. The short recipes may replace those of `paper`, and `quick`
     is for them alone. `declares` adds settings of its own, with their defaults. A method that has
