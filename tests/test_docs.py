@@ -53,7 +53,7 @@ def follow(cli, monkeypatch):
     """Returns a function that runs a page's commands and code in their order."""
     monkeypatch.setattr("acatool.budget.shapes.MOST_CHANNELS", 16)  # fewer widths to time
     for name in ("run", "run_search", "train", "nsa_train"):
-        monkeypatch.setattr(acatool, name, smaller(getattr(acatool, name)), raising=False)
+        monkeypatch.setitem(vars(acatool), name, smaller(getattr(acatool, name)))
     score, bench, diagnose = acatool.score, acatool.bench, acatool.nsa_diagnose
     briefer = {
         "score": lambda name, **options: score(name, **options | {"candidates": 3}),
@@ -61,7 +61,7 @@ def follow(cli, monkeypatch):
         "nsa_diagnose": lambda run, **options: diagnose(run, **options | {"limit": 20}),
     }
     for name, function in briefer.items():
-        monkeypatch.setattr(acatool, name, function, raising=False)
+        monkeypatch.setitem(vars(acatool), name, function)
 
     def run(page):
         names = {}
@@ -75,9 +75,7 @@ def follow(cli, monkeypatch):
                     answer = cli(*map(Path, shlex.split(line, comments=True)[1:]))
                     assert answer.code == 0, (page, line, answer.err)
 
-    yield run
-    for name in ("run", "run_search", "train", "nsa_train", *briefer):
-        monkeypatch.delitem(vars(acatool), name)
+    return run
 
 
 @pytest.mark.slow

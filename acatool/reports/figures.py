@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from acatool.plan.shape import Shape
 from acatool.search.model import RECORDED
 from acatool.store.files import Record
 
+MOST_POINTS_ACROSS = 780  # of a diagram, whose smallest text is then still 8 pixels on A4
 THUMBNAIL_SIDE = 128
 TRUTH = "cifar10"  # the figure that is a cell's accuracy in NAS-Bench-201
 CURVES = {
@@ -40,7 +42,8 @@ class Picture:
 
     description: str
     svg: bytes
-    look: str = ""  # `wide` takes a whole row, and a `diagram` is never enlarged to fill its place
+    wide: bool = False  # takes a whole row
+    for_phone: bytes | None = None  # a narrower drawing of the same
 
 
 def csv_text(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -119,16 +122,28 @@ def thumbnails(images: Images, places: Sequence[int]) -> list[bytes]:
     return files
 
 
+def _points_across(svg: bytes) -> float:
+    return float(re.findall(rb'<svg[^>]*? width="([\d.]+)pt"', svg)[0])
+
+
+def _diagram(genotype: Genotype, kind: str, shape: Shape | None) -> Picture:
+    graphs = (
+        cells_graph(genotype, [kind], strengths=True, shape=shape, upright=upright)
+        for upright in (False, True)
+    )
+    across, downwards = (dot.picture(graph, "svg") for graph in graphs)
+    if _points_across(across) > MOST_POINTS_ACROSS:
+        return Picture(title_of(kind, genotype), downwards, wide=True)
+    return Picture(title_of(kind, genotype), across, wide=True, for_phone=downwards)
+
+
 def diagrams(genotype: Genotype, kinds: Iterable[str], shape: Shape | None = None) -> list[Picture]:
-    """Draw these cells from the top down, which fits a phone."""
-    pictures = []
+    """Draw these cells. They run downwards on a phone, or if they are too long for paper."""
     try:
-        for kind in kinds:
-            graph = cells_graph(genotype, [kind], strengths=True, shape=shape, upright=True)
-            pictures.append(Picture(title_of(kind, genotype), dot.picture(graph, "svg"), "diagram"))
+        return [_diagram(genotype, kind, shape) for kind in kinds]
     except UserError as error:  # as without graphviz. The tables still name every edge.
         warn(f"the report has no diagram: {error}")
-    return pictures
+        return []
 
 
 def allocation_table(kind: str, cell: InspectedCell, genotype: Genotype) -> Table:
