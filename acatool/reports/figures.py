@@ -43,6 +43,7 @@ class Picture:
     description: str
     svg: bytes
     wide: bool = False  # takes a whole row
+    tall: bool = False  # then two stand side by side on paper
     for_phone: bytes | None = None  # a narrower drawing of the same
 
 
@@ -133,7 +134,7 @@ def _diagram(genotype: Genotype, kind: str, shape: Shape | None) -> Picture:
     )
     across, downwards = (dot.picture(graph, "svg") for graph in graphs)
     if _points_across(across) > MOST_POINTS_ACROSS:
-        return Picture(title_of(kind, genotype), downwards, wide=True)
+        return Picture(title_of(kind, genotype), downwards, wide=True, tall=True)
     return Picture(title_of(kind, genotype), across, wide=True, for_phone=downwards)
 
 

@@ -62,7 +62,7 @@ class BilevelStep(SearchModel):
             fused=True,
             capturable=device.type == "cuda",
         )
-        self.learns_alpha = True
+        self.learns_alpha = recipe.learns_alpha
         self.log_shares: Mapping[str, Tensor | None] = {}  # of each split's classes, if balanced
 
     def schedule(self, stage: int, position: float) -> None:

@@ -50,8 +50,8 @@ def test_tikz_compiles_alone_and_in_a_paper_and_keeps_text(cli):
     acatool.render(Genotype(odd, odd), "cells.tex", strengths=True)
     assert re.search(r"\\input\{x\} 50% & \$y.1\$ WIDTH", compiled("cells.tex"))
     assert cli("render darts_v2 net.tex --network --cells 2").code == 0
-    paper = r"\documentclass{article}\usepackage{tikz}\begin{document}\input{net}\par After.\end{document}"
-    Path("paper.tex").write_text(paper)
+    start = r"\documentclass{article}\usepackage{tikz}\begin{document}"
+    Path("paper.tex").write_text(start + r"\input{net}\par After.\end{document}")
     assert {"Classifier", "After."} <= set(compiled("paper.tex").split())
     assert "no file of acatool's" in cli("render darts_v2 paper.tex").err
 

@@ -126,10 +126,10 @@ def test_all_is_whole_and_can_be_read_on_a_phone_and_on_paper(browser, kind, pag
         browser.execute_script("dispatchEvent(new Event('beforeprint'))")  # it unfolds all
         assert browser.execute_script(CLIPPED) == [], width
         sizes = [smallest_text(*each) for each in browser.execute_script(PICTURES) if each[1]]
-        assert min(sizes) >= (10 if width == DESK else 7.5), (width, sizes)  # a click enlarges it
+        assert min(sizes) >= {DESK: 10, PHONE: 7.5, PAPER: 6}[width], (width, sizes)
         assert min(browser.execute_script(FONT_SIZES)) >= 10
         if media == "print" and shutil.which("pdftoppm"):
-            assert min(filled_shares(browser)[:-1], default=1) > 0.4
+            assert min(filled_shares(browser)[:-1], default=1) > 0.45
     assert browser.execute_script("return [...document.images].every(i => i.naturalWidth)")
     for section in browser.find_elements(By.TAG_NAME, "section"):
         assert section.find_element(By.TAG_NAME, "p").text.endswith(".")

@@ -1,6 +1,7 @@
 """What a plug-in can reach in the super-net."""
 
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -103,3 +104,10 @@ def test_tensorboard_has_one_file_with_strengths_the_truth_and_the_settings(smal
         assert [each.value for each in events.Scalars(tag)] == pytest.approx(expected)
     (settings,) = events.Tensors("settings/text_summary")
     assert b'"alpha_learning_rate"' in settings.tensor_proto.string_val[0]
+
+
+@pytest.mark.slow
+def test_a_study_can_time_a_method_that_has_no_alpha(cli, small_data):
+    Path("s.toml").write_text('recipe = "quick"\nspaces = ["nb201"]\nmethods = ["is-darts"]')
+    plugin = ROOT / "examples/is_darts.py"
+    assert cli("study s.toml --estimate --data", small_data, "--plugin", plugin).code == 0
