@@ -64,7 +64,7 @@ def find_device(name: str) -> torch.device:
         )
     reason = why_unusable(index)
     if reason:
-        if kind == "cuda":
+        if kind == "cuda" or ranks.count() > 1:  # all ranks must be on one kind of device
             raise UserError(f"--device {name} was asked for, but torch cannot use it: {reason}")
         warn(f"this machine has a GPU, but torch cannot use it, so the CPU runs instead: {reason}")
         return torch.device("cpu")

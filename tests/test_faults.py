@@ -103,3 +103,7 @@ def test_a_cut_history_is_rebuilt_and_a_cut_result_named(whole_run, cli):
         if name == "history.jsonl":
             assert acatool.report("run/train").read_text() == page
     assert refused(cli("report run/train"), "run/train/result.json: it is damaged")
+
+
+def test_a_time_limit_that_is_over_before_the_planning_is_refused(cli):
+    assert refused(cli("run --data digits --max-time 1s --backbone none"), "--max-time")

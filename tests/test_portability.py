@@ -19,6 +19,7 @@ from acatool.plan.network import MixedOpSettings, plan_supernet
 from acatool.plan.shape import make_shape
 from acatool.store.folder import RunFolder
 from acatool.training import loop, teacher_features
+from acatool.training.optimiser import gradients
 from acatool.training.scaling import FIRST_SCALE, LossScale
 from tests import standin
 from tests.helpers import SMALL_CELL, history, state_of
@@ -117,3 +118,10 @@ def test_a_gpu_does_not_spend_short_epochs_on_checkpoints(tiny, monkeypatch):
         trained = acatool.train(SMALL_CELL, **tiny | {"device": "cuda", "epochs": 4, "limit": 16})
     assert saved == [0, 1, 4]
     assert len(history(trained.folder)) == 4
+
+
+def test_gradients_that_share_memory_are_unscaled_once():
+    wanted = [torch.ones(3, requires_grad=True) for _ in range(2)]
+    batch, scaling = (torch.ones(3), torch.ones(3)), LossScale(torch.device("cpu"))
+    found, _ = gradients(lambda _: (sum(wanted).square().sum(), {}), batch, wanted, 1, scaling)
+    assert [each.tolist() for each in found] == [[4, 4, 4]] * 2

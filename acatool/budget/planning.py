@@ -22,7 +22,7 @@ SATURATED_EPOCHS, SEARCH_SHARE = 100, 1 / 4
 ASKED_SEARCH_SHARE = 1 / 3  # where the user wants one
 # The shapes are chosen before the images are read, so these shares are set aside by guess.
 FINISHING_SHARE, TEACHER_SHARE = 0.1, 0.3
-TEST_SHARE = 0.25  # of the training images
+TEST_SHARE = 0.25  # the guessed number of test images, for each training image
 
 TRIAL_EPOCHS, LEAST_TRIAL_STEPS = 3, 100  # fewer steps tell candidates apart by luck
 LEAST_STEPS = 30  # a shorter training is not worth the wait
@@ -53,7 +53,7 @@ class Workload:
     classes: int = 0
     timing_seconds: float = 0  # that the user's own command takes to time a trained file
     stream_seconds: float = 0  # to fetch and augment one image
-    file_seconds: float = 0  # of `seconds_with_file`, beside a GPU
+    file_seconds: float = 0  # that the CPU works on the ONNX file when a GPU trains
     file_passes: int = 1  # of the test images through ONNX files
 
 

@@ -111,8 +111,11 @@ class Design:
                 row = RANDOM_SEARCH if name == RANDOM else name
                 yield row, method, own | dict(sweep.values), sweep
 
-    def grown_from(self, stored: "Design") -> "Design":
-        """Return this design with the first values of a stored one, and of its new sweeps."""
+    def keeping_folders_of(self, stored: "Design") -> "Design":
+        """Return this design such that the trials of a stored one keep their folders.
+
+        A setting that had one value and is now swept leaves that value out of its folders' names.
+        """
         first, tables = (
             {name: dict(own) for name, own in stored.first_values.items()},
             self.tables(),

@@ -79,7 +79,8 @@ class SearchRecipe(Recipe):
 
     candidates: int = setting(
         1,
-        "The cells that a sampler scores; or the latest of a super-net that a budget tries.",
+        "How many cells a sampler scores. For a super-net, how many of its last cells are "
+        "fitted to a budget.",
         1,
         100_000,
     )

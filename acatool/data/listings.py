@@ -333,8 +333,8 @@ class Drafts:
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
 
     def place_for(self, file: Path) -> Path | None:
-        """Return where to save a file's draft, for the first so many files."""
-        if len(self.places) < MOST_DRAFTS:
+        """Return where to save a file's draft, for the first so many JPEG files."""
+        if len(self.places) < MOST_DRAFTS and file.suffix.lower() in (".jpg", ".jpeg"):
             self.places[file] = self.folder / uuid4().hex
         return self.places.get(file)
 
@@ -469,6 +469,8 @@ def open_listings(
                 file = listing.path(row)
                 return read_picture(file, size, own, crop, drafts.places.get(file))
 
+            # A test reads each image once, and random crops need the originals.
+            on_disk = own.stretches and not for_testing
             return Streamed(
                 read=read,
                 is_thread_safe=True,
@@ -480,7 +482,7 @@ def open_listings(
                 all_groups=listing.groups,
                 all_digests=torch.tensor([info.digests for info in infos]),
                 all_thumbnails=thumbnails_in(infos),
-            ).kept(on_disk=own.stretches)  # else the random crops need the originals
+            ).kept(on_disk=on_disk)
 
         splits = {split: cache(partial(open_split, split)) for split in listers}
         return ImageSource(

@@ -213,6 +213,8 @@ def has_room_for(count: int) -> bool:
 def _mapped(size: tuple[int, ...], like: Tensor) -> Tensor:
     """Return a tensor that lies in a file in the cache. The file has no name, and ends with it."""
     with tempfile.TemporaryFile(dir=writable_cache()) as file:
+        if sys.platform == "linux":  # else a disk that fills up later would kill the process
+            os.posix_fallocate(file.fileno(), 0, prod(size) * like.element_size())
         return torch.from_numpy(np.memmap(file, like.numpy().dtype, "w+", shape=size))
 
 

@@ -20,7 +20,7 @@ from acatool.deploy.graph import INPUT, Graph
 from acatool.deploy.runtime import load_on_cpu, random_pixels, time_warm_runs, using_threads
 from acatool.genotype.edits import EdgeName
 from acatool.nets.cells.target import CellArchitecture, TargetNet
-from acatool.plan.inspection import Measured
+from acatool.plan.inspection import MedianTime
 from acatool.plan.network import Plan
 from acatool.store.opening import random_model
 
@@ -55,9 +55,9 @@ def _profiled_runs(content: bytes, pixels: Any) -> Iterator[list[Event]]:
         yield nodes[run * each : (run + 1) * each]
 
 
-def _measured(times: Any) -> Measured:
+def _measured(times: Any) -> MedianTime:
     low, middle, high = np.percentile(times, QUARTILES).tolist()
-    return Measured(middle, (high - low) / 2)
+    return MedianTime(middle, (high - low) / 2)
 
 
 def _whole_latency(proto: onnx.ModelProto, pixels: Any) -> list[float]:
@@ -65,7 +65,7 @@ def _whole_latency(proto: onnx.ModelProto, pixels: Any) -> list[float]:
     return time_warm_runs(lambda: session.run(None, {INPUT: pixels}), SECONDS)
 
 
-def edge_latencies(plan: Plan) -> tuple[Measured, dict[EdgeName, Measured]]:
+def edge_latencies(plan: Plan) -> tuple[MedianTime, dict[EdgeName, MedianTime]]:
     """Time one image through a plan's ONNX file on one CPU thread: the whole, and each edge.
 
     The profiler slows every node down, so its times are scaled to add up to a run without it.

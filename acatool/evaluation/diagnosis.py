@@ -19,6 +19,7 @@ from acatool.data.stores import as_read
 from acatool.devices import choose_device
 from acatool.draw.plots import Panel, Plot, histograms, learning_curves, lines
 from acatool.errors import UserError, require_whole
+from acatool.evaluation.results import Z
 from acatool.evaluation.scoring import separation
 from acatool.files import PathLike, write_json
 from acatool.genotype.wiring import FIRST_UNSEEN_SEED, seeded_links
@@ -31,7 +32,6 @@ from acatool.store.opening import read_stochastic
 from acatool.store.reopen import open_test, run_of, seed_of
 
 DIAGNOSIS_FILE, FIGURE_FILE = "diagnosis.json", "diagnosis.svg"
-Z_95 = 1.96
 FIXED_BATCH, MAX_COMPARED = 1000, 500
 
 
@@ -117,7 +117,7 @@ def noise_in(found: Record) -> Noise:
     accuracy, seen = fmean(found["seen"]["running"]), len(found["seen"]["running"])
     unseen = len(found["unseen"]["running"]) if found["unseen"] else seen
     of_accuracy = sqrt(accuracy * (1 - accuracy) / found["test_images"])
-    return Noise(Z_95 * of_accuracy, Z_95 * sqrt((seen + unseen + 1) / (12 * seen * unseen)))
+    return Noise(Z * of_accuracy, Z * sqrt((seen + unseen + 1) / (12 * seen * unseen)))
 
 
 def diagnosis_panels(found: Record) -> list[Panel]:

@@ -39,7 +39,7 @@ SMALL = {"channels": 8, "cells": 3, "input": "3x8x8"}
 GENOTYPES = {"aca_cifar10_quick": "cifar", "nasnet": "cifar", "resnet": "compact"}  # and layouts
 TOLERANCE = {torch.float64: 1e-8, torch.float32: 5e-3}  # relative to a whole tensor
 LEAST_COSINE = 0.9  # of a gradient in 16 bits with that in float32
-PAPER_IMAGES, TIMED_BATCHES = 25_000, 4  # the first train the weights in each of its epochs
+PAPER_IMAGES, TIMED_BATCHES = 25_000, 4  # an epoch of the paper's search, and our sample of it
 
 Forward = Callable[[Any, Tensor], Tensor]  # of a net, on images
 

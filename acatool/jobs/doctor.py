@@ -1,5 +1,6 @@
 """Checking that this machine can run acatool, and saying what to do where it cannot."""
 
+import os
 import platform
 import shutil
 from collections.abc import Callable
@@ -36,7 +37,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Checkup:
     """The result of `doctor`."""
 
     checks: list[Check]
@@ -86,6 +87,8 @@ def _onnxruntime() -> str:
 
 
 def _compiler() -> str:
+    if os.environ.get(compiler.SWITCH) == "0":
+        raise _Skipped(f"{compiler.SWITCH}=0 has switched the kernel off")
     capability = torch.backends.cpu.get_cpu_capability()
     try:
         compiler.build(torch.float32, capability)
@@ -184,11 +187,11 @@ def run_check(name: str) -> Check:
         return Check(name, "failed", f"{repr(error)[:MAX_DETAIL]}. Please report this.")
 
 
-def doctor() -> Diagnosis:
+def doctor() -> Checkup:
     """Check the installation, the CPU kernel and any GPU. What cannot be tried is `skipped`."""
     checks = []
     with progress("doctor", len(CHECKS)) as advance:
         for name in CHECKS:
             checks.append(run_check(name))
             advance()
-    return Diagnosis(checks)
+    return Checkup(checks)

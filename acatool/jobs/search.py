@@ -5,7 +5,8 @@ from typing import Unpack
 
 from acatool.config.budget import single_budget
 from acatool.config.merge import merge
-from acatool.config.options import FITTED_SEARCH, SEARCH, SearchOptions
+from acatool.config.options import FITTED_SEARCH, SEARCH, Options, SearchOptions
+from acatool.config.recipe import typed_changes
 from acatool.console import keeping_warnings, kept_warnings
 from acatool.genotype.benchmark import BenchmarkScore
 from acatool.genotype.model import Genotype
@@ -36,6 +37,13 @@ class Fitted(Scored):
     chosen_genotype: Genotype
 
 
+def _samples(options: Options) -> bool:
+    """Tell whether a search scores whole cells, by its method or by a changed setting."""
+    recipe = method_named(options["method"]).recipe
+    asked = {name: text for name, text in options["changes"]["search"].items() if name == "sampler"}
+    return replace(recipe, **typed_changes(recipe, asked)).samples
+
+
 @keeping_warnings()
 def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -> Scored:
     """Search for a genotype, by default with `aca`. Within a budget it comes with its shape."""
@@ -48,7 +56,7 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
         found = search_stage(asked, inputs, search_job(asked, inputs))
         return Scored(**vars(found), benchmark=standing_of(found.genotype))
 
-    if "method" in asked and method_named(asked["method"]).recipe.samples:
+    if "method" in asked and _samples(asked):
         inputs = open_inputs(FITTED_SEARCH, asked, chooses_on_validation=True)
         job = search_job(asked, inputs)
         limit = cell_budget(asked, inputs, job.recipe)

@@ -170,7 +170,8 @@ def planned_nets(
     device = start_on_device(options)
     timer, time_share = _training_timer(options, images, device), None
     if limit:
-        left = ranks.on_leader(lambda: limit.seconds - limit.elapsed())
+        # If no time is left, the smallest net is planned, and the plan says what that needs.
+        left = max(ranks.on_leader(lambda: limit.seconds - limit.elapsed()), 1e-3)
         count, teaches = len(fitters) + others, "teacher" in options
         seconds = planning.seconds_for_a_net(left, count, searches=searches, teaches=teaches)
         slowest = planning.slowest_training(seconds, images, most_epochs(options))
@@ -178,7 +179,7 @@ def planned_nets(
 
         @cache
         def time_share(shape: Shape) -> float:
-            """A GPU may be able to train a net whose file the CPU could not test in time."""
+            """Return the share of its time that a net needs, to train or else to test its file."""
             on_cpu = file_seconds(_residual(shape), tested, fitters[-1].budget, device)
             return max(timer(shape) / slowest, count * on_cpu / (planning.FINISHING_SHARE * left))
 

@@ -28,7 +28,7 @@ from acatool.genotype.stored import SETTINGS_FILE, read_settings
 from acatool.jobs.inputs import Inputs, open_folder, open_inputs, record_in, record_of
 from acatool.jobs.stages import search_job, training_job
 from acatool.jobs.summary import Study, summarise
-from acatool.jobs.trials import Arm, Training, Trial, finished, training_options, with_table
+from acatool.jobs.trials import Arm, TrainingVariant, Trial, finished, training_options, with_table
 from acatool.nets.cells.custom import behaviours_of, require_saved_whole, try_own_operations
 from acatool.nets.cells.target import CellArchitecture
 from acatool.option import declared
@@ -57,7 +57,8 @@ def _devices(names: str) -> list[str]:
     for name in names.lower().replace(",", " ").split() or ["auto"]:
         device = find_device(name)
         if device.type == "cuda" and ":" not in name:
-            devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+            numbers = range(torch.cuda.device_count())
+            devices += [str(find_device(f"cuda:{number}")) for number in numbers]
         else:
             devices.append(str(device))
     return devices
@@ -85,11 +86,13 @@ def arms_of(design: Design, options: Options, inputs: Inputs) -> list[Arm]:
             method_named(method)
             searching = with_table(options | {"method": method}, "search", settings)
             recipe = search_job(searching, inputs).recipe
-        is_chosen = recipe.samples and recipe.search_space.is_nb201  # by a budget, and not fitted
+        budget_picks_cell = recipe.samples and recipe.search_space.is_nb201  # and keeps its widths
         unfitted = cast(
             Options, {k: v for k, v in options.items() if k not in declared(CountOptions)}
         )
-        plans = _plans(design, unfitted if is_chosen else options, inputs, recipe.stand_in())
+        plans = _plans(
+            design, unfitted if budget_picks_cell else options, inputs, recipe.stand_in()
+        )
         with within(name):
             for allocation, plan in plans.items():
                 try_own_operations(recipe, plan.shape, allocation)
@@ -150,7 +153,7 @@ def _estimate(trials: Sequence[Trial], inputs: Inputs) -> float:
         return epoch_seconds[any_length] * first_stage_epochs(job.recipe)
 
     @cache
-    def training(arm: Arm, way: Training) -> float:
+    def training(arm: Arm, way: TrainingVariant) -> float:
         genotype, first = arm.unsearched(0, way.allocation), trials[0]
         options = training_options(first.design, first.options, inputs, genotype, way.sweep)
         job = training_job(options, inputs)
@@ -198,9 +201,10 @@ def _begin(
     with open_folder(record, options, inputs):
         if stored and stored.design != record.design:
             _require_no_row_is_lost(folder, trials)
-            grown = record.to_dict()
-            entries = {name: grown[name] for name in ("design", "behaviours", "fixed_genotypes")}
-            write_json(folder / SETTINGS_FILE, read_settings(folder) | entries)
+            grown, before = record.to_dict(), read_settings(folder)
+            entries = {name: grown[name] for name in ("behaviours", "fixed_genotypes")}
+            design = before["design"] | grown["design"]  # in version 1 it holds the budget too
+            write_json(folder / SETTINGS_FILE, before | entries | {"design": design})
         write_atomically(folder / DESIGN_FILE, file.read_bytes())
 
 
@@ -234,7 +238,7 @@ def study(
     options = merge(STUDY, given | {"device": devices[0], "out": out, "tensorboard": tensorboard})
     options["resume"] = resume or bool(shard and out)
     if (stored := record_in(options)) and stored.design:
-        design = design.grown_from(stored.design)
+        design = design.keeping_folders_of(stored.design)
     inputs = open_inputs(STUDY, options, chooses_on_validation=True)
     arms = arms_of(design, options, inputs)
     if _needs_no_training(design, options, arms):  # the table also knows the mean of random cells

@@ -18,7 +18,7 @@ from acatool.genotype.derive import collapse_warning, skip_share
 from acatool.genotype.model import Genotype
 from acatool.genotype.published import METHOD_RESULTS
 from acatool.genotype.sources import load
-from acatool.jobs.trials import ERROR_FILE, Arm, Training, Trial
+from acatool.jobs.trials import ERROR_FILE, Arm, TrainingVariant, Trial
 from acatool.plan.benchmark import (
     RANDOM_CELL,
     Limits,
@@ -80,7 +80,7 @@ class Row:
     cells: list[str] = field(default_factory=list)
     benchmark: dict[str, Standing] = field(default_factory=dict)
     sweep: dict[str, str] = field(default_factory=dict)  # as in search.learning_rate
-    collapsed: list[int] = field(default_factory=list)  # the seeds whose searches have
+    collapsed: list[int] = field(default_factory=list)  # the seeds whose searches have collapsed
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Score:
     test: Tested
     cost: Cost
     benchmark: BenchmarkScore | None = None
-    training: Training | None = None
+    training: TrainingVariant | None = None
 
 
 def _scores(trial: Trial) -> Iterator[Score]:
@@ -159,12 +159,13 @@ def _references(limits: Limits) -> Iterator[Reference]:
     by_data_set = {each: landmarks(each, limits) for each in DATA_SETS}
     for name in by_data_set["cifar10"]:
         standings = {each: _standing(each, [by_data_set[each][name]]) for each in DATA_SETS}
-        for each, mean in standings.items() if name == RANDOM_CELL else ():
-            fitting = benchmark.accuracies(each)[cells_within(limits)]
-            rank = benchmark.rank_of(float(median(fitting.tolist())), each)
-            standings[each] = replace(mean, deviation=float(fitting.std()), rank=rank)
+        if name == RANDOM_CELL:  # its deviation is over all cells, and its rank is their median's
+            for each, mean in standings.items():
+                fitting = benchmark.accuracies(each)[cells_within(limits)]
+                rank = benchmark.rank_of(float(median(fitting.tolist())), each)
+                standings[each] = replace(mean, deviation=float(fitting.std()), rank=rank)
         yield Reference(name, standings)
-    if limits:  # no published search had them
+    if limits:  # the published searches had no budget
         return
     for name, (percents, seconds) in benchmark.PUBLISHED.items():
         pairs = zip(DATA_SETS, percents, strict=True)
@@ -312,7 +313,7 @@ def summarise(folder: Path, trials: Sequence[Trial], estimated_seconds: float) -
     done = sum(not trial.is_left for trial in trials)  # first, since other shards go on
     scores = [score for trial in trials for score in _scores(trial)]
     # The rows keep the order of the arms' allocations, whichever of them finished first.
-    groups: dict[tuple[Arm, Training | None], list[Score]] = {
+    groups: dict[tuple[Arm, TrainingVariant | None], list[Score]] = {
         (trial.arm, training): [] for trial in trials for training in trial.trainings
     }
     for score in scores:

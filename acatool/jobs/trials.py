@@ -88,7 +88,7 @@ class Arm:
         )
 
 
-class Training(NamedTuple):
+class TrainingVariant(NamedTuple):
     """One of the ways in which a trial's genotype is trained."""
 
     allocation: str
@@ -133,12 +133,12 @@ class Trial:
         return self.study / "trials" / str(self.arm) / f"seed-{self.seed}"
 
     @property
-    def trainings(self) -> list[Training]:
+    def trainings(self) -> list[TrainingVariant]:
         """Return a training for each allocation and for each value that is swept."""
         sweeps = self.design.trainings()
-        return [Training(each, sweep) for each in self.arm.allocations for sweep in sweeps]
+        return [TrainingVariant(each, sweep) for each in self.arm.allocations for sweep in sweeps]
 
-    def training_folder(self, training: Training) -> Path:
+    def training_folder(self, training: TrainingVariant) -> Path:
         """Return the folder of one training."""
         return self.folder / f"train-{training.allocation.replace(':', '-')}{training.sweep.suffix}"
 
@@ -148,7 +148,7 @@ class Trial:
         return bool(self.arm.method) and not (self.folder / "search" / GENOTYPE_FILE).exists()
 
     @property
-    def untrained(self) -> list[Training]:
+    def untrained(self) -> list[TrainingVariant]:
         """Return the trainings that have not finished."""
         return [t for t in self.trainings if not (self.training_folder(t) / RESULT_FILE).exists()]
 
@@ -184,8 +184,8 @@ class Trial:
         if self.needs_search:
             searching = self.arm.searching(options) | {"out": self.folder / "search"}
             search = search_job(searching, inputs)
-            chooses = self.arm.samples and not self.arm.allocations  # else the widths are fitted
-            limit = cell_budget(searching, inputs, search.recipe) if chooses else None
+            budget_picks_cell = self.arm.samples and not self.arm.allocations
+            limit = cell_budget(searching, inputs, search.recipe) if budget_picks_cell else None
             search_stage(searching, inputs, search, nested=True, limit=limit)
         for training in self.untrained:
             if self.arm.method:

@@ -75,12 +75,17 @@ def _agree(before: Any, now: Any) -> bool:
     return bool(before == now)
 
 
-def require_unchanged(name: str, before: Behaviour, now: Behaviour) -> None:
-    """Refuse code whose behaviour differs from the stored one, if any was stored."""
+def require_unchanged(
+    name: str, before: Behaviour, now: Behaviour, *, settings: bool = False
+) -> None:
+    """Refuse code whose behaviour differs from the stored one, if any was stored.
+
+    A run goes on with its stored recipe, so a method's `settings` matter only for new trials.
+    """
     if not before:
         return
     for part in {**before, **now}:
-        if not _agree(before.get(part), now.get(part)):
+        if (settings or part != "settings") and not _agree(before.get(part), now.get(part)):
             raise UserError(
                 f"your own {name} has changed since, in its {part}. Restore its code, "
                 "or give the new one another name and another --out."

@@ -7,6 +7,7 @@ from functools import cache, reduce
 import numpy as np
 from numpy.typing import NDArray
 
+from acatool.errors import UserError
 from acatool.genotype.benchmark import DATA_SETS, BenchmarkScore, accuracies, score_of
 from acatool.genotype.model import Edge, Genotype, nodes_of, of_nb201
 from acatool.genotype.spaces import NB201_LINKS, NB201_OPERATIONS, NONE, SKIP
@@ -45,7 +46,11 @@ def _costs(count: str) -> NDArray[np.float64]:
 
 
 def cells_within(limits: Limits) -> NDArray[np.bool_]:
-    """Tell for each cell whether it keeps within the limits."""
+    """Tell for each cell whether it keeps within the limits. Refuse limits that none does."""
+    for count in COUNTS:
+        if (least := _costs(count).min()) > limits.get(count, np.inf):
+            unit = "multiply-adds" if count == "macs" else count
+            raise UserError(f"NAS-Bench-201's smallest net has {least:,.0f} {unit}. Allow more.")
     fitting = [_costs(count) <= limits.get(count, np.inf) for count in COUNTS]
     return np.asarray(np.all(fitting, axis=0))
 

@@ -69,7 +69,7 @@ def _parts(plan: Plan) -> dict[str, PartCost]:
     return {name: PartCost(total.parameters, total.macs) for name, total in totals.items()}
 
 
-class Measured(NamedTuple):
+class MedianTime(NamedTuple):
     """A time: the median of many runs, and half the range between their quartiles."""
 
     milliseconds: float

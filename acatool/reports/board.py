@@ -10,6 +10,8 @@ from acatool.genotype.spaces import links
 from acatool.store.files import Record
 from acatool.store.record import RunRecord
 
+SUFFIX = ".acatool"  # tells our event file from any that the user writes into the folder
+
 
 def _scalars(record: Record) -> Iterator[tuple[str, float]]:
     """Yield an epoch's figures, and for a search its strengths and its cell's true accuracy."""
@@ -32,9 +34,9 @@ class EventFile:
     def __init__(self, folder: Path, run: RunRecord) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        for earlier in folder.glob("events.out.tfevents.*"):
+        for earlier in folder.glob(f"events.out.tfevents.*{SUFFIX}"):
             earlier.unlink()
-        self.writer, self.written = SummaryWriter(str(folder)), 0
+        self.writer, self.written = SummaryWriter(str(folder), filename_suffix=SUFFIX), 0
         lines = as_json(run.to_dict(), default=str).splitlines()
         self.writer.add_text("settings", "\n".join(f"    {line}" for line in lines))  # as code
 

@@ -170,7 +170,9 @@ def _scored_table(result: Record) -> Table:
         line = [name, str(len(row["seeds"])) if row.get("search_epochs") else ""]
         for each in (row["benchmark"][data_set] for data_set in DATA_SETS):
             line += [_mean(each["mean"], each["deviation"]), f"{each['rank']:,}"]
-        body.append([*line, f"{row['search_seconds']:,.0f}" if row["search_seconds"] else ""])
+        body.append(
+            [*line, f"{max(row['search_seconds'], 1):,.0f}" if row["search_seconds"] else ""]
+        )
     notes = _scored_notes(result)
     breaks = len(ours), len(ours) + len(marks)
     return Table(" ".join(notes[1:]), [*headers, ">seconds"], body, breaks, notes)
@@ -211,7 +213,7 @@ def _short_count(count: float | None) -> str:
 def _search_cost(seconds: float | None) -> str:
     if not seconds:
         return "–"
-    return f"{seconds / 3600:.1f} h" if seconds >= 1800 else f"{seconds:.0f} s"
+    return f"{seconds / 3600:.1f} h" if seconds >= 1800 else f"{max(seconds, 1):.0f} s"
 
 
 def _paper_row(name: str, row: Record) -> list[str]:

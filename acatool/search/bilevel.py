@@ -74,7 +74,6 @@ class BilevelStep(SearchModel):
             self.optimiser.set_rate(TUNING_RATE * self.recipe.learning_rate)
         self.learns_alpha = self.recipe.learns_alpha_in(epoch)
         self.progress.epoch.fill_(epoch)
-        self.ended_epochs = epoch
         self.auxiliary_skip.fill_(self.recipe.auxiliary_skip_in(epoch))
         if self.skip_dropout is not None:
             self.skip_dropout.fill_(self.recipe.skip_dropout_in(stage, epoch))

@@ -51,7 +51,7 @@ class Progress:
         """The search itself, with its super-net. Its `batch` is that of α's step."""
         if self._model is None:
             raise NoSuperNetError
-        return Searched(self._model, self._model.ended_epochs)
+        return Searched(self._model, None)
 
     def log(self, name: str, value: Tensor) -> None:
         """Add a figure to the history, as its mean over the epoch's steps."""
@@ -121,12 +121,9 @@ class SearchModel:
             prunes=prunes,
             scale=recipe.alpha_scale,
         ).to(device)
-        epoch, itself = (
-            torch.zeros((), device=device),
-            weakref.proxy(self),
-        )  # so that it can be freed
+        epoch = torch.zeros((), device=device)
+        itself = weakref.proxy(self)  # a cycle of references would hold on to the GPU's memory
         self.progress = Progress(epoch, recipe.epochs, recipe.own_settings, itself)
-        self.ended_epochs = 0  # of its stage
         self.batch: Batch | None = None  # α's, during a step
         self.logged: Metrics = {}  # by the method, and not yet taken into the history
         self.auxiliary_skip = torch.ones((), device=device)
@@ -185,11 +182,13 @@ class Searched:
     Every table is kinds × edges × operations: the normal cell, then any reduction cell.
     """
 
-    def __init__(self, model: SearchModel, epoch: int, images: Batches | None = None) -> None:
+    def __init__(
+        self, model: SearchModel, epoch: int | None, images: Batches | None = None
+    ) -> None:
         self._model, self._images = model, images
         self.net, self.recipe = model.net, model.recipe
         self.shape = model.net.plan.shape
-        self.epoch = epoch  # how many have ended
+        self._epoch = epoch
         self.alpha = model.architecture.alpha
         self.kept, self.scores = model.architecture.kept, model.architecture.scores
         space = model.net.plan.space
@@ -198,6 +197,13 @@ class Searched:
         self.keeps_every_edge = space.is_nb201  # even one with `none`
         self.settings = model.recipe.own_settings
         self.batch = model.batch  # α's images and labels, during a step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs have ended."""
+        if self._epoch is None:
+            raise UserError("within a step use progress.epoch, since a CUDA graph freezes an int.")
+        return self._epoch
 
     def weights(self) -> Tensor:
         """Return the method's mix among the kept candidates; α's softmax if the mix is random."""

@@ -43,9 +43,7 @@ def _method_of(stored: RunRecord, recipe: SearchRecipe) -> Method | None:
     is_missing = name in stored.behaviours and name not in own_methods()
     now = behaviours_in(recipe, None if is_missing else name)
     for own in now.keys() & stored.behaviours.keys():
-        # The stored recipe is used, so the method's present settings do not matter.
-        before, after = ({**each[own], "settings": ""} for each in (stored.behaviours, now))
-        require_unchanged(own, before if stored.behaviours[own] else {}, after)
+        require_unchanged(own, stored.behaviours[own], now[own])
     if is_missing:
         return None
     return METHODS[name] if name in stored.behaviours else SHIPPED[name]

@@ -24,7 +24,7 @@ from acatool.store.folder import RunFolder
 from acatool.training.job import Job
 
 ROUND, ROUND_SECONDS = 25, 30  # a checkpoint follows so many cells, or so many seconds
-MOST_MISSES = 100  # of a measured budget in a row, since each takes an export and a timing
+MOST_MISSES = 100  # cells in a row that miss a latency or a file size; each takes an export
 TIMED_CELLS = 3
 
 
@@ -55,7 +55,7 @@ class _Memory:
         self.terms: dict[str, list[float]] = dict(state.get("terms", {}))
         self.fitting: dict[str, bool] = dict(state.get("fitting", {}))
         self.misses = 0
-        if limit and state.get("shape"):  # whatever this machine would measure now
+        if limit and state.get("shape"):  # a resumed search keeps the shape that it began with
             self.limit = replace(limit, shape=make_shape(state["shape"]))
 
     def fits(self, cell: Genotype) -> bool:

@@ -56,7 +56,8 @@ def check_free(out: PathLike | None, *, resume: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
     taken = [name for name in RUN_FILES if (folder / name).exists()]
-    if resume and (folder / SETTINGS_FILE).exists():  # asked last, since a shard may just begin
+    # Checked after `taken`, since another shard may create the run between the two checks.
+    if resume and (folder / SETTINGS_FILE).exists():
         return
     if taken:
         cure = ", or add --resume to continue it" if SETTINGS_FILE in taken else ""

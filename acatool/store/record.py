@@ -210,4 +210,4 @@ def require_same_inputs(stored: RunRecord, now: RunRecord) -> None:
         if stored.inputs.get(name) != _as_json(now.inputs.get(name) or None):
             raise UserError(f"{message}.")
     for name, behaviour in now.behaviours.items():
-        require_unchanged(name, stored.behaviours[name], behaviour)
+        require_unchanged(name, stored.behaviours[name], behaviour, settings=bool(stored.design))

@@ -15,9 +15,9 @@ Key = tuple[object, ...]  # the same for a block before and after an edit
 
 
 def is_edit_of(edited: Genotype, trained: Genotype) -> bool:
-    """Tell whether two genotypes differ, and only in ways that `edit` can bring about."""
+    """Tell whether a genotype comes from `edit`, and has other edges on the same nodes."""
     nodes = [[(c.states, c.concat) for c in g.cells.values()] for g in (edited, trained)]
-    return edited.cells != trained.cells and nodes[0] == nodes[1]
+    return "edits" in edited.provenance and edited.cells != trained.cells and nodes[0] == nodes[1]
 
 
 def _blocks(net: TargetNet) -> Iterator[tuple[Key, str, Block, nn.Module]]:

@@ -190,6 +190,7 @@ def gradients(
         _add_metrics(means, metrics, share)
     total = ranks.mean(total)
     if scaling:
+        total = torch._foreach_mul(list(total), 1)  # copies, since gradients may share memory
         scaling.unscale(total)
     return total, means
 

@@ -12,7 +12,7 @@ FIRST_SCALE, GROWTH, BACKOFF, GROWTH_INTERVAL = 2.0**12, 2.0, 0.5, 2000
 
 
 class LossScale:
-    """A factor on the loss. It halves when a gradient overflows, and doubles when none has long."""
+    """A factor on the loss. An overflow halves it, and 2,000 steps without one double it."""
 
     def __init__(self, device: torch.device) -> None:
         self.scale = torch.full((), FIRST_SCALE, device=device)

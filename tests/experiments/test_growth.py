@@ -144,3 +144,8 @@ def test_published_rows_stand_apart_in_a_study_of_cifar10(small_data):
     *_, published = Path("out/result.tex").read_text().split(r"\midrule")
     assert published.startswith("\nDARTS, first order (Liu et al., 2019)")
     assert "3.00 ± 0.14" in compiled("out/result.tex")
+
+
+def test_a_budget_that_no_cell_of_the_benchmark_fits_is_refused(run):
+    with pytest.raises(acatool.UserError, match="smallest net has 7,783,040 multiply-adds"):
+        run('max_macs = "1M"\n' + SAMPLING)

@@ -86,3 +86,11 @@ def test_an_int8_file_scores_alike():
 def test_every_command_keeps_its_json_keys(command):
     kept = {key for key in EXPECTED["json_keys"][command] if not key.endswith(".triton")}
     assert kept <= set(jobs.json_keys(command))
+
+
+@pytest.mark.slow
+def test_a_study_that_has_grown_keeps_its_budget_and_resumes_again():
+    Path("more.toml").write_text(Path("study/design.toml").read_text().replace("[0]", "[0, 1]"))
+    grown, again = (acatool.study("more.toml", out="study", resume=True) for _ in range(2))
+    assert grown.rows == again.rows
+    assert again.finished == again.trials

@@ -94,7 +94,9 @@ def test_tensorboard_has_one_file_with_strengths_the_truth_and_the_settings(smal
     with pytest.raises(ZeroDivisionError):
         acatool.run_search("brief", out="out", **options)
     stops.clear()
+    (users_own := Path("out/tensorboard/events.out.tfevents.1.mine")).touch()
     folder = acatool.run_search("brief", out="out", resume=True, **options).folder
+    users_own.unlink()  # it is still there
     (file,) = (folder / "tensorboard").iterdir()
     events, records = EventAccumulator(str(file)).Reload(), history(folder)
     for tag, expected in {
@@ -111,3 +113,9 @@ def test_a_study_can_time_a_method_that_has_no_alpha(cli, small_data):
     Path("s.toml").write_text('recipe = "quick"\nspaces = ["nb201"]\nmethods = ["is-darts"]')
     plugin = ROOT / "examples/is_darts.py"
     assert cli("study s.toml --estimate --data", small_data, "--plugin", plugin).code == 0
+
+
+def test_a_step_cannot_read_the_epoch_as_a_number_that_a_graph_would_freeze(small_data):
+    acatool.register_method("aged", penalty=lambda alpha, p: p.searched.epoch * alpha.sum())
+    with pytest.raises(UserError, match=r"use progress\.epoch"):
+        acatool.run_search("aged", **TINY, data=small_data)

@@ -12,6 +12,7 @@ from torch.nn.utils import fuse_conv_bn_weights
 from acatool.kernels.folded import ACTIVATIONS, Activation, folded_layer
 
 HEADS = ("global_pool", "head", "classifier", "fc")  # timm's names for what follows the features
+LEAST_KERNEL_BATCH = 8  # torch predicts for fewer images faster, and needs no compiler
 
 
 class FoldedConv(nn.Conv2d):
@@ -21,7 +22,9 @@ class FoldedConv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         assert self.bias is not None
-        y = folded_layer(input, self.weight, self.bias, self.stride[0], self.activation)
+        y = None
+        if torch.is_grad_enabled() or len(input) >= LEAST_KERNEL_BATCH:
+            y = folded_layer(input, self.weight, self.bias, self.stride[0], self.activation)
         return self.activation()(super().forward(input)) if y is None else y
 
 
