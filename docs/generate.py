@@ -28,8 +28,8 @@ standard error. `acatool COMMAND --help` prints the same as this page."""
 SETTINGS = """Change a setting with `--set key=value`, or in Python with `settings={"key": value}`.
 In `run`, `search.` or `train.` before the key limits it to one stage. `off` empties a list or
 lifts a limit. The defaults below are those of each [recipe](recipes.md) on 32×32 colour images.
-Other methods and other images change some of them, and a run's `settings.json` has the values that
-it used."""
+Other methods, other images and `--labels` change some of them. A run's `settings.json` has the
+values that it used."""
 PYTHON = """Only the names on this page are public. A function that ends in `**options` takes its
 [command](commands.md)'s flags as keyword arguments, with `_` in place of `-`. `--set` is the
 dictionary `settings`, and a budget's `--precision` is `export_precision`. A result has the keys of

@@ -110,7 +110,7 @@ def predict(model: ModelArgument, images: Images, as_json: bool, **flags: Any) -
     precision=flag(str, "fp32, the default; fp16 or int8. Input and output stay float32."),
     padded=flag(
         bool,
-        "The fastest file, or one with just the net's counts. By default, what `fit` counts.",
+        "Add channels of zeros that make the file faster, or leave them out.",
         "--padded/--unpadded",
     ),
     all_layers=flag(bool, "Compute all in int8, even if that is slower here.", "--all-layers"),

@@ -76,7 +76,8 @@ def score(name: Score, plot: Path = Path("score.svg"), **flags: Any) -> object:
     columns = {"score": "{by}", "data set": "{on}"}
     table = listed("", rows, columns | {">Spearman": "{spearman:.2f}", ">Kendall": "{kendall:.2f}"})
     show_table(table.headers, table.rows)
-    show(f"\nOver {judged.candidates:,} random cells. {judged.source}.\nWrote {judged.plot}")
+    show(f"\nOver {judged.candidates:,} random cells, scored with images of {judged.data}.")
+    show(f"{judged.source}.\nWrote {judged.plot}")
     return judged
 
 

@@ -99,7 +99,8 @@ class RecipeOptions(TypedDict, total=False):
     ]
     accumulate: Annotated[int, Option("Pass a batch in this many pieces.", sets="accumulate")]
     settings: Annotated[
-        Mapping[str, object], PerCall("key=value, for any setting; help lists them.", flag="--set")
+        Mapping[str, object],
+        PerCall("key=value, for any setting. `--set help` lists them.", flag="--set"),
     ]
     config: Annotated[PathLike, PerCall("A TOML file of flags and settings.")]
 

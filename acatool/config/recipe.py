@@ -72,11 +72,11 @@ class Recipe:
 
     crop_padding: int = setting(4, "The most pixels that an image shifts.", 0, 10_000, "side")
     crop_fill: str = one_of("What fills the edge of a shifted image.", "black", "mirror")
-    flip: bool = setting(True, "Mirror images at random.")
+    flip: bool = setting(True, "Mirror images at random. For your own images a probe decides.")
     alternating_flip: bool = setting(False, "Mirror each image in every other epoch instead.")
     resized_crop: bool = setting(False, "Train on random resized crops.")
-    balance: bool = setting(False, "Make every class count the same in the loss.")
-    brightness: float = setting(0, "How much brightness and contrast change at random.", 0, 1)
+    balance: bool = setting(False, "Make every class count the same. Skewed classes turn it on.")
+    brightness: float = setting(0, "How much the light changes. For your images: 0.3 or 0.", 0, 1)
     jitter: float = setting(0, "How much the colours change at random.", 0, 1)
     warp: float = setting(0, "The share of the images that are turned and zoomed a little.", 0, 1)
 
@@ -132,7 +132,7 @@ class StochasticRecipe(SupervisedRecipe):
     auxiliary_weight: float = setting(0.1, "The weight of the auxiliary head; 0 leaves it out.")
 
     # These count only when some images have no label.
-    consistency: float = setting(20, "The weight of the consistency loss.")
+    consistency: float = setting(20, "The weight of the consistency loss, with `--labels`.")
     ramp: float = setting(0.5, "The share of the run over which `consistency` rises.", 0, 1)
     patience: float = setting(0, "Stop after so many epochs of no gain.", 0, MAX_EPOCHS, "epochs")
 

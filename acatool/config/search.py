@@ -55,7 +55,9 @@ class SearchRecipe(Recipe):
     alpha_every: int = setting(2, "Without a val split, one image in so many is α's.", 2, 1000)
     data_share: float = setting(1, "The share of the training images that is used.", 1e-6, 1)
 
-    prune_to: tuple[int, ...] = setting((), "The operations an edge in each later stage.", 2, 100)
+    prune_to: tuple[int, ...] = setting(
+        (), "How many operations an edge keeps in each later stage.", 2, 100
+    )
     added_cells: int = setting(0, "The cells that each later stage adds.", 0, MAX_CELLS)
     skip_dropout: tuple[float, ...] = setting((), "Each stage's dropout on skips.", 0, 0.99)
     skip_limit: int | None = setting(None, "The most skips in the normal cell.", 0, 100)

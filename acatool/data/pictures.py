@@ -142,6 +142,8 @@ def _opened(path: Path, side: int | None) -> Iterator[Image.Image]:
         raise
     except Image.DecompressionBombError:
         raise UserError(f"the image {path} is too large: {TOO_LARGE}. Shrink it.") from None
+    except FileNotFoundError:
+        raise UserError(f"there is no image or folder {path}.") from None
     except Exception as error:  # a damaged image can raise nearly anything
         reason = getattr(error, "strerror", None) or str(error).removesuffix(f" {str(path)!r}")
         raise UserError(f"cannot read the image {path} ({reason}). Mend or remove it.") from error

@@ -173,7 +173,7 @@ def export(
     If `padded`, zero channels bring the net to the widths that run fastest. An NSA run gives its
     ensemble, or one `architecture`. `int8` is calibrated on `data`, by default on the run's
     training images. Only the layers that gain speed compute in it, unless `all_layers` is on.
-    `with_preprocessing`, the file takes a photo of any size and gives probabilities.
+    With `with_preprocessing`, the file takes a photo of any size and gives probabilities.
     """
     out = Path(out or (CLASSIFIER_FILE if with_preprocessing else ONNX_FILE))
     write_for_torch = TORCH_WRITERS.get(out.suffix.lower())

@@ -40,6 +40,7 @@ class Judged(Correlation):
 
     score: str
     candidates: int
+    data: str  # the images that the score was given
     data_sets: dict[str, Correlation]
     parameters: dict[str, Correlation]  # of the plain count of parameters, over the same cells
     source: str
@@ -96,7 +97,13 @@ def score(
             for label, x, found in ((job.recipe.score, shown, own), ("parameters", counts, plain))
         ]
         path = Plot(panels, columns=2).write(plot)
-    first = own["cifar10"]
     return Judged(
-        first.spearman, first.kendall, job.recipe.score, len(terms), own, plain, SOURCE, path
+        **vars(own["cifar10"]),
+        score=job.recipe.score,
+        candidates=len(terms),
+        data=job.data.name,
+        data_sets=own,
+        parameters=plain,
+        source=SOURCE,
+        plot=path,
     )
