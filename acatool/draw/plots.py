@@ -206,14 +206,17 @@ def histograms(title: str, x_label: str, samples: Mapping[str, Sequence[float]])
 def scatter(
     label: str, values: Sequence[float], accuracies: Sequence[float], spearman: float | None
 ) -> Panel:
-    """Plot cells' true accuracies against a score, on an axis that is stretched near the best."""
+    """Plot cells' true accuracies against their ranks by a score, which no outlier can squeeze."""
+    from scipy.stats import rankdata
+
+    percentiles = 100 * (rankdata(values) - 0.5) / len(values)
 
     def draw(axes: Any) -> None:
-        axes.plot(values, accuracies, ".", color=colour(0), alpha=0.5)
+        axes.plot(percentiles, accuracies, ".", color=colour(0), alpha=0.5)
         _below_best(axes, "y", max(accuracies), min(accuracies))
         title = "The same for every cell" if spearman is None else f"Spearman's ρ = {spearman:.2f}"
-        axes.set(title=title, xlabel=printable(label), ylabel="CIFAR-10 accuracy, % (stretched)")
-        axes.locator_params(axis="x", nbins=4)
+        axes.set(title=title, xlabel=f"percentile by {printable(label)}", xlim=(0, 100))
+        axes.set_ylabel("CIFAR-10 accuracy, % (stretched)")
 
     return draw
 

@@ -6,8 +6,6 @@ from math import isnan
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
-
 from acatool.config.merge import merge
 from acatool.config.options import SEARCH, ScoreOptions, with_settings
 from acatool.console import progress
@@ -91,10 +89,9 @@ def score(
     own, plain = ({k: _correlation(x, truth[k]) for k in DATA_SETS} for x in (values, counts))
     path = None
     if plot:
-        shown = values if len(scorer.names) > 1 else np.ravel(terms).tolist()
         panels = [
             scatter(label, x, truth["cifar10"], found["cifar10"].spearman)
-            for label, x, found in ((job.recipe.score, shown, own), ("parameters", counts, plain))
+            for label, x, found in ((job.recipe.score, values, own), ("parameters", counts, plain))
         ]
         path = Plot(panels, columns=2).write(plot)
     return Judged(
