@@ -60,10 +60,10 @@ def test_errors_are_listed_worst_first_and_names_stay_text(cli):
 
     plain = acatool.report("run").read_text()
     assert "no better than always guessing" in plain
-    assert "image/png" not in plain
+    assert "image/png;base64" not in plain
     assert cli("report run --thumbnails").code == 0
     page = Path("run/report.html").read_text()
-    assert page.count("data:image/png") == len(rows)
+    assert page.count("image/png;base64") == len(rows)
     assert "<b>" not in page
 
 

@@ -180,7 +180,7 @@ def test_darts_pt_decides_in_every_fifth_tuning_epoch(tiny, monkeypatch):
     monkeypatch.setattr(
         darts_pt, "accuracy", lambda each: decided.append(each.epoch) or (lambda w: w.sum().item())
     )
-    for searched.epoch in range(1, 132):
+    for searched._epoch in range(1, 132):
         darts_pt.decide_when_due(searched)
     assert decided[::2] == list(range(50, 131, 5))
 

@@ -292,7 +292,7 @@ def test_an_audit_finds_what_was_planted_and_changes_nothing(taught, cli):
     assert list(found["unreadable"]) == ["train/cat/cut.png"]
     rows = list(csv.DictReader(Path("found.csv").read_text().splitlines()))
     assert [row["finding"] for row in rows] == [*["suspect"] * 5, "copy", "unreadable"]
-    assert Path(found["page"]).read_text().count("data:image/png") == 7
+    assert Path(found["page"]).read_text().count("image/jpeg;base64") == 7
     assert before == {file: file.read_bytes() for file in Path("set").rglob("*.*")}
 
 
