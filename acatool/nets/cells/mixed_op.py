@@ -158,15 +158,12 @@ class MixedOp(nn.Module):
         skip_dropout: Tensor | None,
         running: Sequence[bool] | None = None,
     ) -> dict[int, Tensor]:
-        """Return each edge's output, by its row of the `table` of strengths.
+        """Return each edge's output, by its row of α.
 
-        `running` tells, for each place of the flattened table, whether to compute it.
+        The `table` has a row for each entry of α, which holds its strength once for each channel.
+        `running` tells for each entry whether to compute it.
         """
-        # Each is picked once and then repeated. CUDA would add a repeated pick's gradients in
-        # any order, and a step would not repeat.
-        strengths = table.flatten().index_select(0, self.positions.flatten())
-        by_channel = strengths.view(*self.positions.shape, 1).expand(-1, -1, self.channels)
-        by_op = by_channel.contiguous().flatten(1).unbind()
+        by_op = table.index_select(0, self.positions.flatten()).view(len(self.ops), -1).unbind()
         ops = cast(Iterable[StackedOp], self.ops.values())
         left = {
             op: own_strengths

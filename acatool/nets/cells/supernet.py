@@ -119,12 +119,14 @@ class SearchCell(nn.Module):
         if mix is None:  # a fixed block
             return states[1]
         edge_weights = self._edge_weights(weights)
+        # Not an index with repeats, whose gradients CUDA would add up in a random order.
+        table = mix.strengths.reshape(-1, 1).expand(-1, self.plan.searched_channels).contiguous()
         arriving: dict[int, list[Tensor]] = defaultdict(list)
         bypasses, auxiliary_skips = _PassedOn(edge_weights), _PassedOn(edge_weights)
         for source, mixed_ops in enumerate(self.mixed_ops, self.plan.edges[0].source):
             searched, bypass = self._split(states[source], source)
             for mixed_op in mixed_ops.children():
-                outputs = mixed_op(searched, mix.strengths, weights.skip_dropout, mix.running)
+                outputs = mixed_op(searched, table, weights.skip_dropout, mix.running)
                 for row, output in outputs.items():
                     arriving[self.plan.edges[row].state].append(output)
             if bypass is not None:
