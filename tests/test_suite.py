@@ -19,6 +19,7 @@ def test_it(reason):
 @pytest.mark.slow
 def test_in_ci_an_unexpected_skip_fails(monkeypatch):
     monkeypatch.setenv("CI", "true")
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # they take most of the time
     shutil.copy(ROOT / "tests/conftest.py", ".")
     Path("test_skips.py").write_text(SKIPS)
     Path("test_module.py").write_text("import pytest\npytest.importorskip('no_such_module')")

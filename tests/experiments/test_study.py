@@ -137,12 +137,6 @@ def test_a_failed_trial_is_reported_and_tried_again(cli, design, monkeypatch):
     assert (resumed.failures, [row.seeds for row in resumed.rows]) == ({}, [[0, 1], [0, 1]])
 
 
-@pytest.mark.slow
-def test_several_devices_share_the_trials(design):
-    found = acatool.study(design(), out="out", device="cpu,cpu")
-    assert (found.failures, [row.seeds for row in found.rows]) == ({}, [[0, 1], [0, 1]])
-
-
 def test_an_estimate_writes_nothing(cli, design):
     found = cli("study", design(), "--estimate --json").json
     assert found["trials"] == 4

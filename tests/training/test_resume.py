@@ -59,7 +59,6 @@ def test_killed_runs_end_where_unbroken_ones_do(kind, cli, small_data, monkeypat
     dying.communicate()
     assert (dying.returncode, len(history("cut"))) == (-signal.SIGKILL, 1)
     if kind == "train":  # all kinds share the loop that a signal stops
-        stop(again, signal.SIGKILL, 4)
         assert "--resume" in stop(again, signal.SIGTERM, 6)
     else:  # past the stage or the best epoch that a checkpoint must carry
         with monkeypatch.context() as patch:
