@@ -5,8 +5,7 @@ from typing import Unpack
 
 from acatool.config.budget import single_budget
 from acatool.config.merge import merge
-from acatool.config.options import FITTED_SEARCH, SEARCH, Options, SearchOptions
-from acatool.config.recipe import typed_changes
+from acatool.config.options import FITTED_SEARCH, SEARCH, SearchOptions
 from acatool.console import keeping_warnings, kept_warnings
 from acatool.genotype.benchmark import BenchmarkScore
 from acatool.genotype.model import Genotype
@@ -14,9 +13,10 @@ from acatool.jobs.candidates import choose, fit_candidates, proposed_cells
 from acatool.jobs.cell_budget import cell_budget
 from acatool.jobs.inputs import open_inputs
 from acatool.jobs.planning import plan_run
+from acatool.jobs.shaping import method_recipe
 from acatool.jobs.stages import search_job, search_stage
 from acatool.plan.benchmark import standing_of
-from acatool.search.methods import DEFAULT_METHOD, method_named
+from acatool.search.methods import DEFAULT_METHOD
 from acatool.search.methods.table import declared_settings
 from acatool.search.run import Found
 from acatool.store.timetable import write_plan
@@ -37,13 +37,6 @@ class Fitted(Scored):
     chosen_genotype: Genotype
 
 
-def _samples(options: Options) -> bool:
-    """Tell whether a search scores whole cells, by its method or by a changed setting."""
-    recipe = method_named(options["method"]).recipe
-    asked = {name: text for name, text in options["changes"]["search"].items() if name == "sampler"}
-    return replace(recipe, **typed_changes(recipe, asked)).samples
-
-
 @keeping_warnings()
 def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -> Scored:
     """Search for a genotype, by default with `aca`. Within a budget it comes with its shape."""
@@ -56,7 +49,7 @@ def run_search(method: str | None = None, /, **options: Unpack[SearchOptions]) -
         found = search_stage(asked, inputs, search_job(asked, inputs))
         return Scored(**vars(found), benchmark=standing_of(found.genotype))
 
-    if "method" in asked and _samples(asked):
+    if "method" in asked and method_recipe(asked, "sampler").samples:
         inputs = open_inputs(FITTED_SEARCH, asked, chooses_on_validation=True)
         job = search_job(asked, inputs)
         limit = cell_budget(asked, inputs, job.recipe)

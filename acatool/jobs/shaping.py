@@ -22,6 +22,7 @@ from acatool.config.options import (
 )
 from acatool.config.presets import MODERN, TRAINING_RECIPES
 from acatool.config.recipe import customised, typed_changes
+from acatool.config.search import SearchRecipe
 from acatool.config.time_limit import PlannedNet, TimeLimit, start_clock
 from acatool.data.images import ImageSource
 from acatool.deploy.latency import seconds_in_file
@@ -81,11 +82,16 @@ def _residual(shape: Shape) -> Plan:
     return make_plan(load_shipped(RESIDUAL), shape)
 
 
+def method_recipe(options: Options, setting: str) -> SearchRecipe:
+    """Return the method's recipe with the user's change to one setting, before any data is read."""
+    recipe = method_named(options["method"]).recipe
+    asked = {name: text for name, text in options["changes"]["search"].items() if name == setting}
+    return replace(recipe, **typed_changes(recipe, asked))
+
+
 def other_candidates(options: Options) -> int:
     """Count the candidates that are trained in full although another is chosen."""
-    recipe = method_named(options["method"]).recipe
-    asked = {k: v for k, v in options["changes"]["search"].items() if k == "random_baselines"}
-    random = replace(recipe, **typed_changes(recipe, asked)).random_baselines
+    random = method_recipe(options, "random_baselines").random_baselines
     return random + 1 if random or options.get("compare") else 0
 
 
